@@ -1,0 +1,180 @@
+"""Constraints: smooth maps from free coordinates onto a parameter's own range."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .common import Array
+
+
+class Exit(NamedTuple):
+    """A ray in free coordinates along which a parameter approaches an end of its range."""
+
+    coordinates: Array
+    sign: float
+    entries: Array  # the flat parameter entries that reach the limit
+    finite: bool = True
+
+
+class Constraint(ABC):
+    elementwise = False
+
+    def free_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape
+
+    @abstractmethod
+    def constrain(self, free: Array, shape: tuple[int, ...]) -> Array: ...
+
+    @abstractmethod
+    def unconstrain(self, value: Array) -> Array:
+        """The inverse map, in NumPy; not finite unless `value` is strictly inside."""
+
+    @abstractmethod
+    def exits(self, coordinates: Array, entries: Array) -> Iterator[Exit]:
+        """The rays to each limit, given the flat indices of free and constrained values."""
+
+    def limits(self, shape: tuple[int, ...]) -> tuple[Array, Array]:
+        return -math.inf, math.inf
+
+
+@dataclass(frozen=True, repr=False)
+class Interval(Constraint):
+    lo: float
+    hi: float
+    elementwise = True
+
+    def __repr__(self) -> str:
+        return f"interval({self.lo:g}, {self.hi:g})"
+
+    def constrain(self, free: Array, shape: tuple[int, ...]) -> Array:
+        if math.isinf(self.hi):
+            return free if math.isinf(self.lo) else self.lo + jnp.exp(free)
+        if math.isinf(self.lo):
+            return self.hi - jnp.exp(-free)
+        return self.lo + (self.hi - self.lo) * jax.nn.sigmoid(free)
+
+    def unconstrain(self, value: Array) -> Array:
+        if math.isinf(self.hi):
+            return value if math.isinf(self.lo) else np.log(value - self.lo)
+        above = 0.0 if math.isinf(self.lo) else np.log(value - self.lo)
+        return above - np.log(self.hi - value)
+
+    def exits(self, coordinates: Array, entries: Array) -> Iterator[Exit]:
+        for coordinate, entry in zip(coordinates.reshape(-1, 1), entries.reshape(-1, 1)):
+            yield Exit(coordinate, -1.0, entry, math.isfinite(self.lo))
+            yield Exit(coordinate, 1.0, entry, math.isfinite(self.hi))
+
+    def limits(self, shape: tuple[int, ...]) -> tuple[Array, Array]:
+        return self.lo, self.hi
+
+
+class Simplex(Constraint):
+    """Log-ratios to the last component."""
+
+    def __repr__(self) -> str:
+        return "simplex"
+
+    def free_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        if not shape or shape[-1] < 2:
+            raise ValueError("a simplex needs at least two components on the last axis")
+        return (*shape[:-1], shape[-1] - 1)
+
+    def constrain(self, free: Array, shape: tuple[int, ...]) -> Array:
+        return jax.nn.softmax(jnp.concatenate([free, jnp.zeros_like(free[..., :1])], axis=-1))
+
+    def unconstrain(self, value: Array) -> Array:
+        sums_to_one = np.abs(value.sum(-1, keepdims=True) - 1) < 1e-6
+        return np.where(sums_to_one, np.log(value[..., :-1]) - np.log(value[..., -1:]), np.nan)
+
+    def exits(self, coordinates: Array, entries: Array) -> Iterator[Exit]:
+        for index in np.ndindex(entries.shape[:-1]):
+            ratios, components = coordinates[index], entries[index]
+            for k in range(len(ratios)):
+                yield Exit(ratios[k : k + 1], -1.0, components[k : k + 1])
+            yield Exit(ratios, 1.0, components[-1:])
+
+    def limits(self, shape: tuple[int, ...]) -> tuple[Array, Array]:
+        return 0.0, 1.0
+
+
+class Ordered(Constraint):
+    """The first value, then the logarithms of the gaps."""
+
+    def __repr__(self) -> str:
+        return "ordered"
+
+    def free_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        if not shape:
+            raise ValueError("an ordered parameter needs at least one axis")
+        return shape
+
+    def constrain(self, free: Array, shape: tuple[int, ...]) -> Array:
+        return jnp.concatenate([free[..., :1], jnp.exp(free[..., 1:])], axis=-1).cumsum(-1)
+
+    def unconstrain(self, value: Array) -> Array:
+        return np.concatenate([value[..., :1], np.log(np.diff(value))], axis=-1)
+
+    def exits(self, coordinates: Array, entries: Array) -> Iterator[Exit]:
+        for index in np.ndindex(entries.shape[:-1]):
+            for k in range(1, entries.shape[-1]):
+                yield Exit(coordinates[index][k : k + 1], -1.0, entries[index][k - 1 : k + 1])
+
+
+class PositiveDefinite(Constraint):
+    """The lower triangle of the Cholesky factor, with the logarithm of its diagonal."""
+
+    def __repr__(self) -> str:
+        return "positive_definite"
+
+    def free_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        if len(shape) < 2 or shape[-1] != shape[-2]:
+            raise ValueError("a positive-definite parameter must be a square matrix")
+        return (*shape[:-2], shape[-1] * (shape[-1] + 1) // 2)
+
+    def constrain(self, free: Array, shape: tuple[int, ...]) -> Array:
+        row, column = np.tril_indices(shape[-1])
+        diagonal = np.flatnonzero(row == column)
+        packed = free.at[..., diagonal].set(jnp.exp(free[..., diagonal]))
+        factor = jnp.zeros(shape, free.dtype).at[..., row, column].set(packed)
+        return factor @ factor.mT
+
+    def unconstrain(self, value: Array) -> Array:
+        row, column = np.tril_indices(value.shape[-1])
+        outside = np.full(self.free_shape(value.shape), np.nan)
+        if np.abs(value - value.mT).max() > 1e-6 * np.abs(value).max():
+            return outside
+        try:
+            packed = np.linalg.cholesky(value)[..., row, column]
+        except np.linalg.LinAlgError:
+            return outside
+        return np.where(row == column, np.log(packed), packed)
+
+    def exits(self, coordinates: Array, entries: Array) -> Iterator[Exit]:
+        row, column = np.tril_indices(entries.shape[-1])
+        for index in np.ndindex(entries.shape[:-2]):
+            for coordinate in coordinates[index][row == column]:
+                yield Exit(coordinate[None], -1.0, entries[index].ravel())
+
+    def limits(self, shape: tuple[int, ...]) -> tuple[Array, Array]:
+        return np.where(np.eye(shape[-1]), 0.0, -math.inf), math.inf
+
+
+def interval(lo: float, hi: float) -> Constraint:
+    """Keep every entry strictly between `lo` and `hi`; either may be infinite."""
+    if not lo < hi:
+        raise ValueError(f"An interval needs lo < hi, not lo={lo!r} and hi={hi!r}.")
+    return Interval(float(lo), float(hi))
+
+
+real = interval(-math.inf, math.inf)
+positive = interval(0, math.inf)
+unit_interval = interval(0, 1)
+simplex: Constraint = Simplex()
+ordered: Constraint = Ordered()
+positive_definite: Constraint = PositiveDefinite()

@@ -1,0 +1,262 @@
+"""Data as users hold it, as a table of arrays with rows on the leading axis."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+from typing import Any
+
+import jax
+import numpy as np
+import scipy.sparse
+
+from .common import Array, PyTree, listing
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """The arguments of `nll` after the parameters, flattened. Nothing is copied or loaded."""
+
+    columns: tuple[Array, ...]
+    structure: Any
+    labels: tuple[str, ...]
+    text: tuple[Any, ...] = ()  # columns left out, an error only if `nll` asks for one
+    weights: Array | None = None
+
+    @property
+    def rows(self) -> int:
+        return next((column.shape[0] for column in self.columns if column.shape), 1)
+
+    @property
+    def width(self) -> int:
+        return max(1, sum(prod(column.shape[1:]) for column in self.columns))
+
+    @property
+    def total_weight(self) -> float:
+        return float(self.rows if self.weights is None else self.weights.sum())
+
+    @property
+    def on_disk(self) -> bool:
+        return any(isinstance(c, np.memmap) or not _in_memory(c) for c in self.columns)
+
+    @cached_property
+    def real_row(self) -> tuple[Array, ...]:
+        """A row that counts, to stand in for those that do not: 0 × NaN would be NaN."""
+        row = 0 if self.weights is None else int(np.argmax(self.weights > 0))
+        return tuple(np.asarray(column[row : row + 1]) for column in self.columns)
+
+    def take(self, index: Array) -> "Table":
+        """The rows at a slice or at an array of positions, in memory."""
+        columns = tuple(_take(column, index) for column in self.columns)
+        weights = None if self.weights is None else self.weights[index]
+        return replace(self, columns=columns, weights=weights)
+
+    def read(self, index: Array, size: int, dtype: Any) -> tuple[tuple[Array, ...], Array]:
+        """Those rows and their weights, padded to `size` rows at weight 0."""
+        part = self.take(index)
+        weights = np.zeros(size)
+        weights[: part.rows] = 1.0 if part.weights is None else part.weights
+        columns = [convert(column, dtype) for column in part.columns]
+        if not weights.all():
+            for k, (column, real) in enumerate(zip(columns, self.real_row)):
+                columns[k] = np.empty((size, *column.shape[1:]), column.dtype)
+                columns[k][: part.rows] = column
+                columns[k][weights == 0] = real
+        return tuple(columns), weights
+
+
+def as_table(data: PyTree, weights: Array | None = None, *, joint: bool = False) -> Table:
+    if isinstance(data, list) and any(np.ndim(v) and hasattr(v, "shape") for v in data):
+        raise TypeError(
+            "`data` is a list of arrays, which could be rows or arguments. Pass a tuple, such as "
+            "(X, y), for several arguments, or one stacked array."
+        )
+    text: list[Any] = []
+    labels: dict[int, str] = {}
+
+    def gather(value: Any, label: str) -> PyTree:
+        if isinstance(value, Mapping):
+            found = {key: _numeric(v, f"{label}[{key!r}]") for key, v in value.items()}
+            text.extend(key for key, array in found.items() if array is None)
+            labels.update({id(array): f"{label}[{key!r}]" for key, array in found.items()})
+            return {key: array for key, array in found.items() if array is not None}
+        array = _numeric(value, label)
+        if array is None:
+            raise TypeError(
+                f"{label} is not numeric{_first_text(value)}. Encode text as integer codes or "
+                "dummy columns, and dates as numbers."
+            )
+        labels[id(array)] = label
+        return array
+
+    if isinstance(data, tuple):
+        arguments = tuple(gather(value, f"data[{k}]") for k, value in enumerate(data))
+    else:
+        arguments = (gather(frame_columns(data) or data, "data"),)
+    columns, structure = jax.tree.flatten(arguments)
+    table = Table(tuple(columns), structure, tuple(labels[id(c)] for c in columns), tuple(text))
+    _check_rows(table, joint)
+    if weights is None:
+        return table
+    if joint:
+        raise ValueError(
+            "`weights` repeat independent rows, which a joint model does not have. "
+            "Pass them as data and apply them inside `nll`."
+        )
+    return replace(table, weights=as_weights(weights, (table.rows,)))
+
+
+def as_weights(weights: Any, shape: tuple[int, ...]) -> Array:
+    array = _numeric(weights, "`weights`")
+    if array is None:
+        raise TypeError("`weights` must be numbers.")
+    if array.shape != shape:
+        raise ValueError(f"`weights` must have one value per row, {shape}, not {array.shape}.")
+    if isinstance(array, jax.core.Tracer):
+        return array
+    array = np.asarray(array, float)
+    bad = np.argwhere(~(np.isfinite(array) & (array >= 0)))
+    if len(bad):
+        raise ValueError(
+            f"`weights` must be finite and not negative, but row {listing(bad[0])} has "
+            f"{array[tuple(bad[0])]}. Use 0 to leave a row out."
+        )
+    if not array.any():
+        raise ValueError("`weights` are all 0, so there are no rows to fit.")
+    return array
+
+
+def as_labels(labels: Any, rows: int, option: str) -> tuple[Array, Array]:
+    """The sorted distinct labels, and each row's position among them."""
+    array = np.asarray(labels, dtype=object if isinstance(labels, list | tuple) else None)
+    if array.ndim == 2 and isinstance(labels[0], tuple):
+        array = np.fromiter(labels, object)
+    if array.shape != (rows,):
+        raise ValueError(f"`{option}` needs one label for each of {rows} rows, not {array.shape}.")
+    missing = np.flatnonzero(is_missing(array))
+    if len(missing):
+        raise ValueError(f"`{option}` has no label for row {missing[0]}.")
+    if array.dtype != object:
+        return np.unique(array, return_inverse=True)
+    distinct = sorted(set(array), key=lambda v: (type(v).__name__ * (not _is_number(v)), v))
+    position = {label: k for k, label in enumerate(distinct)}
+    return np.fromiter(distinct, object), np.array([position[label] for label in array])
+
+
+def is_missing(array: Array) -> Array:
+    if array.dtype != object:
+        return array != array
+    # pandas' NA compares as NA, neither true nor false.
+    return np.array([v is None or (v == v) not in _TRUE for v in array], bool)
+
+
+_TRUE = {True}
+
+
+def frame_columns(data: Any) -> dict[Any, Any] | None:
+    """The columns of a data frame or record array by name; None for anything else."""
+    if isinstance(data, np.ndarray):
+        return {name: data[name] for name in data.dtype.names or ()} or None
+    if not hasattr(data, "columns"):
+        return None
+    import narwhals  # slow to import, and only frames need it
+
+    frame = narwhals.from_native(data, eager_only=True)
+    return {series.name: series.to_numpy() for series in frame.iter_columns()}
+
+
+def working_dtype(kind: str, dtype: Any) -> Any:
+    """Integers are widened: JAX takes the logarithm of an int32 in float32, and uint8 wraps."""
+    return np.dtype({"b": bool, "i": f"i{dtype.itemsize}", "u": f"i{dtype.itemsize}"}.get(kind, dtype))
+
+
+def convert(column: Array, dtype: Any) -> Array:
+    target = working_dtype(column.dtype.kind, dtype)
+    if target.kind == "i" and not np.can_cast(column.dtype, target) and column.size:
+        span = np.iinfo(target)
+        if int(column.max()) > span.max or int(column.min()) < span.min:
+            raise ValueError(f"The data hold integers too large for {target}. Pass them as floats.")
+    if isinstance(column, jax.Array):
+        return column.astype(target)
+    # A fresh view, because JAX pins an array that it has seen to that trace's precision.
+    return np.asarray(column, target).view()
+
+
+def _in_memory(column: Any) -> bool:
+    return isinstance(column, np.ndarray | jax.Array)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float | np.number)
+
+
+def _take(column: Array, index: Array) -> Array:
+    if isinstance(index, slice) or _in_memory(column):
+        return np.asarray(column[index])
+    # All that is asked of an array on disk is slicing, so read the stretches that are wanted.
+    order = np.argsort(index, kind="stable")
+    wanted = index[order]
+    stretch = max(1, min(2**20 // max(1, prod(column.shape[1:])), column.shape[0] // 8))
+    breaks = np.flatnonzero((np.diff(wanted // stretch) > 0) | (np.diff(wanted) > stretch // 8))
+    rows = np.empty((len(index), *column.shape[1:]), column.dtype)
+    for places, run in zip(np.split(order, breaks + 1), np.split(wanted, breaks + 1)):
+        if len(run):
+            rows[places] = np.asarray(column[int(run[0]) : int(run[-1]) + 1])[run - run[0]]
+    return rows
+
+
+def _numeric(value: Any, label: str) -> Array | None:
+    """`value` as an array of numbers, or None if it holds anything else."""
+    if isinstance(value, np.ma.MaskedArray):
+        return value.astype(float).filled(np.nan) if value.dtype.kind in "biuf" else None
+    if isinstance(value, jax.Array):
+        return None if value.dtype.kind == "c" else value
+    if not isinstance(value, np.ndarray):
+        if scipy.sparse.issparse(value):
+            raise TypeError(f"{label} is sparse. Pass it dense, or pass codes and index with them.")
+        if hasattr(value, "to_numpy"):
+            value = value.to_numpy()
+        elif isinstance(value, np.generic) or not isinstance(getattr(value, "dtype", 0), np.dtype):
+            try:
+                value = np.asarray(value)
+            except ValueError as error:
+                raise ValueError(f"{label} has rows of unequal lengths.") from error
+    if value.dtype == object:
+        flat = value.ravel()
+        if any(isinstance(v, str | bytes) for v in flat):
+            return None
+        try:
+            return np.where(is_missing(flat), np.nan, flat).astype(float).reshape(value.shape)
+        except (TypeError, ValueError):
+            return None
+    return value if value.dtype.kind in "biuf" else None
+
+
+def _first_text(value: Any) -> str:
+    for name, column in (frame_columns(value) or {None: value}).items():
+        cells = np.atleast_1d(np.asarray(column, object))
+        for index in np.ndindex(cells.shape):
+            if not _is_number(cells[index]):
+                where = "" if name is None else f"column {name!r}, "
+                return f": {where}row {index[0]} holds {cells[index]!r}"
+    return ""
+
+
+def _check_rows(table: Table, joint: bool) -> None:
+    if not table.columns:
+        raise ValueError("`data` holds no numeric arrays.")
+    if table.rows == 0:
+        raise ValueError("`data` has no rows.")
+    if joint:
+        return
+    for label, column in zip(table.labels, table.columns):
+        if not column.shape:
+            raise ValueError(
+                f"{label} is a single number, but each part of `data` needs one entry per row. "
+                "Let `nll` close over a constant; pass one column of values as a list or array."
+            )
+        if column.shape[0] != table.rows:
+            raise ValueError(
+                f"The parts of `data` have unequal lengths: {table.labels[0]} has {table.rows} "
+                f"rows and {label} has {column.shape[0]}. Rows lie on the first axis."
+            )

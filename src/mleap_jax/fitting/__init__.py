@@ -1,0 +1,1 @@
+"""From checked input, through a solver and the verdict, to a result."""

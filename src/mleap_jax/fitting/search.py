@@ -1,0 +1,251 @@
+"""Running a solver, judging where it stopped, and trying again where the verdict shows how."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ..common import Array, TooLargeError
+from ..objective import rounding, scaling
+from ..objective.core import DENSE_LIMIT, Objective
+from ..objective.face import Face, Smooth
+from ..objective.kinks import off_zero
+from ..progress import Progress
+from ..solvers import descent, lbfgs, newton, proximal, stochastic
+from ..solvers.loop import Run, Stop
+from ..solvers.options import GD, LBFGS, SGD, Newton, Solver
+from ..verdict.judgement import judge
+from ..verdict.status import Cause, Status, Verdict
+
+SGD_DISTANCE = 0.1  # standard errors
+_RESTARTS = 12
+_NEWTON_LIMIT = 10_000  # parameters
+
+
+class Outcome(NamedTuple):
+    run: Run
+    verdict: Verdict  # on the face, if there is one
+    face: Face | None = None
+
+    def improves_on(self, other: "Outcome") -> bool:
+        """Lower wins, but a loss that falls without limit is no rival to a proper optimum."""
+        margin = 1e-9 * abs(other.verdict.value)
+        bottomless = (Cause.COLLAPSES, Cause.RUNS_AWAY)
+        if self.verdict.status.proper != other.verdict.status.proper:
+            proper, rival = (self, other) if self.verdict.status.proper else (other, self)
+            wins = rival.verdict.cause in bottomless or proper.verdict.value <= rival.verdict.value + margin
+            return wins == (proper is self)
+        if other.verdict.status is Status.NOT_CONVERGED:
+            margin = -margin if self.verdict.status is not Status.NOT_CONVERGED else margin
+        return bool(self.verdict.value < other.verdict.value - margin)
+
+
+@dataclass(frozen=True)
+class Search:
+    objective: Objective
+    start: Array
+    start_value: float
+    progress: Progress
+    seed: int = 0
+
+    def by(self, solver: Solver | None) -> Outcome:
+        objective, x, progress = self.objective, self.start, self.progress
+        if not objective.size:
+            verdict = judge(objective, x, x)
+            return Outcome(Run(x, np.array([verdict.value]), Stop.FINISHED), verdict)
+        if getattr(solver, "optimizer", None) is not None:
+            objective = objective.with_context(kinked=None)
+        elif objective.kinked is None:
+            x = off_zero(x)
+        match solver:
+            case None:
+                return self._by_default(x)
+            case Newton(max_steps=steps):
+                if objective.size > _NEWTON_LIMIT and objective.kinked is None:
+                    raise TooLargeError(
+                        f"Newton's method would need a {objective.size:,} × {objective.size:,} "
+                        "Hessian. Use ml.LBFGS() or the default solver."
+                    )
+                return self._by_newton(x, steps)
+            case LBFGS(max_steps=steps):
+                run = lbfgs.solve(objective, x, 20_000 if steps is None else steps, progress)
+            case GD(optimizer=None, steps=steps):
+                run = descent.solve(objective, x, 100_000 if steps is None else steps, progress)
+            case GD(optimizer=optimizer, steps=steps):
+                run = descent.follow(objective, x, optimizer, 1000 if steps is None else steps, progress)
+            case SGD():
+                run = stochastic.solve(objective, x, solver, self.seed, progress)
+        return self._investigated(run, SGD_DISTANCE if isinstance(solver, SGD) else 0.0)
+
+    def _by_default(self, x: Array) -> Outcome:
+        objective = self.objective
+        if objective.kinked is not None and np.sum((x != 0) | ~objective.kinked) > DENSE_LIMIT:
+            # The proximal solver would begin with all of these in its working set.
+            if np.sum(~objective.kinked) > DENSE_LIMIT:
+                return self.by(LBFGS())
+            return self._by_newton(x * ~objective.kinked, None)
+        if objective.kinked is not None:
+            return self._by_newton(x, None)
+        if objective.size > DENSE_LIMIT:
+            return self.by(LBFGS())
+        if objective.work * objective.size < 1e8 and objective.size < 300:
+            return self._by_newton(x, None)
+        approach, basis = self._approach(x)
+        outcome = self._by_newton(approach.x, None, basis, enough=5e-5)
+        run, verdict = outcome.run.after(approach), outcome.verdict
+        if verdict.cause is Cause.MINIMUM and run.evaluation is not None:
+            # The last Newton step is too short to change the Hessian, so it comes for free.
+            run = run._replace(x=run.x - verdict.factor @ (run.evaluation.gradient @ verdict.factor))
+        return outcome._replace(run=run)
+
+    def _approach(self, x: Array) -> tuple[Run, Array | None]:
+        """Come close with gradients alone, where Hessians are dear; and a basis to finish in."""
+        objective, size = self.objective, self.objective.size
+        rows = int(min(max(400 * size, objective.rows.length / 100), objective.rows.length / 8, 2**24 / objective.program.width))
+        if objective.program.joint or rows < 30 * size:
+            return lbfgs.solve(objective, x, 200, self.progress, enough=1e-5), None
+        sample = objective.sample(rows, self.seed)
+        # A sample is only good to its own standard errors, and may be separated where all is not.
+        rough = newton.settings(sample, enough=np.sqrt(objective.rows.length / rows))
+        first = newton.solve(sample, x, 100, Progress(), rough)
+        assert first.evaluation is not None
+        basis, complete = scaling.whitening(first.evaluation.hessian, objective.epsilon)
+        before = self.start_value
+        if first.stop is not Stop.FINISHED or not np.isfinite(first.history[-1]):
+            return Run(x, np.array([before]), Stop.FINISHED), None
+        if not complete:  # it missed a rare column, or there is a flat direction
+            hessian = objective.curvature(first.x, np.eye(size)).hessian
+            basis, _ = scaling.whitening(hessian, objective.epsilon)
+        state, run = lbfgs.descend(objective, first.x, basis @ basis.T, 25, self.progress, 2e-4)
+        if not run.history[-1] <= before:
+            return Run(x, np.array([before]), Stop.FINISHED), None
+        onward = np.asarray(state.candidate) if run.stop is Stop.FINISHED else run.x
+        history = np.concatenate([[before], run.history])
+        return Run(onward if np.isfinite(onward).all() else run.x, history, Stop.FINISHED), basis
+
+    def _by_newton(self, x: Array, steps: int | None, basis: Array | None = None, enough: float = 0.0) -> Outcome:
+        """Newton's method, and a second opinion from the start if that finds no optimum."""
+        budget = newton.default_steps(self.objective) if steps is None else steps
+        if self.objective.kinked is not None:
+            return self._sparse(x, budget)
+        settings = newton.settings(self.objective, basis, 1e-300 if basis is not None else 0, enough)
+        best = self._settled(self.objective, x, self.start, budget, settings)
+        if best.verdict.status.proper or not np.isfinite(best.run.evaluation.gradient).all():
+            return best
+        rng = np.random.default_rng(self.seed)
+        for attempt in range(5 if self.objective.work * self.objective.size < 1e7 else 2):
+            verdict, left = best.verdict, budget - (0 if steps is None else best.run.steps)
+            if verdict.status.proper or left <= 0 or (verdict.cause is Cause.FLAT and not verdict.curved):
+                break
+            if verdict.cause is Cause.FLAT or verdict.cause is Cause.SADDLE:
+                # A symmetric start can be flat to second order, and yet not be a minimum.
+                nudged = best.run.x + self._nudge(best, rng) * 3.0 ** (attempt + 1)
+                rival = self._settled(self.objective, nudged, self.start, left, newton.settings(self.objective))
+                rival = rival._replace(run=rival.run.after(best.run))
+            elif attempt == 0:
+                rival = self._settled(self.objective, x, self.start, left, newton.settings(self.objective, cautious=True))
+            else:
+                break
+            best = rival if rival.improves_on(best) else best
+        return best
+
+    def _nudge(self, outcome: Outcome, rng: np.random.Generator) -> Array:
+        unit = scaling.units(self.objective, outcome.run.x)
+        unit = np.where(self.objective.constrained, np.minimum(unit, 0.1), unit)
+        return unit * rng.normal(size=len(unit))
+
+    def _settled(self, objective: Smooth, x: Array, start: Array, steps: int, settings: newton.Settings) -> Outcome:
+        """Newton's method, restarted for as long as the verdict has a better basis or point."""
+        run = newton.solve(objective, x, steps, self.progress, settings)
+        verdict = judge(objective, run.x, start, run.evaluation, run.basis)
+        for _ in range(_RESTARTS):
+            if verdict.restart is None or run.steps >= steps:
+                break
+            x, basis, noise = verdict.restart
+            settings = newton.settings(objective, basis, noise)
+            run = newton.solve(objective, x, steps - run.steps, self.progress, settings).after(run)
+            before, verdict = verdict, judge(objective, run.x, start, run.evaluation, run.basis)
+            if not (verdict.value < before.value - noise or verdict.distance < before.distance / 2):
+                break
+        history = np.append(run.history[:-1], verdict.value) if run.steps else run.history
+        return Outcome(run._replace(x=verdict.x, history=history), _explained(verdict, run))
+
+    def _sparse(self, x: Array, steps: int) -> Outcome:
+        run = proximal.solve(self.objective, x, steps, self.progress)
+        outcome = self._judged(run, 0.0)
+        for _ in range(_RESTARTS):
+            face, restart = outcome.face, outcome.verdict.restart
+            assert face is not None
+            if restart is None or outcome.run.steps >= steps:
+                break
+            # The Hessian was too ill-conditioned to solve with, so finish as a smooth problem.
+            z, left = outcome.run.x[face.index], steps - outcome.run.steps
+            settings = newton.settings(face, restart.basis, restart.noise)
+            smooth = self._settled(face, restart.x, self.start[face.index], min(left, 100), settings).run
+            crossing = (face.l1 > 0) & (smooth.x * face.signs < 0)
+            share = np.where(crossing, z / (z - smooth.x), 1.0)
+            x = face.embed(np.where(crossing & (share == share.min()), 0, z + share.min() * (smooth.x - z)))
+            if share.min() == 0:
+                x = proximal.solve(self.objective, face.embed(smooth.x * ~crossing), left, self.progress).x
+            value = self.objective.value(x)
+            if not value <= outcome.verdict.value + restart.noise or np.array_equal(x, outcome.run.x):
+                break
+            outcome = self._judged(Run(x, np.append(outcome.run.history, value), Stop.FINISHED), 0.0)
+        face, verdict = outcome.face, outcome.verdict
+        assert face is not None
+        return outcome._replace(run=outcome.run._replace(x=face.embed(verdict.x)))
+
+    def _judged(self, run: Run, allowed: float) -> Outcome:
+        objective = self.objective
+        if objective.kinked is None:
+            return Outcome(run, _explained(judge(objective, run.x, self.start, allowed=allowed), run))
+        whole = run.evaluation or objective.gradient(run.x)
+        face = Face(objective, run.x, whole)
+        z, here = run.x[face.index], None
+        if 0 < face.size <= DENSE_LIMIT:
+            known = whole.hessian is not None and np.array_equal(run.basis, face.index)
+            hessian = whole.hessian if known else objective.submatrix(run.x, face.index)
+            here = face.restrict(z, whole._replace(hessian=hessian))
+        verdict = judge(face, z, self.start[face.index], here, allowed=allowed)
+        return Outcome(run, _explained(verdict, run), face)
+
+    def _investigated(self, run: Run, allowed: float) -> Outcome:
+        """Judge a gradient method's answer, which stays exactly as it is.
+
+        Such methods seldom get far enough to show a limit, an escape or a ridge for what it is,
+        so Newton's method looks ahead, and what it finds is reported if it lies close by.
+        """
+        objective, history = self.objective, run.history
+        blur = rounding.blur(abs(history[0]), objective.epsilon)
+        if run.stop is Stop.BLEW_UP and history[-1] < rounding.RUNAWAY:
+            return self._judged(run, allowed)
+        soared = history[-1] - history[0] > max(abs(history[0]), objective.count) + blur
+        if run.stop is Stop.BLEW_UP or soared:
+            return Outcome(run, Verdict(Cause.BLEW_UP, run.x, history[-1]))
+        outcome = self._judged(run, allowed)
+        size = objective.size if outcome.face is None else outcome.face.size
+        if outcome.verdict.cause is Cause.MINIMUM or size > 300 or objective.work * size > 1e9:
+            return outcome
+        scout = replace(self, progress=Progress())
+        if objective.kinked is None:
+            ahead = scout._settled(objective, off_zero(run.x), self.start, 300, newton.settings(objective))
+        else:
+            ahead = scout._sparse(run.x, 100)
+        found = ahead.verdict
+        # Beside a limit the loss is linear in the distance, so the gap overstates it.
+        gap = np.sqrt(2 * max(history[-1] - found.value, 0))
+        near = gap <= max(allowed, 1e-4 if found.held is None else 0.03)
+        if found.status is Status.UNBOUNDED or found.cause in (Cause.KINK, Cause.WRONG_DERIVATIVES):
+            return Outcome(run, found._replace(value=history[-1], factor=None), ahead.face)
+        if found.cause is not Cause.MINIMUM and found.status is not Status.NOT_CONVERGED and near:
+            return Outcome(run, found._replace(value=history[-1]), ahead.face)
+        if outcome.verdict.status is Status.NOT_CONVERGED:
+            return outcome
+        verdict = outcome.verdict._replace(cause=Cause.SHORT, distance=gap, blamed=None, held=None)
+        return outcome._replace(verdict=_explained(verdict, run))
+
+
+def _explained(verdict: Verdict, run: Run) -> Verdict:
+    if verdict.cause is Cause.SHORT and run.stop is Stop.OUT_OF_STEPS:
+        return verdict._replace(cause=Cause.OUT_OF_STEPS)
+    return verdict

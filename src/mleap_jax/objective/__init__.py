@@ -1,0 +1,1 @@
+"""The loss on a flat vector: the only layer that knows of chunks, devices and precision."""

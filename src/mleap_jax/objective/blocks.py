@@ -1,0 +1,70 @@
+"""Rows on a device, and how a compiled function takes chunks of them."""
+
+from math import prod
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..common import Array
+
+ALIGNMENT = 64  # bytes; XLA on the CPU reads an aligned array in place and copies any other
+
+
+class Block(NamedTuple):
+    columns: tuple[Array, ...]
+    weights: Array | None = None
+    # If given, each column is a flat window on the user's memory whose rows start this far in.
+    skews: Array | None = None
+
+    @property
+    def rows(self) -> int:
+        return len(self.columns[0] if self.weights is None else self.weights)
+
+    def chunk(self, number: Array, size: int, shapes: list[tuple[int, ...]], shards: int) -> "Block":
+        """`size` rows from each shard. The last chunk overlaps the one before, at weight 0."""
+        start = jnp.minimum(number * size, self.rows // shards - size)
+
+        def cut(column: Array) -> Array:
+            split = column.reshape(shards, len(column) // shards, *column.shape[1:])
+            part = lax.dynamic_slice_in_dim(split, start, size, axis=1, allow_negative_indices=False)
+            return part.reshape(shards * size, *column.shape[1:])
+
+        if self.skews is None:
+            columns = tuple(map(cut, self.columns))
+        else:
+            columns = tuple(
+                lax.dynamic_slice_in_dim(flat, skew + start * prod(shape), size * prod(shape)).reshape(size, *shape)
+                for flat, skew, shape in zip(self.columns, self.skews, shapes)
+            )
+        fresh = jnp.tile(start + jnp.arange(size) >= number * size, shards)
+        return Block(columns, fresh * (1.0 if self.weights is None else cut(self.weights)))
+
+    def gather(self, index: Array, scale: Array) -> "Block":
+        def pick(column: Array) -> Array:
+            return column.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+        weights = scale if self.weights is None else scale * pick(self.weights)
+        return Block(jax.tree.map(pick, self.columns), weights)
+
+
+def window(column: Array, start: int, size: int) -> tuple[Array, int] | None:
+    """An aligned flat view around `size` rows and where they start in it, if there is room."""
+    if not (isinstance(column, np.ndarray) and column.flags.c_contiguous and column.flags.aligned):
+        return None
+    flat, width = np.asarray(column).reshape(-1), prod(column.shape[1:])
+    skew = flat[start * width :].ctypes.data % ALIGNMENT // flat.itemsize
+    first = start * width - skew
+    last = first + size * width + ALIGNMENT
+    return (flat[first:last], skew) if first >= 0 and last <= len(flat) else None
+
+
+def copied_window(rows: Array) -> tuple[Array, int]:
+    """The same shape of window, around a copy of `rows`."""
+    spare = np.empty(rows.size + 2 * ALIGNMENT, rows.dtype)
+    first = -spare.ctypes.data % ALIGNMENT // rows.itemsize
+    flat = spare[first : first + rows.size + ALIGNMENT]
+    flat[: rows.size].reshape(rows.shape)[...] = rows
+    return flat, 0

@@ -1,0 +1,116 @@
+"""Explaining a loss or gradient that is not finite at the start, by row and parameter."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..common import Array, listing
+from .core import Objective
+from .program import Context, Program, strict_value
+
+
+def check_start(objective: Objective, x: Array) -> float:
+    """The loss at the start, or an error that says why there is none."""
+    value = objective.value(x)
+    if not np.isfinite(value):
+        with objective.rows.team.together():
+            _explain_value(objective, x)
+        raise ValueError("The loss overflows at `init`. Start nearer the data.")
+    if objective.program.has_indexing and np.isnan(objective.ask(strict_value, x)):
+        with objective.rows.team.together():
+            if found := _first_bad_row(objective, _strict_terms, x):
+                raise ValueError(
+                    f"`nll` indexes out of range{_place(found[0])}, which JAX would "
+                    f"silently clamp.{_contents(objective, found[0], 'iu')} Codes must run from "
+                    "0 to one less than the length of what they index."
+                )
+    return value
+
+
+def check_gradient(objective: Objective, x: Array) -> None:
+    bad = ~np.isfinite(objective.gradient(x).gradient)
+    if not bad.any():
+        return
+    layout = objective.program.layout
+    names = listing(layout.named(layout.entries_of(bad)))
+    remedy = (
+        "A `jnp.where` passes on NaN from the branch that it discards, so guard the argument "
+        "too, with a double `where`: jnp.where(t > 0, k * jnp.log(jnp.where(t > 0, t, 1)), 0)."
+    )
+    along = np.argmax(bad)
+    with objective.rows.team.together():
+        found = None if objective.program.joint else _first_bad_row(objective, _slopes, x, along)
+        if found:
+            raise ValueError(
+                f"The gradient of `nll` for {names} is not finite{_place(found[0])}."
+                f"{_contents(objective, found[0], 'f')} {remedy}"
+            )
+    raise ValueError(f"The gradient of the loss for {names} is not finite at `init`. {remedy}")
+
+
+def _explain_value(objective: Objective, x: Array) -> None:
+    if not np.isfinite(objective.penalty(x)):
+        raise ValueError("`log_prior` is not finite at `init`. Start inside the prior's support.")
+    found = _first_bad_row(objective, Program.terms, x)
+    if found is None:
+        return
+    row, value = found
+    if objective.program.joint:
+        row = _first_gap(objective) if _first_gap(objective) is not None else row
+    if contents := _contents(objective, row, "f"):
+        remedy = "Fill in or remove such rows, or give them weight 0."
+    else:
+        layout = objective.program.layout
+        remedy = (
+            f"Start {listing([leaf.name for leaf in layout.leaves])} where every row is possible, "
+            "give a scale or a probability its constraint, and check that the row's values and "
+            "indices are in range."
+        )
+    raise ValueError(f"`nll` is {value} at `init`{_place(row)}.{contents} {remedy}")
+
+
+def _strict_terms(program: Program, context: Context, columns: Any, x: Array) -> Array:
+    return program.terms(context, columns, x, strict=True)
+
+
+def _slopes(program: Program, context: Context, columns: Any, x: Array, along: Array) -> Array:
+    def slope(row: Any) -> Array:
+        one = [column[None] for column in row]
+        return jax.grad(lambda x: jnp.sum(program.terms(context, one, x)))(x)[along]
+
+    return jax.lax.map(slope, columns, batch_size=64)
+
+
+def _first_bad_row(objective: Objective, function: Any, *args: Array) -> tuple[Any, Any] | None:
+    weights = objective.rows.table.weights
+    for rows, results in objective.by_row(function, *args):
+        bad = ~np.isfinite(results) & (True if weights is None else weights[rows] > 0)
+        if bad.any():
+            first = int(np.argmax(bad))
+            return (first + (rows.start or 0) if bad.ndim else None), results.flat[first]
+    return None
+
+
+def _first_gap(objective: Objective) -> int | None:
+    """In a joint model one bad row spoils the others' terms, so look at the data themselves."""
+    gaps = (np.argwhere(np.isnan(np.atleast_1d(c))) for c in objective.rows.table.columns)
+    return min((int(gap[0, 0]) for gap in gaps if len(gap)), default=None)
+
+
+def _place(row: int | None) -> str:
+    return "" if row is None else f" in row {row}"
+
+
+def _contents(objective: Objective, row: int | None, kinds: str) -> str:
+    """The suspects in a row: its integers, or its floats that are not finite."""
+    table, found = objective.rows.table, []
+    for label, column in zip(table.labels, table.columns):
+        if row is not None and column.dtype.kind in kinds and row < (column.shape or [0])[0]:
+            cells = np.asarray(column[row : row + 1])[0]
+            suspect = ~np.isfinite(cells) if kinds == "f" else np.ones(cells.shape, bool)
+            for index in np.argwhere(suspect):
+                within = f" in column {listing(index)}" if len(index) else ""
+                found.append(f"{label} is {cells[tuple(index)]}{within}")
+    return f" There {listing(found)}." if found else ""

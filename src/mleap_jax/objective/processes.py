@@ -1,0 +1,93 @@
+"""The devices of a fit, and agreement among the processes that hold them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from ..common import Array, PyTree
+
+
+class Team:
+    def __init__(self, devices: Sequence[Any] | None) -> None:
+        if devices is not None:
+            valid = isinstance(devices, Sequence | np.ndarray) and len(devices) > 0
+            if not valid or not all(isinstance(device, jax.Device) for device in devices):
+                raise TypeError("`devices` must be a list of devices, such as jax.devices().")
+            if len(set(devices)) < len(devices):
+                raise ValueError("`devices` names a device twice.")
+        self.devices = None if devices is None else tuple(devices)
+        self.size = len(self.devices or [None])
+        self.local = sum(d.process_index == jax.process_index() for d in devices) if self.devices else 1
+        self.distributed = self.local < self.size
+        if not self.local:
+            raise ValueError("`devices` holds none of this process's devices.")
+
+    @cached_property
+    def first(self) -> Any:
+        chosen = self.devices[0] if self.devices else jax.config.jax_default_device
+        return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+    @property
+    def on_cpu(self) -> bool:
+        return bool(self.first.platform == "cpu")
+
+    @cached_property
+    def sharding(self) -> Any:
+        if self.size == 1:
+            return self.devices and self.first
+        # Mesh, not make_mesh, whose explicit axes make ordinary user code raise.
+        return NamedSharding(Mesh(np.array(self.devices), "rows"), PartitionSpec("rows"))
+
+    def place(self, rows: PyTree) -> PyTree:
+        """Split this process's rows evenly over its devices."""
+        if self.distributed:
+            return jax.make_array_from_process_local_data(self.sharding, rows)
+        return jax.device_put(rows, self.sharding)
+
+    def gather(self, value: Array) -> Array:
+        """`value` from the process of every device, stacked."""
+        mine = np.repeat(np.asarray(value)[None], self.local, axis=0)
+        if not self.distributed:
+            return mine
+        everywhere = NamedSharding(self.sharding.mesh, PartitionSpec())
+        return np.asarray(jax.jit(_same, out_shardings=everywhere)(self.place(mine)))
+
+    def total(self, value: Array) -> Array:
+        return self.gather(value / self.local).sum(0) if self.distributed else value
+
+    def largest(self, value: Array) -> Array:
+        return self.gather(value).max(0) if self.distributed else value
+
+    def check_agreement(self, start: Array, width: int) -> None:
+        if self.distributed:
+            seen = self.gather(np.array([len(start), width, start.sum(), start @ start]))
+            if (seen != seen[0]).any():
+                raise ValueError("Every process must pass the same `init`, and rows of one shape.")
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """An error in this block on any process raises on all, so that none is left waiting."""
+        if not self.distributed:
+            yield
+            return
+        try:
+            yield
+        except Exception as error:
+            self._first_message(f"process {jax.process_index()}: {error}")
+            raise
+        if message := self._first_message(""):
+            raise ValueError(f"Bad input on {message}")
+
+    def _first_message(self, message: str) -> str:
+        encoded = np.frombuffer(message.encode()[:1024].ljust(1024), np.uint8)
+        messages = (row.tobytes().decode(errors="ignore").strip() for row in self.gather(encoded))
+        return next(filter(None, messages), "")
+
+
+def _same(value: Array) -> Array:
+    return value

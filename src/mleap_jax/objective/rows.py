@@ -1,0 +1,157 @@
+"""Where the rows live: resident on the devices, or streamed to them in loads."""
+
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from ..common import Array, full_precision, power_of_two
+from ..data import Table, convert, working_dtype
+from .blocks import Block, copied_window, window
+from .processes import Team
+
+# The CPU streams large arrays: in place, and with a load on each core.
+CPU_RESIDENT_BYTES = 2**25
+CPU_LOAD_BYTES = 2**23
+DEVICE_LOAD_BYTES = 2**27
+KEPT_COPY_BYTES = 2**29  # converted loads are kept from pass to pass up to this much
+SLABS_PER_LOAD = 128  # SGD mixes this many stretches of a file
+
+T = TypeVar("T")
+
+
+def in_parallel(task: Callable[[int], T], count: int, team: Team) -> Iterator[T]:
+    """`task` of 0, 1, … in order. Collectives must not be reordered, so only one device threads."""
+    if team.size > 1 or count == 1:
+        yield from map(task, range(count))
+        return
+
+    def guarded(number: int) -> T:
+        with full_precision(), jax.default_device(team.first):
+            return task(number)
+
+    yield task(0)  # compile once, before the threads race to
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16) if team.on_cpu else 2) as pool:
+        yield from pool.map(guarded, range(1, count))
+
+
+class Rows:
+    def __init__(self, table: Table, team: Team, dtype: Any, joint: bool) -> None:
+        self.table, self.team, self.dtype, self.joint = table, team, dtype, joint
+        self.count = float(team.total(table.total_weight))
+        self.length = int(team.total(table.rows))
+        per_device = int(team.largest(-(-table.rows // team.local)))
+        self._row_bytes = table.width * dtype.itemsize
+        self.resident: Block | None = None
+        if joint:
+            whole = (c if isinstance(c, jax.Array) else np.asarray(c) for c in table.columns)
+            self.resident = Block(team.place(tuple(convert(c, dtype) for c in whole)))
+        elif not team.largest(self._must_stream(per_device)):
+            self.resident = self._whole(per_device * team.local)
+        else:
+            budget = CPU_LOAD_BYTES if team.on_cpu else DEVICE_LOAD_BYTES
+            size = power_of_two(min(max(budget / self._row_bytes, 16), per_device / 8))
+            self._load_size, self.loads = size * team.local, -(-per_device // size)
+            self._kept: dict[int, Block] = {}
+            self._room = 0 if table.on_disk or not team.on_cpu else KEPT_COPY_BYTES
+
+    def _must_stream(self, per_device: int) -> bool:
+        if self.table.on_disk:
+            return True
+        if any(isinstance(column, jax.Array) for column in self.table.columns):
+            return False
+        if self.team.on_cpu:
+            return per_device * self._row_bytes > CPU_RESIDENT_BYTES
+        stats = self.team.first.memory_stats() or {}
+        free = stats.get("bytes_limit", np.inf) - stats.get("bytes_in_use", 0)
+        return bool(per_device * self._row_bytes > 0.6 * free)
+
+    def _whole(self, size: int) -> Block:
+        table = self.table
+        if self.team.distributed or size > table.rows:
+            return self.team.place(Block(*table.read(slice(None), size, self.dtype)))
+        columns = tuple(convert(column, self.dtype) for column in table.columns)
+        if table.weights is not None and not table.weights.all():
+            counted = table.weights > 0
+            index = np.where(counted, np.arange(size), np.argmax(counted))
+            columns = tuple(column[index] for column in columns)
+        return self.team.place(Block(columns, table.weights))
+
+    def map(self, kernel: Callable[[Block], T]) -> Iterator[T]:
+        """`kernel` of each block of rows, fetched to the host."""
+        if self.resident is not None:
+            return iter([jax.device_get(kernel(self.resident))])
+        return in_parallel(lambda k: jax.device_get(kernel(self._load(k))), self.loads, self.team)
+
+    def _load(self, number: int) -> Block:
+        if number in self._kept:
+            return self._kept[number]
+        table, size = self.table, self._load_size
+        rows = slice(min(number * size, table.rows), min((number + 1) * size, table.rows))
+        if self.team.size > 1 or not self.team.on_cpu:
+            return self.team.place(Block(*table.read(rows, size, self.dtype)))
+        weights = np.ones(size) if table.weights is None else table.weights[rows]
+        complete = rows.stop - rows.start == size and weights.all()
+        windows: list[Any] = [
+            window(column, rows.start, size)
+            if complete and column.dtype == working_dtype(column.dtype.kind, self.dtype)
+            else None
+            for column in table.columns
+        ]
+        copied = 8 * size
+        if None in windows:
+            columns, weights = table.read(rows, size, self.dtype)
+            copied += sum(c.nbytes for c, view in zip(columns, windows) if view is None)
+            windows = [view or copied_window(c) for c, view in zip(columns, windows)]
+        flats, skews = zip(*windows)
+        block = self.team.place(Block(flats, weights, np.array(skews)))
+        if copied <= self._room:
+            self._room -= copied
+            self._kept[number] = block
+        return block
+
+    def sample(self, size: int, rng: np.random.Generator) -> "Rows":
+        """A random sample, weighted to stand for all the rows. Real files are sorted."""
+        table = self.table
+        counted = table.rows if table.weights is None else np.flatnonzero(table.weights)
+        available = counted if isinstance(counted, int) else len(counted)
+        index = np.sort(rng.choice(counted, min(size, available), replace=False))
+        part = table.take(index)
+        weights = np.ones(len(index)) if part.weights is None else part.weights
+        part = replace(part, weights=weights * (table.total_weight / weights.sum()))
+        return Rows(part, self.team, self.dtype, joint=False)
+
+    @property
+    def epoch_rows(self) -> int:
+        """The rows that one epoch visits; across processes that includes the padding."""
+        if not self.team.distributed:
+            return self.length
+        if self.resident is not None:
+            return self.resident.rows
+        return self.loads * self._load_size // self.team.local * self.team.size
+
+    def shuffled(self, rng: np.random.Generator, batch: int) -> Iterator[tuple[Block, Array]]:
+        """One epoch: blocks, each with the order in which to visit its rows."""
+        if self.resident is not None:
+            yield self.resident, rng.permutation(self.epoch_rows)
+            return
+        if self.team.distributed:
+            size, loads = self._load_size, self.loads
+        else:  # whole batches, so that only the epoch's last is short
+            size = batch * self.team.size * max(self._load_size // (batch * self.team.size), 1)
+            loads = -(-self.table.rows // size)
+        slab = max(size // SLABS_PER_LOAD, 1) if self.table.on_disk else 1
+        # Processes draw unequal numbers of slabs, yet must agree on each order below.
+        slabs = rng.spawn(1)[0].permutation(-(-self.table.rows // slab))
+        left = np.empty(0, int)
+        for _ in range(loads):
+            wanted = -(-(size - len(left)) // slab) + 1
+            index = (slabs[:wanted, None] * slab + np.arange(slab)).ravel()
+            index = np.concatenate([left, index[index < self.table.rows]])
+            index, left, slabs = index[:size], index[size:], slabs[wanted:]
+            block = self.team.place(Block(*self.table.read(index, size, self.dtype)))
+            yield block, rng.permutation(block.rows if self.team.distributed else len(index))

@@ -1,0 +1,175 @@
+"""The map between a user's parameter pytree and the flat, free vector that solvers see."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from . import names as naming
+from .common import Array, PyTree, listing
+from .constraints import Constraint, Exit, real
+
+
+@dataclass(frozen=True, eq=False)
+class Leaf:
+    name: str
+    shape: tuple[int, ...]
+    constraint: Constraint
+    entries: slice  # its place among the user's flat parameters, θ
+    coordinates: slice  # its place in the free vector, x
+    free_shape: tuple[int, ...]
+    free: Array | None  # positions of the entries that are not fixed; None for all
+
+    def constrain(self, free: Array, anchor: Array) -> Array:
+        free = free.reshape(self.free_shape)
+        if self.free is None:
+            return self.constraint.constrain(free, self.shape)
+        value = anchor[self.entries]
+        if len(self.free):
+            value = value.at[self.free].set(self.constraint.constrain(free, self.free_shape))
+        return value.reshape(self.shape)
+
+    @property
+    def free_entries(self) -> Array:
+        entries = np.arange(self.entries.start, self.entries.stop)
+        return entries.reshape(self.shape) if self.free is None else entries[self.free]
+
+
+def flatten(params: PyTree) -> tuple[Array, Any, tuple[tuple[int, ...], ...]]:
+    """The flat values of `init`, with its structure and the shapes of its leaves."""
+    leaves, structure = jax.tree.flatten(params)
+    arrays = [np.asarray(leaf) for leaf in leaves]
+    if not arrays or any(array.dtype.kind not in "biuf" for array in arrays):
+        raise TypeError(f"`init` must be a number, an array or a pytree of them, not {params!r}.")
+    flat = np.concatenate([array.ravel() for array in arrays], dtype=float)
+    return flat, structure, tuple(array.shape for array in arrays)
+
+
+class Layout:
+    def __init__(
+        self,
+        structure: Any,
+        shapes: tuple[tuple[int, ...], ...],
+        constraints: PyTree,
+        fixed: tuple[str, ...],
+    ) -> None:
+        self.structure, self.shapes = structure, shapes
+        paths = jax.tree.leaves_with_path(structure.unflatten(range(len(shapes))))
+        self._leaf_names = [naming.leaf_name(path) for path, _ in paths]
+        self.fixed = np.zeros(sum(map(prod, shapes)), bool)
+        if fixed:
+            self.fixed = naming.select(fixed, self.names, "fixed")
+        self.leaves = tuple(self._leaves(constraints))
+        self.size = self.leaves[-1].coordinates.stop
+        self.constrained = np.zeros(self.size, bool)
+        for leaf in self.leaves:
+            self.constrained[leaf.coordinates] = leaf.constraint != real
+
+    def _leaves(self, constraints: PyTree) -> Iterator[Leaf]:
+        chosen = np.full(len(self.shapes), real, object)
+        for path, constraint in jax.tree.leaves_with_path(constraints):
+            wanted = naming.leaf_name(path) if path else self._leaf_names
+            chosen[naming.select(wanted, self._leaf_names, "constraints")] = constraint
+        entry = coordinate = 0
+        for name, shape, constraint in zip(self._leaf_names, self.shapes, chosen):
+            entries = slice(entry, entry + prod(shape))
+            held = self.fixed[entries]
+            try:
+                free_shape = constraint.free_shape(shape)
+            except ValueError as error:
+                raise ValueError(f"{name} has shape {shape}, but {error}.") from None
+            if held.any() and not (held.all() or constraint.elementwise):
+                raise ValueError(f"{name} is {constraint}: fix all of it or none of it.")
+            free = np.flatnonzero(~held) if held.any() else None
+            free_shape = free_shape if free is None else free.shape
+            coordinates = slice(coordinate, coordinate + prod(free_shape))
+            yield Leaf(name, shape, constraint, entries, coordinates, free_shape, free)
+            entry, coordinate = entries.stop, coordinates.stop
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        groups = map(naming.entry_names, self._leaf_names, self.shapes)
+        return tuple(name for group in groups for name in group)
+
+    @cached_property
+    def exits(self) -> tuple[Exit, ...]:
+        exits: list[Exit] = []
+        for leaf in self.leaves:
+            coordinates = np.arange(self.size)[leaf.coordinates].reshape(leaf.free_shape)
+            if leaf.constraint != real and coordinates.size:
+                exits.extend(leaf.constraint.exits(coordinates, leaf.free_entries))
+        return tuple(exits)
+
+    @cached_property
+    def limits(self) -> Array:
+        """The lower and upper end of each entry's range."""
+        limits = np.empty((2, len(self.fixed)))
+        for leaf in self.leaves:
+            for side, limit in zip(limits, leaf.constraint.limits(leaf.shape)):
+                side[leaf.entries] = np.broadcast_to(limit, leaf.shape).ravel()
+        return limits
+
+    def unconstrain(self, theta: Array) -> Array:
+        if not np.isfinite(theta).all():
+            bad = self.named(~np.isfinite(theta))
+            raise ValueError(f"`init` must be finite, but {listing(bad)} is not.")
+        x = np.empty(self.size)
+        for leaf in self.leaves:
+            value = theta[leaf.free_entries]
+            if value.size:
+                x[leaf.coordinates] = free = np.ravel(leaf.constraint.unconstrain(value))
+                if not np.isfinite(free).all():
+                    raise ValueError(self._outside(leaf, theta, free))
+        return x
+
+    def _outside(self, leaf: Leaf, theta: Array, free: Array) -> str:
+        name, value = leaf.name, theta[leaf.free_entries]
+        if leaf.constraint.elementwise:
+            entry = leaf.free_entries.ravel()[np.argmin(np.isfinite(free))]
+            name, value = self.names[entry], theta[entry]
+        return (
+            f"`init` must lie strictly inside its constraint, but {name} = {value} is not inside "
+            f"{leaf.constraint}. Move the start, or name it in `fixed` to hold it there."
+        )
+
+    def constrain(self, x: Array, anchor: Array) -> list[Array]:
+        """The user's leaves at `x`, with fixed entries taken from the flat `anchor`."""
+        return [leaf.constrain(x[leaf.coordinates], anchor) for leaf in self.leaves]
+
+    def theta(self, x: Array, anchor: Array) -> Array:
+        return jnp.concatenate([leaf.ravel() for leaf in self.constrain(x, anchor)])
+
+    def tree(self, theta: Array) -> PyTree:
+        """Flat values as a pytree like `init`; leading axes are kept."""
+        shaped = (
+            theta[..., leaf.entries].reshape(theta.shape[:-1] + leaf.shape) for leaf in self.leaves
+        )
+        return self.structure.unflatten(leaf if leaf.shape else leaf[()] for leaf in shaped)
+
+    def split(self, x: Array) -> PyTree:
+        """The free vector in the structure of `init`, for optimisers that treat leaves apart."""
+        parts = (x[leaf.coordinates].reshape(leaf.free_shape) for leaf in self.leaves)
+        return self.structure.unflatten(parts)
+
+    def entries_of(self, coordinates: Array, moves: Callable[[], Array] | None = None) -> Array:
+        """A mask of the entries that depend on the masked free coordinates.
+
+        Where a constraint ties entries together, `moves` may tell which of them really move.
+        """
+        mask = np.zeros(len(self.fixed), bool)
+        for leaf in self.leaves:
+            part = coordinates[leaf.coordinates]
+            if not leaf.constraint.elementwise and moves is not None and part.any():
+                size = np.abs(moves()[leaf.entries])
+                mask[leaf.entries] = (size > 1e-6 * size.max(axis=0)).any(axis=1)
+            else:
+                mask[leaf.free_entries.ravel()] = part if leaf.constraint.elementwise else part.any()
+        return mask
+
+    def named(self, entries: Array) -> tuple[str, ...]:
+        return tuple(self.names[k] for k in np.flatnonzero(entries))

@@ -1,0 +1,61 @@
+"""Normalised log-priors. They are plain functions: one written by hand behaves the same."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy import stats
+
+from . import names as _names
+from .common import Array, PyTree
+
+__all__ = ["laplace", "normal"]
+
+
+def normal(
+    scale: Array, *, loc: Array = 0.0, on: _names.Names | None = None
+) -> Callable[[PyTree], Array]:
+    """Independent Normal(loc, scale²) priors on the parameters named by `on`: ridge."""
+    return _prior(stats.norm.logpdf, loc, scale, on)
+
+
+def laplace(scale: Array, *, on: _names.Names | None = None) -> Callable[[PyTree], Array]:
+    """Independent Laplace(0, scale) priors on the parameters named by `on`: the LASSO."""
+    return _prior(stats.laplace.logpdf, 0.0, scale, on)
+
+
+def _prior(
+    logpdf: Callable[..., Array], loc: Array, scale: Array, on: _names.Names | None
+) -> Callable[[PyTree], Array]:
+    loc, scale = np.array(loc, float), np.array(scale, float)
+    if not np.all((scale > 0) & np.isfinite(scale)):
+        raise ValueError(f"A prior's `scale` must be positive and finite, not {scale}.")
+    if not np.isfinite(loc).all():
+        raise ValueError(f"A prior's `loc` must be finite, not {loc}.")
+    return partial(_log_density, logpdf, loc, scale, _names.as_tuple(on, "on"))
+
+
+def _log_density(
+    logpdf: Callable[..., Array], loc: Array, scale: Array, on: tuple[str, ...], params: PyTree
+) -> Array:
+    leaves = {_names.leaf_name(path): leaf for path, leaf in jax.tree.leaves_with_path(params)}
+    if not on and len(leaves) > 1:
+        raise ValueError(
+            f"Say which parameters the prior is for, with `on=`: there are {', '.join(leaves)}."
+        )
+    entries = [_names.entry_names(name, jnp.shape(leaf)) for name, leaf in leaves.items()]
+    chosen = _names.select(on or tuple(leaves), [name for e in entries for name in e], "on")
+    total = jnp.zeros(())
+    for leaf, mask in zip(leaves.values(), np.split(chosen, np.cumsum([len(e) for e in entries]))):
+        if mask.any():
+            values = leaf if mask.all() else jnp.ravel(leaf)[mask]
+            if np.broadcast_shapes(loc.shape, scale.shape, jnp.shape(values)) != jnp.shape(values):
+                raise ValueError(
+                    f"The prior's `loc` {loc.shape} and `scale` {scale.shape} must broadcast to "
+                    f"the shape of its parameter, {jnp.shape(values)}."
+                )
+            # Copies, because JAX pins an array that it has seen to that trace's precision.
+            total += logpdf(values, loc.copy(), scale.copy()).sum()
+    return total

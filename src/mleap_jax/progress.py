@@ -1,0 +1,40 @@
+"""A progress bar that appears only once the work has gone on for a while."""
+
+import sys
+import time
+from typing import Any
+
+PATIENCE = 2.0  # seconds
+
+
+class Progress:
+    """`show=None` means on a terminal or in a notebook, once `PATIENCE` has run out."""
+
+    def __init__(self, show: bool | None = False, unit: str = "step", total: int | None = None):
+        wanted = show or (show is None and ("ipykernel" in sys.modules or _on_terminal()))
+        self._due = time.monotonic() + (0 if show else PATIENCE) if wanted else float("inf")
+        self._options = {"unit": unit, "total": total, "leave": bool(show)}
+        self._done = 0
+        self._bar: Any = None
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def advance(self, count: int, loss: float | None = None) -> None:
+        if self._bar is None and time.monotonic() >= self._due:
+            from tqdm import tqdm
+
+            self._bar = tqdm(desc="fitting", initial=self._done, **self._options)
+        self._done += count
+        if self._bar is not None:
+            if loss is not None:
+                self._bar.set_postfix_str(f"loss {loss:.8g}", refresh=False)
+            self._bar.update(count)
+
+
+def _on_terminal() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()

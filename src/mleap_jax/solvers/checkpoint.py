@@ -1,0 +1,144 @@
+"""SGD's state between two epochs, as one `.npz` file with no pickle in it."""
+
+import os
+import time
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..common import Array
+from ..objective.core import Objective
+from ..objective.queries import Evaluation
+from .loop import Stop
+from .optimizers import Optimizer
+from .options import SGD
+
+FORMAT_VERSION = 1
+_SHARE_OF_TIME = 0.1  # the most of a run that goes on writing
+
+
+class Checkpoint:
+    def __init__(self, options: SGD, objective: Objective, start: Array, seed: int) -> None:
+        assert options.checkpoint is not None
+        self._team = objective.rows.team
+        self.path = Path(options.checkpoint)
+        if self._team.distributed:
+            self.path = self.path.with_name(f"{self.path.name}.{jax.process_index()}")
+        self._due = 0.0
+        here = objective.gradient(start)
+        # Functions have no stable identity, so the model and optimiser are known by what they do.
+        self._identity = {
+            "data shape": np.array([objective.rows.length, objective.rows.table.width]),
+            "set of parameters": np.array(" ".join(objective.program.layout.names)),
+            "batch size or seed": np.array([options.batch_size, seed]),
+            "start": start,
+            "model or data": np.append(here.gradient, [here.value, objective.value(start + 0.01)]),
+            "optimiser": _behaviour(options.optimizer, objective),
+        }
+
+    def resume(self, state: Any, history: list[float], limit: int) -> tuple[Any, list[float], Stop | None]:
+        """What the file holds, or what was passed if there is no file yet."""
+        stop = None
+        with self._team.together():
+            if not self.path.parent.is_dir():
+                raise ValueError(f"The folder of the checkpoint {self.path} does not exist.")
+            if self.path.exists():
+                state, history, stop = self._read(state)
+            if len(history) - 1 > limit:
+                raise self._refusal(f"is already at epoch {len(history) - 1}, past `epochs`")
+        epochs = self._team.gather(len(history)) if self._team.distributed else [0]
+        if min(epochs) != max(epochs):
+            raise self._refusal("is at another epoch than another process's; copy one over the rest")
+        return state, history, stop
+
+    def _read(self, like: Any) -> tuple[Any, list[float], Stop | None]:
+        try:
+            with self.path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+                stored = dict(archive)
+            version = int(stored["version"])
+        except (zipfile.BadZipFile, EOFError, KeyError, ValueError) as error:
+            raise self._refusal("is truncated, damaged or not a checkpoint") from error
+        if version != FORMAT_VERSION:
+            raise self._refusal(f"has format version {version}, not {FORMAT_VERSION}")
+        for what, expected in self._identity.items():
+            if not _agree(stored.get(what), expected):
+                raise self._refusal(f"comes from another {what}")
+        leaves, structure = jax.tree.flatten(like)
+        saved = [stored.get(f"state {k}") for k in range(len(leaves))]
+        if any(s is None or s.shape != _plain(leaf).shape for s, leaf in zip(saved, leaves)):
+            raise self._refusal("comes from another optimiser")
+        state = structure.unflatten(map(_restored, saved, leaves))
+        return state, list(stored["history"]), Stop.__members__.get(str(stored["stop"]))
+
+    def _refusal(self, reason: str) -> ValueError:
+        return ValueError(
+            f"The checkpoint {self.path} {reason}. It has been left as it is: "
+            "remove it or name another file to start afresh."
+        )
+
+    def save(self, state: Any, history: list[float], stop: Stop | None, last: bool) -> None:
+        began = time.monotonic()
+        if began < self._due and not last and not self._team.distributed:
+            return
+        contents: dict[str, Any] = {f"state {k}": _plain(v) for k, v in enumerate(jax.tree.leaves(state))}
+        contents |= self._identity
+        contents |= {"version": FORMAT_VERSION, "history": history, "stop": stop.name if stop else ""}
+        partial = self.path.with_name(self.path.name + ".partial")
+        with self._team.together():
+            try:
+                with partial.open("wb") as file:
+                    np.savez(file, **contents)
+                    file.flush()
+                    os.fsync(file.fileno())
+                os.replace(partial, self.path)
+            finally:
+                partial.unlink(missing_ok=True)
+        self._due = began + (time.monotonic() - began) / _SHARE_OF_TIME
+
+
+def _behaviour(transformation: Any, objective: Objective) -> Array:
+    """Where the optimiser goes on a fixed bowl, at once and with its step counts wound on."""
+    if transformation is None:
+        return np.empty(0)
+    optimizer = Optimizer(transformation, objective.split)
+
+    def bowl(x: Array) -> Evaluation:
+        return Evaluation(5 * x @ x, 5 * x @ x, 10 * x)
+
+    def wound_on(leaf: Array, steps: int) -> Array:
+        return leaf + steps if leaf.shape == () and leaf.dtype == np.int32 else leaf
+
+    x = np.linspace(1, 2, objective.size)
+    memory, step = optimizer.init(x), jax.jit(lambda x, m: optimizer.step(x, m, bowl(x), bowl))
+    path = []
+    for steps in (0, 0, 0, 100, 10_000, 1_000_000):
+        x, memory = step(x, jax.tree.map(lambda leaf, k=steps: wound_on(jax.numpy.asarray(leaf), k), memory))
+        path.append(np.asarray(x)[[0, -1]] - [1, 2])
+    return np.array(path)
+
+
+def _is_key(leaf: Array) -> bool:
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _plain(leaf: Array) -> Array:
+    return np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+
+
+def _restored(saved: Array, like: Array) -> Array:
+    if _is_key(like):
+        return jax.random.wrap_key_data(saved, impl=jax.random.key_impl(like))
+    return saved.view(np.asarray(like).dtype)
+
+
+def _agree(stored: Array | None, expected: Array) -> bool:
+    if stored is None or stored.shape != expected.shape:
+        return False
+    if expected.dtype.kind != "f":
+        return bool(np.array_equal(stored, expected))
+    # Another machine may round differently.
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    return bool(np.allclose(stored, expected, rtol=1e-9, atol=1e-13 * largest, equal_nan=True))

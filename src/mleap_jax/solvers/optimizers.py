@@ -1,0 +1,48 @@
+"""Any Optax optimiser as a step on the flat vector."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ..common import Array, PyTree
+from ..objective.queries import Evaluation
+
+
+class Optimizer(NamedTuple):
+    transformation: Any
+    split: Callable[[Array], PyTree]  # masks and per-layer rules need the user's structure
+
+    def init(self, x: Array) -> Any:
+        return self.transformation.init(self.split(jnp.asarray(x)))
+
+    def step(
+        self, x: Array, memory: Any, here: Evaluation, evaluate: Callable[[Array], Evaluation]
+    ) -> tuple[Array, Any]:
+        import optax  # the default solver does without it, and so without its import time
+
+        # Line searches differentiate this, and streamed rows cannot be traced through.
+        @jax.custom_jvp
+        def value(x: Array) -> Array:
+            return jnp.asarray(evaluate(x).value)
+
+        @value.defjvp
+        def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+            there = evaluate(*primals)
+            return jnp.asarray(there.value), jnp.dot(there.gradient, tangents[0])
+
+        gradient = self.split(jnp.asarray(here.gradient))
+        updates, memory = optax.with_extra_args_support(self.transformation).update(
+            gradient,
+            memory,
+            self.split(x),
+            value=jnp.asarray(here.value),
+            grad=gradient,
+            value_fn=lambda params: value(_join(params)),
+        )
+        return x + _join(updates), memory
+
+
+def _join(tree: PyTree) -> Array:
+    return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(tree)])

@@ -1,0 +1,80 @@
+"""The public description of each solver."""
+
+import os
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from ..common import whole_number
+
+
+@dataclass(frozen=True, kw_only=True)
+class _StepLimited:
+    max_steps: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_steps is not None:
+            whole_number("max_steps", self.max_steps, least=0)
+
+
+class Newton(_StepLimited):
+    """A trust region on the exact Hessian.
+
+    `max_steps=None` allows 20,000 steps on a small problem, and down to 300 on a large one.
+    """
+
+
+class LBFGS(_StepLimited):
+    """Limited-memory BFGS, for too many parameters to form a Hessian.
+
+    `max_steps=None` allows 20,000 evaluations.
+    """
+
+
+@dataclass(frozen=True)
+class GD:
+    """Full-batch gradient descent.
+
+    With an Optax `optimizer`, exactly `steps` steps of it (1,000 by default). Without one,
+    accelerated steps with their own scaling and size, until done or for `steps` (100,000).
+    """
+
+    optimizer: Any = None
+    _: KW_ONLY
+    steps: int | None = None
+
+    def __post_init__(self) -> None:
+        _check_optimizer(self.optimizer)
+        if self.steps is not None:
+            whole_number("steps", self.steps, least=0)
+
+
+@dataclass(frozen=True)
+class SGD:
+    """Gradient descent on shuffled minibatches.
+
+    With an Optax `optimizer`, exactly `epochs` epochs of it (100 by default). Without one,
+    variance-reduced steps with their own scaling and size, until done or for `epochs` (5,000).
+    `checkpoint` names a file from which a killed run resumes.
+    """
+
+    optimizer: Any = None
+    _: KW_ONLY
+    batch_size: int = 128
+    epochs: int | None = None
+    checkpoint: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        _check_optimizer(self.optimizer)
+        whole_number("batch_size", self.batch_size)
+        if self.epochs is not None:
+            whole_number("epochs", self.epochs, least=0)
+
+
+Solver = Newton | LBFGS | GD | SGD
+
+
+def _check_optimizer(optimizer: Any) -> None:
+    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(
+            f"`optimizer` must be an Optax optimiser such as optax.sgd(0.01), not {optimizer!r}."
+        )

@@ -1,0 +1,176 @@
+"""Minibatch gradient descent: a user's Optax optimiser exactly, or an untuned one of ours."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..common import Array
+from ..objective import queries, rounding, scaling
+from ..objective.core import Objective
+from ..objective.face import least_subgradient
+from ..progress import Progress
+from . import loop
+from .checkpoint import Checkpoint
+from .descent import shrink
+from .optimizers import Optimizer
+from .options import SGD
+
+_TUNING_ROWS = 20_000
+_DENSE_METRIC = 200  # the most parameters for which the steps are whitened, and not just scaled
+
+
+class _Epochs:
+    """Takes compiled blocks of steps through an epoch whose order depends on its number alone."""
+
+    def __init__(self, objective: Objective, batch_size: int, seed: int) -> None:
+        self.objective, self.seed = objective, seed
+        self.batch_size = min(batch_size, objective.rows.epoch_rows)
+        self.batches = -(-objective.rows.epoch_rows // self.batch_size)
+        self._pace = loop.Pace(objective.work / self.batches, objective.lockstep)
+
+    def run(self, number: int, step: Callable[..., Any], state: Any, *constants: Any) -> Any:
+        rng = np.random.default_rng([self.seed, number])
+        for batches in self.objective.minibatches(rng, self.batch_size):
+            start = 0
+            while start < batches.count:
+                stop = min(start + self._pace.steps, batches.count)
+                state = batches.fused(_steps, step)(start, stop, state, *constants)
+                jax.block_until_ready(state)
+                self._pace.took(stop - start)
+                start = stop
+        return state
+
+
+def _steps(ask: Callable[..., Any], step: Any, start: Array, stop: Array, state: Any, *constants: Any) -> Any:
+    def body(number: Array, state: Any) -> Any:
+        return step(partial(ask, number, queries.gradient), state, *constants)
+
+    return lax.fori_loop(start, stop, body, state)
+
+
+class _GivenStep(NamedTuple):
+    optimizer: Optimizer
+
+    def __call__(self, evaluate: Callable[..., Any], state: Any) -> Any:
+        x, memory = state
+        return self.optimizer.step(x, memory, evaluate(x), evaluate)
+
+
+class _Given(NamedTuple):
+    x: Array
+    memory: Any
+
+
+class _Tuned(NamedTuple):
+    x: Array
+    gradient: Array  # of all the rows, at x
+    metric: Array  # a guess at H⁻¹: its diagonal, or the whole matrix
+    rate: Array
+    caution: Array  # the share of `rate` in use
+    velocity: Array  # the last epoch's move
+    streak: Array  # epochs since momentum was last dropped
+
+
+def _reduced_step(evaluate: Callable[..., Any], x: Array, anchor: _Tuned) -> Array:
+    """SVRG: the batch only has to estimate how the gradient has changed since the anchor."""
+    batch = evaluate(x)
+    gradient = batch.gradient - evaluate(anchor.x).gradient + anchor.gradient
+    rates = anchor.caution * anchor.rate * anchor.metric
+    x = x - (rates @ gradient if rates.ndim == 2 else rates * gradient)
+    return x if batch.l1 is None else shrink(x, rates * batch.l1)
+
+
+def solve(objective: Objective, x: Array, options: SGD, seed: int, progress: Progress) -> loop.Run:
+    epochs = _Epochs(objective, options.batch_size, seed)
+    state: Any
+    if options.optimizer is None:
+        dense = objective.kinked is None and len(x) <= _DENSE_METRIC
+        metric, one = np.zeros((len(x),) * (1 + dense)), np.float64(1)
+        state = _Tuned(x, objective.gradient(x).gradient, metric, one, one, 0 * x, 0 * one)
+        advance, limit = partial(_tuned_epoch, epochs), 5000
+    else:
+        optimizer = Optimizer(options.optimizer, objective.split)
+        state = _Given(x, optimizer.init(x))
+        advance, limit = partial(_given_epoch, epochs, optimizer), 100
+    limit = limit if options.epochs is None else options.epochs
+    history, stop = [float(objective.ask(queries.value, x))], None
+    checkpoint = None
+    if options.checkpoint is not None:
+        checkpoint = Checkpoint(options, objective, x, seed)
+        state, history, stop = checkpoint.resume(state, history, limit)
+    while stop is None and len(history) <= limit:
+        state, loss, stop = advance(state, len(history), history[-1])
+        if stop is not loop.Stop.BLEW_UP:
+            history.append(loss)
+        progress.advance(1, history[-1])
+        if checkpoint is not None:
+            checkpoint.save(state, history, stop, last=stop is not None or len(history) > limit)
+    return loop.Run(np.asarray(state.x), np.array(history), stop or loop.Stop.OUT_OF_STEPS)
+
+
+def _given_epoch(
+    epochs: _Epochs, optimizer: Optimizer, state: _Given, number: int, loss: float
+) -> tuple[_Given, float, loop.Stop | None]:
+    after = _Given(*epochs.run(number, _GivenStep(optimizer), tuple(state)))
+    new_loss = float(epochs.objective.ask(queries.value, after.x))
+    if np.isfinite(new_loss) and np.isfinite(after.x).all():
+        return after, new_loss, None
+    return state, loss, loop.Stop.BLEW_UP
+
+
+def _tuned_epoch(epochs: _Epochs, state: _Tuned, number: int, loss: float) -> tuple[_Tuned, float, loop.Stop | None]:
+    objective = epochs.objective
+    if number < 16 or number % 16 == 0:
+        state = _retune(epochs, state, number)
+    # Momentum from epoch to epoch makes up for what a diagonal metric leaves ill-conditioned.
+    push = state.velocity * state.streak / (state.streak + 3) * (state.metric.ndim == 1)
+    x = np.asarray(epochs.run(number, _reduced_step, state.x + push, state))
+    new = objective.gradient(x)
+    blur = rounding.blur(new.magnitude, objective.epsilon)
+    if not (new.value <= loss + blur and np.isfinite(new.gradient).all() and np.isfinite(new.value)):
+        caution = state.caution if push.any() else state.caution / 3
+        stuck = loop.Stop.FINISHED if caution < 1e-20 else None
+        return state._replace(caution=caution, streak=0 * state.streak), loss, stuck
+    slope = least_subgradient(x, new)
+    # The distance left in standard errors; a diagonal metric can understate it a great deal.
+    dense = state.metric.ndim == 2
+    left = slope @ state.metric @ slope if dense else 1e5 * state.metric @ slope**2
+    enough = 1e-5 * min(1.0, new.magnitude / objective.count) + 1e-30
+    done = left <= enough or np.array_equal(x, state.x) or new.value < rounding.RUNAWAY
+    state = state._replace(
+        x=x, gradient=new.gradient, caution=np.minimum(1.2 * state.caution, 1), velocity=x - state.x, streak=state.streak + 1
+    )
+    return state, float(new.value), loop.Stop.FINISHED if done else None
+
+
+def _retune(epochs: _Epochs, state: _Tuned, number: int) -> _Tuned:
+    """Take the metric from a sample of the rows, and the step size from the worst of a few batches."""
+    objective, x = epochs.objective, state.x
+    sample = objective
+    if objective.rows.length > 2 * _TUNING_ROWS:
+        sample = objective.sample(_TUNING_ROWS, epochs.seed + number)
+    if state.metric.ndim == 2:
+        hessian = sample.curvature(x, np.eye(len(x))).hessian
+        if sample is not objective and not np.diag(hessian).all():  # it missed a rare column
+            hessian = objective.curvature(x, np.eye(len(x))).hessian
+        root = scaling.whitening(hessian, objective.epsilon)[0]
+        metric = root @ root.T
+    else:
+        root = scaling.units(objective, x)
+        metric = root**2
+
+    def product(batch: Objective, vector: Array) -> Array:
+        if root.ndim == 2:
+            return root.T @ batch.product(x, root @ vector)
+        return root * batch.product(x, root * vector)
+
+    batches = (objective.sample(epochs.batch_size, epochs.seed + number + k) for k in range(2))
+    steepest = max(scaling.steepest_curvature(partial(product, b), len(x)) for b in batches)
+    # Whitened steps need only add up to a few times the whole way in an epoch; more adds noise.
+    rate = min(0.5 / steepest, 3 / epochs.batches) if root.ndim == 2 else 0.5 / steepest
+    return state._replace(metric=metric, rate=np.float64(rate))

@@ -1,0 +1,123 @@
+"""The full diagnosis, for a point that is not plainly a minimum."""
+
+from functools import partial
+
+import numpy as np
+import scipy.linalg
+
+from ..common import Array
+from ..objective import rounding
+from ..objective.face import Smooth
+from .frames import whiten
+from .limits import find_limits
+from .plain import tolerance
+from .probes import Probe
+from .status import Cause, Restart, Verdict
+
+
+def diagnose(objective: Smooth, x: Array, start: Array, allowed: float) -> Verdict:
+    identity = np.eye(len(x))
+    here = objective.curvature(x, identity)
+    if here.value < rounding.RUNAWAY:
+        return runaway(x, start, here.value, here.gradient)
+
+    limits, resting, lower = find_limits(objective, x, start, here)
+    if bottomless := [limit.exit.entries for limit in limits if limit.bottomless]:
+        return Verdict(Cause.COLLAPSES, x, here.value, held=np.concatenate(bottomless))
+    if limits:
+        x, here = resting, objective.curvature(resting, identity)
+    if not np.isfinite(here.hessian).all() or not np.isfinite(here.gradient).all():
+        return Verdict(Cause.EDGE, x, here.value)
+    sharpness = np.sqrt(np.abs(np.diag(here.hessian)))
+    sharpness = np.where(sharpness > 1e-20, sharpness, 1.0)
+    if (blamed := _collapsing(objective, x, start, sharpness)) is not None:
+        return Verdict(Cause.COLLAPSES, x, here.value, blamed=blamed)
+
+    # Holding one coordinate of each exit holds the parameter at its limit.
+    free = np.ones(len(x), bool)
+    if limits:
+        exits = np.array([limit.direction for limit in limits])
+        pivots = scipy.linalg.qr(exits, mode="r", pivoting=True)[1]
+        free[pivots[: np.linalg.matrix_rank(exits)]] = False
+    frame = whiten(objective, x, here.hessian, identity[:, free], sharpness)
+    probe = Probe(objective, x, here, sharpness, free)
+    rough = probe.roughness() if free.any() else None
+    sound = np.array([probe.is_quadratic(direction) for direction in frame.rising.T], bool)
+
+    def doubtful() -> Array:
+        return np.hstack([frame.rising[:, ~sound], frame.falling, frame.null])
+
+    escape = _escape(probe, doubtful(), start)
+    if escape is None and not sound.all():
+        sound |= probe.curvature_is_steady(frame.rising)
+    for direction in frame.falling.T:
+        for length in (1e-4, 1e-2, 1.0):
+            probe.around(length * direction)
+    curved = escape is None and any([probe.bends(direction) for direction in doubtful().T])
+
+    factor = frame.rising[:, sound]
+    distance = float(np.linalg.norm(here.gradient @ factor))
+    negligible = max(allowed, tolerance(here.magnitude, objective.count, objective.epsilon, probe.resolution))
+    undetermined = _cleaned(doubtful(), sharpness, 1e-7 if escape is None and not curved else 1e-4, objective.epsilon)
+    held = np.concatenate([limit.exit.entries for limit in limits]) if limits else None
+    verdict = partial(Verdict, x=x, value=here.value, distance=distance, factor=factor, undetermined=undetermined, held=held)
+
+    if objective.epsilon > 1e-10 and probe.resolution > 0.03:
+        return verdict(Cause.IMPRECISE)
+    found_lower = probe.drop > negligible**2
+    if found_lower or distance > negligible or lower is not None or (rough and escape is None):
+        distance = max(distance, np.sqrt(2 * probe.drop))
+        basis = np.hstack([frame.rising, frame.falling]) if escape is None else factor
+        restart = Restart(probe.lowest, basis, probe.blur)
+        if lower is not None or (found_lower and not sound.all()) or (found_lower and frame.null.size):
+            restart = Restart(probe.lowest if lower is None else lower)
+        saddle = frame.falling.size and np.linalg.norm(here.gradient @ basis) < 0.1
+        cause = rough or (Cause.SADDLE if saddle else Cause.SHORT)
+        return verdict(cause, distance=distance, restart=restart)
+    if escape is not None:
+        return verdict(Cause.ESCAPES, blamed=_cleaned(escape[:, None], sharpness, 1e-4, objective.epsilon))
+    if not all(limit.exit.finite for limit in limits):
+        return verdict(Cause.ESCAPES)
+    if undetermined.size:
+        return verdict(Cause.FLAT, blamed=undetermined, curved=curved)
+    return verdict(Cause.AT_LIMIT if limits else Cause.MINIMUM)
+
+
+def runaway(x: Array, start: Array, value: float, gradient: Array) -> Verdict:
+    share = np.nan_to_num(np.abs(gradient * (x - start)), nan=np.inf, posinf=np.inf)
+    return Verdict(Cause.RUNS_AWAY, x, value, blamed=(share >= 1e-3 * share.max())[:, None] * 1.0)
+
+
+def _collapsing(objective: Smooth, x: Array, start: Array, sharpness: Array) -> Array | None:
+    """The coordinates whose travel has shrunk some standard error to below rounding error."""
+    rounded = objective.epsilon * np.abs(x) * sharpness
+    if np.linalg.norm(rounded) < 0.03 * np.sqrt(objective.count) and sharpness.max() < 1e60:
+        return None
+    pinned = np.argmax(rounded if sharpness.max() < 1e60 else sharpness)
+    length = 1e3 * max(rounded.max(), 1.0)
+    move = (np.arange(len(x)) == pinned) * length / sharpness
+    ahead, here, behind = (objective.gradient(x + side * move).gradient for side in (1, 0, -1))
+    # The growth of log(curvature) that each coordinate's travel accounts for.
+    growth = (ahead + behind - 2 * here) / length**2 * (x - start)
+    blamed = (growth > 10) & (rounded < 1e-3)
+    return blamed[:, None] * 1.0 if blamed.any() else None
+
+
+def _escape(probe: Probe, doubtful: Array, start: Array) -> Array | None:
+    """The part of the solver's journey that lies along doubtful directions, if it has no end."""
+    if not doubtful.size:
+        return None
+    scaled = probe.sharpness[:, None] * doubtful
+    lengths = np.linalg.norm(scaled, axis=0)
+    for journey in (probe.x - start, probe.x):
+        shares = np.linalg.lstsq(scaled / lengths, probe.sharpness * journey, rcond=1e-13)[0]
+        direction = doubtful @ (shares / lengths)
+        if probe.escapes(direction):
+            return direction
+    return None
+
+
+def _cleaned(directions: Array, sharpness: Array, threshold: float, epsilon: float) -> Array:
+    """With the components that are only rounding error set to zero."""
+    size = np.abs(directions * sharpness[:, None])
+    return np.where(size > max(threshold, 300 * epsilon) * size.max(axis=0), directions, 0.0)

@@ -1,0 +1,36 @@
+"""The one entry to the verdict."""
+
+import numpy as np
+
+from ..common import Array
+from ..objective.core import DENSE_LIMIT
+from ..objective.face import Smooth
+from ..objective.queries import Evaluation
+from . import dense, matrix_free
+from .plain import plain_minimum
+from .status import Cause, Verdict
+
+
+def judge(
+    objective: Smooth,
+    x: Array,
+    start: Array,
+    here: Evaluation | None = None,
+    basis: Array | None = None,
+    allowed: float = 0.0,
+) -> Verdict:
+    """What kind of point `x` is, for a solver that came from `start`.
+
+    `here` spares evaluating the Hessian again, if it is at hand in some `basis`. `allowed` widens
+    the distance, in standard errors, that counts as negligible.
+    """
+    if not objective.size:
+        return Verdict(Cause.MINIMUM, x, objective.value(x), 0.0, np.empty((0, 0)))
+    if objective.size > DENSE_LIMIT:
+        return matrix_free.diagnose(objective, x, start, allowed)
+    if here is None:
+        here, basis = objective.curvature(x, np.eye(len(x))), None
+    plain = plain_minimum(objective.values, x, here, basis, objective.count, objective.epsilon, allowed)
+    if plain.confirmed:
+        return Verdict(Cause.MINIMUM, x, here.value, float(plain.distance), plain.factor)
+    return dense.diagnose(objective, x, start, allowed)

@@ -1,0 +1,102 @@
+"""Asking the loss itself, and not its derivatives, what lies around a point."""
+
+import numpy as np
+
+from ..common import Array
+from ..objective import rounding
+from ..objective.face import Smooth
+from ..objective.kinks import generic
+from ..objective.queries import Evaluation
+from .plain import rises_as_predicted
+from .status import Cause
+
+
+class Probe:
+    """Evaluates the loss near `x`, and remembers the lowest point that it comes across."""
+
+    def __init__(self, objective: Smooth, x: Array, here: Evaluation, sharpness: Array, free: Array):
+        self.objective, self.x, self.here, self.sharpness = objective, x, here, sharpness
+        self.lowest, self.lowest_value = x, float(here.value)
+        self.resolution = rounding.resolution(x, sharpness, objective.epsilon)
+        signs = np.where(generic(len(x)) > 1.4, 1, -1)
+        self._generic = free * signs * generic(len(x)) / sharpness
+        blur = rounding.blur(here.magnitude, objective.epsilon, self.resolution)
+        self.blur = float(blur + 30 * self._noise() + 1e-40)
+
+    def _noise(self) -> float:
+        """Rounding error as measured: high differences along a line remove all that is smooth."""
+        size = np.abs(self.x) * self.objective.epsilon
+        step = np.clip(1e-5 * np.abs(self._generic), 300 * size, np.abs(self.x) * 1e-6 + 300 * size)
+        step *= np.sign(self._generic)
+        pairs = [self.objective.values(self.x + k * step, self.x + (k + 1) * step) for k in (3, 5, 7, 9)]
+        differences = np.diff(np.concatenate(pairs), 4)
+        return float(np.sqrt(np.mean(differences**2) / 70)) if np.isfinite(differences).all() else 0.0
+
+    def at(self, first: Array, second: Array) -> Array:
+        """The rise in the loss after each of two moves."""
+        values = self.objective.values(self.x + first, self.x + second)
+        for move, value in zip((first, second), values):
+            if -np.inf < value < self.lowest_value:
+                self.lowest, self.lowest_value = self.x + move, float(value)
+        return values - self.here.value
+
+    def around(self, move: Array) -> Array:
+        return self.at(move, -move)
+
+    @property
+    def drop(self) -> float:
+        """How much lower the loss has been seen to go, beyond rounding."""
+        return max(self.here.value - self.lowest_value - self.blur, 0.0)
+
+    def is_quadratic(self, direction: Array) -> bool:
+        """Whether, at some measurable length, the loss follows its curvature along `direction`."""
+        slope = self.here.gradient @ direction
+        measurable = np.sqrt(8 * self.blur)
+        lengths = np.unique(np.maximum(measurable * np.array([1, 1 / 30]), 4 * abs(slope)))
+        return any(rises_as_predicted(self.around(t * direction), 0.0, slope, t) for t in lengths[::-1])
+
+    def bends(self, direction: Array) -> bool:
+        """Whether the loss changes at all along a direction that has no curvature to speak of."""
+        unit = direction / np.linalg.norm(self.sharpness * direction)
+        rises = np.array([self.around(length * unit) for length in 10.0 ** np.arange(-3, 4)])
+        return not (np.abs(rises) < 100 * self.blur).all()
+
+    def roughness(self) -> Cause | None:
+        """A kink, a wall or wrong derivatives, from how the first measurable rises grow."""
+        bend = self._generic @ self.here.hessian @ self._generic
+        rises: list[float] = []
+        for length in self.blur * 4.0 ** np.arange(-4, 90):
+            rise = self.around(length * self._generic).sum()
+            if not np.isfinite(rise):
+                return Cause.EDGE if length < 1e-6 else None
+            rises = [*rises, rise] if rise > 30 * self.blur else []
+            if len(rises) == 3 or length > 1e3:
+                break
+        growth = np.divide(rises[1:], rises[:-1])
+        if len(rises) == 3 and (np.abs(growth - 4) < 1.5).all():
+            return Cause.KINK
+        if len(rises) == 3 and (np.abs(growth - 16) < 0.5).all():
+            return None if 0.8 < rises[-1] / (bend * length**2) < 1.25 else Cause.WRONG_DERIVATIVES
+        return None
+
+    def escapes(self, direction: Array) -> bool:
+        """Whether the loss never rises onward along `direction`, yet does on the way back."""
+        shares = (0.03, 0.25, 0.5, 0.75, 0.9, 1.0)
+        onward, back = np.array([self.at(2 * t * direction, -t * direction) for t in shares]).T
+        margin = 100 * self.blur + 1e-9
+        return not (onward > margin).any() and bool((back > 100 * margin).any())
+
+    def curvature_is_steady(self, basis: Array) -> Array:
+        """For each whitened direction, whether its curvature survives a few Newton steps' move.
+
+        In a narrow curved valley no straight probe is quadratic, but real curvature is steady,
+        and what is left over on a curved ridge of equal optima is not.
+        """
+        slope = self.here.gradient @ basis
+        size = 300 * self.resolution + 1e-3 * np.sqrt(self.objective.epsilon * self.here.magnitude)
+        steady = np.ones(basis.shape[1], bool)
+        for move in (4 * slope, size * generic(len(slope)), size / generic(len(slope)) ** 4):
+            for side in (basis @ move, -basis @ move):
+                hessian = self.objective.curvature(self.x + side, basis).hessian
+                steady &= np.abs(np.diag(hessian) - 1) < 0.1
+        return steady

@@ -1,0 +1,159 @@
+"""Checking a fit against a reference, or against the mathematics of its own loss."""
+
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from .common import Array, PyTree, full_precision
+from .constraints import real
+from .fitting.covariance import push
+from .fitting.result import Fit
+from .fitting.search import SGD_DISTANCE
+from .fitting.single import Problem
+from .objective import rounding, scaling
+from .objective.core import DENSE_LIMIT, Objective
+from .objective.face import Face, Smooth
+from .objective.kinks import generic
+from .solvers.options import GD, SGD
+from .verdict.frames import whiten
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    ok: bool
+    max_error: float  # max|θ − ref| / max|ref|; NaN with nothing to compare
+    checks: tuple[str, ...]  # what ran
+    _lines: tuple[str, ...]
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        return "\n  ".join(["verify: ok" if self.ok else "verify: FAILED", *self._lines])
+
+
+def verify(fit: Fit, reference: PyTree = None, *, tol: float | None = None) -> Report:
+    """Compare a fit with `reference`, a pytree like `fit.params` or its flat values.
+
+    With none, check the gradient against finite differences and the optimality conditions, and
+    solve the normal equations of any leaves in which the loss is quadratic. `tol` is 1e-6 by
+    default, and for SGD a tenth of a standard error.
+    """
+    if tol is not None and not tol >= 0:
+        raise ValueError(f"`tol` must not be negative, but is {tol!r}.")
+    results: dict[str, tuple[bool, str]] = {}
+    theta, error = fit._solution.theta, np.nan
+    with full_precision():
+        if reference is not None:
+            name, expected = "reference", _flat_reference(fit, reference)
+        else:
+            problem = Problem.behind(fit)
+            whole, x = problem.objective, problem.start
+            face = None if whole.kinked is None else Face(whole, x, whole.gradient(x))
+            results["gradient"] = _gradient_agrees(face or whole, x if face is None else x[face.index])
+            condition = "optimality" if face is None else "subgradient optimality"
+            distance = f"{fit._solution.distance:.1e} standard errors from the optimum"
+            results[condition] = (True, distance) if fit.converged else (False, fit.message)
+            name, expected = "normal equations", _normal_equations(whole, face, x)
+        if expected is not None:
+            compared = ~np.isnan(expected)
+            size = np.abs(expected[compared]).max() or 1.0
+            error = float(np.abs(theta - expected)[compared].max() / size)
+            tol = _default_tolerance(fit, compared, size) if tol is None else tol
+            advice = "" if error <= tol else _likely_cause(fit)
+            results[name] = error <= tol, f"relative error {error:.1e}, tolerance {tol:.1e}{advice}"
+    lines = (f"{name}: {'ok' if ok else 'FAILED'}, {text}" for name, (ok, text) in results.items())
+    return Report(all(ok for ok, _ in results.values()), error, tuple(results), tuple(lines))
+
+
+def _flat_reference(fit: Fit, reference: PyTree) -> Array:
+    """The reference in flat order, with NaN for the keys of a dict that it leaves out."""
+    params = fit.params
+    given = [np.asarray(leaf, float) for leaf in jax.tree.leaves(reference)]
+    if not given or not all(np.isfinite(leaf).all() for leaf in given):
+        raise ValueError("`reference` must hold finite numbers.")
+    if isinstance(reference, dict) and isinstance(params, dict):
+        if unknown := reference.keys() - params.keys():
+            raise ValueError(f"`reference` has {sorted(unknown)}, which the fit does not.")
+        reference = jax.tree.map(lambda leaf: leaf * np.nan, params) | reference
+    flat = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(reference)], dtype=float)
+    if len(flat) != len(fit._solution.theta):
+        raise ValueError(f"`reference` has {len(flat)} values, but the fit has {len(fit.names)}.")
+    return flat
+
+
+def _default_tolerance(fit: Fit, compared: Array, size: float) -> float:
+    if not isinstance(fit.solver, SGD) or len(compared) > DENSE_LIMIT:
+        return 1e-6
+    stderr = np.nan_to_num(fit._solution.covariance.stderr()[compared])
+    return float(max(SGD_DISTANCE * stderr.max() / size, 1e-6))
+
+
+def _gradient_agrees(objective: Smooth, x: Array) -> tuple[bool, str]:
+    """Checked away from the optimum, where even a gradient that is off by a factor is zero."""
+    if not len(x):
+        return True, "nothing is free"
+    unit = np.minimum(scaling.units(objective, x), 1 + np.abs(x))
+    for share in 0.3 * 0.1 ** np.arange(8):
+        point = x + share * unit * generic(len(x)) / np.sqrt(len(x))
+        here = objective.gradient(point)
+        if np.isfinite(here.value):
+            break
+    directions = np.eye(len(x)) if len(x) <= 20 else np.random.default_rng(0).normal(size=(8, len(x))) / len(x) ** 0.5
+    blur = rounding.blur(here.magnitude, objective.epsilon, rounding.resolution(x, 1 / unit, objective.epsilon))
+    worst = 0.0
+    for direction in directions * unit:
+        slope, misses = here.gradient @ direction, []
+        for step in (1e-1, 1e-2, 1e-3, 1e-4):
+            near, far = (np.subtract(*objective.values(point + h * direction, point - h * direction)) for h in (step, 2 * step))
+            miss = abs((8 * near - far) / (12 * step) - slope) - blur / step / 30
+            misses.append(miss / (abs(slope) + 0.1))
+        worst = max(worst, np.nan_to_num(misses, nan=np.inf).min())
+    if worst <= max(1e-5, 1e3 * objective.epsilon):
+        return True, "autodiff agrees with finite differences"
+    return False, f"autodiff is off by {worst:.1e} from finite differences: a wrong custom gradient?"
+
+
+def _normal_equations(whole: Objective, face: Face | None, x: Array) -> Array | None:
+    """Their solution in the leaves in which the loss is quadratic, and NaN in the others."""
+    objective: Smooth = face or whole
+    index = np.arange(len(x)) if face is None else face.index
+    if not 0 < len(index) <= DENSE_LIMIT:
+        return None
+    z, identity = x[index], np.eye(len(index))
+    here = objective.curvature(z, identity)
+    sharpness = np.sqrt(np.abs(np.diag(here.hessian)))
+    sharpness = np.where(sharpness > 0, sharpness, 1.0)
+
+    def is_quadratic(chosen: Array) -> bool:
+        move, block = chosen * generic(len(z)) * (np.abs(z) + 3 / sharpness), np.ix_(chosen, chosen)
+        changes = (objective.curvature(z + side, identity).hessian - here.hessian for side in (move, -move))
+        scale = 1e4 * objective.epsilon * np.outer(sharpness, sharpness)
+        return all((np.abs(change) <= scale)[block].all() for change in changes)
+
+    quadratic = np.zeros(len(x), bool)
+    for leaf in whole.program.layout.leaves:
+        wider = quadratic.copy()
+        wider[leaf.coordinates] = leaf.constraint == real
+        if wider[index].any() and (wider != quadratic).any() and is_quadratic(wider[index]):
+            quadratic = wider
+    if not quadratic.any():
+        return None
+    root = whiten(objective, z, here.hessian, identity[:, quadratic[index]], sharpness).rising
+    if not root.size:
+        return None
+    for _ in range(3):  # the first step solves them; the others refine away rounding
+        z = z - root @ (objective.gradient(z).gradient @ root)
+    theta = push(whole, z if face is None else face.embed(z), np.empty((len(x), 0)))[0]
+    return np.where(whole.program.layout.entries_of(quadratic), theta, np.nan)
+
+
+def _likely_cause(fit: Fit) -> str:
+    if np.dtype(fit._solution.options["dtype"]) == np.float32:
+        return "; float32 holds only about 7 digits, so use float64 or a wider `tol`"
+    root = None if len(fit.names) > DENSE_LIMIT else fit._solution.covariance.free_root
+    if isinstance(fit.solver, GD | SGD) and root is not None and root.size:
+        condition = np.linalg.cond(root) ** 2
+        return f"; {fit.steps} steps may be too few for a condition number of {condition:.1e}"
+    return "" if fit.converged else f"; the fit is {fit.status}"
