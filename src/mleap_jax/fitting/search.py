@@ -18,7 +18,8 @@ from ..verdict.judgement import judge
 from ..verdict.status import Cause, Status, Verdict
 
 SGD_DISTANCE = 0.1  # standard errors
-_RESTARTS = 12
+_RESTARTS = 16
+_FIRST_STAGE = 200  # Newton steps before a slow run is given a fresh basis
 _NEWTON_LIMIT = 10_000  # parameters
 
 
@@ -156,14 +157,16 @@ class Search:
 
     def _settled(self, objective: Smooth, x: Array, start: Array, steps: int, settings: newton.Settings) -> Outcome:
         """Newton's method, restarted for as long as the verdict has a better basis or point."""
-        run = newton.solve(objective, x, steps, self.progress, settings)
+        stage = _FIRST_STAGE
+        run = newton.solve(objective, x, min(steps, stage), self.progress, settings)
         verdict = judge(objective, run.x, start, run.evaluation, run.basis)
         for _ in range(_RESTARTS):
             if verdict.restart is None or run.steps >= steps:
                 break
             x, basis, noise = verdict.restart
             settings = newton.settings(objective, basis, noise)
-            run = newton.solve(objective, x, steps - run.steps, self.progress, settings).after(run)
+            stage *= 2 if run.stop is Stop.OUT_OF_STEPS else 1
+            run = newton.solve(objective, x, min(steps - run.steps, stage), self.progress, settings).after(run)
             before, verdict = verdict, judge(objective, run.x, start, run.evaluation, run.basis)
             if not (verdict.value < before.value - noise or verdict.distance < before.distance / 2):
                 break

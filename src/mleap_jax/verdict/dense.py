@@ -80,7 +80,8 @@ def diagnose(objective: Smooth, x: Array, start: Array, allowed: float) -> Verdi
         return verdict(Cause.ESCAPES)
     if undetermined.size:
         return verdict(Cause.FLAT, blamed=undetermined, curved=curved)
-    return verdict(Cause.AT_LIMIT if limits else Cause.MINIMUM)
+    polish = Restart(x, factor, probe.blur) if distance > 1e-4 * negligible else None
+    return verdict(Cause.AT_LIMIT if limits else Cause.MINIMUM, restart=polish)
 
 
 def runaway(x: Array, start: Array, value: float, gradient: Array) -> Verdict:

@@ -93,7 +93,7 @@ class Probe:
         and what is left over on a curved ridge of equal optima is not.
         """
         slope = self.here.gradient @ basis
-        size = 300 * self.resolution + 1e-3 * np.sqrt(self.objective.epsilon * self.here.magnitude)
+        size = min(300 * self.resolution, 0.01) + 1e-3 * np.sqrt(self.objective.epsilon * self.here.magnitude)
         steady = np.ones(basis.shape[1], bool)
         for move in (4 * slope, size * generic(len(slope)), size / generic(len(slope)) ** 4):
             for side in (basis @ move, -basis @ move):
