@@ -42,6 +42,10 @@ class Constraint(ABC):
     def limits(self, shape: tuple[int, ...]) -> tuple[Array, Array]:
         return -math.inf, math.inf
 
+    def independent(self, shape: tuple[int, ...]) -> Array:
+        """A mask of entries that determine the rest."""
+        return np.ones(shape, bool)
+
 
 @dataclass(frozen=True, repr=False)
 class Interval(Constraint):
@@ -101,6 +105,9 @@ class Simplex(Constraint):
 
     def limits(self, shape: tuple[int, ...]) -> tuple[Array, Array]:
         return 0.0, 1.0
+
+    def independent(self, shape: tuple[int, ...]) -> Array:
+        return np.broadcast_to(np.arange(shape[-1]) < shape[-1] - 1, shape)
 
 
 class Ordered(Constraint):
@@ -163,6 +170,9 @@ class PositiveDefinite(Constraint):
 
     def limits(self, shape: tuple[int, ...]) -> tuple[Array, Array]:
         return np.where(np.eye(shape[-1]), 0.0, -math.inf), math.inf
+
+    def independent(self, shape: tuple[int, ...]) -> Array:
+        return np.tril(np.ones(shape, bool))
 
 
 def interval(lo: float, hi: float) -> Constraint:

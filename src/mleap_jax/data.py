@@ -45,11 +45,44 @@ class Table:
         row = 0 if self.weights is None else int(np.argmax(self.weights > 0))
         return tuple(np.asarray(column[row : row + 1]) for column in self.columns)
 
+    def check_rows(self, joint: bool) -> None:
+        if not self.columns:
+            raise ValueError("`data` holds no numeric arrays.")
+        if self.rows == 0:
+            raise ValueError("`data` has no rows.")
+        if joint:
+            return
+        for label, column in zip(self.labels, self.columns):
+            if not column.shape:
+                raise ValueError(
+                    f"{label} is a single number, but each part of `data` needs one entry per row. "
+                    "Let `nll` close over a constant; pass one column of values as a list or array."
+                )
+            if column.shape[0] != self.rows:
+                raise ValueError(
+                    f"The parts of `data` have unequal lengths: {self.labels[0]} has {self.rows} "
+                    f"rows and {label} has {column.shape[0]}. Rows lie on the first axis."
+                )
+
+    def holding(self, columns: tuple[Array, ...], weights: Array | None) -> "Table":
+        return replace(self, columns=columns, weights=weights)
+
+    def weighted(self, weights: Any, joint: bool) -> "Table":
+        """With a user's weights, once they have been checked."""
+        if weights is None:
+            return self
+        if joint:
+            raise ValueError(
+                "`weights` repeat independent rows, which a joint model does not have. "
+                "Pass them as data and apply them inside `nll`."
+            )
+        return replace(self, weights=as_weights(weights, (self.rows,)))
+
     def take(self, index: Array) -> "Table":
         """The rows at a slice or at an array of positions, in memory."""
         columns = tuple(_take(column, index) for column in self.columns)
         weights = None if self.weights is None else self.weights[index]
-        return replace(self, columns=columns, weights=weights)
+        return self.holding(columns, weights)
 
     def read(self, index: Array, size: int, dtype: Any) -> tuple[tuple[Array, ...], Array]:
         """Those rows and their weights, padded to `size` rows at weight 0."""
@@ -95,15 +128,8 @@ def as_table(data: PyTree, weights: Array | None = None, *, joint: bool = False)
         arguments = (gather(frame_columns(data) or data, "data"),)
     columns, structure = jax.tree.flatten(arguments)
     table = Table(tuple(columns), structure, tuple(labels[id(c)] for c in columns), tuple(text))
-    _check_rows(table, joint)
-    if weights is None:
-        return table
-    if joint:
-        raise ValueError(
-            "`weights` repeat independent rows, which a joint model does not have. "
-            "Pass them as data and apply them inside `nll`."
-        )
-    return replace(table, weights=as_weights(weights, (table.rows,)))
+    table.check_rows(joint)
+    return table.weighted(weights, joint)
 
 
 def as_weights(weights: Any, shape: tuple[int, ...]) -> Array:
@@ -240,23 +266,3 @@ def _first_text(value: Any) -> str:
                 where = "" if name is None else f"column {name!r}, "
                 return f": {where}row {index[0]} holds {cells[index]!r}"
     return ""
-
-
-def _check_rows(table: Table, joint: bool) -> None:
-    if not table.columns:
-        raise ValueError("`data` holds no numeric arrays.")
-    if table.rows == 0:
-        raise ValueError("`data` has no rows.")
-    if joint:
-        return
-    for label, column in zip(table.labels, table.columns):
-        if not column.shape:
-            raise ValueError(
-                f"{label} is a single number, but each part of `data` needs one entry per row. "
-                "Let `nll` close over a constant; pass one column of values as a list or array."
-            )
-        if column.shape[0] != table.rows:
-            raise ValueError(
-                f"The parts of `data` have unequal lengths: {table.labels[0]} has {table.rows} "
-                f"rows and {label} has {column.shape[0]}. Rows lie on the first axis."
-            )

@@ -152,7 +152,7 @@ def _normal_equations(whole: Objective, face: Face | None, x: Array) -> Array | 
 def _likely_cause(fit: Fit) -> str:
     if np.dtype(fit._solution.options["dtype"]) == np.float32:
         return "; float32 holds only about 7 digits, so use float64 or a wider `tol`"
-    root = None if len(fit.names) > DENSE_LIMIT else fit._solution.covariance.free_root
+    root = None if len(fit.names) > DENSE_LIMIT else fit._solution.covariance.dense.free_root
     if isinstance(fit.solver, GD | SGD) and root is not None and root.size:
         condition = np.linalg.cond(root) ** 2
         return f"; {fit.steps} steps may be too few for a condition number of {condition:.1e}"

@@ -42,8 +42,16 @@ class Factored:
 
     root: Array
     missing: Array  # a mask of those entries
-    flat: Array  # directions in which θ is not determined, though a function of it may be
-    free_root: Array  # the same in free coordinates, or no columns if there is none
+    free_root: Array  # a root of the inverse Hessian, in free coordinates
+    model_root: Array | None = None  # the same on the user's scale, if `root` is a robust one
+
+    @property
+    def dense(self) -> "Factored":
+        return self
+
+    @property
+    def hessian_root(self) -> Array:
+        return self.root if self.model_root is None else self.model_root
 
     def matrix(self) -> Array:
         refuse_if_huge(len(self.root), "The covariance")
@@ -53,9 +61,7 @@ class Factored:
         return np.where(self.missing[entries], np.nan, np.linalg.norm(self.root[entries], axis=1))
 
     def stderr_of(self, jacobian: Array) -> Array:
-        drifts = np.abs(jacobian @ self.flat) > 1e-6 * (np.abs(jacobian) @ np.abs(self.flat))
-        held = self.missing & ~self.flat.any(axis=1)
-        undefined = drifts.any(axis=1) | jacobian[:, held].any(axis=1)
+        undefined = jacobian[:, self.missing].any(axis=1)
         return np.where(undefined, np.nan, np.linalg.norm(jacobian @ self.root, axis=1))
 
 
@@ -77,10 +83,6 @@ class Implicit:
             hessian = np.array([self.objective.product(self.x, np.eye(1, size, k)[0]) for k in range(size)])
             root, complete = scaling.whitening(hessian, self.objective.epsilon)
             return self.factored(root if complete else root * np.nan)
-
-    @property
-    def free_root(self) -> Array:
-        return self.dense.free_root
 
     def matrix(self) -> Array:
         return self.dense.matrix()

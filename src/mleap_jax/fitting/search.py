@@ -18,6 +18,7 @@ from ..verdict.judgement import judge
 from ..verdict.status import Cause, Status, Verdict
 
 SGD_DISTANCE = 0.1  # standard errors
+PLAIN_JOURNEY = 12  # Newton steps over ground that is not convex
 _RESTARTS = 16
 _FIRST_STAGE = 200  # Newton steps before a slow run is given a fresh basis
 _NEWTON_LIMIT = 10_000  # parameters
@@ -28,17 +29,26 @@ class Outcome(NamedTuple):
     verdict: Verdict  # on the face, if there is one
     face: Face | None = None
 
-    def improves_on(self, other: "Outcome") -> bool:
+    @property
+    def is_exactly_flat(self) -> bool:
+        return self.verdict.cause is Cause.FLAT and not self.verdict.curved
+
+    def flips(self, start: Array) -> int:
+        return int(np.sum(self.run.x * start < 0))
+
+    def ties_with(self, other: "Outcome") -> bool:
+        margin = max(self.verdict.blur, other.verdict.blur) + 1e-9 * abs(other.verdict.value)
+        return bool(abs(self.verdict.value - other.verdict.value) <= margin)
+
+    def improves_on(self, other: "Outcome", start: Array) -> bool:
         """Lower wins, but a loss that falls without limit is no rival to a proper optimum."""
-        margin = 1e-9 * abs(other.verdict.value)
-        bottomless = (Cause.COLLAPSES, Cause.RUNS_AWAY)
-        if self.verdict.status.proper != other.verdict.status.proper:
-            proper, rival = (self, other) if self.verdict.status.proper else (other, self)
-            wins = rival.verdict.cause in bottomless or proper.verdict.value <= rival.verdict.value + margin
-            return wins == (proper is self)
-        if other.verdict.status is Status.NOT_CONVERGED:
-            margin = -margin if self.verdict.status is not Status.NOT_CONVERGED else margin
-        return bool(self.verdict.value < other.verdict.value - margin)
+        mine, theirs = self.verdict, other.verdict
+        if self.ties_with(other):  # of two mirror images, the user means the one with the start's signs
+            ranks = [(not v.status.proper, v.status is Status.NOT_CONVERGED) for v in (mine, theirs)]
+            return bool((ranks[0], self.flips(start)) < (ranks[1], other.flips(start)))
+        if mine.status.proper != theirs.status.proper and Cause.COLLAPSES in (mine.cause, theirs.cause):
+            return mine.status.proper
+        return bool(mine.value < theirs.value)
 
 
 @dataclass(frozen=True)
@@ -77,6 +87,14 @@ class Search:
             case SGD():
                 run = stochastic.solve(objective, x, solver, self.seed, progress)
         return self._investigated(run, SGD_DISTANCE if isinstance(solver, SGD) else 0.0)
+
+    def locally(self, x: Array) -> tuple[Array, bool]:
+        """The bottom of the basin that `x` is in, and whether it was reached."""
+        if self.objective.kinked is not None or self.objective.size > DENSE_LIMIT:
+            outcome = replace(self, start=x, start_value=self.objective.value(x)).by(None)
+        else:
+            outcome = self._settled(self.objective, off_zero(x), self.start, 1000, newton.settings(self.objective))
+        return outcome.run.x, outcome.verdict.status is not Status.NOT_CONVERGED or outcome.verdict.distance < 1e-2
 
     def _by_default(self, x: Array) -> Outcome:
         objective = self.objective
@@ -131,29 +149,45 @@ class Search:
             return self._sparse(x, budget)
         settings = newton.settings(self.objective, basis, 1e-300 if basis is not None else 0, enough)
         best = self._settled(self.objective, x, self.start, budget, settings)
-        if best.verdict.status.proper or not np.isfinite(best.run.evaluation.gradient).all():
+        if not best.run.steps and best.verdict.cause is Cause.EDGE:
             return best
+        cheap = self.objective.work * self.objective.size < 1e7
+        for temper in newton.TEMPERS[1 : None if cheap else 2]:
+            # A short way to an optimum is a plain one. After a long one, others may lead lower.
+            easy = best.run.wandered <= PLAIN_JOURNEY or not cheap
+            left = budget - (0 if steps is None else best.run.steps)
+            if left <= 0 or (easy and best.verdict.status.proper) or best.is_exactly_flat:
+                break
+            settings = newton.settings(self.objective, temper=temper)
+            rival = self._settled(self.objective, x, self.start, left, settings)
+            agree = rival.ties_with(best) and rival.verdict.cause is best.verdict.cause
+            best = rival if rival.improves_on(best, self.start) else best
+            if agree and (best.verdict.status is Status.UNBOUNDED or (best.verdict.status.proper and not best.flips(self.start))):
+                break
+        # A symmetric start can be flat to second order, and yet not be a minimum.
         rng = np.random.default_rng(self.seed)
-        for attempt in range(5 if self.objective.work * self.objective.size < 1e7 else 2):
-            verdict, left = best.verdict, budget - (0 if steps is None else best.run.steps)
-            if verdict.status.proper or left <= 0 or (verdict.cause is Cause.FLAT and not verdict.curved):
+        for length in (3, 10, 30, 3, 10, 30) if cheap else (10,):
+            left = budget - (0 if steps is None else best.run.steps)
+            if left <= 0 or best.is_exactly_flat or best.verdict.cause not in (Cause.FLAT, Cause.SADDLE):
                 break
-            if verdict.cause is Cause.FLAT or verdict.cause is Cause.SADDLE:
-                # A symmetric start can be flat to second order, and yet not be a minimum.
-                nudged = best.run.x + self._nudge(best, rng) * 3.0 ** (attempt + 1)
-                rival = self._settled(self.objective, nudged, self.start, left, newton.settings(self.objective))
-                rival = rival._replace(run=rival.run.after(best.run))
-            elif attempt == 0:
-                rival = self._settled(self.objective, x, self.start, left, newton.settings(self.objective, cautious=True))
-            else:
-                break
-            best = rival if rival.improves_on(best) else best
+            nudged = self._nudged(best, length, rng)
+            rival = self._settled(self.objective, nudged, self.start, left, newton.settings(self.objective))
+            if rival.improves_on(best, self.start):
+                best = rival._replace(run=rival.run.after(best.run))
         return best
 
-    def _nudge(self, outcome: Outcome, rng: np.random.Generator) -> Array:
-        unit = scaling.units(self.objective, outcome.run.x)
-        unit = np.where(self.objective.constrained, np.minimum(unit, 0.1), unit)
-        return unit * rng.normal(size=len(unit))
+    def _nudged(self, outcome: Outcome, length: float, rng: np.random.Generator) -> Array:
+        """A nearby start. What has strayed out of the data's reach goes back among its kin."""
+        objective, x = self.objective, outcome.run.x.copy()
+        curvature = np.abs(np.diag(objective.curvature(x, np.eye(len(x))).hessian))
+        at_limit = objective.constrained & (np.abs(x - self.start) > 12)
+        strayed = at_limit | (curvature * (1 + x**2) < objective.epsilon**0.5)
+        for kin in objective.kin:
+            sound = kin[~strayed[kin]]
+            x[kin] = np.where(strayed[kin], x[rng.choice(sound, len(kin))] if len(sound) else self.start[kin], x[kin])
+        unit = scaling.units(objective, x)
+        unit = np.minimum(unit, np.where(objective.constrained, 0.03, 1 + np.abs(x)))
+        return x + length * unit * rng.normal(size=len(x))
 
     def _settled(self, objective: Smooth, x: Array, start: Array, steps: int, settings: newton.Settings) -> Outcome:
         """Newton's method, restarted for as long as the verdict has a better basis or point."""

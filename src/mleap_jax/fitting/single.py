@@ -87,30 +87,43 @@ class Problem:
 
     @classmethod
     def of(cls, model: Model, init: PyTree, data: PyTree, weights: Array | None, **options: Any) -> "Problem":
+        with Team(options["devices"]).together():
+            table = as_table(data, weights, joint=getattr(model, "joint", False))
+        return replace(cls.on_table(model, init, table, **options), data=data, weights=weights)
+
+    @classmethod
+    def on_table(cls, model: Model, init: PyTree, table: Table, **options: Any) -> "Problem":
         team, dtype = Team(options["devices"]), as_dtype(options["dtype"])
         joint = getattr(model, "joint", False)
         if joint and team.size > 1:
             raise ValueError("A joint model has no independent rows to split over `devices`.")
         with team.together():
-            table = as_table(data, weights, joint=joint)
             program, context, start = program_for(model, init, table, options["fixed"], dtype, team)
         team.check_agreement(start, table.width)
         objective = Objective(program, context, Rows(table, team, dtype, joint))
-        return cls(model, data, weights, options, objective, start, flatten(init)[0])
+        return cls(model, None, None, options, objective, start, flatten(init)[0])
 
     @classmethod
-    def behind(cls, fit: Fit) -> "Problem":
-        """The problem that `fit` solved, starting from its solution."""
+    def behind(cls, fit: Fit, interior: bool = False) -> "Problem":
+        """The problem that `fit` solved, starting from its solution.
+
+        With `interior`, what has reached a limit starts where it first did: beside a limit the
+        loss is too level for a solver to find its way back.
+        """
         solution = fit._solution
         # The estimates may lie too near a limit to be mapped back, so `init` is used.
         problem = cls.of(fit.model, solution.layout.tree(solution.init), fit.data, fit.weights, **solution.options)
         objective = problem.objective
         if objective.context.strength is not None:
             objective = objective.with_strength(solution.strength)
-        return replace(problem, objective=objective, start=solution.x)
+        at_limit = objective.constrained & (np.abs(solution.x - problem.start) > 8) & bool(fit.flagged)
+        return replace(problem, objective=objective, start=np.where(at_limit & interior, problem.start, solution.x))
 
     def on(self, table: Table) -> "Problem":
-        """The same, on other rows of the same shape."""
+        """The same, on other rows."""
+        if self.model.joint:  # their number is part of what is traced
+            init = self.objective.program.layout.tree(self.init)
+            return self.on_table(self.model, init, table, **self.options)
         old = self.objective.rows
         rows = Rows(table, old.team, old.dtype, old.joint)
         return replace(self, objective=replace(self.objective, rows=rows))
@@ -178,10 +191,7 @@ class Problem:
         def factored(factor: Array | None) -> tuple[Array, Factored]:
             free_root = in_full(factor)
             theta, root = push(objective, x, free_root)
-            flat = np.empty((len(theta), 0))
-            if verdict.cause is Cause.FLAT and not verdict.curved:
-                flat = push(objective, x, in_full(verdict.undetermined))[1]
-            return theta, Factored(root, missing, flat, free_root)
+            return theta, Factored(root, missing, free_root)
 
         def pull(gradient: Array) -> Array:
             free = objective.program.compiled(Program.pulled)(objective.context.anchor, x, gradient)

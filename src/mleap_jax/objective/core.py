@@ -98,6 +98,11 @@ class Objective:
         return self.program.layout.constrained
 
     @property
+    def kin(self) -> list[Array]:
+        """Groups of coordinates that play like roles, being entries of one array."""
+        return [np.arange(self.size)[leaf.coordinates] for leaf in self.program.layout.leaves]
+
+    @property
     def kinked(self) -> Array | None:
         return self.context.kinked
 

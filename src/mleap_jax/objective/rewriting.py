@@ -1,6 +1,5 @@
 """Reading a traced likelihood, and running it with some of its operations replaced."""
 
-from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -9,39 +8,12 @@ from jax import lax
 from jax.extend import core
 
 from ..common import Array
+from .jaxprs import bind, equations, interpret
 from .tracing import Traced
-
-# Given an equation and its inputs, returns its outputs, or None to leave it as it is.
-Rule = Callable[[Any, list[Array]], list[Array] | None]
-
-
-def interpret(jaxpr: Any, consts: Sequence[Array], args: Sequence[Array], rule: Rule) -> list[Any]:
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args]))
-
-    def read(variable: Any) -> Array:
-        return variable.val if isinstance(variable, core.Literal) else values[variable]
-
-    for eqn in jaxpr.eqns:
-        inputs = [read(variable) for variable in eqn.invars]
-        values.update(zip(eqn.outvars, rule(eqn, inputs) or _bind(eqn, inputs, eqn.params)))
-    return [read(variable) for variable in jaxpr.outvars]
-
-
-def _bind(eqn: Any, inputs: list[Array], params: dict[str, Any]) -> list[Array]:
-    result = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(params))
-    return result if eqn.primitive.multiple_results else [result]
-
-
-def _equations(jaxpr: Any) -> Iterator[Any]:
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in core.jaxprs_in_params(eqn.params):
-            yield from _equations(inner)
-
 
 def footprint(traced: Traced, leaves: int) -> tuple[int, int]:
     """The most numbers that one row holds at once, and the most that also vary with θ."""
-    arguments = traced.jaxpr.invars[len(traced.consts) :]
+    arguments = traced.jaxpr.invars
     of_params, of_row = set(arguments[:leaves]), set(arguments[leaves:])
     for eqn in traced.jaxpr.eqns:
         inputs = [v for v in eqn.invars if not isinstance(v, core.Literal)]
@@ -62,7 +34,7 @@ def _clamps(eqn: Any) -> bool:
 
 
 def has_indexing(traced: Traced) -> bool:
-    return any(map(_clamps, _equations(traced.jaxpr)))
+    return any(map(_clamps, equations(traced.jaxpr)))
 
 
 def strictly_indexed(traced: Traced, *args: Array) -> Array:
@@ -70,22 +42,31 @@ def strictly_indexed(traced: Traced, *args: Array) -> Array:
 
     A read that a `where` discards, as ordinal likelihoods do at their ends, stays harmless.
     """
-    return interpret(traced.jaxpr, (), [*traced.consts, *args], _nan_out_of_range)[0]
+    return interpret(traced.jaxpr, traced.consts, args, _nan_out_of_range)[0]
 
 
 def _nan_out_of_range(eqn: Any, inputs: list[Array]) -> list[Array] | None:
-    if eqn.primitive.name == "jit":
-        inner = eqn.params["jaxpr"]
-        return interpret(inner.jaxpr, inner.consts, inputs, _nan_out_of_range)
+    if eqn.primitive.name in ("scan", "cond") and any(_clamps(e) for inner in core.jaxprs_in_params(eqn.params) for e in equations(inner)):
+        return bind(eqn, inputs, jax.tree.map(_strict_body, eqn.params, is_leaf=_opaque))
     if not _clamps(eqn) or not jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating):
         return None
     if eqn.primitive.name == "gather":
         fill = {"mode": lax.GatherScatterMode.FILL_OR_DROP, "fill_value": jnp.nan}
-        return _bind(eqn, inputs, eqn.params | fill)
-    (result,) = _bind(eqn, inputs, eqn.params)
+        return bind(eqn, inputs, eqn.params | fill)
+    (result,) = bind(eqn, inputs, eqn.params)
     for start, size, length in zip(inputs[1:], result.shape, inputs[0].shape):
         result = jnp.where((start >= 0) & (start <= length - size), result, jnp.nan)
     return [result]
+
+
+def _opaque(param: Any) -> bool:
+    return not isinstance(param, dict) and type(param) is not tuple
+
+
+def _strict_body(body: Any) -> Any:
+    if not isinstance(body, core.ClosedJaxpr):
+        return body
+    return jax.make_jaxpr(lambda *args: interpret(body.jaxpr, body.consts, args, _nan_out_of_range))(*body.in_avals)
 
 
 def narrowed(traced: Traced, moves: dict[int, tuple[Array, Array]], *args: Array) -> Array:
@@ -94,7 +75,7 @@ def narrowed(traced: Traced, moves: dict[int, tuple[Array, Array]], *args: Array
     `moves` maps the position of a vector argument to the entries that vary, out of range for
     none, and their (zero) displacement, which must be the only source of its derivative.
     """
-    arguments = traced.jaxpr.invars[len(traced.consts) :]
+    arguments = traced.jaxpr.invars
     varying = {id(arguments[position]): move for position, move in moves.items()}
 
     def rule(eqn: Any, inputs: list[Array]) -> list[Array] | None:
@@ -108,4 +89,4 @@ def narrowed(traced: Traced, moves: dict[int, tuple[Array, Array]], *args: Array
                 return [row @ vector + row.at[index].get(mode="clip") @ move]
         return None
 
-    return interpret(traced.jaxpr, (), [*traced.consts, *args], rule)[0]
+    return interpret(traced.jaxpr, traced.consts, args, rule)[0]

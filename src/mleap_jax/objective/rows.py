@@ -24,9 +24,9 @@ SLABS_PER_LOAD = 128  # SGD mixes this many stretches of a file
 T = TypeVar("T")
 
 
-def in_parallel(task: Callable[[int], T], count: int, team: Team) -> Iterator[T]:
-    """`task` of 0, 1, … in order. Collectives must not be reordered, so only one device threads."""
-    if team.size > 1 or count == 1:
+def in_parallel(task: Callable[[int], T], count: int, team: Team, independent: bool = False) -> Iterator[T]:
+    """`task` of 0, 1, … in order. Tasks that span devices stay in turn, for their collectives."""
+    if (team.size > 1 and not independent) or count == 1:
         yield from map(task, range(count))
         return
 
@@ -35,7 +35,7 @@ def in_parallel(task: Callable[[int], T], count: int, team: Team) -> Iterator[T]
             return task(number)
 
     yield task(0)  # compile once, before the threads race to
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16) if team.on_cpu else 2) as pool:
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16) if team.on_cpu else 2 * team.size) as pool:
         yield from pool.map(guarded, range(1, count))
 
 

@@ -8,14 +8,15 @@ import numpy as np
 from jax.extend import core
 
 from ..common import Array
+from .jaxprs import equations, interpret
 
 
 class Traced(NamedTuple):
-    jaxpr: Any  # takes the constants, then the arguments
+    jaxpr: Any
     consts: list[Array]
 
     def __call__(self, *args: Array) -> Array:
-        return jax.core.eval_jaxpr(self.jaxpr, (), *self.consts, *args)[0]
+        return jax.core.eval_jaxpr(self.jaxpr, self.consts, *args)[0]
 
 
 def trace(
@@ -66,23 +67,30 @@ def trace(
             "stays a list: use `np.array` for a vector."
         )
         raise
-    return _detach(closed)
+    with jax.enable_x64(dtype == np.float64):
+        flat = jax.make_jaxpr(lambda *args: interpret(closed.jaxpr, closed.consts, args, _inline))(*avals)
+    if _nested_constants(closed.jaxpr):
+        jax.clear_caches()  # or a jitted function of the user's would stay pinned to ours
+    return Traced(flat.jaxpr, flat.consts)
+
+
+def _inline(eqn: Any, inputs: list[Array]) -> list[Array] | None:
+    if eqn.primitive.name != "jit":
+        return None
+    return interpret(eqn.params["jaxpr"].jaxpr, eqn.params["jaxpr"].consts, inputs, _inline)
+
+
+def _nested_constants(jaxpr: Any) -> list[Array]:
+    calls = (eqn.params["jaxpr"] for eqn in equations(jaxpr) if eqn.primitive.name == "jit")
+    return [c for call in calls for c in call.consts if _is_host_float(c)]
+
+
+def _is_host_float(constant: Any) -> bool:
+    on_host = hasattr(constant, "shape") and not isinstance(constant, jax.Array)
+    return on_host and constant.dtype.kind == "f"
 
 
 def _has_other_precision(closed: Any, dtype: Any) -> bool:
-    constants = [c for c in closed.consts if not isinstance(c, jax.Array)]
-    constants += [v.val for e in closed.eqns for v in e.invars if isinstance(v, core.Literal)]
-    return any(
-        np.asarray(c).dtype.kind == "f" and np.asarray(c).dtype != dtype
-        for c in constants
-        if hasattr(c, "dtype")
-    )
-
-
-def _detach(closed: Any) -> Traced:
-    """Copy the constants, or we would pin the user's arrays to our precision in turn."""
-    consts = [c if isinstance(c, jax.Array) else np.array(c) for c in closed.consts]
-    jaxpr = closed.jaxpr
-    inputs = [*jaxpr.constvars, *jaxpr.invars]
-    bare = core.Jaxpr((), inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, jaxpr.debug_info._replace(arg_names=None))
-    return Traced(bare, consts)
+    literals = [v.val for e in closed.eqns for v in e.invars if isinstance(v, core.Literal)]
+    constants = [*closed.consts, *literals, *_nested_constants(closed.jaxpr)]
+    return any(_is_host_float(c) and c.dtype != dtype for c in constants)

@@ -36,13 +36,15 @@ class Run(NamedTuple):
     stop: Stop
     evaluation: Evaluation | None = None  # at x, with the Hessian, if the solver has it
     basis: Array | None = None  # of that Hessian
+    wandered: int = 0  # steps taken where the loss is not convex
 
     @property
     def steps(self) -> int:
         return len(self.history) - 1
 
     def after(self, earlier: "Run") -> "Run":
-        return self._replace(history=np.concatenate([earlier.history, self.history[1:]]))
+        history = np.concatenate([earlier.history, self.history[1:]])
+        return self._replace(history=history, wandered=earlier.wandered + self.wandered)
 
 
 class Method(NamedTuple):
@@ -96,6 +98,19 @@ def _block(ask: Callable[..., Any], method: Method, state: Any, count: Array) ->
 
     start = state, jnp.zeros(_LONGEST_BLOCK), 0
     return lax.while_loop(lambda carry: (carry[2] < count) & ~carry[0].done, step, start)
+
+
+def run_stacked(ask: Callable[..., Any], method: Method, state: Any, wanted: Array, steps: int) -> Any:
+    """Inside a compiled function, the same steps for a stack of problems from one start."""
+
+    def step(carry: Any) -> Any:
+        states, taken = carry
+        told = jax.vmap(method.tell)(states, ask(method.query, *states.trial))
+        return jax.vmap(choose)(states.done, states, told), taken + 1
+
+    states = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, wanted.shape + jnp.shape(leaf)), state)
+    start = states._replace(done=~wanted), 0
+    return lax.while_loop(lambda carry: (carry[1] <= steps) & ~carry[0].done.all(), step, start)[0]
 
 
 def _single_step(objective: Any, method: Method, state: Any) -> Any:

@@ -16,13 +16,31 @@ from . import loop
 _LONGEST_LOG_STEP = 8.0  # a longer one could leap onto the plateau beside a constraint's limit
 
 
+class Temper(NamedTuple):
+    """How to behave where the loss is not convex. No one choice finds every optimum."""
+
+    first_step: Array  # as a share of Newton's
+    dives: Array  # follow negative curvature; otherwise use its absolute value
+    scaled: Array  # measure steps by the largest curvature that each coordinate has shown
+
+
+TEMPERS = (
+    Temper(0.01, False, True),
+    Temper(1.0, True, True),
+    Temper(0.03, True, True),
+    Temper(0.3, False, False),
+    Temper(0.002, False, True),
+    Temper(0.2, True, False),
+)
+
+
 class Settings(NamedTuple):
     basis: Array  # columns span the moves allowed; a zero column stands for none
     reach: Array  # the longest step in each coordinate
     epsilon: Array
     noise: Array  # measured error in the loss; 0 estimates it, in the identity basis only
     enough: Array  # stop this many standard errors from the minimum
-    cautious: Array  # no scaling and no following of negative curvature: a second opinion
+    temper: Temper
 
 
 class State(NamedTuple):
@@ -35,6 +53,7 @@ class State(NamedTuple):
     length: Array  # of the proposed step
     gain: Array  # that the model predicts for it
     stale: Array  # steps at rounding level that brought no quadratic convergence
+    wandered: Array  # steps taken where the loss is not convex
     done: Array
 
     @property
@@ -51,22 +70,22 @@ def settings(
     basis: Array | None = None,
     noise: float = 0.0,
     enough: float = 0.0,
-    cautious: bool = False,
+    temper: Temper = TEMPERS[0],
 ) -> Settings:
     size = objective.size
     basis = np.eye(size) if basis is None else np.pad(basis, ((0, 0), (0, size - basis.shape[1])))
     reach = np.where(objective.constrained, _LONGEST_LOG_STEP, np.inf)
     numbers = np.array([objective.epsilon, noise, enough])
-    return Settings(basis, reach, *numbers, np.bool_(cautious))
+    return Settings(basis, reach, *numbers, temper)
 
 
 def init(settings: Settings, x: Array) -> State:
     zero, here = np.float64(0), loop.unevaluated(len(x), hessian=True)
-    return State(settings, x, here, x, np.zeros(len(x)), zero, zero, zero, zero, np.False_)
+    return State(settings, x, here, x, np.zeros(len(x)), *[zero] * 5, np.False_)
 
 
 def tell(state: State, new: Evaluation) -> State:
-    basis, reach, epsilon, noise, enough, cautious = state.settings
+    basis, reach, epsilon, noise, enough, temper = state.settings
     first, finite = jnp.isinf(state.here.value), loop.all_finite(new)
 
     def resolution(x: Array, evaluation: Evaluation) -> Array:
@@ -81,17 +100,19 @@ def tell(state: State, new: Evaluation) -> State:
 
     diagonal = jnp.sqrt(jnp.abs(jnp.diag(here.hessian)))
     scale = jnp.maximum(state.scale, jnp.where(diagonal > 1e-20, diagonal, 0))
-    unit = jnp.where(cautious | (scale == 0), 1, scale)
+    unit = jnp.where(temper.scaled & (scale > 0), scale, 1)
     curvature, axes = jnp.linalg.eigh(here.hessian / unit / unit[:, None])
     slope = here.gradient @ basis / unit @ axes
     floor = jnp.maximum(4 * epsilon * jnp.abs(curvature).max(), 1e-100)
-    downward = ~cautious & (curvature < -1e3 * floor)
+    concave = curvature < -1e3 * floor
+    downward = temper.dives & concave
     curvature = jnp.where(downward, curvature, jnp.maximum(jnp.abs(curvature), floor))
 
     natural = jnp.linalg.norm(slope / jnp.maximum(jnp.abs(curvature), 1e-3 * jnp.abs(curvature).max()))
+    natural *= jnp.where(concave.any(), temper.first_step, 1)
     radius = jnp.select(
         [first, agreement > 0.75, agreement > 0.25],
-        [jnp.where(natural < 1e30, natural, 1.0), jnp.maximum(state.radius, 3 * state.length), state.radius],
+        [jnp.where(natural < 1e30, natural, 1.0), jnp.maximum(state.radius, 2 * state.length), state.radius],
         state.length / 3,
     )
     step = _trust_step(curvature, slope, jnp.maximum(radius, 1e-100))
@@ -108,7 +129,8 @@ def tell(state: State, new: Evaluation) -> State:
     stuck = (stale > 3) | jnp.all(candidate == x) | ~jnp.isfinite(gain)
     done = arrived | stuck | (here.value < rounding.RUNAWAY) | (first & ~finite)
     length = jnp.linalg.norm(step)
-    return State(state.settings, x, here, candidate, scale, radius, length, gain, stale, done)
+    wandered = state.wandered + concave.any()
+    return State(state.settings, x, here, candidate, scale, radius, length, gain, stale, wandered, done)
 
 
 def _trust_step(curvature: Array, slope: Array, radius: Array) -> Array:
@@ -140,4 +162,4 @@ def default_steps(objective: Smooth) -> int:
 def solve(objective: Smooth, x: Array, steps: int, progress: Progress, chosen: Settings) -> loop.Run:
     state, run = loop.run(objective, METHOD, init(chosen, x), steps, progress)
     here = Evaluation(*(np.asarray(part) for part in state.here[:4]))
-    return run._replace(evaluation=here, basis=chosen.basis)
+    return run._replace(evaluation=here, basis=chosen.basis, wandered=int(state.wandered))

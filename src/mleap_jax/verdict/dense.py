@@ -29,7 +29,7 @@ def diagnose(objective: Smooth, x: Array, start: Array, allowed: float) -> Verdi
     if not np.isfinite(here.hessian).all() or not np.isfinite(here.gradient).all():
         return Verdict(Cause.EDGE, x, here.value)
     sharpness = np.sqrt(np.abs(np.diag(here.hessian)))
-    sharpness = np.where(sharpness > 1e-20, sharpness, 1.0)
+    sharpness = np.where(sharpness > 1e-28, sharpness, 1.0)
     if (blamed := _collapsing(objective, x, start, sharpness)) is not None:
         return Verdict(Cause.COLLAPSES, x, here.value, blamed=blamed)
 
@@ -60,7 +60,7 @@ def diagnose(objective: Smooth, x: Array, start: Array, allowed: float) -> Verdi
     negligible = max(allowed, tolerance(here.magnitude, objective.count, objective.epsilon, probe.resolution))
     undetermined = _cleaned(doubtful(), sharpness, 1e-7 if escape is None and not curved else 1e-4, objective.epsilon)
     held = np.concatenate([limit.exit.entries for limit in limits]) if limits else None
-    verdict = partial(Verdict, x=x, value=here.value, distance=distance, factor=factor, undetermined=undetermined, held=held)
+    verdict = partial(Verdict, x=x, value=here.value, distance=distance, factor=factor, undetermined=undetermined, held=held, blur=probe.blur)
 
     if objective.epsilon > 1e-10 and probe.resolution > 0.03:
         return verdict(Cause.IMPRECISE)
@@ -75,7 +75,7 @@ def diagnose(objective: Smooth, x: Array, start: Array, allowed: float) -> Verdi
         cause = rough or (Cause.SADDLE if saddle else Cause.SHORT)
         return verdict(cause, distance=distance, restart=restart)
     if escape is not None:
-        return verdict(Cause.ESCAPES, blamed=_cleaned(escape[:, None], sharpness, 1e-4, objective.epsilon))
+        return verdict(Cause.ESCAPES, blamed=_essential(probe, escape)[:, None])
     if not all(limit.exit.finite for limit in limits):
         return verdict(Cause.ESCAPES)
     if undetermined.size:
@@ -92,9 +92,9 @@ def runaway(x: Array, start: Array, value: float, gradient: Array) -> Verdict:
 def _collapsing(objective: Smooth, x: Array, start: Array, sharpness: Array) -> Array | None:
     """The coordinates whose travel has shrunk some standard error to below rounding error."""
     rounded = objective.epsilon * np.abs(x) * sharpness
-    if np.linalg.norm(rounded) < 0.03 * np.sqrt(objective.count) and sharpness.max() < 1e60:
+    if np.linalg.norm(rounded) < 0.03 * np.sqrt(objective.count) and sharpness.max() < 1e40:
         return None
-    pinned = np.argmax(rounded if sharpness.max() < 1e60 else sharpness)
+    pinned = np.argmax(rounded if sharpness.max() < 1e40 else sharpness)
     length = 1e3 * max(rounded.max(), 1.0)
     move = (np.arange(len(x)) == pinned) * length / sharpness
     ahead, here, behind = (objective.gradient(x + side * move).gradient for side in (1, 0, -1))
@@ -108,14 +108,28 @@ def _escape(probe: Probe, doubtful: Array, start: Array) -> Array | None:
     """The part of the solver's journey that lies along doubtful directions, if it has no end."""
     if not doubtful.size:
         return None
+    doubtful = _cleaned(doubtful, probe.sharpness, 1e-9, probe.objective.epsilon / 300)
     scaled = probe.sharpness[:, None] * doubtful
     lengths = np.linalg.norm(scaled, axis=0)
+    if not np.isfinite(scaled / lengths).all():
+        return None
     for journey in (probe.x - start, probe.x):
         shares = np.linalg.lstsq(scaled / lengths, probe.sharpness * journey, rcond=1e-13)[0]
         direction = doubtful @ (shares / lengths)
         if probe.escapes(direction):
             return direction
     return None
+
+
+def _essential(probe: Probe, escape: Array) -> Array:
+    """The escape, less the minor parts that neither are needed for it nor escape by themselves."""
+    escape = _cleaned(escape[:, None], probe.sharpness, 1e-4, probe.objective.epsilon)[:, 0]
+    size = np.abs(escape * probe.sharpness)
+    for minor in np.flatnonzero((size > 0) & (size < 0.2 * size.max()))[:20]:
+        part = escape * (np.arange(len(escape)) == minor)
+        if probe.escapes(escape - part) and not probe.escapes(part):
+            escape = escape - part
+    return escape
 
 
 def _cleaned(directions: Array, sharpness: Array, threshold: float, epsilon: float) -> Array:

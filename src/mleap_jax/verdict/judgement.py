@@ -32,5 +32,5 @@ def judge(
         here, basis = objective.curvature(x, np.eye(len(x))), None
     plain = plain_minimum(objective.values, x, here, basis, objective.count, objective.epsilon, allowed)
     if plain.confirmed:
-        return Verdict(Cause.MINIMUM, x, here.value, float(plain.distance), plain.factor)
+        return Verdict(Cause.MINIMUM, x, here.value, float(plain.distance), plain.factor, blur=plain.blur)
     return dense.diagnose(objective, x, start, allowed)

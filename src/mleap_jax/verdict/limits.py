@@ -26,7 +26,7 @@ def find_limits(objective: Smooth, x: Array, start: Array, here: Evaluation) -> 
         direction[exit.coordinates] = exit.sign
         travelled = np.min(exit.sign * (x - start)[exit.coordinates])
         # On a log scale, the curvature is (distance to the limit / standard error)².
-        if travelled < 8 and direction @ here.hessian @ direction > 0.25:
+        if travelled < -8 or (travelled < 8 and direction @ here.hessian @ direction > 0.25):
             continue
         depths = np.arange(-min(max(travelled, 0) + 12, 800) // 2 * 2, 40.0)
         points = x + depths[:, None] * direction
@@ -39,7 +39,7 @@ def find_limits(objective: Smooth, x: Array, start: Array, here: Evaluation) -> 
             x = points[rest]
         elif _keeps_falling(values):
             limits.append(Limit(exit, direction, bottomless=True))
-        elif np.nanmin(values[: now + 1], initial=np.inf) < values[now] - 1e-6:
+        elif travelled > 0 and np.nanmin(values[: now + 1], initial=np.inf) < values[now] - 1e-6:
             lower = points[np.nanargmin(values[: now + 1])]
     return limits, x, lower
 

@@ -16,6 +16,7 @@ class Plain(NamedTuple):
     confirmed: Array
     distance: Array
     factor: Array
+    blur: Array
 
 
 def tolerance(magnitude: Array, count: Array, epsilon: float, resolution: Array) -> Array:
@@ -58,18 +59,18 @@ def plain_minimum(
     resolution = rounding.resolution(x, sharpness, epsilon)
     near = distance <= np.maximum(allowed, tolerance(here.magnitude, count, epsilon, resolution))
     hopeful = conditioned & near & (resolution < 0.01)
+    blur = rounding.blur(here.magnitude, epsilon, resolution)
     if not hopeful.any():
-        return Plain(hopeful, distance, factor)
+        return Plain(hopeful, distance, factor, blur)
 
     # Newton's direction is the one that separation leads along; the other part checks the rest.
     rest = generic(slope.shape[-1]) * np.where(slope < 0, -1, 1) / np.sqrt(slope.shape[-1])
     direction = slope / (distance[..., None] + 1e-300) + rest
     direction /= np.sqrt((direction**2).sum(-1, keepdims=True))
-    blur = rounding.blur(here.magnitude, epsilon, resolution)
     length = np.maximum(4 * distance, np.sqrt(8 * blur + 1e-40))
     move = np.einsum("...jk,...k->...j", factor, direction) * length[..., None]
     rises = rises_as_predicted(values(x + move, x - move), here.value, (slope * direction).sum(-1), length)
-    return Plain(hopeful & rises, distance, factor)
+    return Plain(hopeful & rises, distance, factor, blur)
 
 
 def _inverse_root(matrix: Array) -> Array:

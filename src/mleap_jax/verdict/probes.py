@@ -19,7 +19,7 @@ class Probe:
         self.lowest, self.lowest_value = x, float(here.value)
         self.resolution = rounding.resolution(x, sharpness, objective.epsilon)
         signs = np.where(generic(len(x)) > 1.4, 1, -1)
-        self._generic = free * signs * generic(len(x)) / sharpness
+        self._generic = free * signs * generic(len(x)) * np.minimum(1 / sharpness, 100 * (1 + np.abs(x)))
         blur = rounding.blur(here.magnitude, objective.epsilon, self.resolution)
         self.blur = float(blur + 30 * self._noise() + 1e-40)
 
@@ -63,10 +63,18 @@ class Probe:
 
     def roughness(self) -> Cause | None:
         """A kink, a wall or wrong derivatives, from how the first measurable rises grow."""
-        bend = self._generic @ self.here.hessian @ self._generic
+        # At the tip of a cone the curvature is vast, so there a standard error is no guide.
+        width = 1e-6 * np.abs(self.x).max()
+        wider = np.sign(self._generic) * width * (np.abs(self._generic) < width)
+        if wider.any() and self._roughness_along(wider) is Cause.KINK:
+            return Cause.KINK
+        return self._roughness_along(self._generic)
+
+    def _roughness_along(self, direction: Array) -> Cause | None:
+        bend = direction @ self.here.hessian @ direction
         rises: list[float] = []
         for length in self.blur * 4.0 ** np.arange(-4, 90):
-            rise = self.around(length * self._generic).sum()
+            rise = self.around(length * direction).sum()
             if not np.isfinite(rise):
                 return Cause.EDGE if length < 1e-6 else None
             rises = [*rises, rise] if rise > 30 * self.blur else []
@@ -81,10 +89,14 @@ class Probe:
 
     def escapes(self, direction: Array) -> bool:
         """Whether the loss never rises onward along `direction`, yet does on the way back."""
-        shares = (0.03, 0.25, 0.5, 0.75, 0.9, 1.0)
-        onward, back = np.array([self.at(2 * t * direction, -t * direction) for t in shares]).T
         margin = 100 * self.blur + 1e-9
-        return not (onward > margin).any() and bool((back > 100 * margin).any())
+        for share in (0.03, 0.25, 0.5, 1, 2, 4, 16, 64):
+            onward, back = self.at(2 * share * direction, -share * direction)
+            if onward > margin:
+                return False
+            if back > 100 * margin:
+                return True
+        return False
 
     def curvature_is_steady(self, basis: Array) -> Array:
         """For each whitened direction, whether its curvature survives a few Newton steps' move.

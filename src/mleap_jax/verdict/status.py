@@ -107,6 +107,7 @@ class Verdict(NamedTuple):
     restart: Restart | None = None
     curved: bool = False  # a flat direction bends, so a nudge along it might lead lower
     matrix_free: bool = False
+    blur: float = 0.0  # a difference in the loss that is more than rounding error
 
     @property
     def status(self) -> Status:

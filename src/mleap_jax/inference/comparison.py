@@ -1,0 +1,117 @@
+"""Comparing models: the likelihood-ratio test and the evidence."""
+
+import warnings
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from scipy.special import chdtrc
+
+from ..common import Array, full_precision, listing
+from ..data import Table, as_table
+from ..fitting.result import Fit
+from ..fitting.single import Problem
+from ..objective.core import Objective
+from ..objective.kinks import generic
+from .guards import require_converged
+
+
+class LRTest(NamedTuple):
+    statistic: float
+    df: int
+    pvalue: float
+
+
+def lr_test(restricted: Fit, full: Fit) -> LRTest:
+    """Test a model against a larger one that contains it, both fitted to the same data."""
+    for fit in (restricted, full):
+        require_converged(fit, "lr_test")
+        if fit.model._priors:
+            raise ValueError("A likelihood-ratio test needs maximum-likelihood fits, with no prior.")
+    if not _same_rows(*(as_table(fit.data, fit.weights, joint=fit.model.joint) for fit in (restricted, full))):
+        raise ValueError("The two fits are to different data or weights, so cannot be compared.")
+    df = full._solution.layout.size - restricted._solution.layout.size
+    if df <= 0:
+        raise ValueError("`restricted` must have fewer free parameters than `full`, and come first.")
+    statistic = 2 * (full.loglik - restricted.loglik)
+    if statistic < -1e-4 - 1e-9 * abs(full.loglik):
+        raise ValueError(
+            "`restricted` has the higher likelihood, so the models are not nested or `full` is at "
+            "a poor local optimum. Refit it from the restricted estimates."
+        )
+    if on_limit := (*_fixed_at_limit(restricted, full), *restricted.flagged, *full.flagged):
+        warnings.warn(
+            f"{listing(list(dict.fromkeys(on_limit)))} lies on the boundary of its range, so the "
+            "statistic is not chi-squared. For one such parameter, halve the p-value.",
+            stacklevel=2,
+        )
+    statistic = max(statistic, 0.0)
+    return LRTest(statistic, df, float(chdtrc(df, statistic)))
+
+
+def _fixed_at_limit(restricted: Fit, full: Fit) -> list[str]:
+    small, large = restricted._solution, full._solution.layout
+    values = dict(zip(small.layout.named(small.layout.fixed), small.theta[small.layout.fixed]))
+    return [
+        name
+        for name, limits in zip(large.named(~large.fixed), large.limits.T[~large.fixed])
+        if name in values and np.abs(limits - values[name]).min() <= 1e-8
+    ]
+
+
+def _same_rows(first: Table, second: Table) -> bool:
+    """A smaller model may use fewer columns, so each of its own must be among the other's.
+
+    Designs may be coded differently too, so a matrix need not match if a response does.
+    """
+    weights = [np.ones(t.rows) if t.weights is None else t.weights for t in (first, second)]
+    if not np.array_equal(*weights):
+        return False
+    if all(any(column is other for other in second.columns) for column in first.columns):
+        return True
+    rows = np.flatnonzero(weights[0])
+    rows = rows[:: max(1, len(rows) * max(first.width, second.width) // 2**24)]
+
+    def vectors(table: Table) -> list[set[bytes]]:
+        parts = (c for c in table.columns if c.shape[:1] == (table.rows,))
+        parts = table.holding(tuple(parts), None).take(rows).columns
+        return [{v.tobytes() for v in c.reshape(len(rows), -1).T.astype(np.float32)} for c in parts]
+
+    mine, theirs = vectors(first), vectors(second)
+    known = set().union(*theirs)
+    unmatched = [part for part in mine if not part <= known]
+    recoded = all(len(part) > 1 and len(part) not in map(len, theirs) for part in unmatched)
+    return recoded and len(unmatched) < len(mine)
+
+
+def log_evidence(fit: Fit) -> float:
+    """Laplace's approximation to log P(data). The prior must be smooth and normalised."""
+    require_converged(fit, "log_evidence")
+    if fit.flagged:
+        raise ValueError(f"Laplace's approximation needs an interior mode, but {listing(fit.flagged)} is at a limit.")
+    solution, layout = fit._solution, fit._solution.layout
+    if solution.strength != 1:
+        raise ValueError("A prior that `fit_path` has scaled is no longer normalised.")
+    # A density on the user's scale is a density of these entries.
+    independent = ~layout.fixed
+    for leaf in layout.leaves:
+        independent[leaf.entries] &= leaf.constraint.independent(leaf.shape).ravel()
+    with full_precision():
+        objective = Problem.behind(fit).objective
+        if objective.kinked is not None:
+            raise ValueError("Laplace's approximation needs a smooth prior, and this one has a kink.")
+        bare = independent & ~_has_prior(objective, solution.x)
+    if bare.any():
+        raise ValueError(f"The evidence needs a normalised prior on every free parameter, and there is none on {listing(layout.named(bare))}.")
+    volume = np.linalg.slogdet(solution.covariance.dense.hessian_root[independent])[1]
+    return float(layout.size / 2 * np.log(2 * np.pi) + volume - fit.loss)
+
+
+def _has_prior(objective: Objective, x: Array) -> Array:
+    """The entries that the prior depends on. A constant can be normalised on a bounded range."""
+    program, layout = objective.program, objective.program.layout
+    if program.log_prior is None:
+        return np.zeros_like(layout.fixed)
+    nearby = x + 1e-3 * generic(len(x)) * (1 + np.abs(x))
+    slope = jax.grad(lambda x: program.penalty(objective.context, x)[0])(nearby)
+    return layout.entries_of(np.asarray(slope) != 0) | np.isfinite(layout.limits).all(axis=0)

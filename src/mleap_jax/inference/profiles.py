@@ -1,0 +1,124 @@
+"""Profile likelihoods.
+
+A spring pulls one parameter towards a chosen value while the rest are fitted. Wherever it comes
+to rest is exactly on the profile, under any constraint, with no change of coordinates.
+"""
+
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtri
+
+from ..common import Array, ConvergenceWarning, PyTree, check_level, full_precision, listing
+from ..fitting.covariance import push, refuse_if_huge
+from ..fitting.result import Fit
+from ..fitting.search import Search
+from ..fitting.single import Problem
+from ..names import Names, select
+from ..objective.program import Tether
+from ..progress import Progress
+from .guards import require_converged
+
+_STIFFNESS = 400.0  # the loss that the spring holds when stretched by its whole reach
+
+
+class Point(NamedTuple):
+    theta: float
+    root: float  # √(2 × the rise in the loss), which is linear in θ for a quadratic loss
+    x: Array
+
+
+class Profile:
+    """The profile of one entry. Use it within `full_precision`."""
+
+    def __init__(self, fit: Fit, entry: int) -> None:
+        self._fit, self._entry = fit, entry
+        self._problem, solution = Problem.behind(fit, interior=True), fit._solution
+        self.centre = Point(float(solution.theta[entry]), 0.0, self._problem.start)
+        self.limits = solution.layout.limits[:, entry]
+        stderr = solution.covariance.stderr(np.array([entry]))[0]
+        self.scale = stderr if stderr > 0 else 1e-2 * max(abs(self.centre.theta), abs(solution.init[entry]), 1e-2)
+        self.lowest = self.centre.theta, fit.loss
+        self.failed = False
+
+    def near(self, target: float, start: Array) -> Point:
+        """A point of the profile close to `target`."""
+        objective = self._problem.objective
+        reach = min(abs(target - self.centre.theta) or self.scale, *np.abs(self.limits - target))
+        tether = Tether(np.int64(self._entry), np.float64(target), np.float64(2 * _STIFFNESS / reach**2))
+        tethered = objective.with_context(tether=tether)
+        x, settled = Search(tethered, self.centre.x, np.nan, Progress()).locally(start)
+        theta, loss = float(push(objective, x, np.empty((len(x), 0)))[0][self._entry]), objective.value(x)
+        self.failed = not settled
+        self.lowest = min(self.lowest, (theta, loss), key=lambda pair: pair[1])
+        return Point(theta, float(np.sqrt(2 * max(loss - self._fit.loss, 0))), x)
+
+    def end(self, side: int, height: float) -> float:
+        """Where the profile's root reaches `height`, on one side (±1) of the estimate."""
+        limit, origin = self.limits[(side + 1) // 2], self.centre.theta
+        inner, inner_target, step = self.centre, origin, height * self.scale / 2
+        if self._fit.names[self._entry] in self._fit.flagged and abs(limit - origin) < 1e-2 * self.scale:
+            return float(limit)
+        for _ in range(60):
+            target = origin + side * step
+            if side * (limit - target) < abs(limit - inner_target) / 8:
+                target = limit + (inner_target - limit) / 8
+            point = self.near(target, inner.x)
+            if point.root >= height:
+                return self._crossing(inner_target, inner, target, point, height)
+            level = abs(point.root**2 - inner.root**2) < 1e-4 * (height**2 - point.root**2)
+            pressed = abs(target - limit) < 1e-2 * abs(origin - limit)
+            if abs(point.theta - target) > abs(target - origin) / 2 > 10 * self.scale:
+                return point.theta  # a wall in the likelihood holds it back
+            if level and (pressed or (step > 1e4 * max(self.scale, abs(origin)))):
+                return float(limit)
+            inner, inner_target = point, target
+            step *= np.clip(1.1 * height / max(point.root, 1e-9), 1.5, 2 if step < 30 * self.scale else 4)
+        return float(limit)
+
+    def _crossing(self, low: float, below: Point, high: float, above: Point, height: float) -> float:
+        """The Illinois method on the spring's target."""
+        weights, last = [1.0, 1.0], None
+        for _ in range(60):
+            short, over = weights[0] * (height - below.root), weights[1] * (above.root - height)
+            target = low + (high - low) * np.clip(short / (short + over), 1e-9, 1 - 1e-9)
+            point = self.near(target, below.x)
+            side = int(point.root >= height)
+            (low, below), (high, above) = ((low, below), (target, point)) if side else ((target, point), (high, above))
+            weights[side], weights[1 - side] = 1.0, weights[1 - side] / (2 if side == last else 1)
+            last = side
+            if abs(point.root - height) < 1e-7 or abs(high - low) < 1e-10 * self.scale:
+                break
+        if self.failed or abs(point.root - height) > 1e-2:
+            return np.nan
+        return point.theta
+
+
+def profile_interval(fit: Fit, level: float = 0.95, names: Names | None = None) -> tuple[PyTree, PyTree]:
+    """Limits `(lower, upper)` from profiling the loss; NaN for parameters not in `names`.
+
+    A profile that reaches a constraint ends there, and one that never closes is infinite.
+    """
+    require_converged(fit, "profile_interval")
+    check_level(level)
+    layout, height = fit._solution.layout, float(ndtri((1 + level) / 2))
+    wanted = np.ones(len(fit.names), bool) if names is None else select(names, fit.names, "names")
+    refuse_if_huge(int(wanted.sum()), "Profiling each")
+    ends = np.where(wanted & layout.fixed, fit._solution.theta, np.full((2, len(wanted)), np.nan))
+    better = []
+    with full_precision(), Progress(None, "profile", int(wanted.sum())) as bar:
+        for entry in np.flatnonzero(wanted & ~layout.fixed):
+            profile = Profile(fit, entry)
+            ends[:, entry] = [profile.end(side, height) for side in (-1, 1)]
+            if profile.lowest[1] < fit.loss - 1e-3 - fit._solution.distance**2:
+                better.append((profile.lowest[1], f"{fit.names[entry]} = {profile.lowest[0]:.6g}"))
+            bar.advance(1)
+    if better:
+        loss, place = min(better)
+        message = f"Profiling found a better optimum, with loss {loss:.8g} against {fit.loss:.8g}, near {place}. Refit from there, or use `starts=`."
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    elif lost := layout.named(wanted & np.isnan(ends).any(axis=0)):
+        message = f"The profile of {listing(lost)} jumps or did not converge, so a limit is NaN."
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    return layout.tree(ends[0]), layout.tree(ends[1])

@@ -1,0 +1,89 @@
+"""The bootstrap, as many fits that differ only in their weights."""
+
+import warnings
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..common import Array, ConvergenceWarning, PyTree, check_level, full_precision, whole_number
+from ..fitting.many import solve_many, tally
+from ..fitting.result import Fit
+from ..fitting.single import Problem
+from ..objective.stacks import Resamples
+from .guards import cluster_codes, require_converged
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Bootstrap:
+    params: PyTree  # a leading axis of replicates, the failed ones included
+    converged: Array
+
+    @property
+    def failed(self) -> int:
+        return int(np.sum(~self.converged))
+
+    @property
+    def stderr(self) -> PyTree:
+        return self._over_converged(lambda values: (values - values[0]).std(axis=0, ddof=1))
+
+    def conf_int(self, level: float = 0.95) -> tuple[PyTree, PyTree]:
+        """Percentile limits, `(lower, upper)`."""
+        check_level(level)
+        lower, upper = (partial(np.quantile, q=(1 + side * level) / 2, axis=0) for side in (-1, 1))
+        return self._over_converged(lower), self._over_converged(upper)
+
+    def _over_converged(self, statistic: Any) -> PyTree:
+        if self.converged.sum() < 2:
+            return jax.tree.map(lambda leaf: leaf[0] * np.nan, self.params)
+        return jax.tree.map(lambda leaf: statistic(leaf[self.converged]), self.params)
+
+    def __repr__(self) -> str:
+        return f"<Bootstrap: {len(self.converged):,} replicates, {self.failed:,} failed>"
+
+
+def bootstrap(
+    fit: Fit, replicates: int = 1000, seed: int = 0, clusters: Any = None, *, progress: bool | None = None
+) -> Bootstrap:
+    """Refit to resamples of the rows, or of whole clusters."""
+    require_converged(fit, "bootstrap")
+    replicates, seed = whole_number("replicates", replicates, 2), whole_number("seed", seed, 0)
+    if fit.model.joint:
+        raise ValueError("The bootstrap needs independent rows, which a joint model lacks.")
+    with full_precision():
+        problem = Problem.behind(fit, interior=True)
+        objective, table = problem.objective, problem.objective.rows.table
+        if objective.lockstep:
+            raise ValueError("The bootstrap runs within one process.")
+        weights = np.ones(table.rows) if table.weights is None else table.weights
+        if clusters is not None:
+            codes, count = cluster_codes(clusters, table, table.rows)
+        elif (weights % 1).any():
+            raise ValueError("The bootstrap resamples repeated rows, so `weights` must be whole numbers.")
+        ends = np.cumsum(weights)
+
+        def draw(replicate: int) -> Array:
+            rng = np.random.default_rng([seed, replicate])
+            if clusters is not None:
+                return weights * np.bincount(rng.integers(count, size=count), minlength=count)[codes]
+            if ends[-1] > 20 * len(ends):
+                return rng.multinomial(int(ends[-1]), weights / ends[-1])
+            # The very draws that the repeated rows would get.
+            picks = rng.integers(int(ends[-1]), size=int(ends[-1]))
+            return np.bincount(picks if table.weights is None else ends.searchsorted(picks, "right"), minlength=len(ends))
+
+        team = objective.rows.team
+        plan = Resamples(table, objective.rows.resident, draw, replicates, objective.program, team)
+        fits = solve_many(problem, plan, team, progress)
+    result = Bootstrap(fits.params, fits.converged)
+    if result.failed:
+        warnings.warn(
+            f"{result.failed:,} of {replicates:,} bootstrap replicates did not converge "
+            f"({tally(fits.status[~fits.converged])}). They are left out of `stderr` and "
+            "`conf_int`, which may then understate the uncertainty.",
+            ConvergenceWarning,
+            stacklevel=2,
+        )
+    return result
