@@ -148,7 +148,7 @@ def as_weights(weights: Any, shape: tuple[int, ...]) -> Array:
             f"{array[tuple(bad[0])]}. Use 0 to leave a row out."
         )
     if not array.any():
-        raise ValueError("`weights` are all 0, so there are no rows to fit.")
+        raise ValueError("`weights` are all zero, so there are no rows to fit.")
     return array
 
 
@@ -164,19 +164,21 @@ def as_labels(labels: Any, rows: int, option: str) -> tuple[Array, Array]:
         raise ValueError(f"`{option}` has no label for row {missing[0]}.")
     if array.dtype != object:
         return np.unique(array, return_inverse=True)
-    distinct = sorted(set(array), key=lambda v: (type(v).__name__ * (not _is_number(v)), v))
+    distinct = sorted(set(array), key=label_order)
     position = {label: k for k, label in enumerate(distinct)}
     return np.fromiter(distinct, object), np.array([position[label] for label in array])
+
+
+def label_order(label: Any) -> tuple[str, Any]:
+    """A sort key for labels of mixed types: numbers first, then each type by itself."""
+    return "" if _is_number(label) else type(label).__name__, label
 
 
 def is_missing(array: Array) -> Array:
     if array.dtype != object:
         return array != array
     # pandas' NA compares as NA, neither true nor false.
-    return np.array([v is None or (v == v) not in _TRUE for v in array], bool)
-
-
-_TRUE = {True}
+    return np.array([v is None or ((v == v) is not True and (v == v) is not np.True_) for v in array], bool)
 
 
 def frame_columns(data: Any) -> dict[Any, Any] | None:

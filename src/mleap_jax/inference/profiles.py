@@ -122,3 +122,18 @@ def profile_interval(fit: Fit, level: float = 0.95, names: Names | None = None) 
         message = f"The profile of {listing(lost)} jumps or did not converge, so a limit is NaN."
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
     return layout.tree(ends[0]), layout.tree(ends[1])
+
+
+def traced_profile(fit: Fit, entry: int, height: float) -> tuple[Array, Array]:
+    """Values of one entry, and twice the rise in the loss at each, up to `height` squared."""
+    require_converged(fit, "profile")
+    with full_precision():
+        profile = Profile(fit, entry)
+        points, origin = [profile.centre], profile.centre.theta
+        for side in (-1, 1):
+            end, point = profile.end(side, height), profile.centre
+            end = end if np.isfinite(end) else origin + side * 5 * profile.scale
+            for target in np.linspace(origin, end, 25)[1:-1] if abs(end - origin) > 1e-2 * profile.scale else ():
+                points.append(point := profile.near(target, point.x))
+    points.sort(key=lambda point: point.theta)
+    return np.array([point.theta for point in points]), np.array([point.root**2 for point in points])

@@ -1,0 +1,39 @@
+"""A well-conditioned basis for polynomials, and the way back to monomial coefficients."""
+
+import numpy as np
+from numpy.polynomial import chebyshev
+from sklearn.preprocessing import PolynomialFeatures
+
+from ..common import Array
+
+
+class Chebyshev:
+    """Products of Chebyshev polynomials in each column, mapped onto [−1, 1]."""
+
+    def __init__(self, X: Array, degree: int) -> None:
+        self.degree, self.powers = degree, PolynomialFeatures(degree).fit(X[:1]).powers_
+        low, high = X.min(axis=0), X.max(axis=0)
+        self.centre, self.radius = (low + high) / 2, np.where(high > low, (high - low) / 2, 1.0)
+
+    def design(self, X: Array) -> Array:
+        return self._products(chebyshev.chebvander((X - self.centre) / self.radius, self.degree))
+
+    def monomials(self, X: Array) -> Array:
+        return self._products(X[..., None] ** np.arange(self.degree + 1))
+
+    def _products(self, factors: Array) -> Array:
+        design = np.ones((len(factors), len(self.powers)))
+        for column, powers in enumerate(self.powers.T):
+            design[:, powers > 0] *= factors[:, column, powers[powers > 0]]
+        return design
+
+    def to_monomials(self) -> Array:
+        """M such that coefficients c in this basis are M c in the monomials."""
+        matrix = np.ones((len(self.powers),) * 2)
+        for centre, radius, powers in zip(self.centre, self.radius, self.powers.T):
+            table = np.eye(self.degree + 1)  # column k holds the monomial coefficients of T_k
+            for k in range(1, self.degree + 1):
+                times_t = (np.roll(table[:, k - 1], 1) - centre * table[:, k - 1]) / radius
+                table[:, k] = times_t if k == 1 else 2 * times_t - table[:, k - 2]
+            matrix *= table[np.ix_(powers, powers)]
+        return matrix
