@@ -122,13 +122,13 @@ def _normal_equations(whole: Objective, face: Face | None, x: Array) -> Array | 
     if not 0 < len(index) <= DENSE_LIMIT:
         return None
     z, identity = x[index], np.eye(len(index))
-    here = objective.curvature(z, identity)
+    here = objective.hessian(z)
     sharpness = np.sqrt(np.abs(np.diag(here.hessian)))
     sharpness = np.where(sharpness > 0, sharpness, 1.0)
 
     def is_quadratic(chosen: Array) -> bool:
         move, block = chosen * generic(len(z)) * (np.abs(z) + 3 / sharpness), np.ix_(chosen, chosen)
-        changes = (objective.curvature(z + side, identity).hessian - here.hessian for side in (move, -move))
+        changes = (objective.hessian(z + side).hessian - here.hessian for side in (move, -move))
         scale = 1e4 * objective.epsilon * np.outer(sharpness, sharpness)
         return all((np.abs(change) <= scale)[block].all() for change in changes)
 

@@ -12,6 +12,7 @@ from ..objective.face import Face, Smooth
 from ..objective.kinks import off_zero
 from ..progress import Progress
 from ..solvers import descent, lbfgs, newton, proximal, stochastic
+from ..solvers.approach import approach
 from ..solvers.loop import Run, Stop
 from ..solvers.options import GD, LBFGS, SGD, Newton, Solver
 from ..verdict.judgement import judge
@@ -31,7 +32,9 @@ class Outcome(NamedTuple):
 
     @property
     def is_exactly_flat(self) -> bool:
-        return self.verdict.cause is Cause.FLAT and not self.verdict.curved
+        """Flat as a repeated column is, and not as a plateau that the solver has strayed onto."""
+        verdict = self.verdict
+        return verdict.cause is Cause.FLAT and not verdict.curved and verdict.held is None and self.run.wandered < 3
 
     def flips(self, start: Array) -> int:
         return int(np.sum(self.run.x * start < 0))
@@ -85,7 +88,7 @@ class Search:
             case GD(optimizer=optimizer, steps=steps):
                 run = descent.follow(objective, x, optimizer, 1000 if steps is None else steps, progress)
             case SGD():
-                run = stochastic.solve(objective, x, solver, self.seed, progress)
+                run = stochastic.solve(objective, x, solver, self.start_value, self.seed, progress)
         return self._investigated(run, SGD_DISTANCE if isinstance(solver, SGD) else 0.0)
 
     def locally(self, x: Array) -> tuple[Array, bool]:
@@ -109,45 +112,21 @@ class Search:
             return self.by(LBFGS())
         if objective.work * objective.size < 1e8 and objective.size < 300:
             return self._by_newton(x, None)
-        approach, basis = self._approach(x)
-        outcome = self._by_newton(approach.x, None, basis, enough=5e-5)
-        run, verdict = outcome.run.after(approach), outcome.verdict
-        if verdict.cause is Cause.MINIMUM and run.evaluation is not None:
+        run, basis = approach(objective, x, self.start_value, self.seed, self.progress)
+        here = objective.hessian(run.x)
+        verdict = judge(objective, run.x, self.start, here, thorough=False)
+        if verdict.cause is Cause.MINIMUM and verdict.factor is not None:
             # The last Newton step is too short to change the Hessian, so it comes for free.
-            run = run._replace(x=run.x - verdict.factor @ (run.evaluation.gradient @ verdict.factor))
-        return outcome._replace(run=run)
+            return Outcome(run._replace(x=run.x - verdict.factor @ (here.gradient @ verdict.factor)), verdict)
+        outcome = self._by_newton(run.x, None, basis)
+        return outcome._replace(run=outcome.run.after(run))
 
-    def _approach(self, x: Array) -> tuple[Run, Array | None]:
-        """Come close with gradients alone, where Hessians are dear; and a basis to finish in."""
-        objective, size = self.objective, self.objective.size
-        rows = int(min(max(400 * size, objective.rows.length / 100), objective.rows.length / 8, 2**24 / objective.program.width))
-        if objective.program.joint or rows < 30 * size:
-            return lbfgs.solve(objective, x, 200, self.progress, enough=1e-5), None
-        sample = objective.sample(rows, self.seed)
-        # A sample is only good to its own standard errors, and may be separated where all is not.
-        rough = newton.settings(sample, enough=np.sqrt(objective.rows.length / rows))
-        first = newton.solve(sample, x, 100, Progress(), rough)
-        assert first.evaluation is not None
-        basis, complete = scaling.whitening(first.evaluation.hessian, objective.epsilon)
-        before = self.start_value
-        if first.stop is not Stop.FINISHED or not np.isfinite(first.history[-1]):
-            return Run(x, np.array([before]), Stop.FINISHED), None
-        if not complete:  # it missed a rare column, or there is a flat direction
-            hessian = objective.curvature(first.x, np.eye(size)).hessian
-            basis, _ = scaling.whitening(hessian, objective.epsilon)
-        state, run = lbfgs.descend(objective, first.x, basis @ basis.T, 25, self.progress, 2e-4)
-        if not run.history[-1] <= before:
-            return Run(x, np.array([before]), Stop.FINISHED), None
-        onward = np.asarray(state.candidate) if run.stop is Stop.FINISHED else run.x
-        history = np.concatenate([[before], run.history])
-        return Run(onward if np.isfinite(onward).all() else run.x, history, Stop.FINISHED), basis
-
-    def _by_newton(self, x: Array, steps: int | None, basis: Array | None = None, enough: float = 0.0) -> Outcome:
+    def _by_newton(self, x: Array, steps: int | None, basis: Array | None = None) -> Outcome:
         """Newton's method, and a second opinion from the start if that finds no optimum."""
         budget = newton.default_steps(self.objective) if steps is None else steps
         if self.objective.kinked is not None:
             return self._sparse(x, budget)
-        settings = newton.settings(self.objective, basis, 1e-300 if basis is not None else 0, enough)
+        settings = newton.settings(self.objective, basis, 0.0 if basis is None else 1e-300)
         best = self._settled(self.objective, x, self.start, budget, settings)
         if not best.run.steps and best.verdict.cause is Cause.EDGE:
             return best
@@ -179,7 +158,7 @@ class Search:
     def _nudged(self, outcome: Outcome, length: float, rng: np.random.Generator) -> Array:
         """A nearby start. What has strayed out of the data's reach goes back among its kin."""
         objective, x = self.objective, outcome.run.x.copy()
-        curvature = np.abs(np.diag(objective.curvature(x, np.eye(len(x))).hessian))
+        curvature = np.abs(np.diag(objective.hessian(x).hessian))
         at_limit = objective.constrained & (np.abs(x - self.start) > 12)
         strayed = at_limit | (curvature * (1 + x**2) < objective.epsilon**0.5)
         for kin in objective.kin:
@@ -232,10 +211,10 @@ class Search:
         assert face is not None
         return outcome._replace(run=outcome.run._replace(x=face.embed(verdict.x)))
 
-    def _judged(self, run: Run, allowed: float) -> Outcome:
+    def _judged(self, run: Run, allowed: float, thorough: bool = True) -> Outcome:
         objective = self.objective
         if objective.kinked is None:
-            return Outcome(run, _explained(judge(objective, run.x, self.start, allowed=allowed), run))
+            return Outcome(run, _explained(judge(objective, run.x, self.start, allowed=allowed, thorough=thorough), run))
         whole = run.evaluation or objective.gradient(run.x)
         face = Face(objective, run.x, whole)
         z, here = run.x[face.index], None
@@ -243,7 +222,7 @@ class Search:
             known = whole.hessian is not None and np.array_equal(run.basis, face.index)
             hessian = whole.hessian if known else objective.submatrix(run.x, face.index)
             here = face.restrict(z, whole._replace(hessian=hessian))
-        verdict = judge(face, z, self.start[face.index], here, allowed=allowed)
+        verdict = judge(face, z, self.start[face.index], here, allowed=allowed, thorough=thorough)
         return Outcome(run, _explained(verdict, run), face)
 
     def _investigated(self, run: Run, allowed: float) -> Outcome:
@@ -259,9 +238,10 @@ class Search:
         soared = history[-1] - history[0] > max(abs(history[0]), objective.count) + blur
         if run.stop is Stop.BLEW_UP or soared:
             return Outcome(run, Verdict(Cause.BLEW_UP, run.x, history[-1]))
-        outcome = self._judged(run, allowed)
+        outcome = self._judged(run, allowed, thorough=objective.work * objective.size < 1e6)
         size = objective.size if outcome.face is None else outcome.face.size
-        if outcome.verdict.cause is Cause.MINIMUM or size > 300 or objective.work * size > 1e9:
+        plainly_short = outcome.verdict.distance > 1 and objective.work * size > 1e6
+        if outcome.verdict.cause is Cause.MINIMUM or plainly_short or size > 300:
             return outcome
         scout = replace(self, progress=Progress())
         if objective.kinked is None:

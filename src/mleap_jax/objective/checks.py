@@ -13,7 +13,9 @@ from .program import Context, Program, strict_value
 
 def check_start(objective: Objective, x: Array) -> float:
     """The loss at the start, or an error that says why there is none."""
-    value = objective.value(x)
+    # On a path the gradient here is known already, and the proximal solver needs it anyway.
+    streamed_l1 = objective.kinked is not None and not objective.resident
+    value = float(objective.gradient(x).value) if streamed_l1 else objective.value(x)
     if not np.isfinite(value):
         with objective.rows.team.together():
             _explain_value(objective, x)

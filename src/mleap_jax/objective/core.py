@@ -146,18 +146,36 @@ class Objective:
         if self.resident:
             answer = program.compiled(Program.ask, query)(context, self.rows.resident, *args)
         else:
-            over_rows = program.compiled(Program.over_rows, query)
-            parts = self.rows.map(lambda block: over_rows(context, block, *args))
-            total = reduce(partial(jax.tree.map, operator.add), parts)
+            total = self._streamed(query, *map(np.array, args))
             answer = program.compiled(Program.with_prior, query)(context, total, *args)
         return jax.tree.map(np.asarray, answer)
 
-    def values(self, first: Array, second: Array) -> Array:
-        """The loss at two points, in one pass."""
-        return self.ask(queries.values, np.array([first, second]))
+    def _streamed(self, query: Query, *args: Array) -> Any:
+        """One pass over the rows, unless it would repeat the last, as each fit on a path does."""
+        asked, total = self.rows.latest.get(query, ((), None))
+        if total is None or not all(map(np.array_equal, args, asked)):
+            over_rows, key = self.program.compiled(Program.over_rows, query), (query, args[-1].shape)
+            parts = self.rows.map(lambda block: over_rows(self.context, block, *args), key in self.program.warm)
+            total = reduce(partial(jax.tree.map, operator.add), parts)
+            self.rows.latest[query] = args, total
+            self.program.warm.add(key)
+        return total
+
+    def values(self, first: Array, second: Array, index: Array | None = None) -> Array:
+        """The loss at two points in one pass, which is quicker if they are zero outside `index`."""
+        if index is None or self.size <= _WHOLE_HESSIAN:
+            return self.ask(queries.values, np.array([first, second]))
+        return self.ask(queries.values_within, np.array([first, second]), self._padded(index))
 
     def value(self, x: Array) -> float:
-        return float(self.values(x, x)[0])
+        if self.work < 1e6:  # a wasted evaluation costs less than another compilation
+            return float(self.values(x, x)[0])
+        return float(self.ask(queries.value, x))
+
+    def hessian(self, x: Array) -> Evaluation:
+        if self.work * self.size < 1e7:  # likewise
+            return self.curvature(x, np.eye(self.size))
+        return self.ask(queries.hessian, x)
 
     def gradient(self, x: Array) -> Evaluation:
         return self.ask(queries.gradient, x)
@@ -173,13 +191,15 @@ class Objective:
         return evaluation._replace(hessian=evaluation.hessian[:used, :used])
 
     def submatrix(self, x: Array, index: Array) -> Array:
-        """The Hessian among some coordinates."""
+        """The Hessian among some coordinates, outside which `x` is zero."""
         if self.size <= _WHOLE_HESSIAN or self.program.by_differences:
             return self.curvature(x, (np.arange(self.size)[:, None] == index) * 1.0).hessian
-        used = len(index)
-        step = max(power_of_two(used) // 4, 64)
-        padded = np.pad(index, (0, -used % step), constant_values=self.size)
-        return self.ask(queries.submatrix, x, padded)[:used, :used]
+        return self.ask(queries.submatrix, x, self._padded(index))[: len(index), : len(index)]
+
+    def _padded(self, index: Array) -> Array:
+        """To one of a few lengths, so that little is compiled."""
+        length = max(power_of_two(len(index)), _WHOLE_HESSIAN)
+        return np.pad(index, (0, length - len(index)), constant_values=self.size)
 
     def penalty(self, x: Array) -> float:
         if self.program.log_prior is None and self.context.tether is None:

@@ -57,7 +57,7 @@ class Face:
         return self.l1 @ (self.signs * z - np.abs(z))
 
     def values(self, first: Array, second: Array) -> Array:
-        values = self.whole.values(self.embed(first), self.embed(second))
+        values = self.whole.values(self.embed(first), self.embed(second), self.index)
         return values + np.array([self._straightening(first), self._straightening(second)])
 
     def value(self, z: Array) -> float:
@@ -71,6 +71,9 @@ class Face:
 
     def curvature(self, z: Array, basis: Array) -> Evaluation:
         return self.restrict(z, self.whole.curvature(self.embed(z), self.embed(basis)))
+
+    def hessian(self, z: Array) -> Evaluation:
+        return self.curvature(z, np.eye(self.size))
 
     def ask(self, query: Query, *args: Array) -> Any:
         asked: dict[Any, Any] = {queries.gradient: self.gradient, queries.curvature: self.curvature}

@@ -37,6 +37,15 @@ def equations(jaxpr: Any) -> Iterator[Any]:
             yield from equations(inner)
 
 
+def dependants(jaxpr: Any, sources: Sequence[Any]) -> set[Any]:
+    """The variables that are computed from any of `sources`, and those themselves."""
+    found = set(sources)
+    for eqn in jaxpr.eqns:
+        if any(not isinstance(v, core.Literal) and v in found for v in eqn.invars):
+            found.update(eqn.outvars)
+    return found
+
+
 def _copy(constant: Array) -> Array:
     """JAX pins a NumPy array to the precision of any live trace of it, so leave the user's be."""
     if isinstance(constant, jax.Array | int | float) or getattr(constant, "weak_type", False):

@@ -10,19 +10,20 @@ import numpy as np
 from jax import lax
 
 from ..common import Array, power_of_two
-from ..constraints import real
 from ..data import Table, working_dtype
 from ..model import Model
 from ..parameters import Layout
-from . import queries, rewriting
+from . import indexing, queries
 from .blocks import Block
+from .jaxprs import dependants
 from .kinks import l1_weights, off_zero
+from .linear import Linear, within
 from .processes import Team
 from .queries import Evaluation, Query
 from .tracing import trace
 
 # Numbers in one chunk's largest array: a CPU wants them in cache, a GPU wants few launches.
-CPU_CHUNK = 2**16
+CPU_CHUNK = 2**14
 DEVICE_CHUNK = 2**26
 
 
@@ -68,8 +69,13 @@ class Program:
         if model._priors:  # one evaluation in all, so there is nothing to gain from float32
             avals = [jax.ShapeDtypeStruct(shape, np.float64) for shape in layout.shapes]
             self.log_prior = trace(log_prior, avals, np.float64, "log_prior")
-        self.width, self._depth = rewriting.footprint(self.nll, leaves)
-        self.has_indexing = rewriting.has_indexing(self.nll)
+        inputs = self.nll.jaxpr.invars
+        of_params, of_row = (dependants(self.nll.jaxpr, v) for v in (inputs[:leaves], inputs[leaves:]))
+        # The most numbers that one row holds at once, and the most that also have derivatives.
+        self.width, self._depth = (max([1, *(v.aval.size for v in found)]) for found in (of_row, of_row & of_params))
+        self.linear = Linear(self.nll, layout)
+        self.warm: set[Any] = set()  # streamed queries that have been compiled
+        self.has_indexing = indexing.has_indexing(self.nll)
         self.by_differences = not self._twice_differentiable()
 
     def _twice_differentiable(self) -> bool:
@@ -111,7 +117,7 @@ class Program:
         for leaf in self.layout.leaves:
             free = x[leaf.coordinates]
             if focus is not None and len(free):
-                free = free.at[_within(focus[0], leaf.coordinates)].add(focus[1], mode="drop")
+                free = free.at[within(focus[0], leaf.coordinates)].add(focus[1], mode="drop")
             leaves.append(leaf.constrain(free, context.anchor))
         return leaves
 
@@ -124,14 +130,9 @@ class Program:
         """Each row's `nll`, in float64 so that sums are accurate."""
         nll: Callable[..., Array] = self.nll
         if strict:
-            nll = partial(rewriting.strictly_indexed, self.nll)
+            nll = partial(indexing.strictly_indexed, self.nll)
         elif focus is not None:
-            moves = {
-                position: (_within(focus[0], leaf.coordinates), focus[1])
-                for position, leaf in enumerate(self.layout.leaves)
-                if leaf.constraint == real and leaf.free is None
-            }
-            nll = partial(rewriting.narrowed, self.nll, moves)
+            nll = partial(self.linear.narrowed, *focus)
         nll = partial(nll, *self._params(x, context, focus))
         return (nll if self.joint else jax.vmap(nll))(*columns).astype(float)
 
@@ -169,11 +170,14 @@ class Program:
         strict = query is strict_value
 
         def ask(chunk: Block) -> Any:
+            if query is queries.hessian and self.linear.has_hessian and not (self.joint or self.by_differences):
+                weights = jnp.ones(chunk.rows) if chunk.weights is None else chunk.weights
+                return self.linear.hessian(partial(self._params, context=context), chunk.columns, weights, *args)
             loss = partial(self.likelihood, context, chunk, strict=strict)
             return self.exact(query)(loss, *args)
 
-        many = query in (queries.curvature, queries.submatrix)
-        size = self.chunk_rows(args[1].shape[-1] if many else 1)
+        many = query in (queries.hessian, queries.curvature, queries.submatrix)
+        size = self.chunk_rows(args[-1].shape[-1] if many else 1)
         if self.joint or (block.skews is None and block.rows <= 2 * size * self.shards):
             return ask(block)
         size = min(size, block.rows // self.shards)
@@ -223,9 +227,3 @@ class Program:
 def strict_value(loss: queries.Loss, x: Array) -> Array:
     """The value, but NaN if it depends on an index that is out of range."""
     return loss(x)[0]
-
-
-def _within(index: Array, part: slice) -> Array:
-    """`index` relative to `part`, and one past its end for what lies outside it."""
-    inside = (index >= part.start) & (index < part.stop)
-    return jnp.where(inside, index - part.start, part.stop - part.start)

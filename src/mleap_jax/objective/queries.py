@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from ..common import Array
 
 # Maps x to the loss and its magnitude, the sum of its terms' absolute values. With a second
-# argument (index, move), x[index] is displaced by move.
+# argument (index, move), x must be zero outside index, and x[index] is displaced by move.
 Loss = Callable[..., tuple[Array, Array]]
 Query = Callable[..., Any]
 
@@ -72,6 +72,14 @@ def curvature(loss: Loss, x: Array, basis: Array, product: Query = product) -> E
     return evaluation._replace(hessian=evaluation.hessian @ basis)
 
 
+def hessian(loss: Loss, x: Array, product: Query = product) -> Evaluation:
+    return curvature(loss, x, jnp.eye(len(x)), product)
+
+
+def values_within(loss: Loss, points: Array, index: Array) -> Array:
+    return jax.vmap(lambda x: loss(x, (index, jnp.zeros(len(index))))[0])(points)
+
+
 def submatrix(loss: Loss, x: Array, index: Array) -> Array:
     """The Hessian among the coordinates at `index`; one past the end stands for none."""
     return jax.hessian(lambda move: loss(x, (index, move))[0])(jnp.zeros(len(index)))
@@ -79,5 +87,6 @@ def submatrix(loss: Loss, x: Array, index: Array) -> Array:
 
 BY_DIFFERENCES: dict[Query, Query] = {
     product: product_by_differences,
+    hessian: partial(hessian, product=product_by_differences),
     curvature: partial(curvature, product=product_by_differences),
 }

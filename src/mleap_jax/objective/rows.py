@@ -24,7 +24,7 @@ SLABS_PER_LOAD = 128  # SGD mixes this many stretches of a file
 T = TypeVar("T")
 
 
-def in_parallel(task: Callable[[int], T], count: int, team: Team, independent: bool = False) -> Iterator[T]:
+def in_parallel(task: Callable[[int], T], count: int, team: Team, independent: bool = False, warm: bool = False) -> Iterator[T]:
     """`task` of 0, 1, … in order. Tasks that span devices stay in turn, for their collectives."""
     if (team.size > 1 and not independent) or count == 1:
         yield from map(task, range(count))
@@ -34,9 +34,10 @@ def in_parallel(task: Callable[[int], T], count: int, team: Team, independent: b
         with full_precision(), jax.default_device(team.first):
             return task(number)
 
-    yield task(0)  # compile once, before the threads race to
+    if not warm:
+        yield task(0)  # compile once, before the threads race to
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16) if team.on_cpu else 2 * team.size) as pool:
-        yield from pool.map(guarded, range(1, count))
+        yield from pool.map(guarded, range(not warm, count))
 
 
 class Rows:
@@ -56,6 +57,7 @@ class Rows:
             budget = CPU_LOAD_BYTES if team.on_cpu else DEVICE_LOAD_BYTES
             size = power_of_two(min(max(budget / self._row_bytes, 16), per_device / 8))
             self._load_size, self.loads = size * team.local, -(-per_device // size)
+            self.latest: dict[Any, Any] = {}  # the last answer to each query
             self._kept: dict[int, Block] = {}
             self._room = 0 if table.on_disk or not team.on_cpu else KEPT_COPY_BYTES
 
@@ -79,13 +81,13 @@ class Rows:
             counted = table.weights > 0
             index = np.where(counted, np.arange(size), np.argmax(counted))
             columns = tuple(column[index] for column in columns)
+        if self.team.devices is None and size * self._row_bytes < 2**15 and self.team.on_cpu:
+            return Block(columns, table.weights)  # passing so little costs less than placing it
         return self.team.place(Block(columns, table.weights))
 
-    def map(self, kernel: Callable[[Block], T]) -> Iterator[T]:
-        """`kernel` of each block of rows, fetched to the host."""
-        if self.resident is not None:
-            return iter([jax.device_get(kernel(self.resident))])
-        return in_parallel(lambda k: jax.device_get(kernel(self._load(k))), self.loads, self.team)
+    def map(self, kernel: Callable[[Block], T], warm: bool) -> Iterator[T]:
+        """`kernel` of each load, fetched to the host."""
+        return in_parallel(lambda k: jax.device_get(kernel(self._load(k))), self.loads, self.team, warm=warm)
 
     def _load(self, number: int) -> Block:
         if number in self._kept:

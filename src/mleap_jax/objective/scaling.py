@@ -13,7 +13,7 @@ _EXACT_DIAGONAL = 200  # up to this many parameters, the Hessian is cheaper than
 def units(objective: Smooth, x: Array) -> Array:
     """About 1/√H_jj: each coordinate's standard error with the others held."""
     if objective.size <= _EXACT_DIAGONAL:
-        hessian = objective.curvature(x, np.eye(objective.size)).hessian
+        hessian = objective.hessian(x).hessian
         return _usable(np.abs(np.diag(hessian)) ** -0.5)
     # Ruiz's equilibration, with the norms of the rows estimated from random signs.
     rng, unit = np.random.default_rng(0), np.ones(objective.size)

@@ -65,7 +65,7 @@ class Pace:
         now = time.monotonic()
         if not self._lockstep:
             fitting = int(steps * _BLOCK_SECONDS / max(now - self._since, 1e-6))
-            self.steps = max(1, min(fitting, 8 * self.steps))
+            self.steps = max(1, min(max(fitting, self.steps * (steps < self.steps and fitting > steps)), 8 * self.steps))
         self._since = now
 
 

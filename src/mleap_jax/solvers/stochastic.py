@@ -1,6 +1,7 @@
 """Minibatch gradient descent: a user's Optax optimiser exactly, or an untuned one of ours."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..common import Array
+from ..common import Array, full_precision
 from ..objective import queries, rounding, scaling
 from ..objective.core import Objective
 from ..objective.face import least_subgradient
@@ -32,6 +33,7 @@ class _Epochs:
         self.batch_size = min(batch_size, objective.rows.epoch_rows)
         self.batches = -(-objective.rows.epoch_rows // self.batch_size)
         self._pace = loop.Pace(objective.work / self.batches, objective.lockstep)
+        self._last = 1
 
     def run(self, number: int, step: Callable[..., Any], state: Any, *constants: Any) -> Any:
         rng = np.random.default_rng([self.seed, number])
@@ -39,10 +41,11 @@ class _Epochs:
             start = 0
             while start < batches.count:
                 stop = min(start + self._pace.steps, batches.count)
-                state = batches.fused(_steps, step)(start, stop, state, *constants)
+                # Waiting only now lets the next shuffle be drawn while the last block runs.
                 jax.block_until_ready(state)
-                self._pace.took(stop - start)
-                start = stop
+                self._pace.took(self._last)
+                state = batches.fused(_steps, step)(start, stop, state, *constants)
+                self._last, start = stop - start, stop
         return state
 
 
@@ -58,7 +61,7 @@ class _GivenStep(NamedTuple):
 
     def __call__(self, evaluate: Callable[..., Any], state: Any) -> Any:
         x, memory = state
-        return self.optimizer.step(x, memory, evaluate(x), evaluate)
+        return _Given(*self.optimizer.step(x, memory, evaluate(x), evaluate))
 
 
 class _Given(NamedTuple):
@@ -85,26 +88,28 @@ def _reduced_step(evaluate: Callable[..., Any], x: Array, anchor: _Tuned) -> Arr
     return x if batch.l1 is None else shrink(x, rates * batch.l1)
 
 
-def solve(objective: Objective, x: Array, options: SGD, seed: int, progress: Progress) -> loop.Run:
+def solve(objective: Objective, x: Array, options: SGD, value: float, seed: int, progress: Progress) -> loop.Run:
     epochs = _Epochs(objective, options.batch_size, seed)
     state: Any
     if options.optimizer is None:
         dense = objective.kinked is None and len(x) <= _DENSE_METRIC
         metric, one = np.zeros((len(x),) * (1 + dense)), np.float64(1)
         state = _Tuned(x, objective.gradient(x).gradient, metric, one, one, 0 * x, 0 * one)
-        advance, limit = partial(_tuned_epoch, epochs), 5000
+        proceed, limit = partial(_tuned_epochs, epochs), 5000
     else:
         optimizer = Optimizer(options.optimizer, objective.split)
         state = _Given(x, optimizer.init(x))
-        advance, limit = partial(_given_epoch, epochs, optimizer), 100
+        overlap = objective.resident and options.checkpoint is None and not objective.lockstep
+        proceed, limit = partial(_given_epochs, epochs, _GivenStep(optimizer), overlap), 100
     limit = limit if options.epochs is None else options.epochs
-    history, stop = [float(objective.ask(queries.value, x))], None
+    history, stop = [value], None
     checkpoint = None
     if options.checkpoint is not None:
         checkpoint = Checkpoint(options, objective, x, seed)
         state, history, stop = checkpoint.resume(state, history, limit)
+    results = proceed(state, range(len(history), limit + 1), history[-1])
     while stop is None and len(history) <= limit:
-        state, loss, stop = advance(state, len(history), history[-1])
+        state, loss, stop = next(results)
         if stop is not loop.Stop.BLEW_UP:
             history.append(loss)
         progress.advance(1, history[-1])
@@ -113,14 +118,33 @@ def solve(objective: Objective, x: Array, options: SGD, seed: int, progress: Pro
     return loop.Run(np.asarray(state.x), np.array(history), stop or loop.Stop.OUT_OF_STEPS)
 
 
-def _given_epoch(
-    epochs: _Epochs, optimizer: Optimizer, state: _Given, number: int, loss: float
-) -> tuple[_Given, float, loop.Stop | None]:
-    after = _Given(*epochs.run(number, _GivenStep(optimizer), tuple(state)))
-    new_loss = float(epochs.objective.ask(queries.value, after.x))
-    if np.isfinite(new_loss) and np.isfinite(after.x).all():
-        return after, new_loss, None
-    return state, loss, loop.Stop.BLEW_UP
+_Results = Iterator[tuple[Any, float, loop.Stop | None]]
+
+
+def _given_epochs(epochs: _Epochs, step: _GivenStep, overlap: bool, state: _Given, numbers: range, loss: float) -> _Results:
+    """With `overlap`, each epoch's loss is evaluated while the next epoch runs."""
+
+    def evaluate(x: Array) -> float:
+        with full_precision():
+            return float(epochs.objective.ask(queries.value, x)) if np.isfinite(x).all() else np.nan
+
+    ahead = None
+    with ThreadPoolExecutor(1) as helper:
+        for number in numbers:
+            after = ahead or epochs.run(number, step, state)
+            pending = helper.submit(evaluate, after.x) if overlap else None
+            ahead = epochs.run(number + 1, step, after) if overlap and number + 1 in numbers else None
+            new_loss = pending.result() if pending else evaluate(after.x)
+            if not np.isfinite(new_loss):
+                yield state, loss, loop.Stop.BLEW_UP
+            state, loss = after, new_loss
+            yield state, loss, None
+
+
+def _tuned_epochs(epochs: _Epochs, state: _Tuned, numbers: range, loss: float) -> _Results:
+    for number in numbers:
+        state, loss, stop = _tuned_epoch(epochs, state, number, loss)
+        yield state, loss, stop
 
 
 def _tuned_epoch(epochs: _Epochs, state: _Tuned, number: int, loss: float) -> tuple[_Tuned, float, loop.Stop | None]:
@@ -155,9 +179,9 @@ def _retune(epochs: _Epochs, state: _Tuned, number: int) -> _Tuned:
     if objective.rows.length > 2 * _TUNING_ROWS:
         sample = objective.sample(_TUNING_ROWS, epochs.seed + number)
     if state.metric.ndim == 2:
-        hessian = sample.curvature(x, np.eye(len(x))).hessian
+        hessian = sample.hessian(x).hessian
         if sample is not objective and not np.diag(hessian).all():  # it missed a rare column
-            hessian = objective.curvature(x, np.eye(len(x))).hessian
+            hessian = objective.hessian(x).hessian
         root = scaling.whitening(hessian, objective.epsilon)[0]
         metric = root @ root.T
     else:

@@ -17,7 +17,7 @@ from .status import Cause, Restart, Verdict
 
 def diagnose(objective: Smooth, x: Array, start: Array, allowed: float) -> Verdict:
     identity = np.eye(len(x))
-    here = objective.curvature(x, identity)
+    here = objective.hessian(x)
     if here.value < rounding.RUNAWAY:
         return runaway(x, start, here.value, here.gradient)
 
@@ -25,7 +25,7 @@ def diagnose(objective: Smooth, x: Array, start: Array, allowed: float) -> Verdi
     if bottomless := [limit.exit.entries for limit in limits if limit.bottomless]:
         return Verdict(Cause.COLLAPSES, x, here.value, held=np.concatenate(bottomless))
     if limits:
-        x, here = resting, objective.curvature(resting, identity)
+        x, here = resting, objective.hessian(resting)
     if not np.isfinite(here.hessian).all() or not np.isfinite(here.gradient).all():
         return Verdict(Cause.EDGE, x, here.value)
     sharpness = np.sqrt(np.abs(np.diag(here.hessian)))
@@ -47,7 +47,7 @@ def diagnose(objective: Smooth, x: Array, start: Array, allowed: float) -> Verdi
     def doubtful() -> Array:
         return np.hstack([frame.rising[:, ~sound], frame.falling, frame.null])
 
-    escape = _escape(probe, doubtful(), start)
+    escape = _escape(probe, doubtful(), frame.rising[:, ~sound], start)
     if escape is None and not sound.all():
         sound |= probe.curvature_is_steady(frame.rising)
     for direction in frame.falling.T:
@@ -58,6 +58,8 @@ def diagnose(objective: Smooth, x: Array, start: Array, allowed: float) -> Verdi
     factor = frame.rising[:, sound]
     distance = float(np.linalg.norm(here.gradient @ factor))
     negligible = max(allowed, tolerance(here.magnitude, objective.count, objective.epsilon, probe.resolution))
+    if escape is not None:  # there is no optimum to be near, and the rest need only have settled
+        negligible = max(negligible, 1e-3)
     undetermined = _cleaned(doubtful(), sharpness, 1e-7 if escape is None and not curved else 1e-4, objective.epsilon)
     held = np.concatenate([limit.exit.entries for limit in limits]) if limits else None
     verdict = partial(Verdict, x=x, value=here.value, distance=distance, factor=factor, undetermined=undetermined, held=held, blur=probe.blur)
@@ -104,21 +106,23 @@ def _collapsing(objective: Smooth, x: Array, start: Array, sharpness: Array) -> 
     return blamed[:, None] * 1.0 if blamed.any() else None
 
 
-def _escape(probe: Probe, doubtful: Array, start: Array) -> Array | None:
-    """The part of the solver's journey that lies along doubtful directions, if it has no end."""
+def _escape(probe: Probe, doubtful: Array, rising: Array, start: Array) -> Array | None:
+    """A direction among the doubtful ones in which the loss has no minimum.
+
+    The solver has been going that way, so the part of its journey that lies in them is the best
+    guess, and the way that Newton's method still points is the next.
+    """
     if not doubtful.size:
         return None
-    doubtful = _cleaned(doubtful, probe.sharpness, 1e-9, probe.objective.epsilon / 300)
-    scaled = probe.sharpness[:, None] * doubtful
-    lengths = np.linalg.norm(scaled, axis=0)
-    if not np.isfinite(scaled / lengths).all():
-        return None
-    for journey in (probe.x - start, probe.x):
-        shares = np.linalg.lstsq(scaled / lengths, probe.sharpness * journey, rcond=1e-13)[0]
-        direction = doubtful @ (shares / lengths)
-        if probe.escapes(direction):
-            return direction
-    return None
+    guesses = []
+    for journey, threshold in ((probe.x - start, 1e-3), (probe.x - start, 0), (probe.x, 1e-3)):
+        directions = _cleaned(doubtful, probe.sharpness, threshold, 0)
+        directions /= np.abs(probe.sharpness[:, None] * directions).max(axis=0)
+        if np.isfinite(directions).all():
+            scaled = probe.sharpness[:, None] * directions
+            guesses.append(directions @ np.linalg.lstsq(scaled, probe.sharpness * journey, 1e-13)[0])
+    guesses += [-30 * rising @ (probe.here.gradient @ rising), *(-guess for guess in guesses)]
+    return next((guess for guess in guesses if guess.any() and probe.escapes(guess)), None)
 
 
 def _essential(probe: Probe, escape: Array) -> Array:

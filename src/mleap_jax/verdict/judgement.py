@@ -18,19 +18,23 @@ def judge(
     here: Evaluation | None = None,
     basis: Array | None = None,
     allowed: float = 0.0,
+    thorough: bool = True,
 ) -> Verdict:
     """What kind of point `x` is, for a solver that came from `start`.
 
     `here` spares evaluating the Hessian again, if it is at hand in some `basis`. `allowed` widens
-    the distance, in standard errors, that counts as negligible.
+    the distance, in standard errors, that counts as negligible. Unless `thorough`, a point that is
+    plainly short of an optimum is not looked into further.
     """
     if not objective.size:
         return Verdict(Cause.MINIMUM, x, objective.value(x), 0.0, np.empty((0, 0)))
     if objective.size > DENSE_LIMIT:
         return matrix_free.diagnose(objective, x, start, allowed)
     if here is None:
-        here, basis = objective.curvature(x, np.eye(len(x))), None
+        here, basis = objective.hessian(x), None
     plain = plain_minimum(objective.values, x, here, basis, objective.count, objective.epsilon, allowed)
     if plain.confirmed:
         return Verdict(Cause.MINIMUM, x, here.value, float(plain.distance), plain.factor, blur=plain.blur)
+    if not thorough and plain.conditioned and plain.distance > max(allowed, 0.01):
+        return Verdict(Cause.SHORT, x, here.value, float(plain.distance), plain.factor)
     return dense.diagnose(objective, x, start, allowed)

@@ -14,6 +14,7 @@ from ..objective.queries import Evaluation
 
 class Plain(NamedTuple):
     confirmed: Array
+    conditioned: Array
     distance: Array
     factor: Array
     blur: Array
@@ -61,7 +62,7 @@ def plain_minimum(
     hopeful = conditioned & near & (resolution < 0.01)
     blur = rounding.blur(here.magnitude, epsilon, resolution)
     if not hopeful.any():
-        return Plain(hopeful, distance, factor, blur)
+        return Plain(hopeful, conditioned, distance, factor, blur)
 
     # Newton's direction is the one that separation leads along; the other part checks the rest.
     rest = generic(slope.shape[-1]) * np.where(slope < 0, -1, 1) / np.sqrt(slope.shape[-1])
@@ -70,7 +71,7 @@ def plain_minimum(
     length = np.maximum(4 * distance, np.sqrt(8 * blur + 1e-40))
     move = np.einsum("...jk,...k->...j", factor, direction) * length[..., None]
     rises = rises_as_predicted(values(x + move, x - move), here.value, (slope * direction).sum(-1), length)
-    return Plain(hopeful & rises, distance, factor, blur)
+    return Plain(hopeful & rises, conditioned, distance, factor, blur)
 
 
 def _inverse_root(matrix: Array) -> Array:

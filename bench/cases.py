@@ -1,0 +1,298 @@
+"""The speed benchmarks. Each races the library against its peers and checks that they agree."""
+
+import subprocess
+import sys
+import warnings
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas as pd
+import problems
+import scipy.optimize
+from glum import GeneralizedLinearRegressor
+from harness import PeakMemory, race
+from iminuit import Minuit
+from lifelines import WeibullAFTFitter
+from skglm import Lasso as SkglmLasso
+from sklearn import linear_model
+from sklearn.naive_bayes import CategoricalNB
+
+import mleap_jax as ml
+
+OURS = "mleap_jax"
+
+
+class Result(NamedTuple):
+    seconds: float
+    peer: str
+    peer_seconds: float
+    compiling: float
+    memory: float
+    note: str
+
+
+def contest(ours, peers, error, tolerance, turns=5, note=lambda seconds: ""):
+    """Race, and compare with the fastest peer. `error` is how far a peer's result is from ours."""
+    watched = []
+
+    def first_watched():
+        if watched:
+            return ours()
+        watched.append(PeakMemory())
+        with watched[0]:
+            return ours()
+
+    results, times, extra = race({OURS: first_watched} | peers, turns)
+    errors = {name: error(results[OURS], results[name]) for name in peers}
+    assert max(errors.values()) < tolerance, f"the rivals disagree: {errors}"
+    best = min(peers, key=times.get)
+    others = [f"{name} {times[name]:.3g} s" for name in peers if name != best]
+    notes = "; ".join(filter(None, [*others, note(times[OURS])]))
+    return Result(times[OURS], best, times[best], extra[OURS], watched[0].extra, notes)
+
+
+def in_standard_errors(ours, theirs):
+    return np.max(np.abs(ours[0] - theirs) / ours[1])
+
+
+def fitted(model, init, data):
+    fit = ml.fit(model, init, data)
+    assert fit.converged
+    return [np.concatenate([np.ravel(x) for x in jax.tree.leaves(v)]) for v in (fit.params, fit.stderr)]
+
+
+def glm(family, variant=""):
+    """The peers are not asked for standard errors, and have their tolerance set for 0.01 of one."""
+    X, y = problems.glm_data(family, 1_000_000, 50, variant)
+    options = {"fit_intercept": False, "solver": "newton-cholesky", "tol": 1e-7}
+    if family is problems.logistic:
+        sklearn = linear_model.LogisticRegression(C=np.inf, **options)
+    else:
+        sklearn = linear_model.PoissonRegressor(alpha=0, **options)
+
+    def glum():
+        name = "binomial" if family is problems.logistic else "poisson"
+        peer = GeneralizedLinearRegressor(family=name, alpha=0, fit_intercept=False, gradient_tol=1e-7)
+        return peer.fit(X, y).coef_
+
+    def floor(seconds):
+        times = race({"floor": lambda: (X.T @ X, [X @ X[0] for _ in range(3)])}, 3)[1]
+        return f"{seconds / times['floor']:.1f}× the floor"
+
+    ours = partial(fitted, ml.Model(family), np.zeros(50), (X, y))
+    peers = {"scikit-learn": lambda: sklearn.fit(X, y).coef_.ravel(), "glum": glum}
+    return contest(ours, peers, in_standard_errors, 0.01, 3, floor)
+
+
+def weibull_regression():
+    rng = np.random.default_rng(0)
+    X, beta = problems.design(1_000_000, 20, rng)
+    time, event = problems.censored(np.exp(X @ beta / 2), rng)
+
+    def loss(v, *data):
+        params = {"beta": v[:-1], "shape": jnp.exp(v[-1])}
+        return jax.vmap(problems.weibull, (None, 0, 0, 0))(params, *data).sum()
+
+    value, both, hessian = jax.jit(loss), jax.jit(jax.value_and_grad(loss)), jax.jit(jax.hessian(loss))
+
+    def natural(v):
+        return np.append(v[:-1], np.exp(v[-1]))
+
+    @jax.enable_x64(True)
+    def by_scipy():
+        data = jax.device_put((X, time, event))
+        options = {"ftol": 1e-13, "gtol": 1e-2}
+        found = scipy.optimize.minimize(both, np.zeros(21), data, "L-BFGS-B", True, options=options)
+        np.linalg.inv(hessian(found.x, *data))
+        return natural(found.x)
+
+    @jax.enable_x64(True)
+    def by_minuit():
+        data = jax.device_put((X, time, event))
+        minuit = Minuit(lambda v: value(v, *data), np.zeros(21), grad=lambda v: np.array(both(v, *data)[1]))
+        minuit.errordef, minuit.tol, minuit.strategy = Minuit.LIKELIHOOD, 0.01, 0
+        minuit.migrad()
+        np.linalg.inv(hessian(np.array(minuit.values), *data))  # far quicker than `hesse`
+        return natural(np.array(minuit.values))
+
+    frame = pd.DataFrame(X).add_prefix("x").assign(time=time, event=event)
+
+    def by_lifelines():
+        found = WeibullAFTFitter().fit(frame.drop(columns="x0"), "time", "event").params_
+        slopes = found["lambda_"][["Intercept", *(f"x{k}" for k in range(1, 20))]]
+        return np.append(slopes, np.exp(found["rho_"].iloc[0]))
+
+    model = ml.Model(problems.weibull, constraints={"shape": ml.positive})
+    ours = partial(fitted, model, {"beta": np.zeros(20), "shape": 1.0}, (X, time, event))
+    peers = {"SciPy": by_scipy, "iminuit": by_minuit, "lifelines": by_lifelines}
+    return contest(ours, peers, in_standard_errors, 0.1, 3)
+
+
+def lasso(path):
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((2000, 5000))
+    y = X[:, :100] @ rng.standard_normal(100) + rng.standard_normal(2000)
+    largest = np.abs(X.T @ y).max()
+    lams = largest * np.geomspace(1, 1 / 20, 50)
+    options = {"alpha": lams[-1] / len(y), "fit_intercept": False}
+
+    def nll(beta, x, y):
+        return (y - x @ beta) ** 2 / 2
+
+    if path:
+        model = ml.Model(nll, lambda beta: -jnp.abs(beta).sum())
+        peers = {
+            "scikit-learn": lambda: linear_model.lasso_path(X, y, alphas=lams / len(y), tol=1e-8)[1].T,
+            "skglm": lambda: SkglmLasso(**options, tol=1e-7).path(X, y, lams / len(y))[1].T,
+        }
+
+        def ours():
+            return ml.fit_path(model, np.zeros(5000), (X, y), lams).params
+    else:
+        model = ml.Model(nll, lambda beta: -lams[-1] * jnp.abs(beta).sum())
+        peers = {
+            "scikit-learn": lambda: linear_model.Lasso(**options, tol=1e-8).fit(X, y).coef_,
+            "skglm": lambda: SkglmLasso(**options, tol=1e-7).fit(X, y).coef_,
+        }
+
+        def ours():
+            return ml.fit(model, np.zeros(5000), (X, y)).params
+
+    return contest(ours, peers, lambda a, b: np.abs(a - b).max(), 1e-6)
+
+
+def sgd(rows=100_000, columns=20, batch=100, epochs=100):
+    X, y = problems.glm_data(problems.logistic, rows, columns)
+    optimizer, model = optax.adam(1e-3), ml.Model(problems.logistic)
+
+    @jax.jit
+    def epoch(carry, X, y, batches):
+        def loss(beta, index):
+            return rows * jax.vmap(problems.logistic, (None, 0, 0))(beta, X[index], y[index]).mean()
+
+        def step(carry, index):
+            updates, memory = optimizer.update(jax.grad(loss)(carry[0], index), carry[1])
+            return (optax.apply_updates(carry[0], updates), memory), None
+
+        return jax.lax.scan(step, carry, batches)[0]
+
+    @jax.enable_x64(True)
+    def by_hand():
+        data, beta = jax.device_put((X, y)), jnp.zeros(columns)
+        carry = beta, optimizer.init(beta)
+        for number in range(1, epochs + 1):  # the library's shuffles, so that the results match
+            order = np.random.default_rng([0, number]).permutation(rows)
+            carry = epoch(carry, *data, order.reshape(-1, batch))
+        return np.asarray(carry[0])
+
+    def ours():
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ml.ConvergenceWarning)
+            solver = ml.SGD(optimizer, batch_size=batch, epochs=epochs)
+            return ml.fit(model, np.zeros(columns), (X, y), solver=solver).params
+
+    steps = epochs * rows // batch
+    return contest(ours, {"lax.scan": by_hand}, lambda a, b: np.abs(a - b).max(), 1e-9, 7, lambda s: f"{steps / s:,.0f} steps/s")
+
+
+def minuit_fit(time, event):
+    def nll(scale, shape):
+        z = shape * (np.log(time) - np.log(scale))
+        return np.sum(np.exp(z) - event * (np.log(shape) - np.log(time) + z))
+
+    minuit = Minuit(nll, **problems.SMALL_START)
+    minuit.errordef, minuit.limits = Minuit.LIKELIHOOD, (1e-9, None)
+    minuit.migrad().hesse()
+    return np.array(minuit.values)
+
+
+def refit(repeats=200):
+    sets = list(zip(*problems.small_sets(repeats, 300)))
+
+    def ours():
+        fits = (ml.fit(problems.SMALL_WEIBULL, problems.SMALL_START, data) for data in sets)
+        return np.array([[list(f.params.values()), list(f.stderr.values())] for f in fits]).swapaxes(0, 1)
+
+    peers = {"iminuit": lambda: np.array([minuit_fit(*data) for data in sets])}
+    result = contest(ours, peers, in_standard_errors, 0.05)
+    return result._replace(seconds=result.seconds / repeats, peer_seconds=result.peer_seconds / repeats)
+
+
+def many_fits():
+    data = problems.small_sets(10_000)
+
+    def ours():
+        fits = ml.fit_many(problems.SMALL_WEIBULL, problems.SMALL_START, data)
+        assert fits.converged.all()
+        return [np.column_stack(list(tree.values())) for tree in (fits.params, fits.stderr)]
+
+    peers = {"iminuit loop": lambda: np.array([minuit_fit(*each) for each in zip(*data)])}
+    return contest(ours, peers, in_standard_errors, 0.05, 3)
+
+
+FIRST_FIT = """
+import numpy as np, jax, jax.numpy as jnp
+rng = np.random.default_rng(0)
+X, y = rng.normal(size=(300, 3)), rng.integers(2, size=300) * 1.0
+def nll(beta, x, y):
+    return jnp.logaddexp(0, x @ beta) - y * (x @ beta)
+"""
+BY_US = """
+import mleap_jax as ml
+fit = ml.fit(ml.Model(nll), np.zeros(3), (X, y))
+print(fit.history[0], *fit.stderr)
+"""
+BY_JAX = """
+import optax
+jax.config.update("jax_enable_x64", True)
+def loss(beta, X, y):
+    return jax.vmap(nll, (None, 0, 0))(beta, X, y).sum()
+both = jax.jit(lambda *args: (jax.value_and_grad(loss)(*args), jax.hessian(loss)(*args)))
+print(both(np.zeros(3), X, y)[0][0])
+"""
+
+
+def first_fit():
+    def run(code):
+        return float(subprocess.check_output([sys.executable, "-c", FIRST_FIT + code]).split()[0])
+
+    peers = {"import and compile": partial(run, BY_JAX)}
+    result = contest(partial(run, BY_US), peers, lambda a, b: abs(a - b), 1e-9)
+    return result._replace(compiling=np.nan, memory=np.nan, note=f"{result.seconds / result.peer_seconds:.2f}× the time")
+
+
+def naive_bayes():
+    rng = np.random.default_rng(0)
+    y = rng.integers(3, size=1_000_000)
+    X = rng.integers(8, size=(1_000_000, 20)) + y[:, None] * rng.integers(2, size=20)
+
+    def run(estimator):
+        return estimator.fit(X, y).predict_proba(X)
+
+    ours, peer = partial(run, ml.NaiveBayes(categorical="all")), partial(run, CategoricalNB())
+    return contest(ours, {"scikit-learn": peer}, lambda a, b: np.abs(a - b).max(), 1e-10, 3)
+
+
+# name: the case, and the ratio that it has to reach
+CASES = {
+    "logistic": (partial(glm, problems.logistic), 2.5),
+    "logistic, sorted": (partial(glm, problems.logistic, "sorted"), 2.5),
+    "logistic, rare dummy": (partial(glm, problems.logistic, "rare dummy"), 2.5),
+    "logistic, raw units": (partial(glm, problems.logistic, "raw units"), 2.5),
+    "Poisson": (partial(glm, problems.poisson), 2.5),
+    "Poisson, sorted": (partial(glm, problems.poisson, "sorted"), 2.5),
+    "Poisson, rare dummy": (partial(glm, problems.poisson, "rare dummy"), 2.5),
+    "Poisson, raw units": (partial(glm, problems.poisson, "raw units"), 2.5),
+    "Weibull regression": (weibull_regression, 5),
+    "LASSO": (partial(lasso, path=False), 0.5),
+    "LASSO path": (partial(lasso, path=True), 0.5),
+    "SGD steps": (sgd, 0.9),
+    "small refit": (refit, 1),
+    "first fit": (first_fit, 0.5),
+    "10,000 fits": (many_fits, 30),
+    "Naive Bayes": (naive_bayes, 1),
+}

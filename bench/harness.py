@@ -1,0 +1,69 @@
+"""Timing rivals in turns, and measuring memory, for the benchmarks beside this file."""
+
+import os
+import platform
+import statistics
+import threading
+import time
+from itertools import chain
+from pathlib import Path
+
+import jax
+
+
+def race(rivals, turns=5):
+    """For each rival: its result, its median time, and what more its first call took."""
+    results, first = {}, {}
+    for name, run in rivals.items():
+        began = time.perf_counter()
+        results[name] = run()
+        first[name] = time.perf_counter() - began
+    times = {name: [] for name in rivals}
+    for _ in range(turns):
+        for name, run in rivals.items():
+            time.sleep(0.15)  # BLAS threads spin for a while, at the next rival's expense
+            began = time.perf_counter()
+            run()
+            times[name].append(time.perf_counter() - began)
+    medians = {name: statistics.median(taken) for name, taken in times.items()}
+    return results, medians, {name: max(first[name] - medians[name], 0) for name in rivals}
+
+
+def private_memory():
+    """Bytes of anonymous resident memory; pages of a mapped file are the system's cache."""
+    status = Path("/proc/self/status")
+    if not status.exists():
+        return float("nan")
+    return 1024 * int(status.read_text().split("RssAnon:")[1].split()[0])
+
+
+class PeakMemory:
+    """`extra` is the most, in MiB, that the process grew by within the block."""
+
+    def __enter__(self):
+        self._before = self._peak = private_memory()
+        self._over = threading.Event()
+        self._watcher = threading.Thread(target=self._watch)
+        self._watcher.start()
+        return self
+
+    def _watch(self):
+        while not self._over.wait(0.02):
+            self._peak = max(self._peak, private_memory())
+
+    def __exit__(self, *_):
+        self._over.set()
+        self._watcher.join()
+        self.extra = (max(self._peak, private_memory()) - self._before) / 2**20
+
+
+def machine():
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    name = next((line.split(": ")[1] for line in lines if "model name" in line), platform.machine())
+    return f"{name}, {os.cpu_count()} cores, Python {platform.python_version()}, JAX {jax.__version__}"
+
+
+def table(header, rows):
+    for cells in chain([header, ["---"] * len(header)], rows):
+        print("| " + " | ".join(map(str, cells)) + " |", flush=True)

@@ -1,0 +1,61 @@
+"""The likelihoods and simulated data of the benchmarks."""
+
+import jax.numpy as jnp
+import numpy as np
+
+import mleap_jax as ml
+
+
+def logistic(beta, x, y):
+    eta = x @ beta
+    return jnp.logaddexp(0, eta) - y * eta
+
+
+def poisson(beta, x, y):
+    eta = x @ beta
+    return jnp.exp(eta) - y * eta  # log y! is constant, and the peers leave it out too
+
+
+def weibull(p, x, time, event):
+    z = p["shape"] * (jnp.log(time) - x @ p["beta"])
+    return jnp.exp(z) - event * (jnp.log(p["shape"] / time) + z)
+
+
+def plain_weibull(p, time, event):
+    z = p["shape"] * (jnp.log(time) - jnp.log(p["scale"]))
+    return jnp.exp(z) - event * (jnp.log(p["shape"]) - jnp.log(time) + z)
+
+
+SMALL_WEIBULL = ml.Model(plain_weibull, constraints=ml.positive)
+SMALL_START = {"scale": 1.0, "shape": 1.0}
+
+
+def design(rows, columns, rng):
+    X = rng.standard_normal((rows, columns))
+    X[:, 0] = 1
+    return X, rng.standard_normal(columns) / np.sqrt(columns)
+
+
+def glm_data(family, rows, columns, variant="", seed=0):
+    rng = np.random.default_rng(seed)
+    X, beta = design(rows, columns, rng)
+    if variant == "rare dummy":
+        X[:, 1] = np.arange(rows) % 10_000 == 0
+    eta = X @ beta
+    y = (eta + rng.logistic(size=rows) > 0 if family is logistic else rng.poisson(np.exp(eta / 2))) * 1.0
+    if variant == "sorted":
+        order = np.argsort(y, kind="stable")
+        X, y = X[order], y[order]
+    if variant == "raw units":
+        X[:, 1:] += rng.uniform(0, 10, columns - 1)
+        X[:, 1:] *= 10.0 ** rng.integers(-3, 4, columns - 1)
+    return X, y
+
+
+def censored(scale, rng):
+    life, limit = scale * rng.weibull(1.5, scale.shape), 2 * scale * rng.exponential(size=scale.shape)
+    return np.minimum(life, limit), (life <= limit) * 1.0
+
+
+def small_sets(fits, rows=200):
+    return censored(np.full((fits, rows), 2.0), np.random.default_rng(0))
