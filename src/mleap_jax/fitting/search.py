@@ -130,6 +130,8 @@ class Search:
         best = self._settled(self.objective, x, self.start, budget, settings)
         if not best.run.steps and best.verdict.cause is Cause.EDGE:
             return best
+        if best.verdict.status.proper and best.run.wandered <= PLAIN_JOURNEY:
+            return best
         cheap = self.objective.work * self.objective.size < 1e7
         for temper in newton.TEMPERS[1 : None if cheap else 2]:
             # A short way to an optimum is a plain one. After a long one, others may lead lower.

@@ -229,7 +229,8 @@ class Minibatches:
         padded[: len(order)] = order
         self._program = objective.program
         rows = np.array([len(order), objective.rows.epoch_rows])
-        self._data = objective.context, block, jnp.asarray(padded.reshape(-1, size)), rows
+        order = padded.reshape(-1, size)
+        self._data = objective.context, block, order if objective.rows.team.devices else jax.device_put(order), rows
 
     def fused(self, function: Callable[..., Any], *static: Any) -> Callable[..., Any]:
         """Compile `function(ask, *static, ...)`, where `ask` takes a batch's number first."""

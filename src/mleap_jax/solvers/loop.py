@@ -20,7 +20,7 @@ from ..common import Array, PyTree
 from ..objective.queries import Evaluation, Query
 from ..progress import Progress
 
-_LONGEST_BLOCK = 4096
+_LONGEST_BLOCK = 1024
 _BLOCK_SECONDS = 0.2  # Ctrl-C is only heard between blocks
 
 
@@ -57,7 +57,7 @@ class Pace:
     """How many steps to take between two returns to Python."""
 
     def __init__(self, work: float, lockstep: bool) -> None:
-        self.steps = int(np.clip(3e7 / work, 1, 32))
+        self.steps = int(min(max(3e7 / work, 1), 32))
         self._lockstep = lockstep  # processes must agree, and their clocks do not
         self._since = time.monotonic()
 
@@ -74,18 +74,19 @@ def run(objective: Any, method: Method, state: Any, steps: int, progress: Progre
     history: list[Array] = []
     left = steps + 1
     pace = Pace(objective.work * np.size(state.trial[-1]) / objective.size, objective.lockstep)
-    while left and not state.done:
+    done = False
+    while left and not done:
         if objective.resident:
             count = min(left, pace.steps, _LONGEST_BLOCK)
             state, losses, taken = objective.fused(_block, method)(state, count)
-            history.append(np.asarray(losses)[: int(taken)])
+            history.append(np.asarray(losses)[: np.asarray(taken)])
             pace.took(len(history[-1]))
         else:
             state = _single_step(objective, method, state)
             history.append(np.asarray(state.loss)[None])
-        left -= len(history[-1])
+        left, done = left - len(history[-1]), bool(np.asarray(state.done))
         progress.advance(len(history[-1]), history[-1][-1])
-    stop = Stop.FINISHED if state.done else Stop.OUT_OF_STEPS
+    stop = Stop.FINISHED if done else Stop.OUT_OF_STEPS
     return state, Run(np.asarray(state.x), np.concatenate(history), stop)
 
 

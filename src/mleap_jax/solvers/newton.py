@@ -37,10 +37,7 @@ TEMPERS = (
 class Settings(NamedTuple):
     basis: Array  # columns span the moves allowed; a zero column stands for none
     reach: Array  # the longest step in each coordinate
-    epsilon: Array
-    noise: Array  # measured error in the loss; 0 estimates it, in the identity basis only
-    enough: Array  # stop this many standard errors from the minimum
-    temper: Temper
+    numbers: Array  # epsilon, noise, enough and the temper; each array passed costs microseconds
 
 
 class State(NamedTuple):
@@ -49,16 +46,18 @@ class State(NamedTuple):
     here: Evaluation
     candidate: Array
     scale: Array
-    radius: Array
-    length: Array  # of the proposed step
-    gain: Array  # that the model predicts for it
-    stale: Array  # steps at rounding level that brought no quadratic convergence
-    wandered: Array  # steps taken where the loss is not convex
+    # The radius, the length of the proposed step and its predicted gain; the steps at rounding
+    # level that brought no quadratic convergence; and those taken where the loss is not convex.
+    tallies: Array
     done: Array
 
     @property
     def trial(self) -> tuple[Array, Array]:
         return self.candidate, self.settings.basis
+
+    @property
+    def wandered(self) -> Array:
+        return self.tallies[..., -1]
 
     @property
     def loss(self) -> Array:
@@ -72,20 +71,25 @@ def settings(
     enough: float = 0.0,
     temper: Temper = TEMPERS[0],
 ) -> Settings:
+    """`noise` is the measured error in the loss; 0 estimates it, in the identity basis only.
+
+    The solver stops `enough` standard errors from the minimum, or else at rounding level.
+    """
     size = objective.size
     basis = np.eye(size) if basis is None else np.pad(basis, ((0, 0), (0, size - basis.shape[1])))
     reach = np.where(objective.constrained, _LONGEST_LOG_STEP, np.inf)
-    numbers = np.array([objective.epsilon, noise, enough])
-    return Settings(basis, reach, *numbers, temper)
+    return Settings(basis, reach, np.array([objective.epsilon, noise, enough, *temper]))
 
 
 def init(settings: Settings, x: Array) -> State:
-    zero, here = np.float64(0), loop.unevaluated(len(x), hessian=True)
-    return State(settings, x, here, x, np.zeros(len(x)), *[zero] * 5, np.False_)
+    here = loop.unevaluated(len(x), hessian=True)
+    return State(settings, x, here, x, np.zeros(len(x)), np.zeros(5), np.False_)
 
 
 def tell(state: State, new: Evaluation) -> State:
-    basis, reach, epsilon, noise, enough, temper = state.settings
+    basis, reach, (epsilon, noise, enough, *chosen) = state.settings
+    temper = Temper(chosen[0], chosen[1] > 0, chosen[2] > 0)
+    last_radius, last_length, last_gain, stale, wandered = state.tallies
     first, finite = jnp.isinf(state.here.value), loop.all_finite(new)
 
     def resolution(x: Array, evaluation: Evaluation) -> Array:
@@ -94,7 +98,7 @@ def tell(state: State, new: Evaluation) -> State:
 
     blur = noise + rounding.blur(state.here.magnitude, epsilon, resolution(state.x, state.here))
     change = loop.loss_change(state.here, new, state.x, state.candidate, blur)
-    agreement = jnp.where(finite, -change / state.gain, -1)
+    agreement = jnp.where(finite, -change / last_gain, -1)
     accept = first | (agreement > 1e-4)
     x, here = loop.choose(accept, (state.candidate, new), (state.x, state.here))
 
@@ -112,8 +116,8 @@ def tell(state: State, new: Evaluation) -> State:
     natural *= jnp.where(concave.any(), temper.first_step, 1)
     radius = jnp.select(
         [first, agreement > 0.75, agreement > 0.25],
-        [jnp.where(natural < 1e30, natural, 1.0), jnp.maximum(state.radius, 2 * state.length), state.radius],
-        state.length / 3,
+        [jnp.where(natural < 1e30, natural, 1.0), jnp.maximum(last_radius, 2 * last_length), last_radius],
+        last_length / 3,
     )
     step = _trust_step(curvature, slope, jnp.maximum(radius, 1e-100))
     move = basis @ (axes @ step / unit)
@@ -122,15 +126,14 @@ def tell(state: State, new: Evaluation) -> State:
     gain = -step @ (slope + curvature * step / 2)
 
     rounded = epsilon * here.magnitude + 1e-45
-    stale = jnp.where(gain > 100 * rounded, 0, state.stale + (gain > state.gain / 10))
+    stale = jnp.where(gain > 100 * rounded, 0, stale + (gain > last_gain / 10))
     distance = jnp.sqrt(slope**2 @ (1 / jnp.abs(curvature)))
     target = jnp.maximum(jnp.sqrt(epsilon * rounded) * 30, resolution(x, here) / 2)
     arrived = ~downward.any() & (distance <= jnp.maximum(enough, target))
     stuck = (stale > 3) | jnp.all(candidate == x) | ~jnp.isfinite(gain)
     done = arrived | stuck | (here.value < rounding.RUNAWAY) | (first & ~finite)
-    length = jnp.linalg.norm(step)
-    wandered = state.wandered + concave.any()
-    return State(state.settings, x, here, candidate, scale, radius, length, gain, stale, wandered, done)
+    tallies = jnp.stack([radius, jnp.linalg.norm(step), gain, stale, wandered + concave.any()])
+    return State(state.settings, x, here, candidate, scale, tallies, done)
 
 
 def _trust_step(curvature: Array, slope: Array, radius: Array) -> Array:
@@ -156,10 +159,10 @@ METHOD = loop.Method(queries.curvature, tell)
 
 def default_steps(objective: Smooth) -> int:
     per_step = objective.size * (objective.work + 10 * objective.size**2)
-    return int(np.clip(2e10 / max(per_step, 1), 300, 20_000))
+    return int(min(max(2e10 / max(per_step, 1), 300), 20_000))
 
 
 def solve(objective: Smooth, x: Array, steps: int, progress: Progress, chosen: Settings) -> loop.Run:
     state, run = loop.run(objective, METHOD, init(chosen, x), steps, progress)
     here = Evaluation(*(np.asarray(part) for part in state.here[:4]))
-    return run._replace(evaluation=here, basis=chosen.basis, wandered=int(state.wandered))
+    return run._replace(evaluation=here, basis=chosen.basis, wandered=int(np.asarray(state.tallies)[-1]))

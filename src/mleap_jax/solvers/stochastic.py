@@ -41,10 +41,10 @@ class _Epochs:
             start = 0
             while start < batches.count:
                 stop = min(start + self._pace.steps, batches.count)
-                # Waiting only now lets the next shuffle be drawn while the last block runs.
-                jax.block_until_ready(state)
+                # Staying one block ahead keeps the device busy while the next shuffle is drawn.
+                before, state = state, batches.fused(_steps, step)(start, stop, state, *constants)
+                jax.block_until_ready(before)
                 self._pace.took(self._last)
-                state = batches.fused(_steps, step)(start, stop, state, *constants)
                 self._last, start = stop - start, stop
         return state
 
