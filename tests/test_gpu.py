@@ -1,0 +1,65 @@
+"""The GPU against the CPU where there is one, and what would be sent to it where there is not."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from likelihoods import LOGISTIC, NORMAL, NORMAL_START, SQUARES, classes, cubic, logistic_nll, quietly
+from numpy.testing import assert_allclose
+
+import mleap_jax as ml
+from mleap_jax.objective.program import Program
+
+SOLVERS = [None, ml.LBFGS(), ml.GD(), ml.SGD(), ml.GD(optax.sgd(2e-4, 0.9), steps=500)]
+needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="there is no GPU")
+
+
+@pytest.mark.gpu
+@needs_gpu
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_gpu_agrees_with_the_cpu_and_the_closed_form(solver, dtype):
+    data, options = cubic(5000), {"solver": solver, "dtype": dtype}
+    gpu, cpu = (ml.fit(SQUARES, np.zeros(4), data, devices=jax.devices(kind)[:1], **options) for kind in ("gpu", "cpu"))
+    tolerance = 0.1 if solver == ml.SGD() or dtype == "float32" else 1e-5
+    for expected in (cpu.params, ml.closed_form.least_squares(*data)):
+        assert_allclose((gpu.params - expected) / cpu.stderr, 0, atol=tolerance)
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_arrays_on_the_gpu_and_many_fits():
+    X, y = (part.astype(np.float32) for part in classes(300_000, columns=20))
+    expected = ml.fit(LOGISTIC, np.zeros(20), (X, y), devices=jax.devices("cpu")[:1])
+    assert_allclose(ml.fit(LOGISTIC, np.zeros(20), jax.device_put((X, y))).params, expected.params, atol=1e-8)
+    sets = X[:, 1].reshape(3000, 100).astype(float)
+    assert_allclose(ml.fit_many(NORMAL, NORMAL_START, sets).params["sigma"], sets.std(axis=1))
+
+
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
+def test_what_is_lowered_for_cuda(dtype, monkeypatch):
+    modules, compiled = {}, Program.compiled
+
+    def lowering(program, *key):
+        function = compiled(program, *key)
+
+        def call(*args):
+            if key not in modules:
+                modules[key] = jax.export.export(jax.jit(lambda *leaves: jax.tree.leaves(function(*jax.tree.unflatten(jax.tree.structure(args), leaves)))), platforms=["cuda"])(*jax.tree.leaves(args)).mlir_module()
+            return function(*args)
+
+        return call
+
+    monkeypatch.setattr(Program, "compiled", lowering)
+    model, (X, y) = ml.Model(logistic_nll), classes(5000)
+    for solver in SOLVERS:
+        quietly(ml.fit, model, np.zeros(4), (jnp.asarray(X), y), solver=solver, dtype=dtype)
+    ml.fit_many(model, np.zeros(4), (X.reshape(5, -1, 4), y.reshape(5, -1)), dtype=dtype)
+    text = "\n".join(modules.values())
+    products = re.findall(r"stablehlo\.dot_general.*", text)
+    assert "stablehlo.while" in text and any(f"x{dtype[0]}{dtype[-2:]}>" in line for line in products)
+    assert all("HIGHEST, HIGHEST" in line for line in products)
+    assert not re.search("callback|infeed|outfeed|bf16|tf32", text)
