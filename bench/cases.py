@@ -62,7 +62,9 @@ def in_standard_errors(ours, theirs):
 def fitted(model, init, data):
     fit = ml.fit(model, init, data)
     assert fit.converged
-    return [np.concatenate([np.ravel(x) for x in jax.tree.leaves(v)]) for v in (fit.params, fit.stderr)]
+    return [
+        np.concatenate([np.ravel(x) for x in jax.tree.leaves(v)]) for v in (fit.params, fit.stderr)
+    ]
 
 
 def glm(family, variant=""):
@@ -76,7 +78,9 @@ def glm(family, variant=""):
 
     def glum():
         name = "binomial" if family is problems.logistic else "poisson"
-        peer = GeneralizedLinearRegressor(family=name, alpha=0, fit_intercept=False, gradient_tol=1e-7)
+        peer = GeneralizedLinearRegressor(
+            family=name, alpha=0, fit_intercept=False, gradient_tol=1e-7
+        )
         return peer.fit(X, y).coef_
 
     def floor(seconds):
@@ -97,7 +101,11 @@ def weibull_regression():
         params = {"beta": v[:-1], "shape": jnp.exp(v[-1])}
         return jax.vmap(problems.weibull, (None, 0, 0, 0))(params, *data).sum()
 
-    value, both, hessian = jax.jit(loss), jax.jit(jax.value_and_grad(loss)), jax.jit(jax.hessian(loss))
+    value, both, hessian = (
+        jax.jit(loss),
+        jax.jit(jax.value_and_grad(loss)),
+        jax.jit(jax.hessian(loss)),
+    )
 
     def natural(v):
         return np.append(v[:-1], np.exp(v[-1]))
@@ -113,7 +121,9 @@ def weibull_regression():
     @jax.enable_x64(True)
     def by_minuit():
         data = jax.device_put((X, time, event))
-        minuit = Minuit(lambda v: value(v, *data), np.zeros(21), grad=lambda v: np.array(both(v, *data)[1]))
+        minuit = Minuit(
+            lambda v: value(v, *data), np.zeros(21), grad=lambda v: np.array(both(v, *data)[1])
+        )
         minuit.errordef, minuit.tol, minuit.strategy = Minuit.LIKELIHOOD, 0.01, 0
         minuit.migrad()
         np.linalg.inv(hessian(np.array(minuit.values), *data))  # far quicker than `hesse`
@@ -146,7 +156,9 @@ def lasso(path):
     if path:
         model = ml.Model(nll, lambda beta: -jnp.abs(beta).sum())
         peers = {
-            "scikit-learn": lambda: linear_model.lasso_path(X, y, alphas=lams / len(y), tol=1e-8)[1].T,
+            "scikit-learn": lambda: (
+                linear_model.lasso_path(X, y, alphas=lams / len(y), tol=1e-8)[1].T
+            ),
             "skglm": lambda: SkglmLasso(**options, tol=1e-7).path(X, y, lams / len(y))[1].T,
         }
 
@@ -196,7 +208,14 @@ def sgd(rows=100_000, columns=20, batch=100, epochs=100):
             return ml.fit(model, np.zeros(columns), (X, y), solver=solver).params
 
     steps = epochs * rows // batch
-    return contest(ours, {"lax.scan": by_hand}, lambda a, b: np.abs(a - b).max(), 1e-9, 7, lambda s: f"{steps / s:,.0f} steps/s")
+    return contest(
+        ours,
+        {"lax.scan": by_hand},
+        lambda a, b: np.abs(a - b).max(),
+        1e-9,
+        7,
+        lambda s: f"{steps / s:,.0f} steps/s",
+    )
 
 
 def minuit_fit(time, event):
@@ -215,11 +234,15 @@ def refit(repeats=200):
 
     def ours():
         fits = (ml.fit(problems.SMALL_WEIBULL, problems.SMALL_START, data) for data in sets)
-        return np.array([[list(f.params.values()), list(f.stderr.values())] for f in fits]).swapaxes(0, 1)
+        return np.array(
+            [[list(f.params.values()), list(f.stderr.values())] for f in fits]
+        ).swapaxes(0, 1)
 
     peers = {"iminuit": lambda: np.array([minuit_fit(*data) for data in sets])}
     result = contest(ours, peers, in_standard_errors, 0.05)
-    return result._replace(seconds=result.seconds / repeats, peer_seconds=result.peer_seconds / repeats)
+    return result._replace(
+        seconds=result.seconds / repeats, peer_seconds=result.peer_seconds / repeats
+    )
 
 
 def many_fits():
@@ -262,7 +285,11 @@ def first_fit():
 
     peers = {"import and compile": partial(run, BY_JAX)}
     result = contest(partial(run, BY_US), peers, lambda a, b: abs(a - b), 1e-9)
-    return result._replace(compiling=np.nan, memory=np.nan, note=f"{result.seconds / result.peer_seconds:.2f}× the time")
+    return result._replace(
+        compiling=np.nan,
+        memory=np.nan,
+        note=f"{result.seconds / result.peer_seconds:.2f}× the time",
+    )
 
 
 def naive_bayes():

@@ -61,7 +61,9 @@ def machine():
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     name = next((line.split(": ")[1] for line in lines if "model name" in line), platform.machine())
-    return f"{name}, {os.cpu_count()} cores, Python {platform.python_version()}, JAX {jax.__version__}"
+    return (
+        f"{name}, {os.cpu_count()} cores, Python {platform.python_version()}, JAX {jax.__version__}"
+    )
 
 
 def table(header, rows):

@@ -42,7 +42,9 @@ def glm_data(family, rows, columns, variant="", seed=0):
     if variant == "rare dummy":
         X[:, 1] = np.arange(rows) % 10_000 == 0
     eta = X @ beta
-    y = (eta + rng.logistic(size=rows) > 0 if family is logistic else rng.poisson(np.exp(eta / 2))) * 1.0
+    y = (
+        eta + rng.logistic(size=rows) > 0 if family is logistic else rng.poisson(np.exp(eta / 2))
+    ) * 1.0
     if variant == "sorted":
         order = np.argsort(y, kind="stable")
         X, y = X[order], y[order]
@@ -53,7 +55,10 @@ def glm_data(family, rows, columns, variant="", seed=0):
 
 
 def censored(scale, rng):
-    life, limit = scale * rng.weibull(1.5, scale.shape), 2 * scale * rng.exponential(size=scale.shape)
+    life, limit = (
+        scale * rng.weibull(1.5, scale.shape),
+        2 * scale * rng.exponential(size=scale.shape),
+    )
     return np.minimum(life, limit), (life <= limit) * 1.0
 
 

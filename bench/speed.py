@@ -54,7 +54,19 @@ def main():
             yield row(name, results[name])
 
     print(machine())
-    table(["case", "ours (s)", "fastest peer (s)", "ratio", "target", "compiling (s)", "memory (MiB)", "notes"], rows())
+    table(
+        [
+            "case",
+            "ours (s)",
+            "fastest peer (s)",
+            "ratio",
+            "target",
+            "compiling (s)",
+            "memory (MiB)",
+            "notes",
+        ],
+        rows(),
+    )
     draw(results, options.chart)
 
 

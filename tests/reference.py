@@ -97,7 +97,9 @@ CASES = {
     ),
     "poisson_epilepsy": (model(lambda p, x, y: poisson_nll(p["beta"], x, y)), "X y", {}),
     "negbin_quine": (
-        model(lambda p, x, y: negative_binomial_nll(y, jnp.exp(x @ p["beta"]), p["theta"]), "theta"),
+        model(
+            lambda p, x, y: negative_binomial_nll(y, jnp.exp(x @ p["beta"]), p["theta"]), "theta"
+        ),
         "X y",
         {"theta": 1},
     ),

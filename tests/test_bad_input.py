@@ -17,7 +17,11 @@ BASE = {"model": SQUARES, "init": np.zeros(4), "data": (X, Y)}
 
 
 def scalar(nll, data=(1.0, 2.0), *prior, **options):
-    return {"model": ml.Model(nll, *prior, **options), "init": 1.0, "data": data if isinstance(data, pd.DataFrame) else list(data)}
+    return {
+        "model": ml.Model(nll, *prior, **options),
+        "init": 1.0,
+        "data": data if isinstance(data, pd.DataFrame) else list(data),
+    }
 
 
 def normal(**init):
@@ -42,7 +46,7 @@ CASES = [
     ({"data": (FRAME, FRAME["y"])}, "column 'site', row 0"),
     (scalar(lambda m, r: (r["y"] - m) ** 2, FRAME), r"row 1. There data\['y'\] is inf"),
     (scalar(lambda m, r: m * (r["site"] == "a"), FRAME), "column 'site'"),
-    (scalar(lambda m, y: ((y - m - y.mean()) ** 2), [1, 2, np.nan], joint=True), "row 2"),
+    (scalar(lambda m, y: (y - m - y.mean()) ** 2, [1, 2, np.nan], joint=True), "row 2"),
     ({"weights": np.r_[np.ones(199), -1]}, "not negative, but row 199"),
     ({"weights": np.ones(3)}, "one value per row"),
     ({"weights": np.zeros(200)}, "all zero"),
@@ -55,13 +59,19 @@ CASES = [
     ({"model": ml.Model(SQUARES.nll, lambda b: -(b**2))}, r"`log_prior`.*\(4,\)"),
     (scalar(lambda m, y: np.exp(m - y)), "jax.numpy"),
     (scalar(lambda m, y: m if y > 0 else -m), "jnp.where"),
-    (scalar(lambda k, t: k**2 - jnp.where(t > 0, k * jnp.log(t), 0), [1, 2, 0]), "theta is not finite in row 2.*double `where`"),
+    (
+        scalar(lambda k, t: k**2 - jnp.where(t > 0, k * jnp.log(t), 0), [1, 2, 0]),
+        "theta is not finite in row 2.*double `where`",
+    ),
     (effects(lambda p, g: (p[g] - 1) ** 2), "out of range in row 2"),
     (effects(scanned, joint=True), "out of range in row 2"),
     (normal() | {"fixed": ["m"]}, "'m', which is not a parameter"),
     (normal() | {"model": ml.Model(normal_nll, constraints={"sd": ml.positive})}, "'sd'"),
     (normal() | {"model": ml.Model(normal_nll, ml.priors.normal(1))}, "`on=`"),
-    ({"model": ml.Model(SQUARES.nll, constraints=ml.simplex), "fixed": "theta[0]"}, "all of it or none"),
+    (
+        {"model": ml.Model(SQUARES.nll, constraints=ml.simplex), "fixed": "theta[0]"},
+        "all of it or none",
+    ),
     ({"model": ml.Model(SQUARES.nll, constraints=ml.simplex), "init": np.ones(4)}, "simplex"),
     (scalar(lambda m, y: (y - m) ** 2, joint=True) | {"solver": ml.SGD()}, "independent rows"),
     ({"solver": optax.sgd(1)}, r"ml.GD\(optax"),

@@ -25,7 +25,9 @@ def assert_identical(first, second):
     assert np.array_equal(first.history, second.history)
 
 
-@pytest.mark.parametrize("optimizer", [ADAM, None, optax.noisy_sgd(1e-3, key=1)], ids=["adam", "untuned", "noisy"])
+@pytest.mark.parametrize(
+    "optimizer", [ADAM, None, optax.noisy_sgd(1e-3, key=1)], ids=["adam", "untuned", "noisy"]
+)
 def test_resuming_is_exact(tmp_path, optimizer):
     run(tmp_path / "run", 3, optimizer)
     assert_identical(run(tmp_path / "run", 8, optimizer), run(None, 8, optimizer))

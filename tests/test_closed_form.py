@@ -12,7 +12,9 @@ from mleap_jax import closed_form
 
 def exact_ridge(x, y, degree, lam):
     """The normal equations, solved in rational arithmetic."""
-    rows = np.array([[Fraction(v) ** k for k in range(degree + 1)] + [Fraction(t)] for v, t in zip(x, y)])
+    rows = np.array(
+        [[Fraction(v) ** k for k in range(degree + 1)] + [Fraction(t)] for v, t in zip(x, y)]
+    )
     system = rows.T[:-1] @ rows + Fraction(lam) * np.eye(degree + 1, degree + 2, dtype=object)
     for k in range(degree + 1):
         pivot = system[k] / system[k, k]
@@ -55,10 +57,17 @@ def test_conjugate_pairs_match_fits():
         return pytest.approx(ml.fit(ml.Model(nll, prior, constraints=constraint), 0.5, y).params)
 
     flips, counts = [1, 0, 0, 0], [3, 0, 4]
-    assert closed_form.bernoulli_beta(flips, 3, 2) == fitted(BERNOULLI.nll, lambda p: stats.beta.logpdf(p, 3, 2), flips, ml.unit_interval)
-    assert closed_form.poisson_gamma(counts, 2, 4) == fitted(
-        lambda m, y: -stats.poisson.logpmf(y, m), lambda m: stats.gamma.logpdf(m, 2, scale=0.25), counts, ml.positive
+    assert closed_form.bernoulli_beta(flips, 3, 2) == fitted(
+        BERNOULLI.nll, lambda p: stats.beta.logpdf(p, 3, 2), flips, ml.unit_interval
     )
-    assert closed_form.normal_normal(counts, 2, 1, 3) == fitted(lambda m, y: -stats.norm.logpdf(y, m, 2), ml.priors.normal(3, loc=1), counts)
+    assert closed_form.poisson_gamma(counts, 2, 4) == fitted(
+        lambda m, y: -stats.poisson.logpmf(y, m),
+        lambda m: stats.gamma.logpdf(m, 2, scale=0.25),
+        counts,
+        ml.positive,
+    )
+    assert closed_form.normal_normal(counts, 2, 1, 3) == fitted(
+        lambda m, y: -stats.norm.logpdf(y, m, 2), ml.priors.normal(3, loc=1), counts
+    )
     assert_allclose(closed_form.categorical_dirichlet([0, 0, 2], 2), [3 / 6, 1 / 6, 2 / 6])
     assert (closed_form.bernoulli_beta(flips), closed_form.poisson_gamma(counts)) == (0.25, 7 / 3)

@@ -50,21 +50,29 @@ def test_polynomial_by_any_solver(solver):
 
 
 @pytest.mark.parametrize("intercept", [True, False])
-@pytest.mark.parametrize(("penalty", "peer"), [("ridge", Ridge(9)), ("lasso", Lasso(9 / 300, tol=1e-14, max_iter=10**6))])
+@pytest.mark.parametrize(
+    ("penalty", "peer"), [("ridge", Ridge(9)), ("lasso", Lasso(9 / 300, tol=1e-14, max_iter=10**6))]
+)
 def test_penalties_are_on_the_monomials(intercept, penalty, peer):
     y = NUMBERS[:, 0] * NUMBERS[:, 1] + LABEL + 3
     ours = ml.PolynomialRegression(2, penalty, 9, intercept).fit(NUMBERS, y)
     features = PolynomialFeatures(2, include_bias=intercept).fit_transform(NUMBERS)
     peer.set_params(fit_intercept=not intercept).fit(features, y)
-    assert_allclose(ours.coef_, peer.coef_ if intercept else [peer.intercept_, *peer.coef_], atol=1e-8)
+    assert_allclose(
+        ours.coef_, peer.coef_ if intercept else [peer.intercept_, *peer.coef_], atol=1e-8
+    )
     assert_allclose(ours.predict(NUMBERS), peer.predict(features), atol=1e-7)
 
 
 def test_calendar_years_and_high_degree():
     years = np.arange(2000, 2011)[:, None]
-    assert ml.PolynomialRegression(3).fit(years, (years[:, 0] - 2005) ** 3).predict([[2012]]) == pytest.approx(343)
+    assert ml.PolynomialRegression(3).fit(years, (years[:, 0] - 2005) ** 3).predict(
+        [[2012]]
+    ) == pytest.approx(343)
     expected = np.polynomial.Legendre.fit(X[:, 0], Y, 30)(X[:, 0])
-    assert_allclose(ml.PolynomialRegression(30).fit(X + 2000, Y).predict(X + 2000), expected, atol=1e-8)
+    assert_allclose(
+        ml.PolynomialRegression(30).fit(X + 2000, Y).predict(X + 2000), expected, atol=1e-8
+    )
 
 
 @pytest.mark.parametrize("intercept", [True, False])
@@ -75,22 +83,33 @@ def test_lasso_on_calendar_years(intercept, lam):
     lasso = ml.PolynomialRegression(3, "lasso", lam, intercept).fit(years[:, None], y)
 
     def loss(coef):
-        return np.sum((np.polyval(coef[::-1], years) - y) ** 2) / 2 + lam * np.abs(coef[1 - intercept :]).sum()
+        return (
+            np.sum((np.polyval(coef[::-1], years) - y) ** 2) / 2
+            + lam * np.abs(coef[1 - intercept :]).sum()
+        )
 
     for dropped in range(16):  # no least-squares fit to a subset of the terms does better
         kept = dropped >> np.arange(4) & 1
-        assert loss(lasso.coef_) <= loss(ml.closed_form.least_squares(np.vander(years, 4, True) * kept, y)) + 1e-6
+        assert (
+            loss(lasso.coef_)
+            <= loss(ml.closed_form.least_squares(np.vander(years, 4, True) * kept, y)) + 1e-6
+        )
 
 
 def test_error_curve_and_grid_search_find_the_degree():
     design, y = cubic(seed=1)
     curve = ml.error_curve(X[:, 0], Y, design[:, 1], y, [1, 3, 25], solver="closed_form")
     assert curve.best_degree == 3
-    assert curve.test[0] == pytest.approx(np.mean((np.polyval(np.polyfit(X[:, 0], Y, 1), design[:, 1]) - y) ** 2))
+    assert curve.test[0] == pytest.approx(
+        np.mean((np.polyval(np.polyfit(X[:, 0], Y, 1), design[:, 1]) - y) ** 2)
+    )
     pipeline = make_pipeline(StandardScaler(), ml.PolynomialRegression())
     search = GridSearchCV(pipeline, {"polynomialregression__degree": [1, 3]}, cv=2).fit(X, Y)
     assert search.best_estimator_[-1].degree == 3
-    assert GridSearchCV(ml.NaiveBayes(), {"alpha": [0, 1]}).fit(pd.DataFrame(TABLE), LABEL).best_score_ > 0.5
+    assert (
+        GridSearchCV(ml.NaiveBayes(), {"alpha": [0, 1]}).fit(pd.DataFrame(TABLE), LABEL).best_score_
+        > 0.5
+    )
 
 
 @pytest.mark.parametrize(
@@ -119,7 +138,9 @@ def test_a_degree_that_the_data_cannot_determine():
 def test_a_mixed_table_is_the_product_of_its_parts(frame):
     words = CategoricalNB(alpha=0.5).fit(CODES[:, :1], LABEL)
     sizes = GaussianNB(var_smoothing=0).fit(NUMBERS[:, :1], LABEL)
-    joint = words.predict_proba(CODES[:, :1]) * sizes.predict_proba(NUMBERS[:, :1]) / sizes.class_prior_
+    joint = (
+        words.predict_proba(CODES[:, :1]) * sizes.predict_proba(NUMBERS[:, :1]) / sizes.class_prior_
+    )
     ours = ml.NaiveBayes(0.5).fit(frame(TABLE), LABEL).predict_proba(frame(TABLE))
     assert_allclose(ours, joint / joint.sum(1, keepdims=True))
 
@@ -160,7 +181,9 @@ def test_counting_finds_what_the_gradient_finds():
         lambda p: 2 * jnp.log(p["table"]).sum(),
         constraints=ml.simplex,
     )
-    fit = ml.fit(model, {"class": np.full(3, 1 / 3), "table": np.full((3, 4), 1 / 4)}, (CODES[:, 0], LABEL))
+    fit = ml.fit(
+        model, {"class": np.full(3, 1 / 3), "table": np.full((3, 4), 1 / 4)}, (CODES[:, 0], LABEL)
+    )
     bayes = ml.NaiveBayes(2, "all").fit(CODES[:, :1], LABEL)
     assert_allclose(bayes.class_prior_, fit.params["class"])
     assert_allclose(bayes.attributes_[0].probabilities(2), fit.params["table"])
@@ -170,14 +193,24 @@ def test_plots_show_their_results():
     regression = ml.PolynomialRegression(3).fit(X, Y)
     normal = ml.fit(NORMAL, NORMAL_START, Y)
     descent = ml.fit(SQUARES, np.zeros(4), (DESIGN, Y), solver=ml.GD())
-    path = ml.fit_path(ml.Model(squares_nll, ml.priors.normal(1)), np.zeros(4), (DESIGN, Y), [1, 9], folds=2)
+    path = ml.fit_path(
+        ml.Model(squares_nll, ml.priors.normal(1)), np.zeros(4), (DESIGN, Y), [1, 9], folds=2
+    )
     errors = ml.error_curve(X, Y, X, Y, [1, 2], solver="closed_form")
     for ax, line, expected in [
         (ml.plot.curve(regression, X, Y), 0, lambda x: regression.predict(x[:, None])),
-        (ml.plot.history(descent, np.linalg.lstsq(DESIGN, Y)[0]), 0, lambda _: descent.history - descent.loss),
+        (
+            ml.plot.history(descent, np.linalg.lstsq(DESIGN, Y)[0]),
+            0,
+            lambda _: descent.history - descent.loss,
+        ),
         (ml.plot.error_curve(errors), 1, lambda _: errors.test),
         (ml.plot.path(path), 2, lambda _: path.params[:, 2]),
-        (ml.plot.profile(normal, "mu"), 0, lambda mu: 200 * np.log1p((mu - Y.mean()) ** 2 / Y.var())),
+        (
+            ml.plot.profile(normal, "mu"),
+            0,
+            lambda mu: 200 * np.log1p((mu - Y.mean()) ** 2 / Y.var()),
+        ),
         (ml.plot.estimates(normal), 1, lambda x: np.argsort([Y.mean(), Y.std()])[np.argsort(x)]),
     ]:
         assert ax.get_xlabel() and ax.get_ylabel()

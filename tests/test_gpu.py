@@ -7,7 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from likelihoods import LOGISTIC, NORMAL, NORMAL_START, SQUARES, classes, cubic, logistic_nll, quietly
+from likelihoods import (
+    LOGISTIC,
+    NORMAL,
+    NORMAL_START,
+    SQUARES,
+    classes,
+    cubic,
+    logistic_nll,
+    quietly,
+)
 from numpy.testing import assert_allclose
 
 import mleap_jax as ml
@@ -23,7 +32,10 @@ needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="there is 
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_gpu_agrees_with_the_cpu_and_the_closed_form(solver, dtype):
     data, options = cubic(5000), {"solver": solver, "dtype": dtype}
-    gpu, cpu = (ml.fit(SQUARES, np.zeros(4), data, devices=jax.devices(kind)[:1], **options) for kind in ("gpu", "cpu"))
+    gpu, cpu = (
+        ml.fit(SQUARES, np.zeros(4), data, devices=jax.devices(kind)[:1], **options)
+        for kind in ("gpu", "cpu")
+    )
     tolerance = 0.1 if solver == ml.SGD() or dtype == "float32" else 1e-5
     for expected in (cpu.params, ml.closed_form.least_squares(*data)):
         assert_allclose((gpu.params - expected) / cpu.stderr, 0, atol=tolerance)
@@ -34,7 +46,9 @@ def test_gpu_agrees_with_the_cpu_and_the_closed_form(solver, dtype):
 def test_arrays_on_the_gpu_and_many_fits():
     X, y = (part.astype(np.float32) for part in classes(300_000, columns=20))
     expected = ml.fit(LOGISTIC, np.zeros(20), (X, y), devices=jax.devices("cpu")[:1])
-    assert_allclose(ml.fit(LOGISTIC, np.zeros(20), jax.device_put((X, y))).params, expected.params, atol=1e-8)
+    assert_allclose(
+        ml.fit(LOGISTIC, np.zeros(20), jax.device_put((X, y))).params, expected.params, atol=1e-8
+    )
     sets = X[:, 1].reshape(3000, 100).astype(float)
     assert_allclose(ml.fit_many(NORMAL, NORMAL_START, sets).params["sigma"], sets.std(axis=1))
 
@@ -48,7 +62,14 @@ def test_what_is_lowered_for_cuda(dtype, monkeypatch):
 
         def call(*args):
             if key not in modules:
-                modules[key] = jax.export.export(jax.jit(lambda *leaves: jax.tree.leaves(function(*jax.tree.unflatten(jax.tree.structure(args), leaves)))), platforms=["cuda"])(*jax.tree.leaves(args)).mlir_module()
+                modules[key] = jax.export.export(
+                    jax.jit(
+                        lambda *leaves: jax.tree.leaves(
+                            function(*jax.tree.unflatten(jax.tree.structure(args), leaves))
+                        )
+                    ),
+                    platforms=["cuda"],
+                )(*jax.tree.leaves(args)).mlir_module()
             return function(*args)
 
         return call
@@ -60,6 +81,8 @@ def test_what_is_lowered_for_cuda(dtype, monkeypatch):
     ml.fit_many(model, np.zeros(4), (X.reshape(5, -1, 4), y.reshape(5, -1)), dtype=dtype)
     text = "\n".join(modules.values())
     products = re.findall(r"stablehlo\.dot_general.*", text)
-    assert "stablehlo.while" in text and any(f"x{dtype[0]}{dtype[-2:]}>" in line for line in products)
+    assert "stablehlo.while" in text and any(
+        f"x{dtype[0]}{dtype[-2:]}>" in line for line in products
+    )
     assert all("HIGHEST, HIGHEST" in line for line in products)
     assert not re.search("callback|infeed|outfeed|bf16|tf32", text)

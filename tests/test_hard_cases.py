@@ -67,7 +67,9 @@ def test_counts_so_large_that_each_term_cancels():
 def test_optimum_at_a_limit(solver):
     fit = ml.fit(OVERDISPERSED, {"mu": 1, "a": 1}, UNDERDISPERSED, solver=solver)
     assert (fit.status, fit.flagged, fit.converged) == ("boundary", ("a",), True)
-    assert_allclose([fit.params["mu"], fit.stderr["mu"]], [2.5, np.sqrt(2.5 / 6)], rtol=1e-4 if solver else 1e-7)
+    assert_allclose(
+        [fit.params["mu"], fit.stderr["mu"]], [2.5, np.sqrt(2.5 / 6)], rtol=1e-4 if solver else 1e-7
+    )
     poisson = scipy.stats.poisson.logpmf(UNDERDISPERSED, 2.5).sum()
     assert fit.loglik == pytest.approx(poisson, abs=1e-6 if solver is None else 1e-4)
     assert np.isnan(fit.stderr["a"])
@@ -182,7 +184,9 @@ def test_symmetric_start(sigma, centres, start):
 def test_saddle_at_the_start():
     model = ml.Model(lambda p, y: (y - p[0] * p[1]) ** 2 / 2, ml.priors.normal(1.0))
     assert_allclose(np.abs(ml.fit(model, np.zeros(2), [5.0]).params), 2)
-    failing("not_converged", model, np.zeros(2), [5.0], solver=ml.GD(optax.sgd(0.1)), match="saddle")
+    failing(
+        "not_converged", model, np.zeros(2), [5.0], solver=ml.GD(optax.sgd(0.1)), match="saddle"
+    )
 
 
 def test_float32_data_are_fitted_in_float64():
@@ -238,7 +242,10 @@ def test_no_second_derivative():
     fit = ml.fit(ml.Model(nll, constraints=ml.positive), np.ones(2), (times, seen))
     best = scipy.optimize.minimize(peer, [2, 1], method="Nelder-Mead", tol=1e-10).x
     hessian = [
-        [sum(a * b * peer(best + a * u + b * v) for a in (1, -1) for b in (1, -1)) / 4e-8 for u in np.eye(2) * 1e-4]
+        [
+            sum(a * b * peer(best + a * u + b * v) for a in (1, -1) for b in (1, -1)) / 4e-8
+            for u in np.eye(2) * 1e-4
+        ]
         for v in np.eye(2) * 1e-4
     ]
     assert_allclose(fit.params, best, rtol=1e-6)

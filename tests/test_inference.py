@@ -3,7 +3,19 @@ import numpy as np
 import pytest
 import scipy.stats
 from jax.scipy import stats
-from likelihoods import BERNOULLI, LOGISTIC, NORMAL, NORMAL_START, OVERDISPERSED, SQUARES, classes, cubic, flat, quietly, squares_nll
+from likelihoods import (
+    BERNOULLI,
+    LOGISTIC,
+    NORMAL,
+    NORMAL_START,
+    OVERDISPERSED,
+    SQUARES,
+    classes,
+    cubic,
+    flat,
+    quietly,
+    squares_nll,
+)
 from numpy.testing import assert_allclose
 from scipy.optimize import brentq
 from scipy.special import betaln, gammaln
@@ -34,13 +46,17 @@ def test_sandwich_with_weights_and_a_fixed_parameter(clusters):
 
 def test_delta_method():
     fit = ml.fit(NORMAL, NORMAL_START, Y)
-    value, stderr = ml.delta(fit, lambda p: {"variance": p["sigma"] ** 2, "both": p["mu"] * jnp.array([1, -2])})
+    value, stderr = ml.delta(
+        fit, lambda p: {"variance": p["sigma"] ** 2, "both": p["mu"] * jnp.array([1, -2])}
+    )
     assert_allclose(flat(value), [Y.mean(), -2 * Y.mean(), Y.var()])
     assert_allclose(flat(stderr), np.array([Y.std(), 2 * Y.std(), Y.var() * 2**0.5]) / 200**0.5)
 
 
 def test_profile_of_a_probability():
-    assert_allclose(ml.profile_interval(ml.fit(BERNOULLI, 0.5, [1, 1] + [0] * 8)), [0.03636, 0.49944], atol=1e-5)
+    assert_allclose(
+        ml.profile_interval(ml.fit(BERNOULLI, 0.5, [1, 1] + [0] * 8)), [0.03636, 0.49944], atol=1e-5
+    )
     none = ml.profile_interval(ml.fit(BERNOULLI, 0.5, [0] * 10))
     assert_allclose(none, [0, 1 - np.exp(-CRITICAL / 20)], rtol=1e-6)
 
@@ -54,9 +70,15 @@ def test_profile_of_a_simplex_entry_is_the_binomial_one():
 
 def test_a_profile_ends_at_a_constraint_or_at_infinity():
     bounded = ml.Model(lambda mu, y: (y - mu) ** 2 / 2, constraints=ml.positive)
-    assert_allclose(ml.profile_interval(ml.fit(bounded, 1, [0.5])), [0, 0.5 + CRITICAL**0.5], rtol=1e-6)
+    assert_allclose(
+        ml.profile_interval(ml.fit(bounded, 1, [0.5])), [0, 0.5 + CRITICAL**0.5], rtol=1e-6
+    )
     level = ml.Model(lambda b, y: (y - jnp.tanh(b)) ** 2 / 2)
-    assert_allclose(ml.profile_interval(ml.fit(level, 0, [0.7] * 4)), [np.arctanh(0.7 - CRITICAL**0.5 / 2), np.inf], rtol=1e-6)
+    assert_allclose(
+        ml.profile_interval(ml.fit(level, 0, [0.7] * 4)),
+        [np.arctanh(0.7 - CRITICAL**0.5 / 2), np.inf],
+        rtol=1e-6,
+    )
 
 
 def test_profile_with_a_nuisance_parameter_at_its_limit():
@@ -64,7 +86,9 @@ def test_profile_with_a_nuisance_parameter_at_its_limit():
     lower, upper = ml.profile_interval(ml.fit(OVERDISPERSED, {"mu": 1, "a": 1}, y))
 
     def excess(a):
-        drop = scipy.stats.poisson.logpmf(y, 2.5) - scipy.stats.nbinom.logpmf(y, 1 / a, 1 / (1 + 2.5 * a))
+        drop = scipy.stats.poisson.logpmf(y, 2.5) - scipy.stats.nbinom.logpmf(
+            y, 1 / a, 1 / (1 + 2.5 * a)
+        )
         return 2 * drop.sum() - CRITICAL
 
     assert_allclose([lower["a"], upper["a"]], [0, brentq(excess, 0.01, 5)], rtol=1e-5)
@@ -81,7 +105,11 @@ def test_bootstrap_of_a_mean():
     result = ml.bootstrap(ml.fit(NORMAL, NORMAL_START, Y, fixed="sigma"), 2000)
     assert result.converged.all() and result.stderr["sigma"] == 0
     assert result.stderr["mu"] == pytest.approx(Y.std() / 200**0.5, rel=0.06)
-    assert_allclose([side["mu"] for side in result.conf_int()], Y.mean() + np.array([-1.96, 1.96]) * Y.std() / 200**0.5, atol=0.012)
+    assert_allclose(
+        [side["mu"] for side in result.conf_int()],
+        Y.mean() + np.array([-1.96, 1.96]) * Y.std() / 200**0.5,
+        atol=0.012,
+    )
 
 
 def test_bootstrap_of_clusters_and_of_weights():
@@ -102,15 +130,23 @@ def test_failed_replicates_are_counted():
 
 def test_likelihood_ratio():
     rss = [np.linalg.lstsq(X[:, :k], Y)[1][0] for k in (2, 4)]
-    for restricted in (squares(fixed=["theta[2]", "theta[3]"]), ml.fit(SQUARES, np.zeros(2), (X[:, :2], list(Y)))):
+    for restricted in (
+        squares(fixed=["theta[2]", "theta[3]"]),
+        ml.fit(SQUARES, np.zeros(2), (X[:, :2], list(Y))),
+    ):
         test = ml.lr_test(restricted, squares())
-        assert_allclose([test.statistic, test.df, test.pvalue], [rss[0] - rss[1], 2, np.exp((rss[1] - rss[0]) / 2)])
+        assert_allclose(
+            [test.statistic, test.df, test.pvalue],
+            [rss[0] - rss[1], 2, np.exp((rss[1] - rss[0]) / 2)],
+        )
 
 
 def test_a_null_on_the_boundary_warns():
     model = ml.Model(lambda mu, y: (y - mu) ** 2 / 2, constraints=ml.positive)
     with pytest.warns(UserWarning, match="boundary"):
-        assert ml.lr_test(ml.fit(model, 0, [2.0], fixed="theta"), ml.fit(model, 1, [2.0])).statistic == pytest.approx(4)
+        assert ml.lr_test(
+            ml.fit(model, 0, [2.0], fixed="theta"), ml.fit(model, 1, [2.0])
+        ).statistic == pytest.approx(4)
 
 
 def test_evidence_is_exact_for_a_linear_gaussian_model():
@@ -123,7 +159,9 @@ def test_evidence_is_exact_for_a_linear_gaussian_model():
 def test_evidence_is_on_the_users_scale():
     model = ml.Model(lambda p, y: -jnp.log(p[y]), lambda p: gammaln(3.0), constraints=ml.simplex)
     fit = ml.fit(model, np.ones(3) / 3, [0, 1, 2], weights=[2000, 3000, 5000])
-    assert ml.log_evidence(fit) == pytest.approx(np.log(2) + betaln(2001, 3001) + betaln(5002, 5001), abs=1e-3)
+    assert ml.log_evidence(fit) == pytest.approx(
+        np.log(2) + betaln(2001, 3001) + betaln(5002, 5001), abs=1e-3
+    )
 
 
 def with_prior(prior):
@@ -141,10 +179,16 @@ def with_prior(prior):
         (lambda: ml.profile_interval(squares(), 95), "between 0 and 1"),
         (lambda: squares().conf_int(0), "between 0 and 1"),
         (lambda: ml.lr_test(squares(), squares(fixed="theta[0]")), "fewer free"),
-        (lambda: ml.lr_test(ml.fit(SQUARES, np.zeros(2), (X[:, :2], Y + 1)), squares()), "different data"),
+        (
+            lambda: ml.lr_test(ml.fit(SQUARES, np.zeros(2), (X[:, :2], Y + 1)), squares()),
+            "different data",
+        ),
         (lambda: ml.lr_test(squares(fixed="theta[0]"), squares(weights=COUNTS)), "different data"),
         (lambda: ml.lr_test(squares(), with_prior(ml.priors.normal(1))), "no prior"),
-        (lambda: ml.log_evidence(with_prior(ml.priors.normal(1, on="theta[0]"))), r"none on theta\[1\]"),
+        (
+            lambda: ml.log_evidence(with_prior(ml.priors.normal(1, on="theta[0]"))),
+            r"none on theta\[1\]",
+        ),
         (lambda: ml.log_evidence(with_prior(ml.priors.laplace(1))), "smooth"),
     ],
 )
@@ -153,7 +197,17 @@ def test_bad_requests(call, message):
         call()
 
 
-@pytest.mark.parametrize("ask", [ml.sandwich, ml.profile_interval, ml.bootstrap, ml.log_evidence, lambda f: ml.delta(f, sum), lambda f: ml.lr_test(f, f)])
+@pytest.mark.parametrize(
+    "ask",
+    [
+        ml.sandwich,
+        ml.profile_interval,
+        ml.bootstrap,
+        ml.log_evidence,
+        lambda f: ml.delta(f, sum),
+        lambda f: ml.lr_test(f, f),
+    ],
+)
 def test_inference_needs_a_converged_fit(ask):
     with pytest.raises(ValueError, match="needs a converged fit"):
         ask(quietly(squares, solver=ml.Newton(max_steps=0)))

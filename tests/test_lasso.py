@@ -69,7 +69,12 @@ def test_with_sigma_free(power):
     model = ml.Model(regression_nll, prior, constraints=SCALE)
     beta, sigma = ml.fit(model, {"beta": np.zeros(8), "sigma": 1}, (X, y)).params.values()
     assert_same(beta, peer(X, y, 20 * sigma ** (2 - power)))
-    slope = 100 + 8 * power - np.sum((y - X @ beta) ** 2) / sigma**2 - power * 20 * abs(beta).sum() / sigma
+    slope = (
+        100
+        + 8 * power
+        - np.sum((y - X @ beta) ** 2) / sigma**2
+        - power * 20 * abs(beta).sum() / sigma
+    )
     assert slope == pytest.approx(0, abs=1e-7)
 
 
@@ -104,7 +109,11 @@ def test_path_is_traced_once_and_keeps_its_order():
     model = ml.Model(chex.assert_max_traces(squares_nll, n=1), LASSO.log_prior)
     path = ml.fit_path(model, np.zeros(8), (X, y), [1, 50, 0, 3])
     assert path.converged.all() and path.best is None
-    assert_allclose(path.params, [peer(X, y, 20), np.zeros(8), np.linalg.lstsq(X, y)[0], peer(X, y, 60)], atol=1e-8)
+    assert_allclose(
+        path.params,
+        [peer(X, y, 20), np.zeros(8), np.linalg.lstsq(X, y)[0], peer(X, y, 60)],
+        atol=1e-8,
+    )
 
 
 @pytest.mark.parametrize("kind", ["ridge", "lasso"])
@@ -117,7 +126,10 @@ def test_cross_validation(kind):
         estimator = Ridge(lam) if kind == "ridge" else Lasso(lam / rows.sum(), tol=1e-14)
         return estimator.set_params(fit_intercept=False).fit(X[rows], y[rows]).coef_
 
-    expected = [np.mean([(y - X @ solve(lam, folds != f))[folds == f] ** 2 / 2 for f in "abcd"]) for lam in lams]
+    expected = [
+        np.mean([(y - X @ solve(lam, folds != f))[folds == f] ** 2 / 2 for f in "abcd"])
+        for lam in lams
+    ]
     assert_allclose(path.cv_loss, expected, rtol=1e-8)
     assert_allclose(path.best.params, solve(lams[np.argmin(expected)], folds != ""), atol=1e-8)
     assert ml.verify(path.best).ok
@@ -125,7 +137,12 @@ def test_cross_validation(kind):
 
 @pytest.mark.parametrize(
     ("model", "strengths", "folds", "message"),
-    [(LASSO, [-1], None, "not negative"), (SQUARES, [1], None, "has none"), (LASSO, [1], 1, "at least 2"), (LASSO, [1], [0, 1], "one label")],
+    [
+        (LASSO, [-1], None, "not negative"),
+        (SQUARES, [1], None, "has none"),
+        (LASSO, [1], 1, "at least 2"),
+        (LASSO, [1], [0, 1], "one label"),
+    ],
 )
 def test_bad_paths(model, strengths, folds, message):
     with pytest.raises(ValueError, match=message):

@@ -33,12 +33,21 @@ def test_groups_of_any_sizes_with_weights(devices):
     chex.clear_trace_counter()
     model = ml.Model(chex.assert_max_traces(normal_nll, n=1), constraints=SCALE)
     labels = np.char.zfill(group.astype(str), 4)
-    fits = ml.fit_many(model, NORMAL_START, np.where(weights, y, np.nan), by=labels, weights=weights, devices=devices)
+    fits = ml.fit_many(
+        model,
+        NORMAL_START,
+        np.where(weights, y, np.nan),
+        by=labels,
+        weights=weights,
+        devices=devices,
+    )
     total = np.bincount(group, weights)
     mean = np.bincount(group, weights * y) / total
     variance = np.bincount(group, weights * (y - mean[group]) ** 2) / total
     assert np.array_equal(fits.groups, np.unique(labels))
-    assert_allclose([fits.params["mu"], fits.stderr["mu"]], [mean, np.sqrt(variance / total)], atol=1e-10)
+    assert_allclose(
+        [fits.params["mu"], fits.stderr["mu"]], [mean, np.sqrt(variance / total)], atol=1e-10
+    )
 
 
 def test_intervals_cover():
@@ -51,10 +60,14 @@ def test_intervals_cover():
 
 def test_options_priors_and_joint_models():
     y, weights = RNG.normal(size=(3, 10)), RNG.integers(3, size=(3, 10))
-    fits = ml.fit_many(NORMAL, NORMAL_START, np.where(weights, y, np.inf), weights=weights, fixed="mu")
+    fits = ml.fit_many(
+        NORMAL, NORMAL_START, np.where(weights, y, np.inf), weights=weights, fixed="mu"
+    )
     assert_allclose(fits.params["sigma"] ** 2, np.average(y**2, 1, weights))
     lasso = ml.Model(lambda b, y: (y - b) ** 2 / 2, lambda b: -2 * jnp.abs(b))
-    assert_allclose(ml.fit_many(lasso, 0, y).params, ml.closed_form.soft_threshold(y.sum(1), 2) / 10)
+    assert_allclose(
+        ml.fit_many(lasso, 0, y).params, ml.closed_form.soft_threshold(y.sum(1), 2) / 10
+    )
     joint = ml.Model(lambda b, y: (jnp.diff(y) - b) ** 2 / 2, ml.priors.normal(1), joint=True)
     fits = ml.fit_many(joint, 0, y)
     assert_allclose(fits.params, (y[:, -1] - y[:, 0]) / 10)
@@ -64,7 +77,11 @@ def test_options_priors_and_joint_models():
 
 @pytest.mark.parametrize(
     ("data", "by", "message"),
-    [(np.ones(5), None, "pass `by=`"), (np.ones(5), [1, 2], "one label"), (np.full((2, 3), np.nan), None, "row 0")],
+    [
+        (np.ones(5), None, "pass `by=`"),
+        (np.ones(5), [1, 2], "one label"),
+        (np.full((2, 3), np.nan), None, "row 0"),
+    ],
 )
 def test_bad_input(data, by, message):
     with pytest.raises(ValueError, match=message):

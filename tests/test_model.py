@@ -51,7 +51,14 @@ def test_loss_under_transforms():
 
 @pytest.mark.parametrize(
     "solver",
-    [None, ml.LBFGS(), ml.GD(), ml.SGD(), ml.GD(optax.adam(0.1), steps=5), ml.SGD(optax.adam(0.1), epochs=2)],
+    [
+        None,
+        ml.LBFGS(),
+        ml.GD(),
+        ml.SGD(),
+        ml.GD(optax.adam(0.1), steps=5),
+        ml.SGD(optax.adam(0.1), epochs=2),
+    ],
     ids=repr,
 )
 def test_a_second_fit_traces_and_compiles_nothing(solver, caplog):
@@ -101,7 +108,9 @@ def test_data_as_users_hold_it(held):
 
 @pytest.mark.parametrize("kind", [dict, pd.DataFrame, pl.DataFrame])
 def test_a_row_by_column_name(kind):
-    data = kind({"x": [1, 2, 3], "y": [2.0, 4.0, 7.0], "on": [True, True, False], "note": list("abc")})
+    data = kind(
+        {"x": [1, 2, 3], "y": [2.0, 4.0, 7.0], "on": [True, True, False], "note": list("abc")}
+    )
     model = ml.Model(lambda b, row: jnp.where(~row["on"], 0, (row["y"] - b * row["x"]) ** 2))
     assert ml.fit(model, 0, data).params == pytest.approx(2)
 
@@ -109,15 +118,21 @@ def test_a_row_by_column_name(kind):
 def test_the_users_arrays_are_left_alone():
     (X, y), weights, init = cubic(), np.arange(200.0) % 2, np.zeros(4)
     ml.fit(SQUARES, init, (X, y), weights=weights).params[:] = 7
-    chex.assert_trees_all_equal((X, y, weights, init), (*cubic(), np.arange(200.0) % 2, np.zeros(4)))
+    chex.assert_trees_all_equal(
+        (X, y, weights, init), (*cubic(), np.arange(200.0) % 2, np.zeros(4))
+    )
 
 
 def test_covariance_is_on_the_users_scale():
     y = np.array([1.0, 2.0, 6.0])
     fit = ml.fit(NORMAL, NORMAL_START, y)
     assert_allclose(fit.cov, np.diag([y.var() / 3, y.var() / 6]), atol=1e-12)
-    assert fit.conf_int(0.9)[1]["mu"] == pytest.approx(scipy.stats.norm.ppf(0.95, 3, y.std() / 3**0.5))
-    assert fit.bic == pytest.approx(2 * np.log(3) - 2 * scipy.stats.norm.logpdf(y, 3, y.std()).sum())
+    assert fit.conf_int(0.9)[1]["mu"] == pytest.approx(
+        scipy.stats.norm.ppf(0.95, 3, y.std() / 3**0.5)
+    )
+    assert fit.bic == pytest.approx(
+        2 * np.log(3) - 2 * scipy.stats.norm.logpdf(y, 3, y.std()).sum()
+    )
 
 
 @pytest.mark.parametrize("limits", [(-np.inf, 9), (-2, np.inf), (-2, 9), (-np.inf, np.inf)])
@@ -129,7 +144,10 @@ def test_an_interval_that_does_not_bind_changes_nothing(limits):
 
 def test_simplex():
     model = ml.Model(lambda p, y: -jnp.log(p[y]), constraints=ml.simplex)
-    fit, p = ml.fit(model, np.ones(3) / 3, np.repeat([0, 1, 2], [2, 3, 5])), np.array([0.2, 0.3, 0.5])
+    fit, p = (
+        ml.fit(model, np.ones(3) / 3, np.repeat([0, 1, 2], [2, 3, 5])),
+        np.array([0.2, 0.3, 0.5]),
+    )
     assert_allclose(fit.params, p)
     assert_allclose(fit.cov, (np.diag(p) - np.outer(p, p)) / 10)
     assert fit.aic == pytest.approx(4 - 2 * fit.loglik)
@@ -145,7 +163,10 @@ def test_ordered_pools_what_is_out_of_order():
 
 def test_positive_definite():
     y = np.random.default_rng(0).multivariate_normal([0, 0], [[400, 3], [3, 0.1]], 50)
-    model = ml.Model(lambda S, y: -stats.multivariate_normal.logpdf(y, 0 * y, S), constraints=ml.positive_definite)
+    model = ml.Model(
+        lambda S, y: -stats.multivariate_normal.logpdf(y, 0 * y, S),
+        constraints=ml.positive_definite,
+    )
     fit, S = ml.fit(model, np.eye(2), y), y.T @ y / 50
     assert_allclose(fit.params, S)
     assert_allclose(fit.stderr, np.sqrt((S**2 + np.outer(np.diag(S), np.diag(S))) / 50))

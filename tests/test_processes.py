@@ -14,7 +14,9 @@ import mleap_jax as ml
 
 def work(address, rank, folder):
     jax.config.update("jax_platforms", "cpu")
-    jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate")
+    jax.distributed.initialize(
+        address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
+    )
     X, y = (np.split(part, [1201])[rank] for part in classes(2000))
     np.save(f"{folder}/{rank}.npy", X)
     on_disk = np.load(f"{folder}/{rank}.npy", mmap_mode="r") if rank else X
@@ -42,7 +44,9 @@ def test_two_processes_fit_the_pooled_rows(tmp_path):
     commands = ([sys.executable, __file__, address, str(rank), tmp_path] for rank in range(2))
     workers = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for command in commands]
     try:
-        first, second = (json.loads(w.communicate(timeout=240)[0].splitlines()[-1]) for w in workers)
+        first, second = (
+            json.loads(w.communicate(timeout=240)[0].splitlines()[-1]) for w in workers
+        )
     finally:
         for worker in workers:
             worker.kill()

@@ -81,7 +81,9 @@ def random_problem(seed):
     return model, X * 10.0 ** rng.integers(-3, 4, 4), y * 1.0
 
 
-@pytest.mark.parametrize("seeds", [range(240), pytest.param(range(240, 2400), marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "seeds", [range(240), pytest.param(range(240, 2400), marks=pytest.mark.slow)]
+)
 def test_status_agrees_with_the_oracle(seeds):
     problems = {seed: random_problem(seed) for seed in seeds}
     expected = {seed: oracle(*problem) for seed, problem in problems.items()}

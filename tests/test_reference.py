@@ -27,7 +27,9 @@ def test_nist_nonlinear(case):
 @pytest.mark.parametrize("case", nist("nonlinear"))
 def test_nist_nonlinear_with_free_sigma(case):
     curve, x, y = nist_problem(case)
-    model = ml.Model(lambda p, x, y: -stats.norm.logpdf(y, curve(p["b"], x), p["sigma"]), constraints=SCALE)
+    model = ml.Model(
+        lambda p, x, y: -stats.norm.logpdf(y, curve(p["b"], x), p["sigma"]), constraints=SCALE
+    )
     for start in case["starts"]:
         fit = ml.fit(model, {"b": np.array(start), "sigma": 1}, (x, y))
         assert fit.status == "converged"
@@ -77,7 +79,11 @@ def test_penalised_paths_match_glmnet(name):
 
     def nll(p, x, y):
         eta = p["intercept"] + x @ p["beta"]
-        return (y - eta) ** 2 / 2 if "linear" in name else -stats.bernoulli.logpmf(y, stats.logistic.cdf(eta))
+        return (
+            (y - eta) ** 2 / 2
+            if "linear" in name
+            else -stats.bernoulli.logpmf(y, stats.logistic.cdf(eta))
+        )
 
     for path in case["paths"]:
 
@@ -98,4 +104,6 @@ def test_naive_bayes_matches_r():
     for expected in case["fits"]:
         bayes = ml.NaiveBayes(expected["laplace"], categorical="all").fit(X, frame["y"])
         assert_allclose(bayes.class_prior_, expected["class_prior"], atol=1e-10, rtol=0)
-        assert_allclose(bayes.predict_proba(case["query"]), expected["posterior"], atol=1e-10, rtol=0)
+        assert_allclose(
+            bayes.predict_proba(case["query"]), expected["posterior"], atol=1e-10, rtol=0
+        )

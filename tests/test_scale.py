@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import mleap_jax as ml
 from mleap_jax.common import full_precision
-from mleap_jax.fitting.single import Problem
+from mleap_jax.fitting.problem import Problem
 from mleap_jax.objective import queries
 
 
@@ -48,10 +48,14 @@ def test_structured_hessian_agrees_with_the_general_one():
     init = {"a": 0.3, "beta": np.arange(4.0), "gamma": np.array([0.1, -0.4]), "s": 2.0}
     model = ml.Model(nll, ml.priors.normal(1, on="beta"), constraints={"s": ml.positive})
     with full_precision():
-        problem = Problem.of(model, init, cubic(3001), np.arange(3001) % 3, fixed=None, dtype="float64", devices=None)
+        problem = Problem.of(
+            model, init, cubic(3001), np.arange(3001) % 3, fixed=None, dtype="float64", devices=None
+        )
         objective, x = problem.objective, problem.start
         assert objective.program.linear.has_hessian
-        for fast, general in zip(objective.ask(queries.hessian, x)[:4], objective.curvature(x, np.eye(8))):
+        for fast, general in zip(
+            objective.ask(queries.hessian, x)[:4], objective.curvature(x, np.eye(8))
+        ):
             assert_allclose(fast, general, rtol=1e-11)
 
 
@@ -63,7 +67,11 @@ def test_an_effect_for_each_of_100_000_groups():
     model = ml.Model(lambda p, g, x, y: (y - p["effect"][g] - p["slope"] * x) ** 2 / 2)
     fit = ml.fit(model, {"effect": np.zeros(groups), "slope": 0}, (group, x, y))
     within = x - (np.bincount(group, x) / 3)[group]
-    assert_allclose(ml.delta(fit, lambda p: p["slope"]), [within @ y / (within @ within), (within @ within) ** -0.5], rtol=1e-6)
+    assert_allclose(
+        ml.delta(fit, lambda p: p["slope"]),
+        [within @ y / (within @ within), (within @ within) ** -0.5],
+        rtol=1e-6,
+    )
     assert "identification was not tested" in fit.message
     assert len(str(fit.summary()).splitlines()) < 40
     with pytest.raises(MemoryError, match=r"ml\.delta"):
@@ -73,7 +81,9 @@ def test_an_effect_for_each_of_100_000_groups():
 def test_thousands_of_parameters_have_lazy_errors_and_a_verdict():
     group, y = np.arange(6300) % 2100, 1.0 + np.arange(6300) % 11
     model = ml.Model(lambda p, g, y: jnp.exp(p[g]) - y * p[g])
-    assert_allclose(ml.fit(model, np.zeros(2100), (group, y)).stderr, np.bincount(group, y) ** -0.5, rtol=1e-6)
+    assert_allclose(
+        ml.fit(model, np.zeros(2100), (group, y)).stderr, np.bincount(group, y) ** -0.5, rtol=1e-6
+    )
     fit = quietly(ml.fit, model, np.zeros(2100), (group, y * (group != 7)))
     assert (fit.status, fit.flagged) == ("unbounded", ("theta[7]",))
 
@@ -90,7 +100,11 @@ class Watched:
         return self._array[rows]
 
 
-@pytest.mark.parametrize("solver", [None, ml.LBFGS(), ml.GD(), ml.SGD(), ml.GD(optax.lbfgs(), steps=12)], ids=lambda s: type(s).__name__)
+@pytest.mark.parametrize(
+    "solver",
+    [None, ml.LBFGS(), ml.GD(), ml.SGD(), ml.GD(optax.lbfgs(), steps=12)],
+    ids=lambda s: type(s).__name__,
+)
 def test_a_sorted_file_is_read_in_parts(solver):
     X, y = classes(5003)
     X, y = X[np.argsort(y)], np.sort(y)
@@ -109,16 +123,28 @@ def test_memmap_and_hdf5(tmp_path):
         file["X"], file["y"] = X, y.astype(np.int8)
         for data in ((np.load(tmp_path / "X.npy", mmap_mode="r"), y), (file["X"], file["y"])):
             fit = ml.sandwich(ml.fit(LOGISTIC, np.zeros(4), data, weights=weights))
-            assert_allclose([fit.params, fit.stderr], [expected.params, expected.stderr], rtol=1e-10)
+            assert_allclose(
+                [fit.params, fit.stderr], [expected.params, expected.stderr], rtol=1e-10
+            )
 
 
 @pytest.mark.parametrize(
     ("solver", "rows"),
-    [(None, 9001), (None, 3), (ml.LBFGS(), 203), (ml.GD(), 203), (ml.SGD(), 203), (ml.SGD(optax.adam(0.01), epochs=2), 203)],
+    [
+        (None, 9001),
+        (None, 3),
+        (ml.LBFGS(), 203),
+        (ml.GD(), 203),
+        (ml.SGD(), 203),
+        (ml.SGD(optax.adam(0.01), epochs=2), 203),
+    ],
 )
 def test_four_devices_equal_one(solver, rows):
     model = ml.Model(logistic_nll, ml.priors.normal(3))
-    one, four = (quietly(ml.fit, model, np.zeros(4), classes(rows), solver=solver, devices=d) for d in (None, jax.devices("cpu")))
+    one, four = (
+        quietly(ml.fit, model, np.zeros(4), classes(rows), solver=solver, devices=d)
+        for d in (None, jax.devices("cpu"))
+    )
     assert one.status == four.status
     tolerance = 1e-2 if solver == ml.SGD() else 1e-10
     assert_allclose([four.params, four.stderr], [one.params, one.stderr], atol=tolerance, rtol=0)

@@ -1,6 +1,7 @@
 """Each solver against the closed form, and Optax optimisers against the textbook."""
 
 import _thread
+import signal
 import threading
 
 import jax
@@ -8,13 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from likelihoods import LOGISTIC, REGRESSION, REGRESSION_START, SQUARES, classes, cubic, irls, quietly, squares_nll
+from likelihoods import (
+    LOGISTIC,
+    REGRESSION,
+    REGRESSION_START,
+    SQUARES,
+    classes,
+    cubic,
+    irls,
+    quietly,
+    squares_nll,
+)
 from numpy.testing import assert_allclose
 
 import mleap_jax as ml
 from mleap_jax.__main__ import main
 from mleap_jax.common import full_precision
-from mleap_jax.fitting.single import Problem
+from mleap_jax.fitting.problem import Problem
 from mleap_jax.objective import queries
 
 RIDGE = ml.Model(squares_nll, ml.priors.normal(0.5))
@@ -22,10 +33,15 @@ X, Y = cubic()
 
 
 @pytest.mark.parametrize(("model", "lam"), [(SQUARES, 0), (RIDGE, 4)], ids=["mle", "ridge"])
-@pytest.mark.parametrize(("solver", "tolerance"), [(None, 1e-10), (ml.Newton(), 1e-10), (ml.LBFGS(), 1e-8), (ml.GD(), 1e-6), (ml.SGD(), None)])
+@pytest.mark.parametrize(
+    ("solver", "tolerance"),
+    [(None, 1e-10), (ml.Newton(), 1e-10), (ml.LBFGS(), 1e-8), (ml.GD(), 1e-6), (ml.SGD(), None)],
+)
 def test_untuned_solvers_reach_the_normal_equations(model, lam, solver, tolerance):
     fit, hessian = ml.fit(model, np.zeros(4), (X, Y), solver=solver), X.T @ X + lam * np.eye(4)
-    assert (np.abs(fit.params - np.linalg.solve(hessian, X.T @ Y)) < (tolerance or fit.stderr / 5)).all()
+    assert (
+        np.abs(fit.params - np.linalg.solve(hessian, X.T @ Y)) < (tolerance or fit.stderr / 5)
+    ).all()
     assert_allclose(fit.cov, np.linalg.inv(hessian), rtol=1e-9)
     assert len(fit.history) == fit.steps + 1
     assert_allclose(fit.history[[0, -1]], [model.loss(np.zeros(4), (X, Y)), fit.loss], rtol=1e-5)
@@ -36,7 +52,9 @@ def test_untuned_solvers_reach_the_normal_equations(model, lam, solver, toleranc
 def test_untuned_solvers_need_no_scaled_data(solver):
     design, y = X * [1, 1e4, 1e-4, 50], 300 * Y + 1e4
     fit = ml.fit(REGRESSION, REGRESSION_START, (design, y), solver=solver)
-    assert_allclose((fit.params["beta"] - np.linalg.lstsq(design, y)[0]) / fit.stderr["beta"], 0, atol=0.1)
+    assert_allclose(
+        (fit.params["beta"] - np.linalg.lstsq(design, y)[0]) / fit.stderr["beta"], 0, atol=0.1
+    )
 
 
 @pytest.mark.parametrize("steps", [0, 1, 70])
@@ -55,7 +73,9 @@ def test_gd_takes_textbook_steps(steps):
     "optimizer",
     [
         optax.sgd(2e-3, momentum=0.9),
-        optax.chain(optax.clip_by_global_norm(50.0), optax.adam(optax.cosine_decay_schedule(0.1, 1000))),
+        optax.chain(
+            optax.clip_by_global_norm(50.0), optax.adam(optax.cosine_decay_schedule(0.1, 1000))
+        ),
         optax.lbfgs(),
     ],
     ids=["momentum", "chain", "lbfgs"],
@@ -66,19 +86,25 @@ def test_any_optax_optimizer(optimizer):
 
 
 def test_an_optimizer_sees_the_users_structure():
-    frozen = optax.partition({"on": optax.adam(0.1), "off": optax.set_to_zero()}, {"beta": "on", "sigma": "off"})
+    frozen = optax.partition(
+        {"on": optax.adam(0.1), "off": optax.set_to_zero()}, {"beta": "on", "sigma": "off"}
+    )
     fit = quietly(ml.fit, REGRESSION, REGRESSION_START, (X, Y), solver=ml.SGD(frozen, epochs=3))
     assert fit.params["sigma"] == 1 and fit.params["beta"].all()
 
 
-@pytest.mark.parametrize("solver", [ml.GD(optax.sgd(1.0)), ml.GD(optax.sgd(0.02), steps=9), ml.SGD(optax.sgd(1.0))])
+@pytest.mark.parametrize(
+    "solver", [ml.GD(optax.sgd(1.0)), ml.GD(optax.sgd(0.02), steps=9), ml.SGD(optax.sgd(1.0))]
+)
 def test_a_step_size_that_blows_up(solver):
     with pytest.warns(ml.ConvergenceWarning, match="step size is too large"):
         fit = ml.fit(SQUARES, np.zeros(4), (X, Y), solver=solver)
     assert np.isfinite(fit.params).all() and np.isfinite(fit.history).all() and not fit.converged
 
 
-@pytest.mark.parametrize("solver", [ml.Newton(max_steps=1), ml.LBFGS(max_steps=1), ml.GD(steps=1), ml.SGD(epochs=1)])
+@pytest.mark.parametrize(
+    "solver", [ml.Newton(max_steps=1), ml.LBFGS(max_steps=1), ml.GD(steps=1), ml.SGD(epochs=1)]
+)
 def test_a_limit_on_steps_is_kept_and_reported(solver):
     with pytest.warns(ml.ConvergenceWarning, match="ran out of steps"):
         assert ml.fit(LOGISTIC, np.zeros(4), classes(), solver=solver).steps == 1
@@ -93,16 +119,22 @@ def batch_gradient(ask, number, x):
 def test_minibatch_gradients_average_to_the_full_one(weights, sizes):
     beta = np.arange(4.0)
     with full_precision():
-        problem = Problem.of(RIDGE, beta, (X, Y), weights, fixed=None, dtype="float64", devices=None)
+        problem = Problem.of(
+            RIDGE, beta, (X, Y), weights, fixed=None, dtype="float64", devices=None
+        )
         (batches,) = problem.objective.minibatches(np.random.default_rng(0), sizes[0])
-        gradients = [np.asarray(batches.fused(batch_gradient)(k, beta)) for k in range(batches.count)]
+        gradients = [
+            np.asarray(batches.fused(batch_gradient)(k, beta)) for k in range(batches.count)
+        ]
     full = X.T @ ((X @ beta - Y) * (1 if weights is None else weights)) + 4 * beta
     assert_allclose(np.average(gradients, axis=0, weights=sizes), full)
 
 
 def test_shuffling_is_seeded():
     solver = ml.SGD(optax.adam(0.01), batch_size=30, epochs=3)
-    a, b, c = (quietly(ml.fit, SQUARES, np.zeros(4), (X, Y), solver=solver, seed=s) for s in (1, 1, 2))
+    a, b, c = (
+        quietly(ml.fit, SQUARES, np.zeros(4), (X, Y), solver=solver, seed=s) for s in (1, 1, 2)
+    )
     assert np.array_equal(a.params, b.params) and not np.array_equal(a.params, c.params)
 
 
@@ -126,8 +158,11 @@ def test_progress_bar(capsys):
     assert "loss" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("endless", [ml.GD(optax.sgd(1e-9), steps=10**9), ml.SGD(optax.sgd(1e-9), epochs=10**9)])
+@pytest.mark.parametrize(
+    "endless", [ml.GD(optax.sgd(1e-9), steps=10**9), ml.SGD(optax.sgd(1e-9), epochs=10**9)]
+)
 def test_ctrl_c_is_heard_between_blocks(endless):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     threading.Timer(2.5, _thread.interrupt_main).start()
     with pytest.raises(KeyboardInterrupt):  # or this would run for hours
         ml.fit(SQUARES, np.zeros(4), (X, Y), solver=endless)
@@ -149,7 +184,9 @@ def test_verify_catches_a_wrong_custom_gradient(factor):
 def test_verify_finds_the_quadratic_leaves():
     fit = ml.fit(REGRESSION, REGRESSION_START, (X, Y))
     report, exact = ml.verify(fit), np.linalg.lstsq(X, Y)[0]
-    assert report.checks == ("gradient", "optimality", "normal equations") and report.max_error < 1e-12
+    assert (
+        report.checks == ("gradient", "optimality", "normal equations") and report.max_error < 1e-12
+    )
     assert ml.verify(fit, {"beta": exact}).ok
     assert ml.verify(fit, {"beta": 1.25 * exact}).max_error == pytest.approx(0.2)
     other = ml.verify(ml.fit(LOGISTIC, np.zeros(4), classes()))

@@ -24,15 +24,44 @@ if TYPE_CHECKING:
     from .estimators.polynomial import PolynomialRegression, error_curve
 
 __all__ = [
-    "GD", "LBFGS", "SGD", "ConvergenceWarning", "Fit", "Model", "NaiveBayes", "Newton",
-    "PolynomialRegression", "Status", "bootstrap", "closed_form", "delta", "error_curve", "fit",
-    "fit_many", "fit_path", "interval", "log_evidence", "lr_test", "ordered", "plot", "positive",
-    "positive_definite", "priors", "profile_interval", "sandwich", "simplex", "unit_interval",
+    "GD",
+    "LBFGS",
+    "SGD",
+    "ConvergenceWarning",
+    "Fit",
+    "Model",
+    "NaiveBayes",
+    "Newton",
+    "PolynomialRegression",
+    "Status",
+    "bootstrap",
+    "closed_form",
+    "delta",
+    "error_curve",
+    "fit",
+    "fit_many",
+    "fit_path",
+    "interval",
+    "log_evidence",
+    "lr_test",
+    "ordered",
+    "plot",
+    "positive",
+    "positive_definite",
+    "priors",
+    "profile_interval",
+    "sandwich",
+    "simplex",
+    "unit_interval",
     "verify",
 ]
 
 # These import scikit-learn, which takes as long as JAX does.
-_ESTIMATORS = {"NaiveBayes": "naive_bayes", "PolynomialRegression": "polynomial", "error_curve": "polynomial"}
+_ESTIMATORS = {
+    "NaiveBayes": "naive_bayes",
+    "PolynomialRegression": "polynomial",
+    "error_curve": "polynomial",
+}
 
 
 def __getattr__(name: str) -> Any:

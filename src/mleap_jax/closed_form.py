@@ -25,8 +25,14 @@ def least_squares(
     """
     design, response = np.asarray(Phi, float), np.asarray(y, float)
     design = design[:, None] if design.ndim == 1 else design
-    if design.ndim != 2 or not design.size or response.shape not in ((len(design),), (len(design), 1)):
-        raise ValueError(f"`Phi` must be (n, K) and `y` (n,), not {design.shape} and {response.shape}.")
+    if (
+        design.ndim != 2
+        or not design.size
+        or response.shape not in ((len(design),), (len(design), 1))
+    ):
+        raise ValueError(
+            f"`Phi` must be (n, K) and `y` (n,), not {design.shape} and {response.shape}."
+        )
     response, size = response.ravel(), design.shape[1]
     if weights is not None:
         root = np.sqrt(_not_negative(weights, "weights"))
@@ -112,7 +118,9 @@ def poisson_gamma(y: ArrayLike, shape: float = 1.0, rate: float = 0.0) -> float:
     return float(mass / (len(counts) + _not_negative(rate, "rate")))
 
 
-def normal_normal(y: ArrayLike, sigma: float = 1.0, loc: float = 0.0, scale: float = np.inf) -> float:
+def normal_normal(
+    y: ArrayLike, sigma: float = 1.0, loc: float = 0.0, scale: float = np.inf
+) -> float:
     """The MAP mean, given `sigma`, under Normal(loc, scale²); by default the MLE."""
     values = _observations(y)
     if not (sigma > 0 and scale > 0):

@@ -45,7 +45,7 @@ def check_level(level: float) -> None:
         raise ValueError(f"`level` must lie between 0 and 1, such as 0.95, not {level!r}.")
 
 
-def listing(items: Sequence[Any], most: int = 8) -> str:
+def listing(items: Sequence[Any] | Array, most: int = 8) -> str:
     shown = ", ".join(map(str, items[:most]))
     return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
 

@@ -178,7 +178,9 @@ def is_missing(array: Array) -> Array:
     if array.dtype != object:
         return array != array
     # pandas' NA compares as NA, neither true nor false.
-    return np.array([v is None or ((v == v) is not True and (v == v) is not np.True_) for v in array], bool)
+    return np.array(
+        [v is None or ((v == v) is not True and (v == v) is not np.True_) for v in array], bool
+    )
 
 
 def frame_columns(data: Any) -> dict[Any, Any] | None:
@@ -195,7 +197,9 @@ def frame_columns(data: Any) -> dict[Any, Any] | None:
 
 def working_dtype(kind: str, dtype: Any) -> Any:
     """Integers are widened: JAX takes the logarithm of an int32 in float32, and uint8 wraps."""
-    return np.dtype({"b": bool, "i": f"i{dtype.itemsize}", "u": f"i{dtype.itemsize}"}.get(kind, dtype))
+    if kind in "iu":
+        return np.dtype(f"i{dtype.itemsize}")
+    return np.dtype(bool) if kind == "b" else dtype
 
 
 def convert(column: Array, dtype: Any) -> Array:
@@ -236,7 +240,7 @@ def _take(column: Array, index: Array) -> Array:
 def _numeric(value: Any, label: str) -> Array | None:
     """`value` as an array of numbers, or None if it holds anything else."""
     if isinstance(value, np.ma.MaskedArray):
-        return value.astype(float).filled(np.nan) if value.dtype.kind in "biuf" else None
+        return np.ma.filled(value.astype(float), np.nan) if value.dtype.kind in "biuf" else None
     if isinstance(value, jax.Array):
         return None if value.dtype.kind == "c" else value
     if not isinstance(value, np.ndarray):

@@ -168,7 +168,9 @@ class Layout:
                 size = np.abs(moves()[leaf.entries])
                 mask[leaf.entries] = (size > 1e-6 * size.max(axis=0)).any(axis=1)
             else:
-                mask[leaf.free_entries.ravel()] = part if leaf.constraint.elementwise else part.any()
+                mask[leaf.free_entries.ravel()] = (
+                    part if leaf.constraint.elementwise else part.any()
+                )
         return mask
 
     def named(self, entries: Array) -> tuple[str, ...]:

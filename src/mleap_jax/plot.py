@@ -21,7 +21,15 @@ __all__ = ["curve", "error_curve", "estimates", "history", "path", "profile"]
 _MOST_NAMES = 40
 
 
-def curve(fitted: Any, x: Array, y: Array, ax: "Axes | None" = None, *, predict: Any = None, label: str = "fit") -> "Axes":
+def curve(
+    fitted: Any,
+    x: Array,
+    y: Array,
+    ax: "Axes | None" = None,
+    *,
+    predict: Any = None,
+    label: str = "fit",
+) -> "Axes":
     """A fitted curve over the data, for an estimator or for a `Fit` with `predict(params, x)`."""
     points = np.asarray(x, float).reshape(len(x), -1)
     if points.shape[1] != 1:
@@ -35,7 +43,11 @@ def curve(fitted: Any, x: Array, y: Array, ax: "Axes | None" = None, *, predict:
         values = fitted.predict(type(x)({x.columns[0]: grid}))
     else:
         values = fitted.predict(grid[:, None])
-    ax = _axes(ax, getattr(x, "columns", [getattr(x, "name", None) or "x"])[0], getattr(y, "name", None) or "y")
+    ax = _axes(
+        ax,
+        getattr(x, "columns", [getattr(x, "name", None) or "x"])[0],
+        getattr(y, "name", None) or "y",
+    )
     if not ax.collections:
         ax.scatter(points, y, s=14, color="0.55", label="data")
     ax.plot(grid, values, label=_text(label))
@@ -43,7 +55,13 @@ def curve(fitted: Any, x: Array, y: Array, ax: "Axes | None" = None, *, predict:
     return ax
 
 
-def history(fit: Fit, reference: "Fit | PyTree" = None, ax: "Axes | None" = None, *, label: str | None = None) -> "Axes":
+def history(
+    fit: Fit,
+    reference: "Fit | PyTree" = None,
+    ax: "Axes | None" = None,
+    *,
+    label: str | None = None,
+) -> "Axes":
     """The loss by step; or, on a log scale, its distance above the loss at `reference`.
 
     `reference` is another `Fit`, or parameters such as a closed-form solution.
@@ -54,11 +72,18 @@ def history(fit: Fit, reference: "Fit | PyTree" = None, ax: "Axes | None" = None
     elif reference is not None:
         with full_precision():
             losses = losses - float(fit.model.loss(reference, fit.data, fit.weights))
-    ax = _axes(ax, "epoch" if isinstance(fit.solver, SGD) else "step", "loss" if reference is None else "loss above the reference")
+    ax = _axes(
+        ax,
+        "epoch" if isinstance(fit.solver, SGD) else "step",
+        "loss" if reference is None else "loss above the reference",
+    )
     if reference is not None:
         losses = np.maximum(losses, np.spacing(abs(fit.loss)))
         ax.set_yscale("log")
-    ax.plot(losses, label=_text(label or ("default" if fit.solver is None else type(fit.solver).__name__)))
+    ax.plot(
+        losses,
+        label=_text(label or ("default" if fit.solver is None else type(fit.solver).__name__)),
+    )
     ax.legend()
     return ax
 
@@ -93,7 +118,14 @@ def path(result: Path, ax: "Axes | None" = None, *, names: Names | None = None) 
         entries.append((twin.plot(strengths, result.cv_loss[order], "k--")[0], "held-out nll"))
         entries.append((ax.axvline(result.best_strength, color="0.5", linestyle=":"), "best"))
     if entries:
-        ax.legend(*zip(*entries), fontsize="small", loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, frameon=False)
+        ax.legend(
+            *zip(*entries),
+            fontsize="small",
+            loc="lower center",
+            bbox_to_anchor=(0.5, 1),
+            ncols=4,
+            frameon=False,
+        )
     return ax
 
 
@@ -116,14 +148,21 @@ def profile(fit: Fit, name: str, ax: "Axes | None" = None, *, level: float = 0.9
 
 
 def estimates(
-    fit: Fit, ax: "Axes | None" = None, *, level: float = 0.95, names: Names | None = None, intervals: tuple[PyTree, PyTree] | None = None
+    fit: Fit,
+    ax: "Axes | None" = None,
+    *,
+    level: float = 0.95,
+    names: Names | None = None,
+    intervals: tuple[PyTree, PyTree] | None = None,
 ) -> "Axes":
     """Estimates with Wald limits, or with `intervals` from a profile or a bootstrap."""
     shown = _chosen(fit.names, names)
     if len(shown) > _MOST_NAMES:
         raise ValueError(f"{len(shown):,} estimates are too many to label. Choose with `names=`.")
     limits = fit.conf_int(level) if intervals is None else intervals
-    lower, upper = (np.concatenate([np.ravel(leaf) for leaf in leaves(side)])[shown] for side in limits)
+    lower, upper = (
+        np.concatenate([np.ravel(leaf) for leaf in leaves(side)])[shown] for side in limits
+    )
     ax = _axes(ax, f"estimate and {100 * level:g}% interval", "parameter")
     rows = np.arange(len(shown))
     ax.axvline(0, color="0.8")
@@ -135,7 +174,11 @@ def estimates(
 
 
 def _chosen(all_names: tuple[str, ...], names: Names | None) -> Array:
-    return np.arange(len(all_names)) if names is None else np.flatnonzero(select(names, all_names, "names"))
+    return (
+        np.arange(len(all_names))
+        if names is None
+        else np.flatnonzero(select(names, all_names, "names"))
+    )
 
 
 def _text(label: Any) -> str:
@@ -147,7 +190,9 @@ def _axes(ax: "Axes | None", xlabel: Any, ylabel: Any) -> "Axes":
         try:
             from matplotlib import pyplot
         except ImportError as error:
-            raise ImportError("ml.plot needs Matplotlib: install the extra, mleap-jax[plot].") from error
+            raise ImportError(
+                "ml.plot needs Matplotlib: install the extra, mleap-jax[plot]."
+            ) from error
         ax = pyplot.subplots(layout="constrained")[1]
     ax.set(xlabel=_text(xlabel), ylabel=_text(ylabel))
     return ax

@@ -13,7 +13,7 @@ class Progress:
     def __init__(self, show: bool | None = False, unit: str = "step", total: int | None = None):
         wanted = show or (show is None and ("ipykernel" in sys.modules or _on_terminal()))
         self._due = time.monotonic() + (0 if show else PATIENCE) if wanted else float("inf")
-        self._options = {"unit": unit, "total": total, "leave": bool(show)}
+        self._options: dict[str, Any] = {"unit": unit, "total": total, "leave": bool(show)}
         self._done = 0
         self._bar: Any = None
 

@@ -8,9 +8,9 @@ import numpy as np
 from .common import Array, PyTree, full_precision
 from .constraints import real
 from .fitting.covariance import push
+from .fitting.problem import Problem
 from .fitting.result import Fit
 from .fitting.search import SGD_DISTANCE
-from .fitting.single import Problem
 from .objective import rounding, scaling
 from .objective.core import DENSE_LIMIT, Objective
 from .objective.face import Face, Smooth
@@ -51,7 +51,9 @@ def verify(fit: Fit, reference: PyTree = None, *, tol: float | None = None) -> R
             problem = Problem.behind(fit)
             whole, x = problem.objective, problem.start
             face = None if whole.kinked is None else Face(whole, x, whole.gradient(x))
-            results["gradient"] = _gradient_agrees(face or whole, x if face is None else x[face.index])
+            results["gradient"] = _gradient_agrees(
+                face or whole, x if face is None else x[face.index]
+            )
             condition = "optimality" if face is None else "subgradient optimality"
             distance = f"{fit._solution.distance:.1e} standard errors from the optimum"
             results[condition] = (True, distance) if fit.converged else (False, fit.message)
@@ -100,19 +102,31 @@ def _gradient_agrees(objective: Smooth, x: Array) -> tuple[bool, str]:
         here = objective.gradient(point)
         if np.isfinite(here.value):
             break
-    directions = np.eye(len(x)) if len(x) <= 20 else np.random.default_rng(0).normal(size=(8, len(x))) / len(x) ** 0.5
-    blur = rounding.blur(here.magnitude, objective.epsilon, rounding.resolution(x, 1 / unit, objective.epsilon))
+    directions = (
+        np.eye(len(x))
+        if len(x) <= 20
+        else np.random.default_rng(0).normal(size=(8, len(x))) / len(x) ** 0.5
+    )
+    blur = rounding.blur(
+        here.magnitude, objective.epsilon, rounding.resolution(x, 1 / unit, objective.epsilon)
+    )
     worst = 0.0
     for direction in directions * unit:
         slope, misses = here.gradient @ direction, []
         for step in (1e-1, 1e-2, 1e-3, 1e-4):
-            near, far = (np.subtract(*objective.values(point + h * direction, point - h * direction)) for h in (step, 2 * step))
+            near, far = (
+                np.subtract(*objective.values(point + h * direction, point - h * direction))
+                for h in (step, 2 * step)
+            )
             miss = abs((8 * near - far) / (12 * step) - slope) - blur / step / 30
             misses.append(miss / (abs(slope) + 0.1))
         worst = max(worst, np.nan_to_num(misses, nan=np.inf).min())
     if worst <= max(1e-5, 1e3 * objective.epsilon):
         return True, "autodiff agrees with finite differences"
-    return False, f"autodiff is off by {worst:.1e} from finite differences: a wrong custom gradient?"
+    return (
+        False,
+        f"autodiff is off by {worst:.1e} from finite differences: a wrong custom gradient?",
+    )
 
 
 def _normal_equations(whole: Objective, face: Face | None, x: Array) -> Array | None:

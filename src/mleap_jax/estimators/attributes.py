@@ -32,7 +32,9 @@ class Categorical:
     def update(self, column: Array, label: Array, weights: Array | None) -> None:
         values, codes = factorise(column)
         classes = len(self.counts)
-        counts = np.bincount(codes * classes + label, weights, len(values) * classes).reshape(-1, classes)
+        counts = np.bincount(codes * classes + label, weights, len(values) * classes).reshape(
+            -1, classes
+        )
         seen = counts.any(axis=1) & ~is_missing(np.fromiter(values, object))
         totals = dict(zip(self.categories, self.counts.T))
         for k in np.flatnonzero(seen):
@@ -73,7 +75,9 @@ class Gaussian:
         mean = total(column) / np.where(weight > 0, weight, 1)
         share = weight / np.where(weight > 0, weight + self.weight, 1)
         shift = mean - self.mean
-        self._squares = self._squares + total((column - mean[label]) ** 2) + shift**2 * self.weight * share
+        self._squares = (
+            self._squares + total((column - mean[label]) ** 2) + shift**2 * self.weight * share
+        )
         self.mean, self.weight = self.mean + shift * share, self.weight + weight
 
     @property
@@ -86,7 +90,9 @@ class Gaussian:
         centre = np.average(self.mean, weights=self.weight)
         pooled = (self._squares.sum() + self.weight @ (self.mean - centre) ** 2) / self.weight.sum()
         mean = np.where(self.weight > 0, self.mean, centre)
-        variance = np.where(self.weight > 0, np.fmax(self.variance, _VARIANCE_FLOOR * pooled), pooled)
+        variance = np.where(
+            self.weight > 0, np.fmax(self.variance, _VARIANCE_FLOOR * pooled), pooled
+        )
         with np.errstate(over="ignore"):
             density = -((column[:, None] - mean) ** 2 / variance + np.log(2 * np.pi * variance)) / 2
         return np.where(np.isnan(column)[:, None], 0.0, density)

@@ -9,7 +9,13 @@ import numpy as np
 from scipy.special import log_softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_array, check_consistent_length, check_is_fitted, column_or_1d, validate_data
+from sklearn.utils.validation import (
+    check_array,
+    check_consistent_length,
+    check_is_fitted,
+    column_or_1d,
+    validate_data,
+)
 
 from ..common import Array, listing
 from ..data import as_weights, is_missing
@@ -36,6 +42,8 @@ class NaiveBayes(ClassifierMixin, BaseEstimator):
             `mean` and `variance`, with a row for each class.
     """
 
+    classes_: Array
+
     def __init__(self, alpha: float = 1.0, categorical: Any = "from_dtype") -> None:
         self.alpha = alpha
         self.categorical = categorical
@@ -48,10 +56,16 @@ class NaiveBayes(ClassifierMixin, BaseEstimator):
     def fit(self, X: Any, y: Array, sample_weight: Array | None = None) -> "NaiveBayes":
         return self._learn(X, y, None, sample_weight, first=True)
 
-    def partial_fit(self, X: Any, y: Array, classes: Array | None = None, sample_weight: Array | None = None) -> "NaiveBayes":
+    def partial_fit(
+        self, X: Any, y: Array, classes: Array | None = None, sample_weight: Array | None = None
+    ) -> "NaiveBayes":
         """Add a batch. The first call names all the `classes`, unless its `y` holds them all."""
         first = not hasattr(self, "classes_")
-        if not first and classes is not None and not np.array_equal(np.unique(classes), self.classes_):
+        if (
+            not first
+            and classes is not None
+            and not np.array_equal(np.unique(classes), self.classes_)
+        ):
             raise ValueError(f"`classes` differs from the first call's, {self.classes_}.")
         return self._learn(X, y, classes, sample_weight, first)
 
@@ -65,7 +79,9 @@ class NaiveBayes(ClassifierMixin, BaseEstimator):
     def predict_proba(self, X: Any) -> Array:
         return np.exp(self.predict_log_proba(X))
 
-    def _learn(self, X: Any, y: Array, classes: Array | None, weights: Array | None, first: bool) -> "NaiveBayes":
+    def _learn(
+        self, X: Any, y: Array, classes: Array | None, weights: Array | None, first: bool
+    ) -> "NaiveBayes":
         if not 0 <= self.alpha < math.inf:
             raise ValueError(f"`alpha` must be finite and not negative, but is {self.alpha!r}.")
         columns, textual = self._columns(X, reset=first)
@@ -78,11 +94,17 @@ class NaiveBayes(ClassifierMixin, BaseEstimator):
         check_classification_targets(check_array(y, ensure_2d=False, dtype=None, input_name="y"))
         if weights is not None:
             weights = as_weights(np.asarray(weights), y.shape)
-            columns, y, weights = [c[weights > 0] for c in columns], y[weights > 0], weights[weights > 0]
+            columns, y, weights = (
+                [c[weights > 0] for c in columns],
+                y[weights > 0],
+                weights[weights > 0],
+            )
         present, label = np.unique(y, return_inverse=True)
         known = (present if classes is None else np.unique(classes)) if first else self.classes_
         if not np.isin(present, known).all():
-            raise ValueError(f"`y` holds {listing(np.setdiff1d(present, known))}, which `classes` did not name.")
+            raise ValueError(
+                f"`y` holds {listing(np.setdiff1d(present, known))}, which `classes` did not name."
+            )
         label = np.searchsorted(known, present)[label]
         if first:
             self.classes_, self.class_count_ = known, np.zeros(len(known))
@@ -107,7 +129,10 @@ class NaiveBayes(ClassifierMixin, BaseEstimator):
 
     def _batches(self, columns: list[Array]) -> Iterator[tuple[slice, Any, Array]]:
         # Every column is checked first, so that an error leaves the counts as they were.
-        columns = [self._numbers(k, c) if isinstance(a, Gaussian) else c for k, (a, c) in enumerate(zip(self.attributes_, columns))]
+        columns = [
+            self._numbers(k, c) if isinstance(a, Gaussian) else c
+            for k, (a, c) in enumerate(zip(self.attributes_, columns))
+        ]
         for start in range(0, len(columns[0]), _BATCH):
             rows = slice(start, start + _BATCH)
             for attribute, column in zip(self.attributes_, columns):
@@ -116,9 +141,14 @@ class NaiveBayes(ClassifierMixin, BaseEstimator):
     def _numbers(self, position: int, column: Array) -> Array:
         name = getattr(self, "feature_names_in_", range(self.n_features_in_))[position]
         try:
-            numbers = np.asarray(np.where(is_missing(column), np.nan, column) if column.dtype == object else column, float)
+            numbers = np.asarray(
+                np.where(is_missing(column), np.nan, column) if column.dtype == object else column,
+                float,
+            )
         except ValueError as error:
-            raise ValueError(f"Column {name!r} was numeric in training, but now holds text.") from error
+            raise ValueError(
+                f"Column {name!r} was numeric in training, but now holds text."
+            ) from error
         if np.isinf(numbers).any():
             raise ValueError(f"Column {name!r} is infinite in row {np.isinf(numbers).argmax()}.")
         return numbers
@@ -130,7 +160,11 @@ class NaiveBayes(ClassifierMixin, BaseEstimator):
             if not series or not len(series[0]):
                 raise ValueError("`X` has no rows or no columns.")
             columns = [each.to_numpy() for each in series]
-            declared = [each.dtype in (narwhals.Categorical, narwhals.Enum, narwhals.String, narwhals.Boolean) for each in series]
+            declared = [
+                each.dtype
+                in (narwhals.Categorical, narwhals.Enum, narwhals.String, narwhals.Boolean)
+                for each in series
+            ]
             if dated := [each.name for each in series if each.dtype.is_temporal()]:
                 raise TypeError(f"Column {dated[0]!r} holds dates. Make it numbers or categories.")
         else:

@@ -52,7 +52,12 @@ class PolynomialRegression(RegressorMixin, BaseEstimator):
     """
 
     def __init__(
-        self, degree: int = 1, penalty: str | None = None, lam: float = 0.0, penalize_intercept: bool = True, solver: Any = None
+        self,
+        degree: int = 1,
+        penalty: str | None = None,
+        lam: float = 0.0,
+        penalize_intercept: bool = True,
+        solver: Any = None,
     ) -> None:
         self.degree = degree
         self.penalty = penalty
@@ -63,7 +68,11 @@ class PolynomialRegression(RegressorMixin, BaseEstimator):
     def fit(self, X: Array, y: Array, sample_weight: Array | None = None) -> "PolynomialRegression":
         self._check_options()
         X, y = validate_data(self, X, y, dtype=np.float64, y_numeric=True)
-        weights = np.ones(len(y)) if sample_weight is None else as_weights(np.asarray(sample_weight), y.shape)
+        weights = (
+            np.ones(len(y))
+            if sample_weight is None
+            else as_weights(np.asarray(sample_weight), y.shape)
+        )
         X, y, weights = X[weights > 0], y[weights > 0].astype(float), weights[weights > 0]
         terms = math.comb(X.shape[1] + self.degree, self.degree)
         if terms * max(terms, len(X)) > _LARGEST_DESIGN:
@@ -104,7 +113,9 @@ class PolynomialRegression(RegressorMixin, BaseEstimator):
             self.fit_ = None
             return closed_form.least_squares(orthonormal, y)
         scale = np.sqrt(len(y))  # entries of order one, as a hand-picked step size expects
-        self.fit_ = fit(_SMOOTH, np.zeros(orthonormal.shape[1]), (orthonormal * scale, y), solver=self.solver)
+        self.fit_ = fit(
+            _SMOOTH, np.zeros(orthonormal.shape[1]), (orthonormal * scale, y), solver=self.solver
+        )
         return self.fit_.params * scale
 
     def _least_squares(self, design: Array, y: Array) -> None:
@@ -157,12 +168,17 @@ class ErrorCurve:
         return int(self.degrees[np.argmin(self.test)])
 
 
-def error_curve(x: Array, y: Array, x_test: Array, y_test: Array, degrees: Iterable[int], **options: Any) -> ErrorCurve:
+def error_curve(
+    x: Array, y: Array, x_test: Array, y_test: Array, degrees: Iterable[int], **options: Any
+) -> ErrorCurve:
     """Mean squared training and test error by degree; `options` go to `PolynomialRegression`."""
     degrees = list(degrees)
     if not degrees:
         raise ValueError("`degrees` is empty.")
-    sets = [(np.reshape(np.asarray(a), (-1, 1)) if np.ndim(a) == 1 else a, b) for a, b in ((x, y), (x_test, y_test))]
+    sets = [
+        (np.reshape(np.asarray(a), (-1, 1)) if np.ndim(a) == 1 else a, b)
+        for a, b in ((x, y), (x_test, y_test))
+    ]
     fits = [PolynomialRegression(degree, **options).fit(*sets[0]) for degree in degrees]
     train, test = ([mean_squared_error(b, each.predict(a)) for each in fits] for a, b in sets)
     return ErrorCurve(np.array(degrees), np.array(train), np.array(test))

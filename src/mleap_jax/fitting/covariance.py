@@ -80,7 +80,9 @@ class Implicit:
         refuse_if_huge(len(self.missing), "The covariance, or every standard error,")
         size = len(self.x)
         with full_precision():
-            hessian = np.array([self.objective.product(self.x, np.eye(1, size, k)[0]) for k in range(size)])
+            hessian = np.array(
+                [self.objective.product(self.x, np.eye(1, size, k)[0]) for k in range(size)]
+            )
             root, complete = scaling.whitening(hessian, self.objective.epsilon)
             return self.factored(root if complete else root * np.nan)
 
@@ -98,6 +100,8 @@ class Implicit:
             unit = scaling.units(self.objective, self.x)
             for k in np.flatnonzero(~jacobian[:, self.missing].any(axis=1)):
                 right = self.pull(jacobian[k])
-                solution = scaling.conjugate_gradients(lambda v: self.objective.product(self.x, v), right, unit)
+                solution = scaling.conjugate_gradients(
+                    lambda v: self.objective.product(self.x, v), right, unit
+                )
                 stderr[k] = np.nan if solution is None else np.sqrt(right @ solution)
         return stderr

@@ -10,12 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..common import Array, ConvergenceWarning, PyTree, full_precision, listing
+from ..common import Array, ConvergenceWarning, PyTree, full_precision, listing, whole_number
 from ..data import Table, as_labels, as_table, as_weights
 from ..model import Model
 from ..names import Names
 from ..objective import queries, stacks
-from ..objective.core import as_dtype, program_for
+from ..objective.core import as_dtype
 from ..objective.kinks import off_zero
 from ..objective.processes import Team
 from ..objective.program import Program, strict_value
@@ -26,9 +26,9 @@ from ..solvers.loop import run_stacked
 from ..solvers.options import Solver
 from ..verdict.plain import plain_minimum
 from ..verdict.status import Status
+from .problem import Problem, check_solver
 from .result import Fit
-from .search import PLAIN_JOURNEY
-from .single import Problem, check_solver
+from .retries import PLAIN_JOURNEY
 
 _STACKED_PARAMETERS = 64
 _STACKED_STEPS = 50  # a fit that needs more goes on alone, and holds up no other
@@ -52,7 +52,7 @@ class Fits:
 
 
 def tally(status: Array) -> str:
-    return ", ".join(f"{count:,} {name}" for name, count in Counter(status).most_common())
+    return ", ".join(f"{count:,} {name}" for name, count in Counter(map(str, status)).most_common())
 
 
 def fit_many(
@@ -78,8 +78,13 @@ def fit_many(
     team = Team(devices)
     if team.distributed:
         raise ValueError("`fit_many` runs within one process. Give each its own share of the fits.")
-    check_solver(model, solver, starts=2 if getattr(solver, "checkpoint", None) else starts)
-    options = {"fixed": fixed, "dtype": as_dtype(dtype), "devices": team.devices and team.devices[:1]}
+    check_solver(model, solver, repeated=True)
+    starts = whole_number("starts", starts)
+    options = {
+        "fixed": fixed,
+        "dtype": as_dtype(dtype),
+        "devices": team.devices and team.devices[:1],
+    }
     with full_precision():
         if by is None:
             sets = as_table(data)
@@ -88,7 +93,9 @@ def fit_many(
                 first = first.weighted(np.ones(first.rows), model.joint)
                 weights = as_weights(weights, (sets.rows, first.rows))
             problem = Problem.on_table(model, init, first, **options)
-            plan: stacks.Plan = stacks.EqualSets(sets, first, weights, problem.objective.program, team)
+            plan: stacks.Plan = stacks.EqualSets(
+                sets, first, weights, problem.objective.program, team
+            )
         else:
             table = as_table(data).weighted(weights, model.joint)
             groups, group = as_labels(by, table.rows, "by")
@@ -99,8 +106,9 @@ def fit_many(
     failed = np.flatnonzero(~fits.converged)
     if len(failed):
         warnings.warn(
-            f"{len(failed):,} of {len(groups):,} fits did not converge ({tally(fits.status[failed])}): "
-            f"{listing(groups[failed])}. The first: {fits.messages[failed[0]]}",
+            f"{len(failed):,} of {len(groups):,} fits did not converge "
+            f"({tally(fits.status[failed])}): {listing(groups[failed])}. "
+            f"The first: {fits.messages[failed[0]]}",
             ConvergenceWarning,
             stacklevel=2,
         )
@@ -119,7 +127,12 @@ def _first_set(sets: Table, joint: bool) -> Table:
 
 
 def solve_many(
-    problem: Problem, plan: stacks.Plan, team: Team, progress: bool | None, solver: Solver | None = None, **search: int
+    problem: Problem,
+    plan: stacks.Plan,
+    team: Team,
+    progress: bool | None,
+    solver: Solver | None = None,
+    **search: int,
 ) -> Fits:
     """Settle what can be settled side by side, and give each of the rest `fit`'s full search."""
     objective, total = problem.objective, len(plan.counts)
@@ -150,10 +163,21 @@ def solve_many(
     if len(refusals) == total:
         raise refusals[0]
     layout, converged = objective.program.layout, np.array([each.proper for each in status])
-    return Fits(layout.tree(theta), layout.tree(stderr), loglik, status, converged, np.arange(total), layout.names, messages)
+    return Fits(
+        layout.tree(theta),
+        layout.tree(stderr),
+        loglik,
+        status,
+        converged,
+        np.arange(total),
+        layout.names,
+        messages,
+    )
 
 
-def _solve_alone(problem: Problem, table: Table, solver: Solver | None, search: dict[str, int]) -> Fit:
+def _solve_alone(
+    problem: Problem, table: Table, solver: Solver | None, search: dict[str, int]
+) -> Fit:
     if not table.rows or not table.total_weight:
         raise ValueError("This data set has no rows of positive weight.")
     return problem.on(table).solve(solver, Progress(), **search)
@@ -166,7 +190,9 @@ def _solve_stack(problem: Problem, plan: stacks.Plan, team: Team, number: int) -
     stack = jax.device_put(plan.stack(number), team.devices and team.devices[number % team.size])
 
     def call(function: Callable[..., Any], *args: Any) -> Any:
-        return jax.tree.map(np.asarray, program.compiled(stacks.stacked, function)(context, stack, *args))
+        return jax.tree.map(
+            np.asarray, program.compiled(stacks.stacked, function)(context, stack, *args)
+        )
 
     state = newton.init(newton.settings(objective), off_zero(problem.start))
     x, here, done = call(_newton, state, np.arange(plan.slots) < len(fits))

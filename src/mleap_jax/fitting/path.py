@@ -14,8 +14,8 @@ from ..names import Names
 from ..objective.core import Objective
 from ..progress import Progress
 from ..solvers.options import Solver
+from .problem import Problem, check_solver
 from .result import Fit
-from .single import Problem, check_solver
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,9 +57,13 @@ def fit_path(
     same strengths. The other options are `fit`'s.
     """
     strengths = np.array(strengths, float)
-    if strengths.ndim != 1 or not len(strengths) or not (np.isfinite(strengths) & (strengths >= 0)).all():
+    if (
+        strengths.ndim != 1
+        or not len(strengths)
+        or not (np.isfinite(strengths) & (strengths >= 0)).all()
+    ):
         raise ValueError("`strengths` must be a list of finite numbers that are not negative.")
-    check_solver(model, solver, starts=2 if getattr(solver, "checkpoint", None) else 1)
+    check_solver(model, solver, repeated=True)
     with full_precision():
         problem = Problem.of(model, init, data, weights, fixed=fixed, dtype=dtype, devices=devices)
         if not model._priors:
@@ -71,13 +75,19 @@ def fit_path(
             total, failures = np.zeros(len(strengths)), np.zeros(len(strengths), bool)
             everything = np.ones(table.rows) if table.weights is None else table.weights
             for fold in held_out:
-                train, test = (problem.on(table.holding(table.columns, w)) for w in (everything - fold(), fold()))
+                train, test = (
+                    problem.on(table.holding(table.columns, w))
+                    for w in (everything - fold(), fold())
+                )
                 for k, fit in walk(train):
                     total[k] += _likelihood(test.objective, fit._solution.x)
                     failures[k] |= not fit.converged
             cv_loss = total / problem.objective.count
             best = int(np.argmin(np.nan_to_num(cv_loss, nan=np.inf)))
-            theta, status = np.empty((len(strengths), len(problem.init))), np.empty(len(strengths), object)
+            theta, status = (
+                np.empty((len(strengths), len(problem.init))),
+                np.empty(len(strengths), object),
+            )
             message, chosen = "", None
             for k, fit in walk(problem):
                 theta[k], status[k] = fit._solution.theta, fit.status
@@ -109,7 +119,9 @@ class _Walk:
         start = problem.start
         for k in np.argsort(-self.strengths, kind="stable"):
             objective = problem.objective.with_strength(self.strengths[k])
-            fit = replace(problem, objective=objective, start=start).solve(self.solver, Progress(), seed=self.seed)
+            fit = replace(problem, objective=objective, start=start).solve(
+                self.solver, Progress(), seed=self.seed
+            )
             start = fit._solution.x if fit.status == "converged" else start
             self.bar.advance(1)
             yield k, fit

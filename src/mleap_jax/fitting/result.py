@@ -24,7 +24,7 @@ class Solution(NamedTuple):
     theta: Array
     init: Array
     options: dict[str, Any]  # `fixed`, `dtype` and `devices`, as given
-    count: float
+    total_weight: float
     strength: float  # of the prior
     zeros: Array  # a mask of the entries on an L1 kink
     distance: float
@@ -82,7 +82,7 @@ class Fit:
 
     @property
     def bic(self) -> float:
-        return self._criterion(float(np.log(self._solution.count)))
+        return self._criterion(float(np.log(self._solution.total_weight)))
 
     def _criterion(self, cost: float) -> float:
         return np.nan if self.model._priors else cost * self._solution.layout.size - 2 * self.loglik
@@ -100,7 +100,9 @@ class Fit:
         return summarise(self, level)
 
     def __repr__(self) -> str:
-        return f"<Fit: {self.status}, {len(self._solution.theta)} parameters, loss {self.loss:.10g}>"
+        return (
+            f"<Fit: {self.status}, {len(self._solution.theta)} parameters, loss {self.loss:.10g}>"
+        )
 
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()

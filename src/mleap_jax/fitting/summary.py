@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from scipy.special import ndtr, ndtri
@@ -30,7 +30,7 @@ class Summary:
         """Every row, by column: name, estimate, stderr, z, pvalue, lower and upper."""
         return self._columns(slice(None))
 
-    def to_frame(self, backend: str = "pandas") -> Any:
+    def to_frame(self, backend: Literal["pandas", "polars"] = "pandas") -> Any:
         """`to_dict()` as a pandas or Polars frame."""
         import narwhals
 
@@ -39,10 +39,27 @@ class Summary:
     @cached_property
     def _cells(self) -> list[list[str]]:
         tail = (1 - self._level) / 2
-        rows = [["", "estimate", "std. error", "z", "p", f"{100 * tail:.4g}%", f"{100 - 100 * tail:.4g}%"]]
+        rows = [
+            [
+                "",
+                "estimate",
+                "std. error",
+                "z",
+                "p",
+                f"{100 * tail:.4g}%",
+                f"{100 - 100 * tail:.4g}%",
+            ]
+        ]
         for name, *numbers in zip(*self._columns(self._shown).values()):
             estimate, stderr, z, p, lower, upper = numbers
-            cells = [f"{estimate:.6g}", f"{stderr:.4g}", f"{z:.2f}", "<0.001" if p < 1e-3 else f"{p:.3f}", f"{lower:.5g}", f"{upper:.5g}"]
+            cells = [
+                f"{estimate:.6g}",
+                f"{stderr:.4g}",
+                f"{z:.2f}",
+                "<0.001" if p < 1e-3 else f"{p:.3f}",
+                f"{lower:.5g}",
+                f"{upper:.5g}",
+            ]
             if stderr == 0:
                 cells[1:] = ["fixed", "", "", "", ""]
             rows.append([name, *("" if cell == "nan" else cell for cell in cells)])
@@ -70,8 +87,9 @@ class Summary:
             return "<tr>" + "".join(f"<{tag}>{html.escape(c)}</{tag}>" for c in cells) + "</tr>"
 
         body = "".join(row(cells, "td") for cells in self._cells[1:])
+        head = row(self._cells[0], "th")
         notes = "<br>".join(map(html.escape, self._notes))
-        return f"<table><thead>{row(self._cells[0], 'th')}</thead><tbody>{body}</tbody></table><p>{notes}</p>"
+        return f"<table><thead>{head}</thead><tbody>{body}</tbody></table><p>{notes}</p>"
 
 
 def summarise(fit: Any, level: float) -> Summary:
@@ -97,13 +115,17 @@ def summarise(fit: Any, level: float) -> Summary:
     shown = np.arange(size)
     if size > _LONGEST:
         place = np.concatenate([np.cumsum(~solution.zeros[leaf.entries]) for leaf in layout.leaves])
-        shown = np.sort(np.argsort(np.where(solution.zeros, size, place), kind="stable")[:_SHORTENED])
-    figures = f"n = {solution.count:,.10g}   log-likelihood = {fit.loglik:.8g}"
+        shown = np.sort(
+            np.argsort(np.where(solution.zeros, size, place), kind="stable")[:_SHORTENED]
+        )
+    figures = f"n = {solution.total_weight:,.10g}   log-likelihood = {fit.loglik:.8g}"
     if fit.model._priors:
         figures += f"   loss with prior = {fit.loss:.8g}"
     else:
         figures += f"   AIC = {fit.aic:.8g}   BIC = {fit.bic:.8g}"
     notes = [figures, f"Covariance: {solution.covariance_kind}."]
     if solution.zeros.any():
-        notes.append(f"Exact zeros: {solution.zeros.sum():,}. Standard errors are conditional on them.")
+        notes.append(
+            f"Exact zeros: {solution.zeros.sum():,}. Standard errors are conditional on them."
+        )
     return Summary(columns, shown, size, level, (*notes, f"Status: {fit.status}. {fit.message}"))

@@ -9,8 +9,8 @@ from scipy.special import chdtrc
 
 from ..common import Array, full_precision, listing
 from ..data import Table, as_table
+from ..fitting.problem import Problem
 from ..fitting.result import Fit
-from ..fitting.single import Problem
 from ..objective.core import Objective
 from ..objective.kinks import generic
 from .guards import require_converged
@@ -27,12 +27,18 @@ def lr_test(restricted: Fit, full: Fit) -> LRTest:
     for fit in (restricted, full):
         require_converged(fit, "lr_test")
         if fit.model._priors:
-            raise ValueError("A likelihood-ratio test needs maximum-likelihood fits, with no prior.")
-    if not _same_rows(*(as_table(fit.data, fit.weights, joint=fit.model.joint) for fit in (restricted, full))):
+            raise ValueError(
+                "A likelihood-ratio test needs maximum-likelihood fits, with no prior."
+            )
+    if not _same_rows(
+        *(as_table(fit.data, fit.weights, joint=fit.model.joint) for fit in (restricted, full))
+    ):
         raise ValueError("The two fits are to different data or weights, so cannot be compared.")
     df = full._solution.layout.size - restricted._solution.layout.size
     if df <= 0:
-        raise ValueError("`restricted` must have fewer free parameters than `full`, and come first.")
+        raise ValueError(
+            "`restricted` must have fewer free parameters than `full`, and come first."
+        )
     statistic = 2 * (full.loglik - restricted.loglik)
     if statistic < -1e-4 - 1e-9 * abs(full.loglik):
         raise ValueError(
@@ -65,7 +71,7 @@ def _same_rows(first: Table, second: Table) -> bool:
     Designs may be coded differently too, so a matrix need not match if a response does.
     """
     weights = [np.ones(t.rows) if t.weights is None else t.weights for t in (first, second)]
-    if not np.array_equal(*weights):
+    if not np.array_equal(weights[0], weights[1]):
         return False
     if all(any(column is other for other in second.columns) for column in first.columns):
         return True
@@ -73,8 +79,8 @@ def _same_rows(first: Table, second: Table) -> bool:
     rows = rows[:: max(1, len(rows) * max(first.width, second.width) // 2**24)]
 
     def vectors(table: Table) -> list[set[bytes]]:
-        parts = (c for c in table.columns if c.shape[:1] == (table.rows,))
-        parts = table.holding(tuple(parts), None).take(rows).columns
+        kept = (c for c in table.columns if c.shape[:1] == (table.rows,))
+        parts = table.holding(tuple(kept), None).take(rows).columns
         return [{v.tobytes() for v in c.reshape(len(rows), -1).T.astype(np.float32)} for c in parts]
 
     mine, theirs = vectors(first), vectors(second)
@@ -88,7 +94,9 @@ def log_evidence(fit: Fit) -> float:
     """Laplace's approximation to log P(data). The prior must be smooth and normalised."""
     require_converged(fit, "log_evidence")
     if fit.flagged:
-        raise ValueError(f"Laplace's approximation needs an interior mode, but {listing(fit.flagged)} is at a limit.")
+        raise ValueError(
+            f"The evidence needs an interior mode, but {listing(fit.flagged)} is at a limit."
+        )
     solution, layout = fit._solution, fit._solution.layout
     if solution.strength != 1:
         raise ValueError("A prior that `fit_path` has scaled is no longer normalised.")
@@ -99,10 +107,15 @@ def log_evidence(fit: Fit) -> float:
     with full_precision():
         objective = Problem.behind(fit).objective
         if objective.kinked is not None:
-            raise ValueError("Laplace's approximation needs a smooth prior, and this one has a kink.")
+            raise ValueError(
+                "Laplace's approximation needs a smooth prior, and this one has a kink."
+            )
         bare = independent & ~_has_prior(objective, solution.x)
     if bare.any():
-        raise ValueError(f"The evidence needs a normalised prior on every free parameter, and there is none on {listing(layout.named(bare))}.")
+        raise ValueError(
+            "The evidence needs a normalised prior on every free parameter, and there is none "
+            f"on {listing(layout.named(bare))}."
+        )
     volume = np.linalg.slogdet(solution.covariance.dense.hessian_root[independent])[1]
     return float(layout.size / 2 * np.log(2 * np.pi) + volume - fit.loss)
 

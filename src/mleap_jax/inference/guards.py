@@ -13,7 +13,9 @@ def require_converged(fit: Fit, what: str) -> None:
     if not isinstance(fit, Fit):
         raise TypeError(f"`{what}` takes the result of ml.fit, not {type(fit).__name__}.")
     if not fit.converged:
-        raise ValueError(f"`{what}` needs a converged fit, but this one is {fit.status}. {fit.message}")
+        raise ValueError(
+            f"`{what}` needs a converged fit, but this one is {fit.status}. {fit.message}"
+        )
 
 
 def cluster_codes(clusters: Any, table: Table, rows: int) -> tuple[Array, int]:

@@ -12,12 +12,16 @@ from scipy.special import ndtri
 
 from ..common import Array, ConvergenceWarning, PyTree, check_level, full_precision, listing
 from ..fitting.covariance import push, refuse_if_huge
+from ..fitting.problem import Problem
 from ..fitting.result import Fit
+from ..fitting.retries import Retries
 from ..fitting.search import Search
-from ..fitting.single import Problem
 from ..names import Names, select
+from ..objective.core import DENSE_LIMIT
+from ..objective.kinks import off_zero
 from ..objective.program import Tether
 from ..progress import Progress
+from ..verdict.status import Status
 from .guards import require_converged
 
 _STIFFNESS = 400.0  # the loss that the spring holds when stretched by its whole reach
@@ -38,7 +42,11 @@ class Profile:
         self.centre = Point(float(solution.theta[entry]), 0.0, self._problem.start)
         self.limits = solution.layout.limits[:, entry]
         stderr = solution.covariance.stderr(np.array([entry]))[0]
-        self.scale = stderr if stderr > 0 else 1e-2 * max(abs(self.centre.theta), abs(solution.init[entry]), 1e-2)
+        self.scale = (
+            stderr
+            if stderr > 0
+            else 1e-2 * max(abs(self.centre.theta), abs(solution.init[entry]), 1e-2)
+        )
         self.lowest = self.centre.theta, fit.loss
         self.failed = False
 
@@ -46,11 +54,21 @@ class Profile:
         """A point of the profile close to `target`."""
         objective = self._problem.objective
         reach = min(abs(target - self.centre.theta) or self.scale, *np.abs(self.limits - target))
-        tether = Tether(np.int64(self._entry), np.float64(target), np.float64(2 * _STIFFNESS / reach**2))
+        tether = Tether(
+            np.int64(self._entry), np.float64(target), np.float64(2 * _STIFFNESS / reach**2)
+        )
         tethered = objective.with_context(tether=tether)
-        x, settled = Search(tethered, self.centre.x, np.nan, Progress()).locally(start)
-        theta, loss = float(push(objective, x, np.empty((len(x), 0)))[0][self._entry]), objective.value(x)
-        self.failed = not settled
+        if objective.size > DENSE_LIMIT:
+            run, verdict, _ = Search(tethered, start, tethered.value(start), Progress()).by(None)
+        else:
+            start = off_zero(start) if objective.kinked is None else start
+            run, verdict, _ = Retries(tethered, self.centre.x, Progress()).locally(start, 1000)
+        x = run.x
+        theta, loss = (
+            float(push(objective, x, np.empty((len(x), 0)))[0][self._entry]),
+            objective.value(x),
+        )
+        self.failed = verdict.status is Status.NOT_CONVERGED and verdict.distance > 1e-2
         self.lowest = min(self.lowest, (theta, loss), key=lambda pair: pair[1])
         return Point(theta, float(np.sqrt(2 * max(loss - self._fit.loss, 0))), x)
 
@@ -58,7 +76,10 @@ class Profile:
         """Where the profile's root reaches `height`, on one side (±1) of the estimate."""
         limit, origin = self.limits[(side + 1) // 2], self.centre.theta
         inner, inner_target, step = self.centre, origin, height * self.scale / 2
-        if self._fit.names[self._entry] in self._fit.flagged and abs(limit - origin) < 1e-2 * self.scale:
+        if (
+            self._fit.names[self._entry] in self._fit.flagged
+            and abs(limit - origin) < 1e-2 * self.scale
+        ):
             return float(limit)
         for _ in range(60):
             target = origin + side * step
@@ -74,10 +95,14 @@ class Profile:
             if level and (pressed or (step > 1e4 * max(self.scale, abs(origin)))):
                 return float(limit)
             inner, inner_target = point, target
-            step *= np.clip(1.1 * height / max(point.root, 1e-9), 1.5, 2 if step < 30 * self.scale else 4)
+            step *= np.clip(
+                1.1 * height / max(point.root, 1e-9), 1.5, 2 if step < 30 * self.scale else 4
+            )
         return float(limit)
 
-    def _crossing(self, low: float, below: Point, high: float, above: Point, height: float) -> float:
+    def _crossing(
+        self, low: float, below: Point, high: float, above: Point, height: float
+    ) -> float:
         """The Illinois method on the spring's target."""
         weights, last = [1.0, 1.0], None
         for _ in range(60):
@@ -85,7 +110,9 @@ class Profile:
             target = low + (high - low) * np.clip(short / (short + over), 1e-9, 1 - 1e-9)
             point = self.near(target, below.x)
             side = int(point.root >= height)
-            (low, below), (high, above) = ((low, below), (target, point)) if side else ((target, point), (high, above))
+            (low, below), (high, above) = (
+                ((low, below), (target, point)) if side else ((target, point), (high, above))
+            )
             weights[side], weights[1 - side] = 1.0, weights[1 - side] / (2 if side == last else 1)
             last = side
             if abs(point.root - height) < 1e-7 or abs(high - low) < 1e-10 * self.scale:
@@ -95,7 +122,9 @@ class Profile:
         return point.theta
 
 
-def profile_interval(fit: Fit, level: float = 0.95, names: Names | None = None) -> tuple[PyTree, PyTree]:
+def profile_interval(
+    fit: Fit, level: float = 0.95, names: Names | None = None
+) -> tuple[PyTree, PyTree]:
     """Limits `(lower, upper)` from profiling the loss; NaN for parameters not in `names`.
 
     A profile that reaches a constraint ends there, and one that never closes is infinite.
@@ -108,7 +137,7 @@ def profile_interval(fit: Fit, level: float = 0.95, names: Names | None = None) 
     ends = np.where(wanted & layout.fixed, fit._solution.theta, np.full((2, len(wanted)), np.nan))
     better = []
     with full_precision(), Progress(None, "profile", int(wanted.sum())) as bar:
-        for entry in np.flatnonzero(wanted & ~layout.fixed):
+        for entry in np.flatnonzero(wanted & ~layout.fixed).tolist():
             profile = Profile(fit, entry)
             ends[:, entry] = [profile.end(side, height) for side in (-1, 1)]
             if profile.lowest[1] < fit.loss - 1e-3 - fit._solution.distance**2:
@@ -116,7 +145,10 @@ def profile_interval(fit: Fit, level: float = 0.95, names: Names | None = None) 
             bar.advance(1)
     if better:
         loss, place = min(better)
-        message = f"Profiling found a better optimum, with loss {loss:.8g} against {fit.loss:.8g}, near {place}. Refit from there, or use `starts=`."
+        message = (
+            f"Profiling found a better optimum, with loss {loss:.8g} against {fit.loss:.8g}, "
+            f"near {place}. Refit from there, or use `starts=`."
+        )
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
     elif lost := layout.named(wanted & np.isnan(ends).any(axis=0)):
         message = f"The profile of {listing(lost)} jumps or did not converge, so a limit is NaN."
@@ -133,7 +165,13 @@ def traced_profile(fit: Fit, entry: int, height: float) -> tuple[Array, Array]:
         for side in (-1, 1):
             end, point = profile.end(side, height), profile.centre
             end = end if np.isfinite(end) else origin + side * 5 * profile.scale
-            for target in np.linspace(origin, end, 25)[1:-1] if abs(end - origin) > 1e-2 * profile.scale else ():
+            for target in (
+                np.linspace(origin, end, 25)[1:-1]
+                if abs(end - origin) > 1e-2 * profile.scale
+                else ()
+            ):
                 points.append(point := profile.near(target, point.x))
     points.sort(key=lambda point: point.theta)
-    return np.array([point.theta for point in points]), np.array([point.root**2 for point in points])
+    return np.array([point.theta for point in points]), np.array(
+        [point.root**2 for point in points]
+    )

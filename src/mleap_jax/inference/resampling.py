@@ -10,8 +10,8 @@ import numpy as np
 
 from ..common import Array, ConvergenceWarning, PyTree, check_level, full_precision, whole_number
 from ..fitting.many import solve_many, tally
+from ..fitting.problem import Problem
 from ..fitting.result import Fit
-from ..fitting.single import Problem
 from ..objective.stacks import Resamples
 from .guards import cluster_codes, require_converged
 
@@ -45,7 +45,12 @@ class Bootstrap:
 
 
 def bootstrap(
-    fit: Fit, replicates: int = 1000, seed: int = 0, clusters: Any = None, *, progress: bool | None = None
+    fit: Fit,
+    replicates: int = 1000,
+    seed: int = 0,
+    clusters: Any = None,
+    *,
+    progress: bool | None = None,
 ) -> Bootstrap:
     """Refit to resamples of the rows, or of whole clusters."""
     require_converged(fit, "bootstrap")
@@ -61,18 +66,25 @@ def bootstrap(
         if clusters is not None:
             codes, count = cluster_codes(clusters, table, table.rows)
         elif (weights % 1).any():
-            raise ValueError("The bootstrap resamples repeated rows, so `weights` must be whole numbers.")
+            raise ValueError(
+                "The bootstrap resamples repeated rows, so `weights` must be whole numbers."
+            )
         ends = np.cumsum(weights)
 
         def draw(replicate: int) -> Array:
             rng = np.random.default_rng([seed, replicate])
             if clusters is not None:
-                return weights * np.bincount(rng.integers(count, size=count), minlength=count)[codes]
+                return (
+                    weights * np.bincount(rng.integers(count, size=count), minlength=count)[codes]
+                )
             if ends[-1] > 20 * len(ends):
                 return rng.multinomial(int(ends[-1]), weights / ends[-1])
             # The very draws that the repeated rows would get.
             picks = rng.integers(int(ends[-1]), size=int(ends[-1]))
-            return np.bincount(picks if table.weights is None else ends.searchsorted(picks, "right"), minlength=len(ends))
+            return np.bincount(
+                picks if table.weights is None else ends.searchsorted(picks, "right"),
+                minlength=len(ends),
+            )
 
         team = objective.rows.team
         plan = Resamples(table, objective.rows.resident, draw, replicates, objective.program, team)

@@ -11,8 +11,8 @@ import numpy as np
 
 from ..common import Array, PyTree, full_precision
 from ..fitting.covariance import Factored
+from ..fitting.problem import Problem
 from ..fitting.result import Fit
-from ..fitting.single import Problem
 from ..objective.program import Context, Program
 from ..objective.tracing import trace
 from .guards import cluster_codes, require_converged
@@ -39,7 +39,9 @@ def sandwich(fit: Fit, clusters: Any = None) -> Fit:
             kind, sums = f"cluster-robust sandwich, {count:,} clusters", np.zeros((count, size))
         # Scores along whitened directions, in which the bread is the identity.
         meat = np.zeros((size, size))
-        for part, scores in objective.by_row(_scores, problem.start, bread.free_root, directions=size):
+        for part, scores in objective.by_row(
+            _scores, problem.start, bread.free_root, directions=size
+        ):
             weighted = scores if table.weights is None else scores * table.weights[part, None]
             if clusters is None:
                 meat += weighted.T @ scores
@@ -47,7 +49,9 @@ def sandwich(fit: Fit, clusters: Any = None) -> Fit:
                 np.add.at(sums, codes[part], weighted)
         spread, axes = np.linalg.eigh(objective.rows.team.total(meat + sums.T @ sums))
     whitened = bread.hessian_root
-    robust = Factored(whitened @ (axes * np.sqrt(spread.clip(0))), bread.missing, bread.free_root, whitened)
+    robust = Factored(
+        whitened @ (axes * np.sqrt(spread.clip(0))), bread.missing, bread.free_root, whitened
+    )
     return replace(fit, _solution=fit._solution._replace(covariance=robust, covariance_kind=kind))
 
 
@@ -76,11 +80,15 @@ def delta(fit: Fit, fn: Callable[[PyTree], PyTree]) -> tuple[PyTree, PyTree]:
         stderr, step = np.empty(len(value)), max(1, 2**22 // max(len(theta), len(value)))
         for start in range(0, len(value), step):
             (rows,) = jax.vmap(pull)(np.eye(min(step, len(value) - start), len(value), start))
-            stderr[start : start + step] = fit._solution.covariance.stderr_of(np.where(layout.fixed, 0, rows))
+            stderr[start : start + step] = fit._solution.covariance.stderr_of(
+                np.where(layout.fixed, 0, rows)
+            )
     leaves, structure = jax.tree.flatten(results[-1])
 
     def shaped(flat: Array) -> PyTree:
         parts = np.split(np.array(flat), np.cumsum([leaf.size for leaf in leaves]))
-        return structure.unflatten(part.reshape(leaf.shape)[()] for part, leaf in zip(parts, leaves))
+        return jax.tree.unflatten(
+            structure, [p.reshape(leaf.shape)[()] for p, leaf in zip(parts, leaves)]
+        )
 
     return shaped(value), shaped(stderr)

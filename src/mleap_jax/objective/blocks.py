@@ -23,20 +23,26 @@ class Block(NamedTuple):
     def rows(self) -> int:
         return len(self.columns[0] if self.weights is None else self.weights)
 
-    def chunk(self, number: Array, size: int, shapes: list[tuple[int, ...]], shards: int) -> "Block":
+    def chunk(
+        self, number: Array, size: int, shapes: list[tuple[int, ...]], shards: int
+    ) -> "Block":
         """`size` rows from each shard. The last chunk overlaps the one before, at weight 0."""
         start = jnp.minimum(number * size, self.rows // shards - size)
 
         def cut(column: Array) -> Array:
             split = column.reshape(shards, len(column) // shards, *column.shape[1:])
-            part = lax.dynamic_slice_in_dim(split, start, size, axis=1, allow_negative_indices=False)
+            part = lax.dynamic_slice_in_dim(
+                split, start, size, axis=1, allow_negative_indices=False
+            )
             return part.reshape(shards * size, *column.shape[1:])
 
         if self.skews is None:
             columns = tuple(map(cut, self.columns))
         else:
             columns = tuple(
-                lax.dynamic_slice_in_dim(flat, skew + start * prod(shape), size * prod(shape)).reshape(size, *shape)
+                lax.dynamic_slice_in_dim(
+                    flat, skew + start * prod(shape), size * prod(shape)
+                ).reshape(size, *shape)
                 for flat, skew, shape in zip(self.columns, self.skews, shapes)
             )
         fresh = jnp.tile(start + jnp.arange(size) >= number * size, shards)

@@ -7,7 +7,6 @@ from functools import partial, reduce
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ..common import Array, PyTree, power_of_two
@@ -19,6 +18,7 @@ from ..parameters import Layout, flatten
 from . import queries
 from .blocks import Block
 from .kinks import find_kinks
+from .minibatches import Minibatches
 from .processes import Team
 from .program import Context, Program
 from .queries import Evaluation, Query
@@ -35,7 +35,9 @@ def program_for(
     if not isinstance(model, Model):
         raise TypeError(f"`model` must be an ml.Model, such as ml.Model(nll), not {model!r}.")
     theta, structure, shapes = flatten(init)
-    columns = tuple((c.shape[0 if model.joint else 1 :], c.dtype.kind.replace("u", "i")) for c in table.columns)
+    columns = tuple(
+        (c.shape[0 if model.joint else 1 :], c.dtype.kind.replace("u", "i")) for c in table.columns
+    )
     fixed = as_tuple(fixed, "fixed")
     key = (structure, shapes, fixed, table.structure, columns, dtype, team.size, team.on_cpu)
     if key not in model._programs:
@@ -136,10 +138,10 @@ class Objective:
         compiled = self.program.compiled(_with_ask, function, static)
         return partial(compiled, self.context, self.rows.resident)
 
-    def minibatches(self, rng: np.random.Generator, size: int) -> Iterator["Minibatches"]:
+    def minibatches(self, rng: np.random.Generator, size: int) -> Iterator[Minibatches]:
         """One shuffled epoch, in as many parts as it takes loads."""
         for block, order in self.rows.shuffled(rng, size):
-            yield Minibatches(self, block, order, size)
+            yield Minibatches(self.program, self.context, self.rows, block, order, size)
 
     def ask(self, query: Query, *args: Array) -> Any:
         program, context = self.program, self.context
@@ -154,8 +156,13 @@ class Objective:
         """One pass over the rows, unless it would repeat the last, as each fit on a path does."""
         asked, total = self.rows.latest.get(query, ((), None))
         if total is None or not all(map(np.array_equal, args, asked)):
-            over_rows, key = self.program.compiled(Program.over_rows, query), (query, args[-1].shape)
-            parts = self.rows.map(lambda block: over_rows(self.context, block, *args), key in self.program.warm)
+            over_rows, key = (
+                self.program.compiled(Program.over_rows, query),
+                (query, args[-1].shape),
+            )
+            parts = self.rows.map(
+                lambda block: over_rows(self.context, block, *args), key in self.program.warm
+            )
             total = reduce(partial(jax.tree.map, operator.add), parts)
             self.rows.latest[query] = args, total
             self.program.warm.add(key)
@@ -206,7 +213,9 @@ class Objective:
             return 0.0
         return float(self.program.compiled(Program.penalty)(self.context, x)[0])
 
-    def by_row(self, function: Callable[..., Array], *args: Array, directions: int = 1) -> Iterator[tuple[slice, Array]]:
+    def by_row(
+        self, function: Callable[..., Array], *args: Array, directions: int = 1
+    ) -> Iterator[tuple[slice, Array]]:
         """`function(program, context, columns, *args)` on this process's rows, in stretches."""
         compiled, table = self.program.compiled(function), self.rows.table
         if self.program.joint:
@@ -218,36 +227,6 @@ class Objective:
             rows = slice(start, min(start + size, table.rows))
             columns, _ = table.read(rows, size, self.program.dtype)
             yield rows, np.asarray(compiled(self.context, columns, *args))[: rows.stop - start]
-
-
-class Minibatches:
-    """Shuffled rows on the device. Each batch's loss is an unbiased estimate of the whole."""
-
-    def __init__(self, objective: Objective, block: Block, order: Array, size: int) -> None:
-        self.count = -(-len(order) // size)
-        padded = np.zeros(-(-block.rows // size) * size, np.int32 if block.rows < 2**31 else int)
-        padded[: len(order)] = order
-        self._program = objective.program
-        rows = np.array([len(order), objective.rows.epoch_rows])
-        order = padded.reshape(-1, size)
-        self._data = objective.context, block, order if objective.rows.team.devices else jax.device_put(order), rows
-
-    def fused(self, function: Callable[..., Any], *static: Any) -> Callable[..., Any]:
-        """Compile `function(ask, *static, ...)`, where `ask` takes a batch's number first."""
-        return partial(self._program.compiled(_with_batches, function, static), *self._data)
-
-
-def _with_batches(
-    program: Program, function: Any, static: Any, context: Context, block: Block, order: Array, rows: Array, *args: Any
-) -> Any:
-    def ask(number: Array, query: Query, *where: Array) -> Any:
-        size = order.shape[1]
-        taken = jnp.minimum(size, rows[0] - number * size)
-        scale = jnp.where(jnp.arange(size) < taken, rows[1] / taken, 0)
-        index = jax.lax.dynamic_index_in_dim(order, number, keepdims=False, allow_negative_indices=False)
-        return program.ask(query, context, block.gather(index, scale), *where)
-
-    return function(ask, *static, *args)
 
 
 def _with_ask(

@@ -11,6 +11,7 @@ from ..common import Array
 from .jaxprs import bind, equations, interpret
 from .tracing import Traced
 
+
 def _clamps(eqn: Any) -> bool:
     if eqn.primitive.name == "gather":
         return bool(eqn.params["mode"] == lax.GatherScatterMode.PROMISE_IN_BOUNDS)
@@ -30,7 +31,9 @@ def strictly_indexed(traced: Traced, *args: Array) -> Array:
 
 
 def _nan_out_of_range(eqn: Any, inputs: list[Array]) -> list[Array] | None:
-    if eqn.primitive.name in ("scan", "cond") and any(_clamps(e) for inner in core.jaxprs_in_params(eqn.params) for e in equations(inner)):
+    if eqn.primitive.name in ("scan", "cond") and any(
+        _clamps(e) for inner in core.jaxprs_in_params(eqn.params) for e in equations(inner)
+    ):
         return bind(eqn, inputs, jax.tree.map(_strict_body, eqn.params, is_leaf=_opaque))
     if not _clamps(eqn) or not jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating):
         return None
@@ -50,4 +53,6 @@ def _opaque(param: Any) -> bool:
 def _strict_body(body: Any) -> Any:
     if not isinstance(body, core.ClosedJaxpr):
         return body
-    return jax.make_jaxpr(lambda *args: interpret(body.jaxpr, body.consts, args, _nan_out_of_range))(*body.in_avals)
+    return jax.make_jaxpr(
+        lambda *args: interpret(body.jaxpr, body.consts, args, _nan_out_of_range)
+    )(*body.in_avals)

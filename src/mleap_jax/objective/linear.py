@@ -43,7 +43,9 @@ class Linear:
                 self.products += uses
                 others[leaf.coordinates] = False
         self._others = np.flatnonzero(others)
-        self.has_hessian = bool(self.products) and len(self.products) + len(self._others) <= _MOST_INNER
+        self.has_hessian = (
+            bool(self.products) and len(self.products) + len(self._others) <= _MOST_INNER
+        )
 
     def _run(self, args: list[Array], replace: Callable[[int, Array, Array], Array]) -> Array:
         """`nll`, with the kth product replaced by `replace(k, row, parameter)`."""
@@ -59,7 +61,7 @@ class Linear:
         return interpret(self._nll.jaxpr, self._nll.consts, args, rule)[0]
 
     def narrowed(self, index: Array, move: Array, *args: Array) -> Array:
-        """`nll` from the columns at `index` alone, where x is zero elsewhere and moved by `move`."""
+        """`nll` from the columns at `index` alone: x is zero elsewhere, and moved by `move`."""
 
         def product(k: int, row: Array, vector: Array) -> Array:
             column = within(index, self.products[k].coordinates)
@@ -68,7 +70,9 @@ class Linear:
 
         return self._run(list(args), product)
 
-    def hessian(self, params: Callable[[Array], list[Array]], columns: Any, weights: Array, x: Array) -> Evaluation:
+    def hessian(
+        self, params: Callable[[Array], list[Array]], columns: Any, weights: Array, x: Array
+    ) -> Evaluation:
         """XᵀWX, with W each row's Hessian in the products and the other parameters."""
         count, others = len(self.products), self._others
 
@@ -86,11 +90,21 @@ class Linear:
             (value, features), gradient = jax.value_and_grad(term, has_aux=True)(inner, *row)
             return gradient, (value, gradient, features)
 
-        by_row = jax.vmap(lambda *row: jax.jacfwd(slope, has_aux=True)(jnp.zeros(count + len(others)), *row))
+        by_row = jax.vmap(
+            lambda *row: jax.jacfwd(slope, has_aux=True)(jnp.zeros(count + len(others)), *row)
+        )
         bends, (terms, slopes, features) = by_row(*columns)
-        terms, slopes, bends = weights * terms, weights[:, None] * slopes, weights[:, None, None] * bends
+        terms, slopes, bends = (
+            weights * terms,
+            weights[:, None] * slopes,
+            weights[:, None, None] * bends,
+        )
         gradient = jnp.zeros(len(x)).at[others].add(slopes[:, count:].sum(0))
-        hessian = jnp.zeros((len(x), len(x))).at[np.ix_(others, others)].add(bends[:, count:, count:].sum(0))
+        hessian = (
+            jnp.zeros((len(x), len(x)))
+            .at[np.ix_(others, others)]
+            .add(bends[:, count:, count:].sum(0))
+        )
         for k, (left, (*_, rows)) in enumerate(zip(features, self.products)):
             dtype = jnp.result_type(left, jnp.float32)
             gradient = gradient.at[rows].add(slopes[:, k].astype(dtype) @ left)

@@ -22,14 +22,16 @@ class Team:
                 raise ValueError("`devices` names a device twice.")
         self.devices = None if devices is None else tuple(devices)
         self.size = len(self.devices or [None])
-        self.local = sum(d.process_index == jax.process_index() for d in devices) if self.devices else 1
+        self.local = (
+            sum(d.process_index == jax.process_index() for d in self.devices) if self.devices else 1
+        )
         self.distributed = self.local < self.size
         if not self.local:
             raise ValueError("`devices` holds none of this process's devices.")
 
     @cached_property
     def first(self) -> Any:
-        chosen = self.devices[0] if self.devices else jax.config.jax_default_device
+        chosen = self.devices[0] if self.devices else jax.config.values["jax_default_device"]
         return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
     @property

@@ -70,9 +70,13 @@ class Program:
             avals = [jax.ShapeDtypeStruct(shape, np.float64) for shape in layout.shapes]
             self.log_prior = trace(log_prior, avals, np.float64, "log_prior")
         inputs = self.nll.jaxpr.invars
-        of_params, of_row = (dependants(self.nll.jaxpr, v) for v in (inputs[:leaves], inputs[leaves:]))
+        of_params, of_row = (
+            dependants(self.nll.jaxpr, v) for v in (inputs[:leaves], inputs[leaves:])
+        )
         # The most numbers that one row holds at once, and the most that also have derivatives.
-        self.width, self._depth = (max([1, *(v.aval.size for v in found)]) for found in (of_row, of_row & of_params))
+        self.width, self._depth = (
+            max([1, *(v.aval.size for v in found)]) for found in (of_row, of_row & of_params)
+        )
         self.linear = Linear(self.nll, layout)
         self.warm: set[Any] = set()  # streamed queries that have been compiled
         self.has_indexing = indexing.has_indexing(self.nll)
@@ -160,7 +164,9 @@ class Program:
         """Enough rows to repay the cost of adding up the answers, and else few enough to cache."""
         per_row = max(self.width, directions * self._depth)
         to_repay = min(4 * self.layout.size * directions, 2**22)
-        return min(power_of_two(max(self._budget, to_repay) / per_row), max(self._budget // 16, to_repay))
+        return min(
+            power_of_two(max(self._budget, to_repay) / per_row), max(self._budget // 16, to_repay)
+        )
 
     def exact(self, query: Query) -> Query:
         return queries.BY_DIFFERENCES.get(query, query) if self.by_differences else query
@@ -170,9 +176,15 @@ class Program:
         strict = query is strict_value
 
         def ask(chunk: Block) -> Any:
-            if query is queries.hessian and self.linear.has_hessian and not (self.joint or self.by_differences):
+            if (
+                query is queries.hessian
+                and self.linear.has_hessian
+                and not (self.joint or self.by_differences)
+            ):
                 weights = jnp.ones(chunk.rows) if chunk.weights is None else chunk.weights
-                return self.linear.hessian(partial(self._params, context=context), chunk.columns, weights, *args)
+                return self.linear.hessian(
+                    partial(self._params, context=context), chunk.columns, weights, *args
+                )
             loss = partial(self.likelihood, context, chunk, strict=strict)
             return self.exact(query)(loss, *args)
 
@@ -191,16 +203,22 @@ class Program:
 
         zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(once, 0))
         chunks = -(-block.rows // self.shards // size)
-        return lax.fori_loop(0, chunks, lambda k, total: jax.tree.map(jnp.add, total, once(k)), zero)
+        return lax.fori_loop(
+            0, chunks, lambda k, total: jax.tree.map(jnp.add, total, once(k)), zero
+        )
 
     def with_prior(self, query: Query, context: Context, total: Any, *args: Array) -> Any:
         if self.log_prior is None and context.tether is None:
             return total
-        total = jax.tree.map(jnp.add, total, self.exact(query)(partial(self.penalty, context), *args))
+        total = jax.tree.map(
+            jnp.add, total, self.exact(query)(partial(self.penalty, context), *args)
+        )
         if context.kinked is None or not isinstance(total, Evaluation):
             return total
         x = args[0]
-        l1 = l1_weights(lambda x: self.penalty(context._replace(kinked=None), x)[0], x, context.kinked)
+        l1 = l1_weights(
+            lambda x: self.penalty(context._replace(kinked=None), x)[0], x, context.kinked
+        )
         return total._replace(gradient=total.gradient - jnp.where(x < 0, -l1, l1), l1=l1)
 
     def ask(self, query: Query, context: Context, block: Block, *args: Array) -> Any:

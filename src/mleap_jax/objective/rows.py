@@ -24,7 +24,9 @@ SLABS_PER_LOAD = 128  # SGD mixes this many stretches of a file
 T = TypeVar("T")
 
 
-def in_parallel(task: Callable[[int], T], count: int, team: Team, independent: bool = False, warm: bool = False) -> Iterator[T]:
+def in_parallel(
+    task: Callable[[int], T], count: int, team: Team, independent: bool = False, warm: bool = False
+) -> Iterator[T]:
     """`task` of 0, 1, … in order. Tasks that span devices stay in turn, for their collectives."""
     if (team.size > 1 and not independent) or count == 1:
         yield from map(task, range(count))
@@ -87,7 +89,9 @@ class Rows:
 
     def map(self, kernel: Callable[[Block], T], warm: bool) -> Iterator[T]:
         """`kernel` of each load, fetched to the host."""
-        return in_parallel(lambda k: jax.device_get(kernel(self._load(k))), self.loads, self.team, warm=warm)
+        return in_parallel(
+            lambda k: jax.device_get(kernel(self._load(k))), self.loads, self.team, warm=warm
+        )
 
     def _load(self, number: int) -> Block:
         if number in self._kept:

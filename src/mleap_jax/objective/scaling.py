@@ -46,7 +46,9 @@ def steepest_curvature(product: Callable[[Array], Array], size: int) -> float:
     return norm if 1 < norm < np.inf else 1.0
 
 
-def conjugate_gradients(product: Callable[[Array], Array], right: Array, unit: Array) -> Array | None:
+def conjugate_gradients(
+    product: Callable[[Array], Array], right: Array, unit: Array
+) -> Array | None:
     """H⁻¹ `right` from products with H, or None if H is not positive definite."""
     solution, residual = np.zeros_like(right), unit * right
     direction, size = residual, residual @ residual

@@ -74,7 +74,9 @@ def _room(program: Program, team: Team) -> float:
 class EqualSets(Plan):
     """Data sets on the leading axis of each column."""
 
-    def __init__(self, sets: Table, one: Table, weights: Array | None, program: Program, team: Team):
+    def __init__(
+        self, sets: Table, one: Table, weights: Array | None, program: Program, team: Team
+    ):
         self._sets, self._one, self._weights, self._dtype = sets, one, weights, program.dtype
         rows = 1 if program.joint else one.rows
         self._split_evenly(sets.rows, _room(program, team) / rows, team)
@@ -151,7 +153,15 @@ class Groups(Plan):
 class Resamples(Plan):
     """Bootstrap replicates: the same rows, each time with other weights."""
 
-    def __init__(self, table: Table, resident: Block | None, draw: Any, fits: int, program: Program, team: Team):
+    def __init__(
+        self,
+        table: Table,
+        resident: Block | None,
+        draw: Any,
+        fits: int,
+        program: Program,
+        team: Team,
+    ):
         self._table, self._resident, self._draw = table, resident, draw
         self._split_evenly(fits, _room(program, team) / table.rows, team)
         if resident is None or team.size > 1:

@@ -1,7 +1,8 @@
 """Tracing a user's function once, so that everything later works from its jaxpr."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,7 +12,8 @@ from ..common import Array
 from .jaxprs import equations, interpret
 
 
-class Traced(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Traced:
     jaxpr: Any
     consts: list[Array]
 
@@ -68,7 +70,9 @@ def trace(
         )
         raise
     with jax.enable_x64(dtype == np.float64):
-        flat = jax.make_jaxpr(lambda *args: interpret(closed.jaxpr, closed.consts, args, _inline))(*avals)
+        flat = jax.make_jaxpr(lambda *args: interpret(closed.jaxpr, closed.consts, args, _inline))(
+            *avals
+        )
     if _nested_constants(closed.jaxpr):
         jax.clear_caches()  # or a jitted function of the user's would stay pinned to ours
     return Traced(flat.jaxpr, flat.consts)

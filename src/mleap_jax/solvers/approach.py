@@ -10,7 +10,9 @@ from . import lbfgs, newton
 from .loop import Run, Stop
 
 
-def approach(objective: Objective, x: Array, value: float, seed: int, progress: Progress) -> tuple[Run, Array | None]:
+def approach(
+    objective: Objective, x: Array, value: float, seed: int, progress: Progress
+) -> tuple[Run, Array | None]:
     """Newton on a sample, then BFGS on all the rows from a sample's Hessian.
 
     It returns the run from `x`, whose loss is `value`, and a basis in which to finish.
@@ -23,7 +25,9 @@ def approach(objective: Objective, x: Array, value: float, seed: int, progress: 
     nowhere = Run(x, np.array([value]), Stop.FINISHED), None
     sample = objective.sample(smaller, seed)
     # A sample is only good to its own standard errors, and may be separated where the whole is not.
-    rough = newton.solve(sample, x, 100, Progress(), newton.settings(sample, enough=np.sqrt(rows / smaller)))
+    rough = newton.solve(
+        sample, x, 100, Progress(), newton.settings(sample, enough=np.sqrt(rows / smaller))
+    )
     if rough.stop is not Stop.FINISHED or not np.isfinite(rough.history[-1]):
         return nowhere
     # A move that the sample cannot tell from none may be a rare column's flight to infinity.
@@ -35,8 +39,12 @@ def approach(objective: Objective, x: Array, value: float, seed: int, progress: 
     if not complete:  # it missed a rare column, or there is a flat direction
         here = objective.hessian(x)
         basis, _ = scaling.whitening(here.hessian, objective.epsilon)
-    state, run = lbfgs.descend(objective, x - basis @ (here.gradient @ basis), basis @ basis.T, 25, progress, 3e-4)
+    state, run = lbfgs.descend(
+        objective, x - basis @ (here.gradient @ basis), basis @ basis.T, 25, progress, 3e-4
+    )
     if not run.history[-1] <= value:
         return nowhere
     onward = np.asarray(state.candidate) if run.stop is Stop.FINISHED else run.x
-    return Run(onward if np.isfinite(onward).all() else run.x, np.append(value, run.history), Stop.FINISHED), basis
+    return Run(
+        onward if np.isfinite(onward).all() else run.x, np.append(value, run.history), Stop.FINISHED
+    ), basis

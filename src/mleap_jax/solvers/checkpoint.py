@@ -34,12 +34,14 @@ class Checkpoint:
             "data shape": np.array([objective.rows.length, objective.rows.table.width]),
             "set of parameters": np.array(" ".join(objective.program.layout.names)),
             "batch size or seed": np.array([options.batch_size, seed]),
+            "optimiser": _behaviour(options.optimizer, objective),
             "start": start,
             "model or data": np.append(here.gradient, [here.value, objective.value(start + 0.01)]),
-            "optimiser": _behaviour(options.optimizer, objective),
         }
 
-    def resume(self, state: Any, history: list[float], limit: int) -> tuple[Any, list[float], Stop | None]:
+    def resume(
+        self, state: Any, history: list[float], limit: int
+    ) -> tuple[Any, list[float], Stop | None]:
         """What the file holds, or what was passed if there is no file yet."""
         stop = None
         with self._team.together():
@@ -51,7 +53,9 @@ class Checkpoint:
                 raise self._refusal(f"is already at epoch {len(history) - 1}, past `epochs`")
         epochs = self._team.gather(len(history)) if self._team.distributed else [0]
         if min(epochs) != max(epochs):
-            raise self._refusal("is at another epoch than another process's; copy one over the rest")
+            raise self._refusal(
+                "is at another epoch than another process's; copy one over the rest"
+            )
         return state, history, stop
 
     def _read(self, like: Any) -> tuple[Any, list[float], Stop | None]:
@@ -70,7 +74,7 @@ class Checkpoint:
         saved = [stored.get(f"state {k}") for k in range(len(leaves))]
         if any(s is None or s.shape != _plain(leaf).shape for s, leaf in zip(saved, leaves)):
             raise self._refusal("comes from another optimiser")
-        state = structure.unflatten(map(_restored, saved, leaves))
+        state = jax.tree.unflatten(structure, map(_restored, saved, leaves))
         return state, list(stored["history"]), Stop.__members__.get(str(stored["stop"]))
 
     def _refusal(self, reason: str) -> ValueError:
@@ -83,9 +87,15 @@ class Checkpoint:
         began = time.monotonic()
         if began < self._due and not last and not self._team.distributed:
             return
-        contents: dict[str, Any] = {f"state {k}": _plain(v) for k, v in enumerate(jax.tree.leaves(state))}
+        contents: dict[str, Any] = {
+            f"state {k}": _plain(v) for k, v in enumerate(jax.tree.leaves(state))
+        }
         contents |= self._identity
-        contents |= {"version": FORMAT_VERSION, "history": history, "stop": stop.name if stop else ""}
+        contents |= {
+            "version": FORMAT_VERSION,
+            "history": history,
+            "stop": stop.name if stop else "",
+        }
         partial = self.path.with_name(self.path.name + ".partial")
         with self._team.together():
             try:
@@ -115,7 +125,9 @@ def _behaviour(transformation: Any, objective: Objective) -> Array:
     memory, step = optimizer.init(x), jax.jit(lambda x, m: optimizer.step(x, m, bowl(x), bowl))
     path = []
     for steps in (0, 0, 0, 100, 10_000, 1_000_000):
-        x, memory = step(x, jax.tree.map(lambda leaf, k=steps: wound_on(jax.numpy.asarray(leaf), k), memory))
+        x, memory = step(
+            x, jax.tree.map(lambda leaf, k=steps: wound_on(jax.numpy.asarray(leaf), k), memory)
+        )
         path.append(np.asarray(x)[[0, -1]] - [1, 2])
     return np.array(path)
 

@@ -1,6 +1,7 @@
 """Full-batch gradient descent: a user's Optax optimiser exactly, or an untuned one of ours."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -29,19 +30,24 @@ class Given(NamedTuple):
         return (self.candidate,)
 
 
-class _GivenStep(NamedTuple):
-    """A tuple and not a closure, so that an equal optimiser finds the same compiled code."""
+@dataclass(frozen=True)
+class _GivenStep:
+    """Not a closure, so that an equal optimiser finds the same compiled code."""
 
     optimizer: Optimizer
 
     def __call__(self, state: Given, new: Evaluation, ask: Callable[..., Any]) -> Given:
         finite = loop.all_finite((state.candidate, new.value))
         x, loss = loop.choose(finite, (state.candidate, new.value), (state.x, state.loss))
-        candidate, memory = self.optimizer.step(x, state.memory, new, partial(ask, queries.gradient))
+        candidate, memory = self.optimizer.step(
+            x, state.memory, new, partial(ask, queries.gradient)
+        )
         return Given(x, loss, candidate, memory, ~finite)
 
 
-def follow(objective: Objective, x: Array, optimizer: Any, steps: int, progress: Progress) -> loop.Run:
+def follow(
+    objective: Objective, x: Array, optimizer: Any, steps: int, progress: Progress
+) -> loop.Run:
     adapted = Optimizer(optimizer, objective.split)
     method = loop.Method(queries.gradient, _GivenStep(adapted), searches=True)
     state = Given(x, np.float64(np.inf), x, adapted.init(x), np.False_)
@@ -104,7 +110,9 @@ METHOD = loop.Method(queries.gradient, _tell)
 def solve(objective: Objective, x: Array, steps: int, progress: Progress) -> loop.Run:
     def stage(x: Array, steps: int) -> loop.Run:
         unit = scaling.units(objective, x)
-        steepest = scaling.steepest_curvature(lambda v: unit * objective.product(x, unit * v), len(x))
+        steepest = scaling.steepest_curvature(
+            lambda v: unit * objective.product(x, unit * v), len(x)
+        )
         here = loop.unevaluated(len(x), l1=objective.kinked is not None)
         rates, epsilon = 0.9 * unit**2 / steepest, np.float64(objective.epsilon)
         state = Accelerated(rates, epsilon, x, here, x, x, np.float64(0), np.False_)

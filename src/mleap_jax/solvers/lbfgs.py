@@ -51,9 +51,14 @@ def tell(state: State, new: Evaluation) -> State:
     if here.l1 is not None:
         turn = jnp.where((x == 0) & (move == 0), 0, turn)
     convex = move @ turn > 1e-3 * jnp.abs(promised)
-    remembered = [jnp.roll(old, 1, 0).at[0].set(pair) for old, pair in ((state.moves, move), (state.turns, turn))]
+    remembered = [
+        jnp.roll(old, 1, 0).at[0].set(pair)
+        for old, pair in ((state.moves, move), (state.turns, turn))
+    ]
     moves, turns = loop.choose(accept & ~first & convex, remembered, [state.moves, state.turns])
-    fraction = jnp.where(accept, jnp.where(convex | first, 1, 3 * state.fraction), state.fraction / 4)
+    fraction = jnp.where(
+        accept, jnp.where(convex | first, 1, 3 * state.fraction), state.fraction / 4
+    )
 
     slope = least_subgradient(x, here)
     direction = -_inverse_hessian_times(slope, moves, turns, state.metric)
@@ -67,7 +72,9 @@ def tell(state: State, new: Evaluation) -> State:
     arrived = -slope @ direction <= target
     stuck = jnp.all(candidate == x) | (fraction < 1e-30) | ~loop.all_finite(candidate)
     done = arrived | stuck | (here.value < rounding.RUNAWAY)
-    return State(*state[:4], x, here, candidate, moves, turns, fraction, done)
+    return state._replace(
+        x=x, here=here, candidate=candidate, moves=moves, turns=turns, fraction=fraction, done=done
+    )
 
 
 def _inverse_hessian_times(slope: Array, moves: Array, turns: Array, metric: Array) -> Array:
@@ -95,17 +102,26 @@ METHOD = loop.Method(queries.gradient, tell)
 
 
 def descend(
-    objective: Objective, x: Array, metric: Array, steps: int, progress: Progress, enough: float = 0.0
+    objective: Objective,
+    x: Array,
+    metric: Array,
+    steps: int,
+    progress: Progress,
+    enough: float = 0.0,
 ) -> tuple[State, loop.Run]:
     here = loop.unevaluated(len(x), l1=objective.kinked is not None)
     memory = np.zeros((_MEMORY, len(x)))
     reach = np.where(objective.constrained, 2.0, np.inf)
-    numbers = np.array([objective.epsilon, enough])
-    state = State(metric, reach, *numbers, x, here, x, memory, memory, np.float64(1), np.False_)
+    epsilon, target = np.array([objective.epsilon, enough])
+    state = State(
+        metric, reach, epsilon, target, x, here, x, memory, memory, np.float64(1), np.False_
+    )
     return loop.run(objective, METHOD, state, steps, progress)
 
 
-def solve(objective: Objective, x: Array, steps: int, progress: Progress, enough: float = 0.0) -> loop.Run:
+def solve(
+    objective: Objective, x: Array, steps: int, progress: Progress, enough: float = 0.0
+) -> loop.Run:
     def stage(x: Array, steps: int) -> loop.Run:
         return descend(objective, x, scaling.units(objective, x) ** 2, steps, progress, enough)[1]
 

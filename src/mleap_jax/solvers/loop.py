@@ -65,11 +65,19 @@ class Pace:
         now = time.monotonic()
         if not self._lockstep:
             fitting = int(steps * _BLOCK_SECONDS / max(now - self._since, 1e-6))
-            self.steps = max(1, min(max(fitting, self.steps * (steps < self.steps and fitting > steps)), 8 * self.steps))
+            self.steps = max(
+                1,
+                min(
+                    max(fitting, self.steps * (steps < self.steps and fitting > steps)),
+                    8 * self.steps,
+                ),
+            )
         self._since = now
 
 
-def run(objective: Any, method: Method, state: Any, steps: int, progress: Progress) -> tuple[Any, Run]:
+def run(
+    objective: Any, method: Method, state: Any, steps: int, progress: Progress
+) -> tuple[Any, Run]:
     """Evaluate the start, then take up to `steps` steps."""
     history: list[Array] = []
     left = steps + 1
@@ -101,7 +109,9 @@ def _block(ask: Callable[..., Any], method: Method, state: Any, count: Array) ->
     return lax.while_loop(lambda carry: (carry[2] < count) & ~carry[0].done, step, start)
 
 
-def run_stacked(ask: Callable[..., Any], method: Method, state: Any, wanted: Array, steps: int) -> Any:
+def run_stacked(
+    ask: Callable[..., Any], method: Method, state: Any, wanted: Array, steps: int
+) -> Any:
     """Inside a compiled function, the same steps for a stack of problems from one start."""
 
     def step(carry: Any) -> Any:
@@ -109,7 +119,9 @@ def run_stacked(ask: Callable[..., Any], method: Method, state: Any, wanted: Arr
         told = jax.vmap(method.tell)(states, ask(method.query, *states.trial))
         return jax.vmap(choose)(states.done, states, told), taken + 1
 
-    states = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, wanted.shape + jnp.shape(leaf)), state)
+    states = jax.tree.map(
+        lambda leaf: jnp.broadcast_to(leaf, wanted.shape + jnp.shape(leaf)), state
+    )
     start = states._replace(done=~wanted), 0
     return lax.while_loop(lambda carry: (carry[1] <= steps) & ~carry[0].done.all(), step, start)[0]
 
@@ -144,7 +156,9 @@ def loss_change(old: Evaluation, new: Evaluation, x: Array, y: Array, blur: Arra
     integrated = (old.gradient + new.gradient) @ (y - x) / 2
     if new.l1 is not None:
         integrated += (old.l1 + new.l1) @ (jnp.abs(y) - jnp.abs(x)) / 2
-    return jnp.where(jnp.maximum(jnp.abs(measured), jnp.abs(integrated)) < blur, integrated, measured)
+    return jnp.where(
+        jnp.maximum(jnp.abs(measured), jnp.abs(integrated)) < blur, integrated, measured
+    )
 
 
 def unevaluated(size: int, hessian: bool = False, l1: bool = False) -> Evaluation:

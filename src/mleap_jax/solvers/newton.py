@@ -75,7 +75,7 @@ def settings(
 
     The solver stops `enough` standard errors from the minimum, or else at rounding level.
     """
-    size = objective.size
+    size, noise = objective.size, noise if basis is None else max(noise, 1e-300)
     basis = np.eye(size) if basis is None else np.pad(basis, ((0, 0), (0, size - basis.shape[1])))
     reach = np.where(objective.constrained, _LONGEST_LOG_STEP, np.inf)
     return Settings(basis, reach, np.array([objective.epsilon, noise, enough, *temper]))
@@ -94,7 +94,9 @@ def tell(state: State, new: Evaluation) -> State:
 
     def resolution(x: Array, evaluation: Evaluation) -> Array:
         sharpness = jnp.sqrt(jnp.abs(jnp.diag(evaluation.hessian)))
-        return jnp.where(noise > 0, 0, jnp.minimum(rounding.resolution(x, sharpness, epsilon), 1e-3))
+        return jnp.where(
+            noise > 0, 0, jnp.minimum(rounding.resolution(x, sharpness, epsilon), 1e-3)
+        )
 
     blur = noise + rounding.blur(state.here.magnitude, epsilon, resolution(state.x, state.here))
     change = loop.loss_change(state.here, new, state.x, state.candidate, blur)
@@ -112,11 +114,17 @@ def tell(state: State, new: Evaluation) -> State:
     downward = temper.dives & concave
     curvature = jnp.where(downward, curvature, jnp.maximum(jnp.abs(curvature), floor))
 
-    natural = jnp.linalg.norm(slope / jnp.maximum(jnp.abs(curvature), 1e-3 * jnp.abs(curvature).max()))
+    natural = jnp.linalg.norm(
+        slope / jnp.maximum(jnp.abs(curvature), 1e-3 * jnp.abs(curvature).max())
+    )
     natural *= jnp.where(concave.any(), temper.first_step, 1)
     radius = jnp.select(
         [first, agreement > 0.75, agreement > 0.25],
-        [jnp.where(natural < 1e30, natural, 1.0), jnp.maximum(last_radius, 2 * last_length), last_radius],
+        [
+            jnp.where(natural < 1e30, natural, 1.0),
+            jnp.maximum(last_radius, 2 * last_length),
+            last_radius,
+        ],
         last_length / 3,
     )
     step = _trust_step(curvature, slope, jnp.maximum(radius, 1e-100))
@@ -162,7 +170,11 @@ def default_steps(objective: Smooth) -> int:
     return int(min(max(2e10 / max(per_step, 1), 300), 20_000))
 
 
-def solve(objective: Smooth, x: Array, steps: int, progress: Progress, chosen: Settings) -> loop.Run:
+def solve(
+    objective: Smooth, x: Array, steps: int, progress: Progress, chosen: Settings
+) -> loop.Run:
     state, run = loop.run(objective, METHOD, init(chosen, x), steps, progress)
     here = Evaluation(*(np.asarray(part) for part in state.here[:4]))
-    return run._replace(evaluation=here, basis=chosen.basis, wandered=int(np.asarray(state.tallies)[-1]))
+    return run._replace(
+        evaluation=here, basis=chosen.basis, wandered=int(np.asarray(state.tallies)[-1])
+    )

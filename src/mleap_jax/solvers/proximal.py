@@ -76,7 +76,9 @@ def _proposal(
         damping = max(4 * damping, 1e3 * objective.epsilon)
     candidate = x.copy()
     candidate[index] = np.where(start + move == 0, 0.0, x[index] + move / scale)
-    growth = np.where(start * (start + move) > 0, np.sign(start) * move, np.abs(start + move) - np.abs(start))
+    growth = np.where(
+        start * (start + move) > 0, np.sign(start) * move, np.abs(start + move) - np.abs(start)
+    )
     return candidate, -(move @ (slope + matrix @ move / 2) + l1 @ growth), damping
 
 
@@ -84,7 +86,9 @@ def quadratic_lasso(matrix: Array, slope: Array, l1: Array, start: Array) -> Arr
     """Minimise slope·d + ½ dᵀ matrix d + Σ l1 |start + d| exactly, by an active-set method."""
 
     def model(move: Array) -> float:
-        return float(move @ (slope + matrix @ move / 2) + l1 @ (np.abs(start + move) - np.abs(start)))
+        return float(
+            move @ (slope + matrix @ move / 2) + l1 @ (np.abs(start + move) - np.abs(start))
+        )
 
     move, solved = np.zeros(len(start)), False
     for _ in range(50 + 10 * len(start)):
@@ -109,6 +113,8 @@ def quadratic_lasso(matrix: Array, slope: Array, l1: Array, start: Array) -> Arr
         solved = not crossing.any()
         share = np.where(crossing, -point / step, np.inf)
         # Stop at the first zero, unless going further and dropping all that cross is better.
-        lengths = [1.0] if solved else [share.min(), *(t for t in (1, 0.5, 0.2, 0.05) if t > share.min())]
+        lengths = (
+            [1.0] if solved else [share.min(), *(t for t in (1, 0.5, 0.2, 0.05) if t > share.min())]
+        )
         move = min((np.where(share <= t, -start, move + t * step) for t in lengths), key=model)
     return move

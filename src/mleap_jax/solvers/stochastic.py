@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -49,14 +49,17 @@ class _Epochs:
         return state
 
 
-def _steps(ask: Callable[..., Any], step: Any, start: Array, stop: Array, state: Any, *constants: Any) -> Any:
+def _steps(
+    ask: Callable[..., Any], step: Any, start: Array, stop: Array, state: Any, *constants: Any
+) -> Any:
     def body(number: Array, state: Any) -> Any:
         return step(partial(ask, number, queries.gradient), state, *constants)
 
     return lax.fori_loop(start, stop, body, state)
 
 
-class _GivenStep(NamedTuple):
+@dataclass(frozen=True)
+class _GivenStep:
     optimizer: Optimizer
 
     def __call__(self, evaluate: Callable[..., Any], state: Any) -> Any:
@@ -88,7 +91,9 @@ def _reduced_step(evaluate: Callable[..., Any], x: Array, anchor: _Tuned) -> Arr
     return x if batch.l1 is None else shrink(x, rates * batch.l1)
 
 
-def solve(objective: Objective, x: Array, options: SGD, value: float, seed: int, progress: Progress) -> loop.Run:
+def solve(
+    objective: Objective, x: Array, options: SGD, value: float, seed: int, progress: Progress
+) -> loop.Run:
     epochs = _Epochs(objective, options.batch_size, seed)
     state: Any
     if options.optimizer is None:
@@ -121,7 +126,9 @@ def solve(objective: Objective, x: Array, options: SGD, value: float, seed: int,
 _Results = Iterator[tuple[Any, float, loop.Stop | None]]
 
 
-def _given_epochs(epochs: _Epochs, step: _GivenStep, overlap: bool, state: _Given, numbers: range, loss: float) -> _Results:
+def _given_epochs(
+    epochs: _Epochs, step: _GivenStep, overlap: bool, state: _Given, numbers: range, loss: float
+) -> _Results:
     """With `overlap`, each epoch's loss is evaluated while the next epoch runs."""
 
     def evaluate(x: Array) -> float:
@@ -133,7 +140,9 @@ def _given_epochs(epochs: _Epochs, step: _GivenStep, overlap: bool, state: _Give
         for number in numbers:
             after = ahead or epochs.run(number, step, state)
             pending = helper.submit(evaluate, after.x) if overlap else None
-            ahead = epochs.run(number + 1, step, after) if overlap and number + 1 in numbers else None
+            ahead = (
+                epochs.run(number + 1, step, after) if overlap and number + 1 in numbers else None
+            )
             new_loss = pending.result() if pending else evaluate(after.x)
             if not np.isfinite(new_loss):
                 yield state, loss, loop.Stop.BLEW_UP
@@ -147,7 +156,9 @@ def _tuned_epochs(epochs: _Epochs, state: _Tuned, numbers: range, loss: float) -
         yield state, loss, stop
 
 
-def _tuned_epoch(epochs: _Epochs, state: _Tuned, number: int, loss: float) -> tuple[_Tuned, float, loop.Stop | None]:
+def _tuned_epoch(
+    epochs: _Epochs, state: _Tuned, number: int, loss: float
+) -> tuple[_Tuned, float, loop.Stop | None]:
     objective = epochs.objective
     if number < 16 or number % 16 == 0:
         state = _retune(epochs, state, number)
@@ -156,7 +167,9 @@ def _tuned_epoch(epochs: _Epochs, state: _Tuned, number: int, loss: float) -> tu
     x = np.asarray(epochs.run(number, _reduced_step, state.x + push, state))
     new = objective.gradient(x)
     blur = rounding.blur(new.magnitude, objective.epsilon)
-    if not (new.value <= loss + blur and np.isfinite(new.gradient).all() and np.isfinite(new.value)):
+    if not (
+        new.value <= loss + blur and np.isfinite(new.gradient).all() and np.isfinite(new.value)
+    ):
         caution = state.caution if push.any() else state.caution / 3
         stuck = loop.Stop.FINISHED if caution < 1e-20 else None
         return state._replace(caution=caution, streak=0 * state.streak), loss, stuck
@@ -167,13 +180,17 @@ def _tuned_epoch(epochs: _Epochs, state: _Tuned, number: int, loss: float) -> tu
     enough = 1e-5 * min(1.0, new.magnitude / objective.count) + 1e-30
     done = left <= enough or np.array_equal(x, state.x) or new.value < rounding.RUNAWAY
     state = state._replace(
-        x=x, gradient=new.gradient, caution=np.minimum(1.2 * state.caution, 1), velocity=x - state.x, streak=state.streak + 1
+        x=x,
+        gradient=new.gradient,
+        caution=np.minimum(1.2 * state.caution, 1),
+        velocity=x - state.x,
+        streak=state.streak + 1,
     )
     return state, float(new.value), loop.Stop.FINISHED if done else None
 
 
 def _retune(epochs: _Epochs, state: _Tuned, number: int) -> _Tuned:
-    """Take the metric from a sample of the rows, and the step size from the worst of a few batches."""
+    """Take the metric from a sample, and the step size from the worse of two batches."""
     objective, x = epochs.objective, state.x
     sample = objective
     if objective.rows.length > 2 * _TUNING_ROWS:

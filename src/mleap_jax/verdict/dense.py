@@ -53,16 +53,29 @@ def diagnose(objective: Smooth, x: Array, start: Array, allowed: float) -> Verdi
     for direction in frame.falling.T:
         for length in (1e-4, 1e-2, 1.0):
             probe.around(length * direction)
-    curved = escape is None and any([probe.bends(direction) for direction in doubtful().T])
+    curved = escape is None and sum(map(probe.bends, doubtful().T)) > 0
 
     factor = frame.rising[:, sound]
     distance = float(np.linalg.norm(here.gradient @ factor))
-    negligible = max(allowed, tolerance(here.magnitude, objective.count, objective.epsilon, probe.resolution))
+    negligible = max(
+        allowed, tolerance(here.magnitude, objective.count, objective.epsilon, probe.resolution)
+    )
     if escape is not None:  # there is no optimum to be near, and the rest need only have settled
         negligible = max(negligible, 1e-3)
-    undetermined = _cleaned(doubtful(), sharpness, 1e-7 if escape is None and not curved else 1e-4, objective.epsilon)
+    undetermined = _cleaned(
+        doubtful(), sharpness, 1e-7 if escape is None and not curved else 1e-4, objective.epsilon
+    )
     held = np.concatenate([limit.exit.entries for limit in limits]) if limits else None
-    verdict = partial(Verdict, x=x, value=here.value, distance=distance, factor=factor, undetermined=undetermined, held=held, blur=probe.blur)
+    verdict = partial(
+        Verdict,
+        x=x,
+        value=here.value,
+        distance=distance,
+        factor=factor,
+        undetermined=undetermined,
+        held=held,
+        blur=probe.blur,
+    )
 
     if objective.epsilon > 1e-10 and probe.resolution > 0.03:
         return verdict(Cause.IMPRECISE)
@@ -71,7 +84,11 @@ def diagnose(objective: Smooth, x: Array, start: Array, allowed: float) -> Verdi
         distance = max(distance, np.sqrt(2 * probe.drop))
         basis = np.hstack([frame.rising, frame.falling]) if escape is None else factor
         restart = Restart(probe.lowest, basis, probe.blur)
-        if lower is not None or (found_lower and not sound.all()) or (found_lower and frame.null.size):
+        if (
+            lower is not None
+            or (found_lower and not sound.all())
+            or (found_lower and frame.null.size)
+        ):
             restart = Restart(probe.lowest if lower is None else lower)
         saddle = frame.falling.size and np.linalg.norm(here.gradient @ basis) < 0.1
         cause = rough or (Cause.SADDLE if saddle else Cause.SHORT)
@@ -120,7 +137,9 @@ def _escape(probe: Probe, doubtful: Array, rising: Array, start: Array) -> Array
         directions /= np.abs(probe.sharpness[:, None] * directions).max(axis=0)
         if np.isfinite(directions).all():
             scaled = probe.sharpness[:, None] * directions
-            guesses.append(directions @ np.linalg.lstsq(scaled, probe.sharpness * journey, 1e-13)[0])
+            guesses.append(
+                directions @ np.linalg.lstsq(scaled, probe.sharpness * journey, 1e-13)[0]
+            )
     guesses += [-30 * rising @ (probe.here.gradient @ rising), *(-guess for guess in guesses)]
     return next((guess for guess in guesses if guess.any() and probe.escapes(guess)), None)
 

@@ -32,9 +32,13 @@ def judge(
         return matrix_free.diagnose(objective, x, start, allowed)
     if here is None:
         here, basis = objective.hessian(x), None
-    plain = plain_minimum(objective.values, x, here, basis, objective.count, objective.epsilon, allowed)
+    plain = plain_minimum(
+        objective.values, x, here, basis, objective.count, objective.epsilon, allowed
+    )
     if plain.confirmed:
-        return Verdict(Cause.MINIMUM, x, here.value, float(plain.distance), plain.factor, blur=plain.blur)
+        return Verdict(
+            Cause.MINIMUM, x, here.value, float(plain.distance), plain.factor, blur=plain.blur
+        )
     if not thorough and plain.conditioned and plain.distance > max(allowed, 0.01):
         return Verdict(Cause.SHORT, x, here.value, float(plain.distance), plain.factor)
     return dense.diagnose(objective, x, start, allowed)

@@ -18,7 +18,9 @@ class Limit(NamedTuple):
     bottomless: bool  # the loss has no infimum there
 
 
-def find_limits(objective: Smooth, x: Array, start: Array, here: Evaluation) -> tuple[list[Limit], Array, Array | None]:
+def find_limits(
+    objective: Smooth, x: Array, start: Array, here: Evaluation
+) -> tuple[list[Limit], Array, Array | None]:
     """The limits reached, `x` moved to rest beside them, and any lower point passed on the way."""
     limits, lower = [], None
     for exit in objective.exits:
@@ -30,7 +32,9 @@ def find_limits(objective: Smooth, x: Array, start: Array, here: Evaluation) -> 
             continue
         depths = np.arange(-min(max(travelled, 0) + 12, 800) // 2 * 2, 40.0)
         points = x + depths[:, None] * direction
-        values = np.concatenate([objective.values(*pair) for pair in zip(points[::2], points[1::2])])
+        values = np.concatenate(
+            [objective.values(*pair) for pair in zip(points[::2], points[1::2])]
+        )
         floor = 1e3 * objective.epsilon * min(here.magnitude, objective.count) + 1e-14
         now = int(np.argmin(np.abs(depths)))
         rest = _levels_off(values, now, floor)

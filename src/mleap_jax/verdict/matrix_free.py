@@ -21,18 +21,29 @@ def diagnose(objective: Smooth, x: Array, start: Array, allowed: float) -> Verdi
         return verdict(Cause.EDGE)
     unit = scaling.units(objective, x)
     resolution = rounding.resolution(x, 1 / unit, objective.epsilon)
-    negligible = max(allowed, tolerance(here.magnitude, objective.count, objective.epsilon, resolution))
+    negligible = max(
+        allowed, tolerance(here.magnitude, objective.count, objective.epsilon, resolution)
+    )
     # Adding εI keeps flat directions, which are not tested for, from stalling the solve.
     damping = objective.epsilon**0.6 / unit**2
-    step = scaling.conjugate_gradients(lambda v: objective.product(x, v) + damping * v, -here.gradient, unit)
+    step = scaling.conjugate_gradients(
+        lambda v: objective.product(x, v) + damping * v, -here.gradient, unit
+    )
     if step is None:
-        return verdict(Cause.SADDLE if np.linalg.norm(unit * here.gradient) < negligible else Cause.SHORT)
+        return verdict(
+            Cause.SADDLE if np.linalg.norm(unit * here.gradient) < negligible else Cause.SHORT
+        )
     distance = float(np.sqrt(abs(here.gradient @ step)))
     if distance > negligible:
         return verdict(Cause.SHORT, distance=distance)
 
-    length = max(4 * distance, np.sqrt(8 * rounding.blur(here.magnitude, objective.epsilon, resolution)))
-    direction = step / unit / (distance + 1e-300) + np.random.default_rng(0).normal(size=len(x)) / len(x) ** 0.5
+    length = max(
+        4 * distance, np.sqrt(8 * rounding.blur(here.magnitude, objective.epsilon, resolution))
+    )
+    direction = (
+        step / unit / (distance + 1e-300)
+        + np.random.default_rng(0).normal(size=len(x)) / len(x) ** 0.5
+    )
     direction *= unit / np.sqrt(unit * direction @ objective.product(x, unit * direction))
     values = objective.values(x + length * direction, x - length * direction)
     if not length or rises_as_predicted(values, here.value, here.gradient @ direction, length):
@@ -42,9 +53,15 @@ def diagnose(objective: Smooth, x: Array, start: Array, allowed: float) -> Verdi
     onward = objective.values(x + 3 * moving * step, x + 10 * moving * step)
     if not (onward <= here.value + length**2).all():
         return verdict(Cause.KINK, distance=distance)
-    limits = [e for e in objective.exits if e.finite and (e.sign * (moving * step)[e.coordinates] > 0).all()]
+    limits = [
+        e
+        for e in objective.exits
+        if e.finite and (e.sign * (moving * step)[e.coordinates] > 0).all()
+    ]
     for limit in limits:
         moving[limit.coordinates] = False
     if moving.any() or not limits:
         return verdict(Cause.ESCAPES, distance=distance, blamed=moving[:, None] * 1.0)
-    return verdict(Cause.AT_LIMIT, distance=distance, held=np.concatenate([e.entries for e in limits]))
+    return verdict(
+        Cause.AT_LIMIT, distance=distance, held=np.concatenate([e.entries for e in limits])
+    )

@@ -70,7 +70,9 @@ def plain_minimum(
     direction /= np.sqrt((direction**2).sum(-1, keepdims=True))
     length = np.maximum(4 * distance, np.sqrt(8 * blur + 1e-40))
     move = np.einsum("...jk,...k->...j", factor, direction) * length[..., None]
-    rises = rises_as_predicted(values(x + move, x - move), here.value, (slope * direction).sum(-1), length)
+    rises = rises_as_predicted(
+        values(x + move, x - move), here.value, (slope * direction).sum(-1), length
+    )
     return Plain(hopeful & rises, conditioned, distance, factor, blur)
 
 

@@ -14,12 +14,16 @@ from .status import Cause
 class Probe:
     """Evaluates the loss near `x`, and remembers the lowest point that it comes across."""
 
-    def __init__(self, objective: Smooth, x: Array, here: Evaluation, sharpness: Array, free: Array):
+    def __init__(
+        self, objective: Smooth, x: Array, here: Evaluation, sharpness: Array, free: Array
+    ):
         self.objective, self.x, self.here, self.sharpness = objective, x, here, sharpness
         self.lowest, self.lowest_value = x, float(here.value)
         self.resolution = rounding.resolution(x, sharpness, objective.epsilon)
         signs = np.where(generic(len(x)) > 1.4, 1, -1)
-        self._generic = free * signs * generic(len(x)) * np.minimum(1 / sharpness, 100 * (1 + np.abs(x)))
+        self._generic = (
+            free * signs * generic(len(x)) * np.minimum(1 / sharpness, 100 * (1 + np.abs(x)))
+        )
         blur = rounding.blur(here.magnitude, objective.epsilon, self.resolution)
         self.blur = float(blur + 30 * self._noise() + 1e-40)
 
@@ -28,9 +32,13 @@ class Probe:
         size = np.abs(self.x) * self.objective.epsilon
         step = np.clip(1e-5 * np.abs(self._generic), 300 * size, np.abs(self.x) * 1e-6 + 300 * size)
         step *= np.sign(self._generic)
-        pairs = [self.objective.values(self.x + k * step, self.x + (k + 1) * step) for k in (3, 5, 7, 9)]
+        pairs = [
+            self.objective.values(self.x + k * step, self.x + (k + 1) * step) for k in (3, 5, 7, 9)
+        ]
         differences = np.diff(np.concatenate(pairs), 4)
-        return float(np.sqrt(np.mean(differences**2) / 70)) if np.isfinite(differences).all() else 0.0
+        return (
+            float(np.sqrt(np.mean(differences**2) / 70)) if np.isfinite(differences).all() else 0.0
+        )
 
     def at(self, first: Array, second: Array) -> Array:
         """The rise in the loss after each of two moves."""
@@ -53,7 +61,9 @@ class Probe:
         slope = self.here.gradient @ direction
         measurable = np.sqrt(8 * self.blur)
         lengths = np.unique(np.maximum(measurable * np.array([1, 1 / 30]), 4 * abs(slope)))
-        return any(rises_as_predicted(self.around(t * direction), 0.0, slope, t) for t in lengths[::-1])
+        return any(
+            rises_as_predicted(self.around(t * direction), 0.0, slope, t) for t in lengths[::-1]
+        )
 
     def bends(self, direction: Array) -> bool:
         """Whether the loss changes at all along a direction that has no curvature to speak of."""
@@ -105,7 +115,9 @@ class Probe:
         and what is left over on a curved ridge of equal optima is not.
         """
         slope = self.here.gradient @ basis
-        size = min(300 * self.resolution, 0.01) + 1e-3 * np.sqrt(self.objective.epsilon * self.here.magnitude)
+        size = min(300 * self.resolution, 0.01) + 1e-3 * np.sqrt(
+            self.objective.epsilon * self.here.magnitude
+        )
         steady = np.ones(basis.shape[1], bool)
         for move in (4 * slope, size * generic(len(slope)), size / generic(len(slope)) ** 4):
             for side in (basis @ move, -basis @ move):

@@ -1,0 +1,74 @@
+"""A solver's run together with its verdict, and which of two is the better."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..common import Array
+from ..objective.core import DENSE_LIMIT, Objective
+from ..objective.face import Face
+from ..solvers.loop import Run, Stop
+from ..verdict.judgement import judge
+from ..verdict.status import Cause, Status, Verdict
+
+
+class Outcome(NamedTuple):
+    run: Run
+    verdict: Verdict  # on the face, if there is one
+    face: Face | None = None
+
+    @property
+    def is_exactly_flat(self) -> bool:
+        """Flat as a repeated column is, and not as a plateau that the solver has strayed onto."""
+        verdict = self.verdict
+        straight = verdict.cause is Cause.FLAT and not verdict.curved
+        return straight and verdict.held is None and self.run.wandered < 3
+
+    def flips(self, start: Array) -> int:
+        return int(np.sum(self.run.x * start < 0))
+
+    def ties_with(self, other: "Outcome") -> bool:
+        margin = max(self.verdict.blur, other.verdict.blur) + 1e-9 * abs(other.verdict.value)
+        return bool(abs(self.verdict.value - other.verdict.value) <= margin)
+
+    def improves_on(self, other: "Outcome", start: Array) -> bool:
+        """Lower wins, but a collapsed variance is no rival to a proper optimum."""
+
+        def rank(outcome: Outcome) -> tuple[bool, bool, int]:
+            # Of two mirror images, the user means the one with the start's signs.
+            status = outcome.verdict.status
+            return not status.proper, status is Status.NOT_CONVERGED, outcome.flips(start)
+
+        mine, theirs = self.verdict, other.verdict
+        if self.ties_with(other):
+            return rank(self) < rank(other)
+        if mine.status.proper != theirs.status.proper and Cause.COLLAPSES in (
+            mine.cause,
+            theirs.cause,
+        ):
+            return mine.status.proper
+        return bool(mine.value < theirs.value)
+
+
+def judged(
+    objective: Objective, run: Run, start: Array, allowed: float = 0.0, thorough: bool = True
+) -> Outcome:
+    """The verdict on where `run` ended; under an L1 prior, on the smooth face there."""
+    if objective.kinked is None:
+        verdict = judge(objective, run.x, start, allowed=allowed, thorough=thorough)
+        return Outcome(run, explained(verdict, run))
+    whole = run.evaluation or objective.gradient(run.x)
+    face = Face(objective, run.x, whole)
+    z, here = run.x[face.index], None
+    if 0 < face.size <= DENSE_LIMIT:
+        known = run.basis is not None and np.array_equal(run.basis, face.index)
+        hessian = whole.hessian if known else objective.submatrix(run.x, face.index)
+        here = face.restrict(z, whole._replace(hessian=hessian))
+    verdict = judge(face, z, start[face.index], here, allowed=allowed, thorough=thorough)
+    return Outcome(run, explained(verdict, run), face)
+
+
+def explained(verdict: Verdict, run: Run) -> Verdict:
+    if verdict.cause is Cause.SHORT and run.stop is Stop.OUT_OF_STEPS:
+        return verdict._replace(cause=Cause.OUT_OF_STEPS)
+    return verdict
