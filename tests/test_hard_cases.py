@@ -104,6 +104,30 @@ def test_separation(solver):
     assert solver is not None or fit.flagged == ("theta[1]",)
 
 
+@pytest.mark.parametrize(
+    "nll",
+    [
+        lambda b, x, y: jnp.log(1 + jnp.exp(x @ b)) - y * (x @ b),
+        lambda b, x, y: -stats.bernoulli.logpmf(y, jax.nn.sigmoid(x @ b)),
+    ],
+    ids=["log", "logpmf"],
+)
+def test_separation_in_a_likelihood_that_overflows(nll):
+    X, _ = classes()
+    assert "theta[1]" in failing("unbounded", ml.Model(nll), np.zeros(4), (X, X[:, 1] > 0)).flagged
+
+
+def test_a_wall_is_not_an_unbounded_loss():
+    model = ml.Model(lambda top, y: -stats.uniform.logpdf(y, 0, top), constraints=ml.positive)
+    assert failing("not_converged", model, 10, [1, 2, 6], match="edge").params == pytest.approx(6)
+
+
+def test_a_flat_direction_is_not_drifted_along():
+    model = ml.Model(lambda w, x, y: -jax.nn.log_softmax(x @ w)[y])
+    fit = failing("not_identified", model, np.zeros((4, 3)), (classes()[0], np.arange(200) % 3))
+    assert np.abs(fit.params).max() < 1e3
+
+
 def test_partial_separation_keeps_what_is_estimable():
     X, y = classes()
     X[:, 3], y[:10] = np.arange(200) < 10, 1

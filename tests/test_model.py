@@ -59,7 +59,7 @@ def test_loss_under_transforms():
         ml.GD(optax.adam(0.1), steps=5),
         ml.SGD(optax.adam(0.1), epochs=2),
     ],
-    ids=repr,
+    ids=["default", "LBFGS", "GD", "SGD", "GD adam", "SGD adam"],
 )
 def test_a_second_fit_traces_and_compiles_nothing(solver, caplog):
     chex.clear_trace_counter()

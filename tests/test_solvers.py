@@ -193,6 +193,7 @@ def test_verify_finds_the_quadratic_leaves():
     assert other.ok and np.isnan(other.max_error)
 
 
+@pytest.mark.slow
 def test_the_main_job(capsys, monkeypatch):
     assert main([]) == 0
     assert capsys.readouterr().out.count("yes") == 6

@@ -11,7 +11,6 @@ from .fitting.path import Path
 from .fitting.result import Fit
 from .inference.profiles import traced_profile
 from .names import Names, select
-from .solvers.options import SGD
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -74,7 +73,7 @@ def history(
             losses = losses - float(fit.model.loss(reference, fit.data, fit.weights))
     ax = _axes(
         ax,
-        "epoch" if isinstance(fit.solver, SGD) else "step",
+        "step (epoch for SGD)",
         "loss" if reference is None else "loss above the reference",
     )
     if reference is not None:

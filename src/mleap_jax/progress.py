@@ -12,7 +12,8 @@ class Progress:
 
     def __init__(self, show: bool | None = False, unit: str = "step", total: int | None = None):
         wanted = show or (show is None and ("ipykernel" in sys.modules or _on_terminal()))
-        self._due = time.monotonic() + (0 if show else PATIENCE) if wanted else float("inf")
+        self._wait = (0 if show else PATIENCE) if wanted else float("inf")
+        self._began = 0.0
         self._options: dict[str, Any] = {"unit": unit, "total": total, "leave": bool(show)}
         self._done = 0
         self._bar: Any = None
@@ -25,7 +26,9 @@ class Progress:
             self._bar.close()
 
     def advance(self, count: int, loss: float | None = None) -> None:
-        if self._bar is None and time.monotonic() >= self._due:
+        if not self._done:  # from here, so that compiling alone does not flash a bar
+            self._began = time.monotonic()
+        if self._bar is None and time.monotonic() - self._began >= self._wait:
             from tqdm import tqdm
 
             self._bar = tqdm(desc="fitting", initial=self._done, **self._options)

@@ -1,6 +1,6 @@
 """Newton's method, tried again wherever the verdict shows how it could do better."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -43,6 +43,12 @@ class Retries:
                 0 if best.is_exactly_flat else steps - (0 if max_steps is None else best.run.steps)
             )
 
+        if best.verdict.cause is Cause.EDGE and cheap and steps_left() > 0:
+            # Separated rows overflow a plainly written likelihood's derivatives. Look past them.
+            lenient = replace(self, objective=objective.with_context(saturating=np.True_))
+            rival = lenient.locally(best.run.x, steps_left())
+            if rival.verdict.cause is Cause.ESCAPES:
+                return rival._replace(run=rival.run.after(best.run))
         for temper in newton.TEMPERS[1 : None if cheap else 2]:
             if steps_left() <= 0 or (best.verdict.status.proper and not cheap):
                 break

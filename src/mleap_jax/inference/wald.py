@@ -57,10 +57,9 @@ def sandwich(fit: Fit, clusters: Any = None) -> Fit:
 
 def _scores(program: Program, context: Context, columns: Any, x: Array, basis: Array) -> Array:
     terms = partial(program.terms, context, columns)
-    try:
-        return jax.vmap(lambda direction: jax.jvp(terms, (x,), (direction,))[1], 1, 1)(basis)
-    except TypeError:  # a `custom_vjp` has no forward mode
+    if program.by_differences:  # a `custom_vjp` has no forward mode
         return jax.jacrev(terms)(x) @ basis
+    return jax.vmap(lambda direction: jax.jvp(terms, (x,), (direction,))[1], 1, 1)(basis)
 
 
 def delta(fit: Fit, fn: Callable[[PyTree], PyTree]) -> tuple[PyTree, PyTree]:

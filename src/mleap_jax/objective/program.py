@@ -15,7 +15,7 @@ from ..model import Model
 from ..parameters import Layout
 from . import indexing, queries
 from .blocks import Block
-from .jaxprs import dependants
+from .jaxprs import dependants, equations
 from .kinks import l1_weights, off_zero
 from .linear import Linear, within
 from .processes import Team
@@ -42,6 +42,7 @@ class Context(NamedTuple):
     strength: Array | None = None  # multiplies the log-prior
     kinked: Array | None = None  # a mask of the coordinates with an L1 term
     tether: Tether | None = None
+    saturating: Array | None = None  # if set, a row whose term is exactly 0 has no derivatives
 
 
 class Program:
@@ -95,7 +96,7 @@ class Program:
 
         avals = np.zeros(self.layout.size), np.zeros(len(self.layout.fixed)), self._avals[leaves:]
         try:
-            jax.eval_shape(partial(ask, queries.product, 2), *avals)
+            second = jax.make_jaxpr(partial(ask, queries.product, 2))(*avals)
         except (NotImplementedError, TypeError, ValueError):
             try:
                 jax.eval_shape(partial(ask, queries.gradient, 1), *avals)
@@ -105,7 +106,8 @@ class Program:
                     "`fixed`, or give the operation a `jax.custom_jvp`."
                 ) from error
             return False
-        return True
+        # Forward mode through a `custom_vjp` traces, and only fails when it is compiled.
+        return all(eqn.primitive.name != "custom_lin" for eqn in equations(second.jaxpr))
 
     def compiled(self, function: Callable[..., Any], *static: Any) -> Callable[..., Any]:
         """`function(program, *static, ...)`, compiled once and kept with the model."""
@@ -137,7 +139,8 @@ class Program:
             nll = partial(indexing.strictly_indexed, self.nll)
         elif focus is not None:
             nll = partial(self.linear.narrowed, *focus)
-        nll = partial(nll, *self._params(x, context, focus))
+        params = self._params(x, context, focus)
+        nll = partial(nll, *params) if context.saturating is None else partial(_gated, nll, params)
         return (nll if self.joint else jax.vmap(nll))(*columns).astype(float)
 
     def likelihood(
@@ -240,6 +243,15 @@ class Program:
     def plain(self) -> bool:
         """Whether the free vector simply is the user's flat parameters."""
         return not (self.layout.constrained.any() or self.layout.fixed.any())
+
+
+def _gated(nll: Callable[..., Array], params: list[Array], *row: Array) -> Array:
+    """A row that is fitted with certainty has no slope left, though autodiff may make it 0 × ∞."""
+    frozen = lax.stop_gradient(params)
+    certain = jnp.all(nll(*frozen, *row) == 0)
+    return jnp.where(
+        certain, 0, nll(*(jnp.where(certain, *pair) for pair in zip(frozen, params)), *row)
+    )
 
 
 def strict_value(loss: queries.Loss, x: Array) -> Array:

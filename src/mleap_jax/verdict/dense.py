@@ -27,7 +27,7 @@ def diagnose(objective: Smooth, x: Array, start: Array, allowed: float) -> Verdi
     if limits:
         x, here = resting, objective.hessian(resting)
     if not np.isfinite(here.hessian).all() or not np.isfinite(here.gradient).all():
-        return Verdict(Cause.EDGE, x, here.value)
+        return _at_edge(objective, x, start, here.value)
     sharpness = np.sqrt(np.abs(np.diag(here.hessian)))
     sharpness = np.where(sharpness > 1e-28, sharpness, 1.0)
     if (blamed := _collapsing(objective, x, start, sharpness)) is not None:
@@ -77,6 +77,8 @@ def diagnose(objective: Smooth, x: Array, start: Array, allowed: float) -> Verdi
         blur=probe.blur,
     )
 
+    if rough is Cause.EDGE and escape is None:
+        return _at_edge(objective, x, start, here.value)
     if objective.epsilon > 1e-10 and probe.resolution > 0.03:
         return verdict(Cause.IMPRECISE)
     found_lower = probe.drop > negligible**2
@@ -106,6 +108,28 @@ def diagnose(objective: Smooth, x: Array, start: Array, allowed: float) -> Verdi
 def runaway(x: Array, start: Array, value: float, gradient: Array) -> Verdict:
     share = np.nan_to_num(np.abs(gradient * (x - start)), nan=np.inf, posinf=np.inf)
     return Verdict(Cause.RUNS_AWAY, x, value, blamed=(share >= 1e-3 * share.max())[:, None] * 1.0)
+
+
+def _at_edge(objective: Smooth, x: Array, start: Array, value: float) -> Verdict:
+    """A plainly written likelihood overflows in its derivatives before it does in its value.
+
+    If the value goes on falling towards zero beyond that point, the data are separated.
+    """
+    journey = x - start
+    pairs = [
+        objective.values(x + t * journey, x + 2 * t * journey) for t in 4.0 ** np.arange(-1, 6)
+    ]
+    onward = np.concatenate([[value], *pairs])
+    onward = onward[: np.argmin(np.append(np.isfinite(onward), False))]
+    if (
+        len(onward) < 3
+        or (np.diff(onward) > 1e-9).any()
+        or not -1e-9 < onward[-1] < min(0.5, 0.9 * value)
+    ):
+        return Verdict(Cause.EDGE, x, value)
+    # Blame the parameters without whose travel the loss would be clearly higher.
+    undone = np.array([objective.value(x - move) for move in np.diag(journey)])
+    return Verdict(Cause.ESCAPES, x, value, blamed=~(undone < 2 * value + 0.1)[:, None] * 1.0)
 
 
 def _collapsing(objective: Smooth, x: Array, start: Array, sharpness: Array) -> Array | None:

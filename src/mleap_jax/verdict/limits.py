@@ -41,7 +41,7 @@ def find_limits(
         if rest is not None:
             limits.append(Limit(exit, direction, bottomless=False))
             x = points[rest]
-        elif _keeps_falling(values):
+        elif _keeps_falling(values[depths + travelled > 12]):
             limits.append(Limit(exit, direction, bottomless=True))
         elif travelled > 0 and np.nanmin(values[: now + 1], initial=np.inf) < values[now] - 1e-6:
             lower = points[np.nanargmin(values[: now + 1])]
@@ -67,7 +67,10 @@ def _levels_off(values: Array, now: int, floor: float) -> int | None:
 
 
 def _keeps_falling(values: Array) -> bool:
-    """Whether the last finite stretch of the loss falls at an undiminished rate."""
+    """Whether the last finite stretch of the loss falls at an undiminished rate.
+
+    It is given only what lies far out, since a loss may also fall right up to a nearby wall.
+    """
     finite = np.flatnonzero(np.isfinite(values))
     drops = -np.diff(values[finite[-16:-4]])
     return len(drops) > 8 and bool((drops > 1e-3).all() and drops[-1] > 0.9 * drops[0])

@@ -44,7 +44,9 @@ class Probe:
         """The rise in the loss after each of two moves."""
         values = self.objective.values(self.x + first, self.x + second)
         for move, value in zip((first, second), values):
-            if -np.inf < value < self.lowest_value:
+            # A long move brings rounding error of its own.
+            far = rounding.resolution(move, self.sharpness, self.objective.epsilon)
+            if -np.inf < value + rounding.blur(self.here.magnitude, 0.0, far) < self.lowest_value:
                 self.lowest, self.lowest_value = self.x + move, float(value)
         return values - self.here.value
 
