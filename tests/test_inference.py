@@ -81,6 +81,7 @@ def test_a_profile_ends_at_a_constraint_or_at_infinity():
     )
 
 
+@pytest.mark.slow
 def test_profile_with_a_nuisance_parameter_at_its_limit():
     y = [2, 3, 2, 3, 2, 3]
     lower, upper = ml.profile_interval(ml.fit(OVERDISPERSED, {"mu": 1, "a": 1}, y))

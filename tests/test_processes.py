@@ -7,6 +7,7 @@ import sys
 
 import jax
 import numpy as np
+import pytest
 from likelihoods import LOGISTIC, classes, irls
 
 import mleap_jax as ml
@@ -37,6 +38,7 @@ def work(address, rank, folder):
     print(json.dumps(results))
 
 
+@pytest.mark.slow
 def test_two_processes_fit_the_pooled_rows(tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

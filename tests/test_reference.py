@@ -36,7 +36,7 @@ def test_nist_nonlinear_with_free_sigma(case):
         assert digits(fit.params["b"], case["certified"]["params"]) >= 6
 
 
-@pytest.mark.parametrize("solver", [None, "closed_form"])
+@pytest.mark.parametrize("solver", [pytest.param(None, marks=pytest.mark.slow), "closed_form"])
 @pytest.mark.parametrize("case", nist("linear"))
 def test_nist_linear(case, solver):
     _, x, y = nist_problem(case)
@@ -54,14 +54,20 @@ def test_nist_linear(case, solver):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_estimates_and_inference_match_r(name):
-    fit, case, frame = fitted(name)
+def test_estimates_match_r(name):
+    fit, case, _ = fitted(name)
     stderr = flat(arrays(case["stderr"]))
     assert fit.status == "converged"
     assert_allclose((flat(fit.params) - flat(arrays(case["params"]))) / stderr, 0, atol=1e-5)
     assert_allclose(flat(fit.stderr), stderr, rtol=1e-5)
     assert_allclose([fit.loglik, fit.aic / 2], [case["loglik"], case["aic"] / 2], rtol=0, atol=1e-9)
 
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_inference_matches_r(name):
+    fit, case, frame = fitted(name)
+    stderr = flat(arrays(case["stderr"]))
     if "stderr_hc0" in case:
         assert_allclose(flat(ml.sandwich(fit).stderr), flat(arrays(case["stderr_hc0"])), rtol=1e-5)
     if "stderr_cluster" in case:

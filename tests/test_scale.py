@@ -31,6 +31,7 @@ def test_many_rows(variant):
     assert_allclose(fit.stderr, stderr, rtol=1e-4 if variant == "rare dummy" else 1e-6)
 
 
+@pytest.mark.slow
 def test_many_rows_keep_the_verdict():
     X, y = classes(250_001, columns=20)
     X[:, 1], y[:30] = np.arange(len(y)) < 30, 1
@@ -78,6 +79,7 @@ def test_an_effect_for_each_of_100_000_groups():
         _ = fit.cov
 
 
+@pytest.mark.slow
 def test_thousands_of_parameters_have_lazy_errors_and_a_verdict():
     group, y = np.arange(6300) % 2100, 1.0 + np.arange(6300) % 11
     model = ml.Model(lambda p, g, y: jnp.exp(p[g]) - y * p[g])
@@ -112,6 +114,13 @@ def test_a_sorted_file_is_read_in_parts(solver):
     fit, (beta, stderr) = ml.fit(LOGISTIC, np.zeros(4), (watched, y), solver=solver), irls(X, y)
     assert_allclose((fit.params - beta) / stderr, 0, atol=0.1 if solver == ml.SGD() else 1e-5)
     assert watched.largest < len(y) / 4
+
+
+@pytest.mark.slow
+def test_jax_arrays_are_sampled_where_they_are():
+    X, y = (part.astype(np.float32) for part in classes(250_001, columns=20))
+    fit = ml.fit(LOGISTIC, np.zeros(20), jax.device_put((X, y)))
+    assert_allclose([fit.params, fit.stderr], irls(X.astype(float), y), atol=1e-8)
 
 
 def test_memmap_and_hdf5(tmp_path):

@@ -223,6 +223,8 @@ def _is_number(value: Any) -> bool:
 
 
 def _take(column: Array, index: Array) -> Array:
+    if isinstance(column, jax.Array):  # it stays on its device
+        return column[index]
     if isinstance(index, slice) or _in_memory(column):
         return np.asarray(column[index])
     # All that is asked of an array on disk is slicing, so read the stretches that are wanted.

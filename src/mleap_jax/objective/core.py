@@ -156,10 +156,8 @@ class Objective:
         """One pass over the rows, unless it would repeat the last, as each fit on a path does."""
         asked, total = self.rows.latest.get(query, ((), None))
         if total is None or not all(map(np.array_equal, args, asked)):
-            over_rows, key = (
-                self.program.compiled(Program.over_rows, query),
-                (query, args[-1].shape),
-            )
+            over_rows = self.program.compiled(Program.over_rows, query)
+            key = query, args[-1].shape
             parts = self.rows.map(
                 lambda block: over_rows(self.context, block, *args), key in self.program.warm
             )

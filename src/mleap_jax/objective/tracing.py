@@ -34,6 +34,8 @@ def trace(
         try:
             closed = attempt()
             pinned = _has_other_precision(closed, dtype)
+        except jax.errors.JAXTypeError:
+            raise
         except (TypeError, ValueError):
             pinned = True  # an array pinned to the other precision can also make a trace fail
         if pinned:
