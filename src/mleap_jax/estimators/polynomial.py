@@ -27,12 +27,17 @@ def _squared_error(theta: Array, row: Array, y: Array) -> Array:
     return (y - row @ theta) ** 2 / 2
 
 
+def _laplace(theta: Array) -> Array:
+    return -jnp.abs(theta).sum()
+
+
+def _laplace_on_slopes(theta: Array) -> Array:
+    return _laplace(theta[1:])
+
+
 # λ goes into the design, so that these three serve every fit and are compiled once.
 _SMOOTH = Model(_squared_error)
-_LASSO = {
-    True: Model(_squared_error, lambda theta: -jnp.abs(theta).sum()),
-    False: Model(_squared_error, lambda theta: -jnp.abs(theta[1:]).sum()),
-}
+_LASSO = {True: Model(_squared_error, _laplace), False: Model(_squared_error, _laplace_on_slopes)}
 
 
 class PolynomialRegression(RegressorMixin, BaseEstimator):

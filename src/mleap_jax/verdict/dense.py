@@ -153,7 +153,7 @@ def _escape(probe: Probe, doubtful: Array, rising: Array, start: Array) -> Array
     The solver has been going that way, so the part of its journey that lies in them is the best
     guess, and the way that Newton's method still points is the next.
     """
-    if not doubtful.size:
+    if not doubtful.size or probe.resolution > 1e-3:  # rounding would hide any rise
         return None
     guesses = []
     for journey, threshold in ((probe.x - start, 1e-3), (probe.x - start, 0), (probe.x, 1e-3)):
