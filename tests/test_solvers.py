@@ -26,7 +26,6 @@ import mleap_jax as ml
 from mleap_jax.__main__ import main
 from mleap_jax.common import full_precision
 from mleap_jax.fitting.problem import Problem
-from mleap_jax.objective import queries
 
 RIDGE = ml.Model(squares_nll, ml.priors.normal(0.5))
 X, Y = cubic()
@@ -110,8 +109,8 @@ def test_a_limit_on_steps_is_kept_and_reported(solver):
         assert ml.fit(LOGISTIC, np.zeros(4), classes(), solver=solver).steps == 1
 
 
-def batch_gradient(ask, number, x):
-    return ask(number, queries.gradient, x).gradient
+def batch_gradient(evaluate, x):
+    return evaluate(x).gradient
 
 
 @pytest.mark.parametrize("weights", [None, np.arange(200.0) % 4])
@@ -124,7 +123,7 @@ def test_minibatch_gradients_average_to_the_full_one(weights, sizes):
         )
         (batches,) = problem.objective.minibatches(np.random.default_rng(0), sizes[0])
         gradients = [
-            np.asarray(batches.fused(batch_gradient)(k, beta)) for k in range(batches.count)
+            np.asarray(batches.fold(batch_gradient, k, k + 1, beta)) for k in range(batches.count)
         ]
     full = X.T @ ((X @ beta - Y) * (1 if weights is None else weights)) + 4 * beta
     assert_allclose(np.average(gradients, axis=0, weights=sizes), full)

@@ -225,6 +225,8 @@ def _is_number(value: Any) -> bool:
 def _take(column: Array, index: Array) -> Array:
     if isinstance(column, jax.Array):  # it stays on its device
         return column[index]
+    if isinstance(column, np.ndarray) and column.flags.c_contiguous and np.ndim(index):
+        return np.asarray(column).take(index, axis=0)  # several times as fast as indexing
     if isinstance(index, slice) or _in_memory(column):
         return np.asarray(column[index])
     # All that is asked of an array on disk is slicing, so read the stretches that are wanted.

@@ -76,7 +76,7 @@ class Search:
             return self._newton.exhaustively(x, None)
         run, basis = approach(objective, x, self.start_value, self.seed, self.progress)
         here = objective.hessian(run.x)
-        verdict = judge(objective, run.x, self.start, here, thorough=False)
+        verdict = judge(objective, run.x, self.start, here, allowed=5e-4, thorough=False)
         if verdict.cause is Cause.MINIMUM and verdict.factor is not None:
             # The last Newton step is too short to change the Hessian, so it comes for free.
             step = verdict.factor @ (here.gradient @ verdict.factor)

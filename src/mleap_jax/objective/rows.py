@@ -121,11 +121,13 @@ class Rows:
         return block
 
     def sample(self, size: int, rng: np.random.Generator) -> "Rows":
-        """A random sample, weighted to stand for all the rows. Real files are sorted."""
+        """A random row from each of `size` stretches, weighted to stand for all the rows."""
         table = self.table
-        counted = table.rows if table.weights is None else np.flatnonzero(table.weights)
-        available = counted if isinstance(counted, int) else len(counted)
-        index = np.sort(rng.choice(counted, min(size, available), replace=False))
+        counted = None if table.weights is None else np.flatnonzero(table.weights)
+        available = table.rows if counted is None else len(counted)
+        edges = np.linspace(0, available, min(size, available) + 1).astype(int)
+        index = rng.integers(edges[:-1], edges[1:])
+        index = index if counted is None else counted[index]
         part = table.take(index)
         weights = np.ones(len(index)) if part.weights is None else part.weights
         part = replace(part, weights=weights * (table.total_weight / weights.sum()))

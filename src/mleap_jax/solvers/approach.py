@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..common import Array
+from ..common import Array, power_of_two
 from ..objective import scaling
 from ..objective.core import Objective
 from ..progress import Progress
@@ -18,7 +18,8 @@ def approach(
     It returns the run from `x`, whose loss is `value`, and a basis in which to finish.
     """
     rows, size = objective.rows.length, objective.size
-    larger = int(min(rows / 8, 2**24 / objective.program.width))
+    larger = int(min(rows / 10, 2**24 / objective.program.width))
+    larger -= larger % (power_of_two(larger) // 8 or 1)  # whole loads, so none is copied to pad it
     smaller = min(max(200 * size, 4096), larger)
     if objective.program.joint or smaller < 30 * size:
         return lbfgs.solve(objective, x, 200, progress, enough=1e-5), None
@@ -40,7 +41,7 @@ def approach(
         here = objective.hessian(x)
         basis, _ = scaling.whitening(here.hessian, objective.epsilon)
     state, run = lbfgs.descend(
-        objective, x - basis @ (here.gradient @ basis), basis @ basis.T, 25, progress, 3e-4
+        objective, x - basis @ (here.gradient @ basis), basis @ basis.T, 25, progress, 2e-3
     )
     if not run.history[-1] <= value:
         return nowhere

@@ -65,13 +65,9 @@ class Pace:
         now = time.monotonic()
         if not self._lockstep:
             fitting = int(steps * _BLOCK_SECONDS / max(now - self._since, 1e-6))
-            self.steps = max(
-                1,
-                min(
-                    max(fitting, self.steps * (steps < self.steps and fitting > steps)),
-                    8 * self.steps,
-                ),
-            )
+            # A short last block that was quick says nothing against the present length.
+            wanted = max(fitting, self.steps) if fitting > steps else fitting
+            self.steps = max(1, min(wanted, 8 * self.steps))
         self._since = now
 
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import lax
 
 from ..common import Array, full_precision
 from ..objective import queries, rounding, scaling
@@ -42,20 +41,11 @@ class _Epochs:
             while start < batches.count:
                 stop = min(start + self._pace.steps, batches.count)
                 # Staying one block ahead keeps the device busy while the next shuffle is drawn.
-                before, state = state, batches.fused(_steps, step)(start, stop, state, *constants)
+                before, state = state, batches.fold(step, start, stop, state, *constants)
                 jax.block_until_ready(before)
                 self._pace.took(self._last)
                 self._last, start = stop - start, stop
         return state
-
-
-def _steps(
-    ask: Callable[..., Any], step: Any, start: Array, stop: Array, state: Any, *constants: Any
-) -> Any:
-    def body(number: Array, state: Any) -> Any:
-        return step(partial(ask, number, queries.gradient), state, *constants)
-
-    return lax.fori_loop(start, stop, body, state)
 
 
 @dataclass(frozen=True)
