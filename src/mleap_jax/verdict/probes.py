@@ -102,9 +102,10 @@ class Probe:
     def escapes(self, direction: Array) -> bool:
         """Whether the loss never rises onward along `direction`, yet does on the way back."""
         margin = 100 * self.blur + 1e-9
-        for share in (0.03, 0.25, 0.5, 1, 2, 4, 16, 64):
+        for k, share in enumerate((0.003, 0.03, 0.25, 0.5, 1, 2, 4, 16, 64)):
             onward, back = self.at(2 * share * direction, -share * direction)
-            if onward > margin:
+            # Overflow after a level stretch comes from how the loss is written, and is no rise.
+            if onward > margin and (np.isfinite(onward) or not k):
                 return False
             if back > 100 * margin:
                 return True
