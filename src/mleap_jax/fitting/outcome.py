@@ -11,6 +11,8 @@ from ..solvers.loop import Run, Stop
 from ..verdict.judgement import judge
 from ..verdict.status import Cause, Status, Verdict
 
+_TELLS_LESS = {Status.UNBOUNDED: 1, Status.NOT_IDENTIFIED: 2, Status.NOT_CONVERGED: 3}
+
 
 class Outcome(NamedTuple):
     run: Run
@@ -28,16 +30,19 @@ class Outcome(NamedTuple):
         return int(np.sum(self.run.x * start < 0))
 
     def ties_with(self, other: "Outcome") -> bool:
-        margin = max(self.verdict.blur, other.verdict.blur) + 1e-9 * abs(other.verdict.value)
+        # A run that has strayed far has a vast blur, which must not make it anyone's equal.
+        margin = min(self.verdict.blur, other.verdict.blur) + 1e-9 * abs(other.verdict.value)
+        if not (self.verdict.status.proper or other.verdict.status.proper):
+            margin += 1e-6  # with no optimum, how far each went down the slope is chance
         return bool(abs(self.verdict.value - other.verdict.value) <= margin)
 
     def improves_on(self, other: "Outcome", start: Array) -> bool:
         """Lower wins, but a collapsed variance is no rival to a proper optimum."""
 
-        def rank(outcome: Outcome) -> tuple[bool, bool, int]:
+        def rank(outcome: Outcome) -> tuple[int, int]:
             # Of two mirror images, the user means the one with the start's signs.
             status = outcome.verdict.status
-            return not status.proper, status is Status.NOT_CONVERGED, outcome.flips(start)
+            return _TELLS_LESS.get(status, 0), outcome.flips(start)
 
         mine, theirs = self.verdict, other.verdict
         if self.ties_with(other):
