@@ -77,6 +77,8 @@ def diagnose(objective: Smooth, x: Array, start: Array, allowed: float) -> Verdi
         blur=probe.blur,
     )
 
+    if escape is not None and here.magnitude < 1e-6:  # every term has gone: nothing is left to fit
+        return verdict(Cause.ESCAPES, blamed=_essential(probe, escape)[:, None], factor=None)
     if rough is Cause.EDGE and escape is None:
         return _at_edge(objective, x, start, here.value)
     if objective.epsilon > 1e-10 and probe.resolution > 0.03:
