@@ -26,6 +26,7 @@ import mleap_jax as ml
 from mleap_jax.__main__ import main
 from mleap_jax.common import full_precision
 from mleap_jax.fitting.problem import Problem
+from mleap_jax.objective.minibatches import Walk
 
 RIDGE = ml.Model(squares_nll, ml.priors.normal(0.5))
 X, Y = cubic()
@@ -109,8 +110,8 @@ def test_a_limit_on_steps_is_kept_and_reported(solver):
         assert ml.fit(LOGISTIC, np.zeros(4), classes(), solver=solver).steps == 1
 
 
-def batch_gradient(evaluate, x):
-    return evaluate(x).gradient
+def batch_gradient(evaluate, x, _):
+    return x, evaluate(x).gradient
 
 
 @pytest.mark.parametrize("weights", [None, np.arange(200.0) % 4])
@@ -121,9 +122,10 @@ def test_minibatch_gradients_average_to_the_full_one(weights, sizes):
         problem = Problem.of(
             RIDGE, beta, (X, Y), weights, fixed=None, dtype="float64", devices=None
         )
-        (batches,) = problem.objective.minibatches(np.random.default_rng(0), sizes[0])
+        (batches,) = problem.objective.minibatches([np.random.default_rng(0)], sizes[0])
+        walk = Walk(beta, beta, beta[None])
         gradients = [
-            np.asarray(batches.fold(batch_gradient, k, k + 1, beta)) for k in range(batches.count)
+            np.asarray(batches.fold(batch_gradient, k, k + 1, walk).memory) for k in range(batches.count)
         ]
     full = X.T @ ((X @ beta - Y) * (1 if weights is None else weights)) + 4 * beta
     assert_allclose(np.average(gradients, axis=0, weights=sizes), full)

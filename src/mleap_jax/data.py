@@ -11,6 +11,7 @@ import numpy as np
 import scipy.sparse
 
 from .common import Array, PyTree, listing
+from .memory import aligned_empty
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,16 +87,32 @@ class Table:
 
     def read(self, index: Array, size: int, dtype: Any) -> tuple[tuple[Array, ...], Array]:
         """Those rows and their weights, padded to `size` rows at weight 0."""
-        part = self.take(index)
+        weights = self.read_weights(index, size)
+
+        def read_column(number: int) -> Array:
+            column = self.columns[number]
+            wanted = working_dtype(column.dtype.kind, dtype)
+            if weights.all() and (column.dtype == wanted or isinstance(column, jax.Array)):
+                return convert(_take(column, index), dtype)
+            target = aligned_empty((size, *column.shape[1:]), wanted)
+            self.read_into(target, number, index, weights)
+            return target
+
+        return tuple(map(read_column, range(len(self.columns)))), weights
+
+    def read_weights(self, index: Array, size: int) -> Array:
         weights = np.zeros(size)
-        weights[: part.rows] = 1.0 if part.weights is None else part.weights
-        columns = [convert(column, dtype) for column in part.columns]
+        count = len(range(self.rows)[index] if isinstance(index, slice) else index)
+        weights[:count] = 1.0 if self.weights is None else self.weights[index]
+        return weights
+
+    def read_into(self, target: Array, number: int, index: Array, weights: Array) -> None:
+        """One column of what `read` returns, converted and padded in a single copy."""
+        part = _take(self.columns[number], index)
+        _check_range(part, target.dtype)
+        target[: len(part)] = part
         if not weights.all():
-            for k, (column, real) in enumerate(zip(columns, self.real_row)):
-                columns[k] = np.empty((size, *column.shape[1:]), column.dtype)
-                columns[k][: part.rows] = column
-                columns[k][weights == 0] = real
-        return tuple(columns), weights
+            target[np.flatnonzero(weights == 0)] = self.real_row[number]
 
 
 def as_table(data: PyTree, weights: Array | None = None, *, joint: bool = False) -> Table:
@@ -204,14 +221,18 @@ def working_dtype(kind: str, dtype: Any) -> Any:
 
 def convert(column: Array, dtype: Any) -> Array:
     target = working_dtype(column.dtype.kind, dtype)
-    if target.kind == "i" and not np.can_cast(column.dtype, target) and column.size:
-        span = np.iinfo(target)
-        if int(column.max()) > span.max or int(column.min()) < span.min:
-            raise ValueError(f"The data hold integers too large for {target}. Pass them as floats.")
+    _check_range(column, target)
     if isinstance(column, jax.Array):
         return column.astype(target)
     # A fresh view, because JAX pins an array that it has seen to that trace's precision.
     return np.asarray(column, target).view()
+
+
+def _check_range(column: Array, target: Any) -> None:
+    if target.kind == "i" and not np.can_cast(column.dtype, target) and column.size:
+        span = np.iinfo(target)
+        if int(column.max()) > span.max or int(column.min()) < span.min:
+            raise ValueError(f"The data hold integers too large for {target}. Pass them as floats.")
 
 
 def _in_memory(column: Any) -> bool:
@@ -226,7 +247,9 @@ def _take(column: Array, index: Array) -> Array:
     if isinstance(column, jax.Array):  # it stays on its device
         return column[index]
     if isinstance(column, np.ndarray) and column.flags.c_contiguous and np.ndim(index):
-        return np.asarray(column).take(index, axis=0)  # several times as fast as indexing
+        rows = aligned_empty((len(index), *column.shape[1:]), column.dtype)
+        # Several times as fast as indexing; in its default mode it would copy twice.
+        return np.asarray(column).take(index, axis=0, out=rows, mode="wrap")
     if isinstance(index, slice) or _in_memory(column):
         return np.asarray(column[index])
     # All that is asked of an array on disk is slicing, so read the stretches that are wanted.

@@ -11,7 +11,6 @@ from ..data import Table, as_table
 from ..model import Model
 from ..objective import checks, scaling
 from ..objective.core import Objective, as_dtype, program_for
-from ..objective.kinks import off_zero
 from ..objective.processes import Team
 from ..objective.rows import Rows
 from ..parameters import flatten
@@ -98,12 +97,10 @@ class Problem:
     ) -> Fit:
         check_solver(self.model, solver, repeated=whole_number("starts", starts) > 1)
         objective, seed = self.objective, whole_number("seed", seed, least=0)
-        value = checks.check_start(objective, self.start)
-        if solver is not None and objective.size:
-            checks.check_gradient(objective, off_zero(self.start))
+        value = checks.check_start(objective, self.start, solver is not None and objective.size > 0)
         best = Search(objective, self.start, value, progress, seed).by(solver)
         if not best.run.steps and best.verdict.cause is Cause.EDGE:
-            checks.check_gradient(objective, off_zero(self.start))
+            checks.check_gradient(objective, self.start)
         for start, value in self._other_starts(best, starts - 1, seed):
             rival = Search(objective, start, value, progress, seed).by(solver)
             ranks = [(not o.verdict.status.proper, o.verdict.value) for o in (rival, best)]

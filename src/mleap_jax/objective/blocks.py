@@ -5,12 +5,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from ..common import Array
-
-ALIGNMENT = 64  # bytes; XLA on the CPU reads an aligned array in place and copies any other
 
 
 class Block(NamedTuple):
@@ -54,23 +51,3 @@ class Block(NamedTuple):
 
         weights = scale if self.weights is None else scale * pick(self.weights)
         return Block(jax.tree.map(pick, self.columns), weights)
-
-
-def window(column: Array, start: int, size: int) -> tuple[Array, int] | None:
-    """An aligned flat view around `size` rows and where they start in it, if there is room."""
-    if not (isinstance(column, np.ndarray) and column.flags.c_contiguous and column.flags.aligned):
-        return None
-    flat, width = np.asarray(column).reshape(-1), prod(column.shape[1:])
-    skew = flat[start * width :].ctypes.data % ALIGNMENT // flat.itemsize
-    first = start * width - skew
-    last = first + size * width + ALIGNMENT
-    return (flat[first:last], skew) if first >= 0 and last <= len(flat) else None
-
-
-def copied_window(rows: Array) -> tuple[Array, int]:
-    """The same shape of window, around a copy of `rows`."""
-    spare = np.empty(rows.size + 2 * ALIGNMENT, rows.dtype)
-    first = -spare.ctypes.data % ALIGNMENT // rows.itemsize
-    flat = spare[first : first + rows.size + ALIGNMENT]
-    flat[: rows.size].reshape(rows.shape)[...] = rows
-    return flat, 0

@@ -8,14 +8,16 @@ import numpy as np
 
 from ..common import Array, listing
 from .core import Objective
+from .kinks import off_zero
 from .program import Context, Program, strict_value
 
 
-def check_start(objective: Objective, x: Array) -> float:
+def check_start(objective: Objective, x: Array, gradient_too: bool) -> float:
     """The loss at the start, or an error that says why there is none."""
     # On a path the gradient here is known already, and the proximal solver needs it anyway.
     streamed_l1 = objective.kinked is not None and not objective.resident
-    value = float(objective.gradient(x).value) if streamed_l1 else objective.value(x)
+    here = objective.gradient(x) if gradient_too or streamed_l1 else None
+    value = objective.value(x) if here is None else float(here.value)
     if not np.isfinite(value):
         with objective.rows.team.together():
             _explain_value(objective, x)
@@ -28,10 +30,13 @@ def check_start(objective: Objective, x: Array) -> float:
                     f"silently clamp.{_contents(objective, found[0], 'iu')} Codes must run from "
                     "0 to one less than the length of what they index."
                 )
+    if here is not None and not np.isfinite(here.gradient).all():
+        check_gradient(objective, x)
     return value
 
 
 def check_gradient(objective: Objective, x: Array) -> None:
+    x = off_zero(x)
     bad = ~np.isfinite(objective.gradient(x).gradient)
     if not bad.any():
         return

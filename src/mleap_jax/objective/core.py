@@ -138,10 +138,18 @@ class Objective:
         compiled = self.program.compiled(_with_ask, function, static)
         return partial(compiled, self.context, self.rows.resident)
 
-    def minibatches(self, rng: np.random.Generator, size: int) -> Iterator[Minibatches]:
-        """One shuffled epoch, in as many parts as it takes loads."""
-        for block, order in self.rows.shuffled(rng, size):
-            yield Minibatches(self.program, self.context, self.rows, block, order, size)
+    def minibatches(
+        self, shuffles: Sequence[np.random.Generator], size: int, room: int = 1
+    ) -> Iterator[Minibatches]:
+        """An epoch for each generator, up to `room`: all in one part, or else a part to a load."""
+        rows = self.rows
+        part = partial(Minibatches, self.program, self.context, rows, size, room)
+        if rows.to_shuffle is not None:
+            yield part(rows.to_shuffle, [rng.permutation(rows.epoch_rows) for rng in shuffles])
+            return
+        (rng,) = shuffles
+        for block, order in rows.shuffled_loads(rng, size):
+            yield part(block, [order])
 
     def ask(self, query: Query, *args: Array) -> Any:
         program, context = self.program, self.context

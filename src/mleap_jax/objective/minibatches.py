@@ -1,8 +1,8 @@
 """The loss as SGD sees it: one shuffled batch of rows at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,39 +10,53 @@ import numpy as np
 from jax import lax
 
 from ..common import Array
+from ..memory import aligned_empty
 from . import queries
 from .blocks import Block
 from .program import Context, Program
 from .rows import Rows
 
-_GROUP_NUMBERS = 2**15  # small batches are fetched in groups, since each fetch has a fixed cost
+_GROUP_NUMBERS = 2**18  # batches are fetched in groups, since each fetch has a fixed cost
+
+
+class Walk(NamedTuple):
+    x: Array
+    memory: Any  # whatever else the step keeps
+    ends: Array  # x at the end of each epoch
 
 
 class Minibatches:
-    """Shuffled rows on the device. Each batch's loss is an unbiased estimate of the whole."""
+    """Shuffled rows on the device. Each batch's loss is an unbiased estimate of the whole.
+
+    `orders` has the rows of each epoch in turn. There is `room` for more, to keep one shape.
+    """
 
     def __init__(
         self,
         program: Program,
         context: Context,
         source: Rows,
-        block: Block,
-        order: Array,
         size: int,
+        room: int,
+        block: Block,
+        orders: Sequence[Array],
     ) -> None:
-        self._program, self.count = program, -(-len(order) // size)
-        room = -(-block.rows // size)
-        group = min(max(_GROUP_NUMBERS // (size * source.table.width), 1), room)
-        index = np.zeros((-(-room // group), group, size), np.int32 if block.rows < 2**31 else int)
-        index.reshape(-1)[: len(order)] = order
-        rows = np.array([len(order), source.epoch_rows])
-        self._data = context, block, index if source.team.devices else jax.device_put(index), rows
+        most, rows = -(-block.rows // size), len(orders[0])
+        groups = -(-most // max(_GROUP_NUMBERS // (size * source.table.width), 1))
+        shape = room, groups, -(-most // groups), size
+        index = aligned_empty(shape, np.int32 if block.rows < 2**31 else int)
+        index.fill(0)
+        for padded, order in zip(index.reshape(room, -1), orders):
+            padded[:rows] = order
+        self._program, self._rows = program, (rows, source.epoch_rows)
+        in_place = source.team.on_cpu or source.team.devices
+        self._data = context, block, index if in_place else jax.device_put(index)
+        self.count = len(orders) * -(-rows // size)
 
-    def fold(
-        self, step: Callable[..., Any], start: int, stop: int, state: Any, *constants: Any
-    ) -> Any:
-        """`state = step(evaluate, state, *constants)` for each of these batches, compiled."""
-        return self._program.compiled(_fold, step)(*self._data, (start, stop), state, constants)
+    def fold(self, step: Callable[..., Any], start: int, stop: int, walk: Walk) -> Walk:
+        """`x, memory = step(evaluate, x, memory)` for each of these batches, compiled."""
+        counts = np.array([start, stop, *self._rows])
+        return Walk(*self._program.compiled(_fold, step)(*self._data, counts, walk))
 
 
 def _fold(
@@ -51,25 +65,28 @@ def _fold(
     context: Context,
     block: Block,
     index: Array,
-    rows: Array,
-    span: tuple[Array, Array],
-    state: Any,
-    constants: Any,
-) -> Any:
-    (start, stop), (_, group, size) = span, index.shape
+    counts: Array,
+    walk: Walk,
+) -> Walk:
+    (start, stop, rows, all_rows), (_, groups, group, size) = counts, index.shape
+    batches, index = -(-rows // size), index.reshape(-1, group, size)
     at = partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
 
-    def over_group(number: Array, state: Any) -> Any:
-        first = number * group
-        taken = jnp.clip(rows[0] - (first + jnp.arange(group)[:, None]) * size, 1, size)
-        fetched = block.gather(at(index, number), (jnp.arange(size) < taken) * (rows[1] / taken))
+    def group_of(batch: Array) -> Array:
+        return batch // batches * groups + batch % batches // group
+
+    def over_group(number: Array, walk: Walk) -> Walk:
+        epoch, first = lax.div(number, groups), lax.rem(number, groups) * group
+        taken = jnp.clip(rows - (first + jnp.arange(group)[:, None]) * size, 1, size)
+        fetched = block.gather(at(index, number), (jnp.arange(size) < taken) * (all_rows / taken))
 
         def over_batch(place: Array, state: Any) -> Any:
             batch = jax.tree.map(lambda column: at(column, place), fetched)
-            return step(partial(program.ask, queries.gradient, context, batch), state, *constants)
+            return step(partial(program.ask, queries.gradient, context, batch), *state)
 
-        return lax.fori_loop(
-            jnp.maximum(start - first, 0), jnp.minimum(stop - first, group), over_batch, state
-        )
+        before = epoch * batches + first
+        last = jnp.minimum(jnp.minimum(stop - before, batches - first), group)
+        x, memory = lax.fori_loop(jnp.maximum(start - before, 0), last, over_batch, walk[:2])
+        return Walk(x, memory, lax.dynamic_update_index_in_dim(walk.ends, x, epoch, 0))
 
-    return lax.fori_loop(start // group, -(-stop // group), over_group, state)
+    return lax.fori_loop(group_of(start), group_of(stop - 1) + 1, over_group, walk)

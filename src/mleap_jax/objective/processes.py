@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ..common import Array, PyTree
+from ..memory import aligned
 
 
 class Team:
@@ -49,7 +50,7 @@ class Team:
         """Split this process's rows evenly over its devices."""
         if self.distributed:
             return jax.make_array_from_process_local_data(self.sharding, rows)
-        return jax.device_put(rows, self.sharding)
+        return jax.device_put(jax.tree.map(aligned, rows) if self.on_cpu else rows, self.sharding)
 
     def gather(self, value: Array) -> Array:
         """`value` from the process of every device, stacked."""

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import jax
@@ -11,14 +12,15 @@ import numpy as np
 
 from ..common import Array, full_precision, power_of_two
 from ..data import Table, convert, working_dtype
-from .blocks import Block, copied_window, window
+from ..memory import empty_window, window
+from .blocks import Block
 from .processes import Team
 
 # The CPU streams large arrays: in place, and with a load on each core.
 CPU_RESIDENT_BYTES = 2**25
 CPU_LOAD_BYTES = 2**23
 DEVICE_LOAD_BYTES = 2**27
-KEPT_COPY_BYTES = 2**29  # converted loads are kept from pass to pass up to this much
+KEPT_COPY_BYTES = 2**29  # copies of the rows are kept from pass to pass up to this much
 SLABS_PER_LOAD = 128  # SGD mixes this many stretches of a file
 
 T = TypeVar("T")
@@ -100,19 +102,16 @@ class Rows:
         rows = slice(min(number * size, table.rows), min((number + 1) * size, table.rows))
         if self.team.size > 1 or not self.team.on_cpu:
             return self.team.place(Block(*table.read(rows, size, self.dtype)))
-        weights = np.ones(size) if table.weights is None else table.weights[rows]
-        complete = rows.stop - rows.start == size and weights.all()
-        windows: list[Any] = [
-            window(column, rows.start, size)
-            if complete and column.dtype == working_dtype(column.dtype.kind, self.dtype)
-            else None
-            for column in table.columns
-        ]
-        copied = 8 * size
-        if None in windows:
-            columns, weights = table.read(rows, size, self.dtype)
-            copied += sum(c.nbytes for c, view in zip(columns, windows) if view is None)
-            windows = [view or copied_window(c) for c, view in zip(columns, windows)]
+        weights = table.read_weights(rows, size)
+        windows, copied = [], weights.nbytes
+        for k, column in enumerate(table.columns):
+            dtype = working_dtype(column.dtype.kind, self.dtype)
+            usable = column.dtype == dtype and weights.all()
+            if not (view := window(column, rows.start, size) if usable else None):
+                flat, target = empty_window((size, *column.shape[1:]), dtype)
+                table.read_into(target, k, rows, weights)
+                view, copied = (flat, 0), copied + flat.nbytes
+            windows.append(view)
         flats, skews = zip(*windows)
         block = self.team.place(Block(flats, weights, np.array(skews)))
         if copied <= self._room:
@@ -142,11 +141,20 @@ class Rows:
             return self.resident.rows
         return self.loads * self._load_size // self.team.local * self.team.size
 
-    def shuffled(self, rng: np.random.Generator, batch: int) -> Iterator[tuple[Block, Array]]:
-        """One epoch: blocks, each with the order in which to visit its rows."""
-        if self.resident is not None:
-            yield self.resident, rng.permutation(self.epoch_rows)
-            return
+    @cached_property
+    def to_shuffle(self) -> Block | None:
+        """All the rows in one block, if need be a copy, which SGD reads far faster than loads."""
+        table, team = self.table, self.team
+        size = table.rows * self._row_bytes
+        copyable = team.on_cpu and team.size == 1 and not table.on_disk and size <= KEPT_COPY_BYTES
+        if self.resident is not None or not copyable:
+            return self.resident
+        self._kept, self._room = {}, KEPT_COPY_BYTES - size
+        columns, _ = table.read(slice(None), table.rows, self.dtype)
+        return team.place(Block(columns, table.weights))
+
+    def shuffled_loads(self, rng: np.random.Generator, batch: int) -> Iterator[tuple[Block, Array]]:
+        """One epoch of streamed rows: loads, each with the order in which to visit its rows."""
         if self.team.distributed:
             size, loads = self._load_size, self.loads
         else:  # whole batches, so that only the epoch's last is short

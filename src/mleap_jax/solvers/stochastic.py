@@ -1,9 +1,10 @@
 """Minibatch gradient descent: a user's Optax optimiser exactly, or an untuned one of ours."""
 
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from ..common import Array, full_precision
 from ..objective import queries, rounding, scaling
 from ..objective.core import Objective
 from ..objective.face import least_subgradient
+from ..objective.minibatches import Walk
 from ..progress import Progress
 from . import loop
 from .checkpoint import Checkpoint
@@ -20,41 +22,45 @@ from .descent import shrink
 from .optimizers import Optimizer
 from .options import SGD
 
+_GROUPED_ROWS = 2**17  # short epochs run together, up to this many rows in all
 _TUNING_ROWS = 20_000
 _DENSE_METRIC = 200  # the most parameters for which the steps are whitened, and not just scaled
 
 
 class _Epochs:
-    """Takes compiled blocks of steps through an epoch whose order depends on its number alone."""
+    """Takes compiled blocks of steps through epochs whose order depends on their number alone."""
 
-    def __init__(self, objective: Objective, batch_size: int, seed: int) -> None:
+    def __init__(self, objective: Objective, batch_size: int, seed: int, grouped: bool) -> None:
         self.objective, self.seed = objective, seed
         self.batch_size = min(batch_size, objective.rows.epoch_rows)
         self.batches = -(-objective.rows.epoch_rows // self.batch_size)
+        # A return to Python costs more than a short epoch does.
+        room = _GROUPED_ROWS // max(objective.rows.epoch_rows, objective.size, 512)
+        self.at_once = max(room, 1) if grouped and objective.resident else 1
         self._pace = loop.Pace(objective.work / self.batches, objective.lockstep)
         self._last = 1
 
-    def run(self, number: int, step: Callable[..., Any], state: Any, *constants: Any) -> Any:
-        rng = np.random.default_rng([self.seed, number])
-        for batches in self.objective.minibatches(rng, self.batch_size):
+    def run(self, numbers: Sequence[int], step: Callable[..., Any], x: Array, memory: Any) -> Walk:
+        shuffles = [np.random.default_rng([self.seed, number]) for number in numbers]
+        walk = Walk(x, memory, np.zeros((self.at_once, len(x))))
+        for batches in self.objective.minibatches(shuffles, self.batch_size, self.at_once):
             start = 0
             while start < batches.count:
                 stop = min(start + self._pace.steps, batches.count)
                 # Staying one block ahead keeps the device busy while the next shuffle is drawn.
-                before, state = state, batches.fold(step, start, stop, state, *constants)
-                jax.block_until_ready(before)
+                before, walk = walk, batches.fold(step, start, stop, walk)
+                jax.block_until_ready(before.x)
                 self._pace.took(self._last)
                 self._last, start = stop - start, stop
-        return state
+        return walk
 
 
 @dataclass(frozen=True)
 class _GivenStep:
     optimizer: Optimizer
 
-    def __call__(self, evaluate: Callable[..., Any], state: Any) -> Any:
-        x, memory = state
-        return _Given(*self.optimizer.step(x, memory, evaluate(x), evaluate))
+    def __call__(self, evaluate: Callable[..., Any], x: Array, memory: Any) -> tuple[Array, Any]:
+        return self.optimizer.step(x, memory, evaluate(x), evaluate)
 
 
 class _Given(NamedTuple):
@@ -72,19 +78,20 @@ class _Tuned(NamedTuple):
     streak: Array  # epochs since momentum was last dropped
 
 
-def _reduced_step(evaluate: Callable[..., Any], x: Array, anchor: _Tuned) -> Array:
+def _reduced_step(evaluate: Callable[..., Any], x: Array, anchor: _Tuned) -> tuple[Array, _Tuned]:
     """SVRG: the batch only has to estimate how the gradient has changed since the anchor."""
     batch = evaluate(x)
     gradient = batch.gradient - evaluate(anchor.x).gradient + anchor.gradient
     rates = anchor.caution * anchor.rate * anchor.metric
     x = x - (rates @ gradient if rates.ndim == 2 else rates * gradient)
-    return x if batch.l1 is None else shrink(x, rates * batch.l1)
+    return (x if batch.l1 is None else shrink(x, rates * batch.l1)), anchor
 
 
 def solve(
     objective: Objective, x: Array, options: SGD, value: float, seed: int, progress: Progress
 ) -> loop.Run:
-    epochs = _Epochs(objective, options.batch_size, seed)
+    unbroken = options.optimizer is not None and options.checkpoint is None
+    epochs = _Epochs(objective, options.batch_size, seed, grouped=unbroken)
     state: Any
     if options.optimizer is None:
         dense = objective.kinked is None and len(x) <= _DENSE_METRIC
@@ -94,7 +101,7 @@ def solve(
     else:
         optimizer = Optimizer(options.optimizer, objective.split)
         state = _Given(x, optimizer.init(x))
-        overlap = objective.resident and options.checkpoint is None and not objective.lockstep
+        overlap = unbroken and objective.rows.team.size == 1  # collectives must keep their order
         proceed, limit = partial(_given_epochs, epochs, _GivenStep(optimizer), overlap), 100
     limit = limit if options.epochs is None else options.epochs
     history, stop = [value], None
@@ -119,25 +126,42 @@ _Results = Iterator[tuple[Any, float, loop.Stop | None]]
 def _given_epochs(
     epochs: _Epochs, step: _GivenStep, overlap: bool, state: _Given, numbers: range, loss: float
 ) -> _Results:
-    """With `overlap`, each epoch's loss is evaluated while the next epoch runs."""
+    """With `overlap`, the losses of each stretch of epochs are evaluated while the next runs."""
 
-    def evaluate(x: Array) -> float:
-        with full_precision():
-            return float(epochs.objective.ask(queries.value, x)) if np.isfinite(x).all() else np.nan
+    def stretches(helper: Executor, x: Array, memory: Any) -> Iterator[tuple[Any, Any]]:
+        for first in range(0, len(numbers), epochs.at_once):
+            stretch = numbers[first : first + epochs.at_once]
+            x, memory, ends = epochs.run(stretch, step, x, memory)
+            yield memory, helper.submit(_evaluated, epochs.objective, ends, len(stretch))
 
-    ahead = None
     with ThreadPoolExecutor(1) as helper:
-        for number in numbers:
-            after = ahead or epochs.run(number, step, state)
-            pending = helper.submit(evaluate, after.x) if overlap else None
-            ahead = (
-                epochs.run(number + 1, step, after) if overlap and number + 1 in numbers else None
-            )
-            new_loss = pending.result() if pending else evaluate(after.x)
-            if not np.isfinite(new_loss):
-                yield state, loss, loop.Stop.BLEW_UP
-            state, loss = after, new_loss
-            yield state, loss, None
+        started = stretches(helper, *state)
+        if overlap:
+            started = (earlier for earlier, _ in pairwise(chain(started, [None])))
+        for memory, pending in started:
+            for x, new_loss in zip(*pending.result()):
+                if not np.isfinite(new_loss):
+                    yield state, loss, loop.Stop.BLEW_UP
+                # `memory` is the stretch's last, so a checkpoint needs stretches of one epoch.
+                state, loss = _Given(x, memory), new_loss
+                yield state, loss, None
+
+
+def _evaluated(objective: Objective, ends: Array, count: int) -> tuple[Array, Array]:
+    with full_precision():
+        if len(ends) == 1:
+            losses = np.array([objective.ask(queries.value, np.asarray(ends)[0])])
+        else:
+            losses = np.asarray(objective.fused(_values)(ends, count))
+    points = np.array(ends)[:count]
+    return points, np.where(np.isfinite(points).all(axis=1), losses[:count], np.nan)
+
+
+def _values(ask: Callable[..., Any], points: Array, count: Array) -> Array:
+    def fill(k: Array, values: Array) -> Array:
+        return values.at[k].set(ask(queries.value, points[k]))
+
+    return jax.lax.fori_loop(0, count, fill, jax.numpy.zeros(len(points)))
 
 
 def _tuned_epochs(epochs: _Epochs, state: _Tuned, numbers: range, loss: float) -> _Results:
@@ -154,7 +178,7 @@ def _tuned_epoch(
         state = _retune(epochs, state, number)
     # Momentum from epoch to epoch makes up for what a diagonal metric leaves ill-conditioned.
     push = state.velocity * state.streak / (state.streak + 3) * (state.metric.ndim == 1)
-    x = np.asarray(epochs.run(number, _reduced_step, state.x + push, state))
+    x = np.asarray(epochs.run([number], _reduced_step, state.x + push, state).x)
     new = objective.gradient(x)
     blur = rounding.blur(new.magnitude, objective.epsilon)
     if not (
