@@ -9,6 +9,7 @@ import mleap_jax
 SOURCE = Path(mleap_jax.__file__).parent
 LAYERS = [
     "common progress closed_form",
+    "memory",
     "constraints names data",
     "model parameters priors",
     "objective",

@@ -125,7 +125,8 @@ def test_minibatch_gradients_average_to_the_full_one(weights, sizes):
         (batches,) = problem.objective.minibatches([np.random.default_rng(0)], sizes[0])
         walk = Walk(beta, beta, beta[None])
         gradients = [
-            np.asarray(batches.fold(batch_gradient, k, k + 1, walk).memory) for k in range(batches.count)
+            np.asarray(batches.fold(batch_gradient, k, k + 1, walk).memory)
+            for k in range(batches.count)
         ]
     full = X.T @ ((X @ beta - Y) * (1 if weights is None else weights)) + 4 * beta
     assert_allclose(np.average(gradients, axis=0, weights=sizes), full)

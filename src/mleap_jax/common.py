@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 PyTree: TypeAlias = Any
@@ -28,6 +29,11 @@ def full_precision() -> Iterator[None]:
     """
     with jax.enable_x64(True), jax.default_matmul_precision("highest"), np.errstate(all="ignore"):
         yield
+
+
+def namespace(*arrays: Array) -> Any:
+    """`jax.numpy` inside a compiled function, and NumPy, which is far quicker, outside one."""
+    return jnp if any(isinstance(array, jax.core.Tracer) for array in arrays) else np
 
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:

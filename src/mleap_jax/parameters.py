@@ -34,7 +34,7 @@ class Leaf:
             value = value.at[self.free].set(self.constraint.constrain(free, self.free_shape))
         return value.reshape(self.shape)
 
-    @property
+    @cached_property
     def free_entries(self) -> Array:
         entries = np.arange(self.entries.start, self.entries.stop)
         return entries.reshape(self.shape) if self.free is None else entries[self.free]

@@ -2,12 +2,13 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..common import Array, ConvergenceWarning, PyTree, full_precision, listing, whole_number
@@ -18,7 +19,8 @@ from ..objective import queries, stacks
 from ..objective.core import as_dtype
 from ..objective.kinks import off_zero
 from ..objective.processes import Team
-from ..objective.program import Program, strict_value
+from ..objective.program import Context, Program, strict_value
+from ..objective.queries import Query
 from ..objective.rows import in_parallel
 from ..progress import Progress
 from ..solvers import newton
@@ -139,16 +141,16 @@ def solve_many(
     theta, stderr = np.tile(problem.init, (total, 1)), np.full((total, len(problem.init)), np.nan)
     loglik, status = np.full(total, np.nan), np.empty(total, object)
     status.fill(Status.NOT_CONVERGED)
-    messages, refusals, waiting = {}, [], np.ones(total, bool)
+    messages, refusals, converged = {}, [], np.zeros(total, bool)
     stackable = solver is None and search.get("starts", 1) == 1 and objective.kinked is None
     with Progress(progress, "fit", total) as bar:
         if stackable and 0 < objective.size <= _STACKED_PARAMETERS and plan.members:
             task = partial(_solve_stack, problem, plan, team)
             for fits, *results in in_parallel(task, len(plan.members), team, independent=True):
                 theta[fits], stderr[fits], loglik[fits] = results
-                status[fits], waiting[fits] = np.array([Status.CONVERGED], object), False
+                status[fits], converged[fits] = np.array([Status.CONVERGED], object), True
                 bar.advance(len(fits))
-        for fit in np.flatnonzero(waiting).tolist():
+        for fit in np.flatnonzero(~converged).tolist():
             try:
                 alone = _solve_alone(problem, plan.alone(fit), solver, search)
             except ValueError as error:
@@ -156,13 +158,17 @@ def solve_many(
                 refusals.append(error)
             else:
                 theta[fit], stderr[fit] = alone._solution.theta, alone._solution.covariance.stderr()
-                loglik[fit], status[fit] = alone.loglik, alone.status
+                loglik[fit], status[fit], converged[fit] = (
+                    alone.loglik,
+                    alone.status,
+                    alone.converged,
+                )
                 if alone.status is not Status.CONVERGED:
                     messages[fit] = alone.message
             bar.advance(1)
     if len(refusals) == total:
         raise refusals[0]
-    layout, converged = objective.program.layout, np.array([each.proper for each in status])
+    layout = objective.program.layout
     return Fits(
         layout.tree(theta),
         layout.tree(stderr),
@@ -186,47 +192,36 @@ def _solve_alone(
 def _solve_stack(problem: Problem, plan: stacks.Plan, team: Team, number: int) -> tuple[Array, ...]:
     """The fits of one stack that reach a plain minimum, with their results."""
     objective, fits = problem.objective, plan.members[number]
-    program, context = objective.program, objective.context
-    stack = jax.device_put(plan.stack(number), team.devices and team.devices[number % team.size])
-
-    def call(function: Callable[..., Any], *args: Any) -> Any:
-        return jax.tree.map(
-            np.asarray, program.compiled(stacks.stacked, function)(context, stack, *args)
-        )
-
+    stack = plan.stack(number)
+    if team.devices:
+        stack = jax.device_put(stack, team.devices[number % team.size])
     state = newton.init(newton.settings(objective), off_zero(problem.start))
-    x, here, done = call(_newton, state, np.arange(plan.slots) < len(fits))
-    done = done.copy()
-    if program.has_indexing:
-        done &= np.isfinite(call(_strict_values, x))
+    counts = np.pad(plan.counts[fits], (0, plan.slots - len(fits)))
+    settle = objective.program.compiled(_settle, options=stacks.compiler_options())
+    settled, *results = map(np.asarray, settle(objective.context, stack, state, counts))
+    kept = np.flatnonzero(settled)
+    return fits[kept], *(result[kept] for result in results)
+
+
+def _settle(
+    program: Program, context: Context, stack: stacks.Stack, start: newton.State, counts: Array
+) -> tuple[Array, ...]:
+    """Whether each fit is a plain minimum, and its results. A spare slot has a count of 0."""
+
+    def ask(query: Query, *where: Array) -> Any:
+        return stack.ask(program, query, context, *where)
 
     def values(first: Array, second: Array) -> Array:
-        return call(_values, np.stack([first, second], axis=1)).T
+        return ask(queries.values, jnp.stack([first, second], axis=1)).T
 
-    counts = np.resize(plan.counts[fits], plan.slots)
-    plain = plain_minimum(values, x, here, None, counts, objective.epsilon)
-    theta, stderr, penalty = map(np.asarray, program.compiled(_report)(context, x, plain.factor))
-    kept = np.flatnonzero((plain.confirmed & done)[: len(fits)])
-    return fits[kept], theta[kept], stderr[kept], (penalty - here.value)[kept]
-
-
-def _newton(ask: Callable[..., Any], state: newton.State, wanted: Array) -> Any:
-    states = run_stacked(ask, newton.METHOD, state, wanted, _STACKED_STEPS)
-    # After a long way round, `fit` would look for a second opinion.
-    return states.x, states.here, states.done & (states.wandered <= PLAIN_JOURNEY)
-
-
-def _values(ask: Callable[..., Any], points: Array) -> Array:
-    return ask(queries.values, points)
-
-
-def _strict_values(ask: Callable[..., Any], x: Array) -> Array:
-    return ask(strict_value, x)
-
-
-def _report(program: Program, context: Any, x: Array, factor: Array) -> tuple[Array, ...]:
-    def one(x: Array, factor: Array) -> tuple[Array, ...]:
+    def report(x: Array, factor: Array, loss: Array) -> tuple[Array, ...]:
         theta, root = program.pushed(context.anchor, x, factor)
-        return theta, jax.numpy.linalg.norm(root, axis=1), program.penalty(context, x)[0]
+        return theta, jnp.linalg.norm(root, axis=1), program.penalty(context, x)[0] - loss
 
-    return jax.vmap(one)(x, factor)
+    states = run_stacked(ask, newton.METHOD, start, counts > 0, _STACKED_STEPS)
+    plain = plain_minimum(values, states.x, states.here, None, counts, program.epsilon)
+    # After a long way round, `fit` would look for a second opinion.
+    settled = (counts > 0) & states.done & (states.wandered <= PLAIN_JOURNEY) & plain.confirmed
+    if program.has_indexing:
+        settled &= jnp.isfinite(ask(strict_value, states.x))
+    return settled, *jax.vmap(report)(states.x, plain.factor, states.loss)

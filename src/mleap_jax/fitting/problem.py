@@ -13,14 +13,14 @@ from ..objective import checks, scaling
 from ..objective.core import Objective, as_dtype, program_for
 from ..objective.processes import Team
 from ..objective.rows import Rows
-from ..parameters import flatten
 from ..progress import Progress
 from ..solvers.options import SGD, Solver
 from ..verdict.status import Cause
 from .outcome import Outcome
-from .report import Reading
+from .report import Estimates, Reading
 from .result import Fit, Solution
 from .search import Search
+from .shortcut import try_shortcut
 
 
 @dataclass(frozen=True)
@@ -41,19 +41,29 @@ class Problem:
     ) -> "Problem":
         with Team(options["devices"]).together():
             table = as_table(data, weights, joint=getattr(model, "joint", False))
-        return replace(cls.on_table(model, init, table, **options), data=data, weights=weights)
+        return cls.on_table(model, init, table, data, weights, **options)
 
     @classmethod
-    def on_table(cls, model: Model, init: PyTree, table: Table, **options: Any) -> "Problem":
+    def on_table(
+        cls,
+        model: Model,
+        init: PyTree,
+        table: Table,
+        data: PyTree = None,
+        weights: Array | None = None,
+        **options: Any,
+    ) -> "Problem":
         team, dtype = Team(options["devices"]), as_dtype(options["dtype"])
         joint = getattr(model, "joint", False)
         if joint and team.size > 1:
             raise ValueError("A joint model has no independent rows to split over `devices`.")
         with team.together():
-            program, context, start = program_for(model, init, table, options["fixed"], dtype, team)
+            program, context, start, theta = program_for(
+                model, init, table, options["fixed"], dtype, team
+            )
         team.check_agreement(start, table.width)
         objective = Objective(program, context, Rows(table, team, dtype, joint))
-        return cls(model, None, None, options, objective, start, flatten(init)[0])
+        return cls(model, data, weights, options, objective, start, theta)
 
     @classmethod
     def behind(cls, fit: Fit, interior: bool = False) -> "Problem":
@@ -97,6 +107,9 @@ class Problem:
     ) -> Fit:
         check_solver(self.model, solver, repeated=whole_number("starts", starts) > 1)
         objective, seed = self.objective, whole_number("seed", seed, least=0)
+        if solver is None and starts == 1 and (found := try_shortcut(objective, self.start)):
+            progress.advance(len(found[0].run.history), found[0].verdict.value)
+            return self._report(solver, *found)
         value = checks.check_start(objective, self.start, solver is not None and objective.size > 0)
         best = Search(objective, self.start, value, progress, seed).by(solver)
         if not best.run.steps and best.verdict.cause is Cause.EDGE:
@@ -105,13 +118,13 @@ class Problem:
             rival = Search(objective, start, value, progress, seed).by(solver)
             ranks = [(not o.verdict.status.proper, o.verdict.value) for o in (rival, best)]
             best = rival if ranks[0] < ranks[1] else best
-        return self._report(best, solver)
+        return self._report(solver, best)
 
     def _other_starts(self, first: Outcome, count: int, seed: int) -> Iterator[tuple[Array, float]]:
         """Starts scattered at several scales, and drawn in until the loss is finite."""
-        objective, rng = self.objective, np.random.default_rng(seed)
-        if not count or not objective.size:
+        if not count or not self.objective.size:
             return
+        objective, rng = self.objective, np.random.default_rng(seed)
         centre = first.run.x if first.verdict.status.proper else self.start
         one_row = scaling.units(objective, centre) * np.sqrt(objective.count)
         spread = np.maximum(np.maximum(np.abs(self.start), np.abs(centre - self.start)), one_row)
@@ -128,9 +141,11 @@ class Problem:
                     break
                 move /= 2
 
-    def _report(self, outcome: Outcome, solver: Solver | None) -> Fit:
+    def _report(
+        self, solver: Solver | None, outcome: Outcome, known: Estimates | None = None
+    ) -> Fit:
         objective, (run, verdict, _) = self.objective, outcome
-        reading, strength = Reading(objective, outcome), objective.context.strength
+        reading, strength = Reading(objective, outcome, known), objective.context.strength
         solution = Solution(
             layout=objective.program.layout,
             x=run.x,
@@ -151,7 +166,7 @@ class Problem:
             weights=self.weights,
             solver=solver,
             loss=float(verdict.value),
-            loglik=objective.penalty(run.x) - float(verdict.value),
+            loglik=reading.penalty - float(verdict.value),
             history=run.history,
             status=verdict.status,
             message=reading.message,

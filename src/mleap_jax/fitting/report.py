@@ -1,6 +1,7 @@
 """From a verdict on the free vector to estimates, errors and words on the user's scale."""
 
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,8 +13,14 @@ from .covariance import Factored, Implicit, push
 from .outcome import Outcome
 
 
+class Estimates(NamedTuple):
+    theta: Array  # the user's flat parameters
+    root: Array  # of their covariance
+    penalty: float
+
+
 class Reading:
-    def __init__(self, objective: Objective, outcome: Outcome) -> None:
+    def __init__(self, objective: Objective, outcome: Outcome, known: Estimates | None) -> None:
         self._objective, self._outcome = objective, outcome
         layout, (run, verdict, face) = objective.program.layout, outcome
         held = np.zeros(len(layout.fixed), bool)
@@ -31,7 +38,9 @@ class Reading:
         self._missing = missing if lazy or verdict.factor is not None else ~layout.fixed
 
         free_root = self._in_full(verdict.factor)
-        self.theta, root = push(objective, run.x, free_root)
+        self.theta, root, self.penalty = known or Estimates(
+            *push(objective, run.x, free_root), objective.penalty(run.x)
+        )
         self.covariance: Factored | Implicit = Factored(root, self._missing, free_root)
         if lazy:
             self.covariance = Implicit(

@@ -30,8 +30,8 @@ _WHOLE_HESSIAN = 128  # up to here, a submatrix is cut from the whole Hessian
 
 def program_for(
     model: Model, init: PyTree, table: Table, fixed: Names | None, dtype: Any, team: Team
-) -> tuple[Program, Context, Array]:
-    """The model's program for these shapes, traced at most once, and the free start."""
+) -> tuple[Program, Context, Array, Array]:
+    """The model's program for these shapes, traced at most once, and the start, free and flat."""
     if not isinstance(model, Model):
         raise TypeError(f"`model` must be an ml.Model, such as ml.Model(nll), not {model!r}.")
     theta, structure, shapes = flatten(init)
@@ -51,7 +51,7 @@ def program_for(
         context = context._replace(strength=np.float64(1))
         kinked = np.asarray(program.compiled(_kinks)(context, start))
         context = context._replace(kinked=kinked if kinked.any() else None)
-    return program, context, start
+    return program, context, start, theta
 
 
 def _kinks(program: Program, context: Context, x: Array) -> Array:

@@ -32,7 +32,7 @@ class Team:
 
     @cached_property
     def first(self) -> Any:
-        chosen = self.devices[0] if self.devices else jax.config.values["jax_default_device"]
+        chosen = self.devices[0] if self.devices else jax.default_device.value
         return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
     @property

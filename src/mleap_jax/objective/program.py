@@ -109,11 +109,15 @@ class Program:
         # Forward mode through a `custom_vjp` traces, and only fails when it is compiled.
         return all(eqn.primitive.name != "custom_lin" for eqn in equations(second.jaxpr))
 
-    def compiled(self, function: Callable[..., Any], *static: Any) -> Callable[..., Any]:
+    def compiled(
+        self, function: Callable[..., Any], *static: Any, options: dict[str, Any] | None = None
+    ) -> Callable[..., Any]:
         """`function(program, *static, ...)`, compiled once and kept with the model."""
         key = (function, *static)
         if key not in self._compiled:
-            self._compiled[key] = jax.jit(partial(function, self, *static))
+            self._compiled[key] = jax.jit(
+                partial(function, self, *static), compiler_options=options
+            )
         return self._compiled[key]
 
     def _leaves(self, x: Array, context: Context, focus: Any = None) -> list[Array]:

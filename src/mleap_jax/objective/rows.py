@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, TypeVar
 
 import jax
@@ -25,6 +25,8 @@ SLABS_PER_LOAD = 128  # SGD mixes this many stretches of a file
 
 T = TypeVar("T")
 
+_pool = cache(ThreadPoolExecutor)  # starting threads would cost as much as a short pass
+
 
 def in_parallel(
     task: Callable[[int], T], count: int, team: Team, independent: bool = False, warm: bool = False
@@ -40,8 +42,8 @@ def in_parallel(
 
     if not warm:
         yield task(0)  # compile once, before the threads race to
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16) if team.on_cpu else 2 * team.size) as pool:
-        yield from pool.map(guarded, range(not warm, count))
+    pool = _pool(min(os.cpu_count() or 1, 16) if team.on_cpu else 2 * team.size)
+    yield from pool.map(guarded, range(not warm, count))
 
 
 class Rows:

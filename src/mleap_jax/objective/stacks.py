@@ -1,11 +1,10 @@
 """Many objectives of one model, evaluated side by side in one compiled function."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ..common import Array, power_of_two
@@ -177,10 +176,12 @@ class Resamples(Plan):
         return self._table.holding(self._table.columns, self._draw(fit) * 1.0)
 
 
-def stacked(program: Program, function: Any, context: Context, stack: Stack, *args: Any) -> Any:
-    """`function(ask, *args)`, in which `ask` answers for every fit in the stack."""
-
-    def ask(query: Query, *where: Array) -> Any:
-        return stack.ask(program, query, context, *map(jnp.asarray, where))
-
-    return function(ask, *args)
+@cache
+def compiler_options() -> dict[str, Any]:
+    """XLA on the CPU hands sums over many short rows to a library that is slower than it is."""
+    options: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+    try:
+        jax.jit(lambda: 0).lower().compile(options)
+    except jax.errors.JaxRuntimeError:  # the option is experimental, and may go
+        return {}
+    return options

@@ -20,6 +20,7 @@ from ..common import Array, PyTree
 from ..objective.queries import Evaluation, Query
 from ..progress import Progress
 
+FIRST_BLOCK = 32  # steps, at most, before their cost is known
 _LONGEST_BLOCK = 1024
 _BLOCK_SECONDS = 0.2  # Ctrl-C is only heard between blocks
 
@@ -57,7 +58,7 @@ class Pace:
     """How many steps to take between two returns to Python."""
 
     def __init__(self, work: float, lockstep: bool) -> None:
-        self.steps = int(min(max(3e7 / work, 1), 32))
+        self.steps = int(min(max(3e7 / work, 1), FIRST_BLOCK))
         self._lockstep = lockstep  # processes must agree, and their clocks do not
         self._since = time.monotonic()
 
@@ -82,7 +83,7 @@ def run(
     while left and not done:
         if objective.resident:
             count = min(left, pace.steps, _LONGEST_BLOCK)
-            state, losses, taken = objective.fused(_block, method)(state, count)
+            state, losses, taken = block(objective, method, state, count)
             history.append(np.asarray(losses)[: np.asarray(taken)])
             pace.took(len(history[-1]))
         else:
@@ -92,6 +93,11 @@ def run(
         progress.advance(len(history[-1]), history[-1][-1])
     stop = Stop.FINISHED if done else Stop.OUT_OF_STEPS
     return state, Run(np.asarray(state.x), np.concatenate(history), stop)
+
+
+def block(objective: Any, method: Method, state: Any, count: int) -> Any:
+    """Up to `count` steps on resident data: the state, the losses, and how many there are."""
+    return objective.fused(_block, method)(state, count)
 
 
 def _block(ask: Callable[..., Any], method: Method, state: Any, count: Array) -> Any:

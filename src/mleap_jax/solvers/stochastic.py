@@ -137,7 +137,7 @@ def _given_epochs(
     with ThreadPoolExecutor(1) as helper:
         started = stretches(helper, *state)
         if overlap:
-            started = (earlier for earlier, _ in pairwise(chain(started, [None])))
+            started = (earlier for earlier, _ in pairwise(chain(started, [(None, None)])))
         for memory, pending in started:
             for x, new_loss in zip(*pending.result()):
                 if not np.isfinite(new_loss):

@@ -1,12 +1,14 @@
-"""The quick check that settles most fits, for one fit or for a stack of them."""
+"""The quick check that settles most fits: one or a stack, on the host or in compiled code."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from scipy.linalg import lapack
 
-from ..common import Array
+from ..common import Array, namespace
 from ..objective import rounding
 from ..objective.kinks import generic
 from ..objective.queries import Evaluation
@@ -25,14 +27,16 @@ def tolerance(magnitude: Array, count: Array, epsilon: float, resolution: Array)
 
     It shrinks where the terms are tiny, as they are when ½r² overstates the real noise.
     """
-    negligible = max(1e-4, 30 * epsilon**0.5) * np.sqrt(np.minimum(magnitude / count, 1))
-    return np.maximum(negligible, 8 * resolution) + 1e-20
+    xp = namespace(magnitude)
+    negligible = max(1e-4, 30 * epsilon**0.5) * xp.sqrt(xp.minimum(magnitude / count, 1))
+    return xp.maximum(negligible, 8 * resolution) + 1e-20
 
 
 def rises_as_predicted(values: Array, value: Array, slope: Array, length: Array) -> Array:
     """Whether the loss at ±`length` standard errors along a direction is the quadratic's."""
-    excess = np.abs(values - value - np.array([slope * length, -slope * length]) - length**2 / 2)
-    return (excess < 0.1 * length**2).all(axis=0)
+    ahead, behind = values - value - length**2 / 2
+    allowed = 0.1 * length**2
+    return (abs(ahead - slope * length) < allowed) & (abs(behind + slope * length) < allowed)
 
 
 def plain_minimum(
@@ -48,28 +52,29 @@ def plain_minimum(
 
     The distance alone is tiny under separation too, but there the loss does not rise both ways.
     """
-    sharpness = np.sqrt(np.diagonal(here.hessian, axis1=-2, axis2=-1))
+    xp = namespace(x)
+    sharpness = xp.sqrt(xp.diagonal(here.hessian, axis1=-2, axis2=-1))
     root = _inverse_root(here.hessian / sharpness[..., None] / sharpness[..., None, :])
     conditioned = (root**2).sum(-1).max(-1) < epsilon**-0.45
     factor = root / sharpness[..., None]
     if basis is not None:
         factor = basis @ factor
         sharpness = (factor**2).sum(-1) ** -0.5
-    slope = np.einsum("...j,...jk->...k", here.gradient, factor)
-    distance = np.sqrt((slope**2).sum(-1))
+    slope = xp.einsum("...j,...jk->...k", here.gradient, factor)
+    distance = xp.sqrt((slope**2).sum(-1))
     resolution = rounding.resolution(x, sharpness, epsilon)
-    near = distance <= np.maximum(allowed, tolerance(here.magnitude, count, epsilon, resolution))
+    near = distance <= xp.maximum(allowed, tolerance(here.magnitude, count, epsilon, resolution))
     hopeful = conditioned & near & (resolution < 0.01)
     blur = rounding.blur(here.magnitude, epsilon, resolution)
-    if not hopeful.any():
+    if xp is np and not hopeful.any():
         return Plain(hopeful, conditioned, distance, factor, blur)
 
     # Newton's direction is the one that separation leads along; the other part checks the rest.
-    rest = generic(slope.shape[-1]) * np.where(slope < 0, -1, 1) / np.sqrt(slope.shape[-1])
+    rest = generic(slope.shape[-1]) * xp.where(slope < 0, -1, 1) / xp.sqrt(slope.shape[-1])
     direction = slope / (distance[..., None] + 1e-300) + rest
-    direction /= np.sqrt((direction**2).sum(-1, keepdims=True))
-    length = np.maximum(4 * distance, np.sqrt(8 * blur + 1e-40))
-    move = np.einsum("...jk,...k->...j", factor, direction) * length[..., None]
+    direction /= xp.sqrt((direction**2).sum(-1, keepdims=True))
+    length = xp.maximum(4 * distance, xp.sqrt(8 * blur + 1e-40))
+    move = xp.einsum("...jk,...k->...j", factor, direction) * length[..., None]
     rises = rises_as_predicted(
         values(x + move, x - move), here.value, (slope * direction).sum(-1), length
     )
@@ -78,9 +83,8 @@ def plain_minimum(
 
 def _inverse_root(matrix: Array) -> Array:
     """R with R Rᵀ = matrix⁻¹; not finite where the matrix is not positive definite."""
-    if matrix.ndim == 2:
+    if isinstance(matrix, np.ndarray):
         upper, failed = lapack.dpotrf(matrix)
         return matrix * np.nan if failed else lapack.dtrtri(upper)[0]
-    # NumPy's Cholesky would raise for the whole stack.
-    curvature, axes = np.linalg.eigh(np.nan_to_num(matrix, posinf=0, neginf=0))
-    return axes / np.sqrt(curvature)[..., None, :]
+    identity = jnp.broadcast_to(jnp.eye(matrix.shape[-1]), matrix.shape)
+    return lax.linalg.triangular_solve(jnp.linalg.cholesky(matrix).mT, identity)
