@@ -163,7 +163,8 @@ class Objective:
     def _streamed(self, query: Query, *args: Array) -> Any:
         """One pass over the rows, unless it would repeat the last, as each fit on a path does."""
         asked, total = self.rows.latest.get(query, ((), None))
-        if total is None or not all(map(np.array_equal, args, asked)):
+        anywhere = query is queries.submatrix and self.program.is_quadratic
+        if total is None or not all(map(np.array_equal, args[anywhere:], asked[anywhere:])):
             over_rows = self.program.compiled(Program.over_rows, query)
             key = query, args[-1].shape
             parts = self.rows.map(
@@ -203,16 +204,25 @@ class Objective:
         evaluation = self.ask(queries.curvature, x, np.pad(basis, ((0, 0), (0, spare))))
         return evaluation._replace(hessian=evaluation.hessian[:used, :used])
 
-    def submatrix(self, x: Array, index: Array) -> Array:
-        """The Hessian among some coordinates, outside which `x` is zero."""
+    def submatrix(self, x: Array, index: Array, likely: Array | None = None) -> Array:
+        """The Hessian among some coordinates, outside which `x` is zero.
+
+        `likely` ranks those that may be wanted next. They fill the padding, which can save a pass.
+        """
         if self.size <= _WHOLE_HESSIAN or self.program.by_differences:
             return self.curvature(x, (np.arange(self.size)[:, None] == index) * 1.0).hessian
-        return self.ask(queries.submatrix, x, self._padded(index))[: len(index), : len(index)]
+        (_, fetched), _ = self.rows.latest.get(queries.submatrix, ((x, index[:0]), None))
+        needed = self._padded(index)
+        if len(fetched) != len(needed) or not np.isin(index, fetched).all():
+            spare = index[:0] if likely is None else likely[~np.isin(likely, index)]
+            fetched = self._padded(np.union1d(index, spare[: len(needed) - len(index)]))
+        place = np.searchsorted(fetched, index)
+        return self.ask(queries.submatrix, x, fetched)[np.ix_(place, place)]
 
     def _padded(self, index: Array) -> Array:
         """To one of a few lengths, so that little is compiled."""
         length = max(power_of_two(len(index)), _WHOLE_HESSIAN)
-        return np.pad(index, (0, length - len(index)), constant_values=self.size)
+        return np.append(index, np.full(length - len(index), self.size))
 
     def penalty(self, x: Array) -> float:
         if self.program.log_prior is None and self.context.tether is None:

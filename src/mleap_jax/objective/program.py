@@ -109,8 +109,21 @@ class Program:
         # Forward mode through a `custom_vjp` traces, and only fails when it is compiled.
         return all(eqn.primitive.name != "custom_lin" for eqn in equations(second.jaxpr))
 
-    def compiled(
-        self, function: Callable[..., Any], *static: Any, options: dict[str, Any] | None = None
+    @cached_property
+    def is_quadratic(self) -> bool:
+        """Whether the likelihood's Hessian is, by its jaxpr, the same at every x."""
+
+        def bend(x: Array, direction: Array, anchor: Array, row: list[Array]) -> Array:
+            def loss(x: Array) -> Array:
+                return self.nll(*self._params(x, Context(anchor)), *row).sum()
+
+            return jax.jvp(jax.grad(loss), (x,), (direction,))[1]
+
+        x, row = np.zeros(self.layout.size), self._avals[len(self.layout.shapes) :]
+        jaxpr = jax.make_jaxpr(bend)(x, x, np.zeros(len(self.layout.fixed)), row).jaxpr
+        return all(v is not jaxpr.outvars[0] for v in dependants(jaxpr, jaxpr.invars[:1]))
+
+    def compiled(self, function: Callable[..., Any], *static: Any, options: dict[str, Any] | None = None
     ) -> Callable[..., Any]:
         """`function(program, *static, ...)`, compiled once and kept with the model."""
         key = (function, *static)

@@ -54,6 +54,7 @@ class Rows:
         per_device = int(team.largest(-(-table.rows // team.local)))
         self._row_bytes = table.width * dtype.itemsize
         self.resident: Block | None = None
+        self.latest: dict[Any, Any] = {}  # of streamed rows, the last answer to each query
         if joint:
             whole = (c if isinstance(c, jax.Array) else np.asarray(c) for c in table.columns)
             self.resident = Block(team.place(tuple(convert(c, dtype) for c in whole)))
@@ -63,7 +64,6 @@ class Rows:
             budget = CPU_LOAD_BYTES if team.on_cpu else DEVICE_LOAD_BYTES
             size = power_of_two(min(max(budget / self._row_bytes, 16), per_device / 8))
             self._load_size, self.loads = size * team.local, -(-per_device // size)
-            self.latest: dict[Any, Any] = {}  # the last answer to each query
             self._kept: dict[int, Block] = {}
             self._room = 0 if table.on_disk or not team.on_cpu else KEPT_COPY_BYTES
 
@@ -93,9 +93,11 @@ class Rows:
 
     def map(self, kernel: Callable[[Block], T], warm: bool) -> Iterator[T]:
         """`kernel` of each load, fetched to the host."""
-        return in_parallel(
-            lambda k: jax.device_get(kernel(self._load(k))), self.loads, self.team, warm=warm
-        )
+
+        def task(number: int) -> T:
+            return jax.tree.map(np.asarray, kernel(self._load(number)))
+
+        return in_parallel(task, self.loads, self.team, warm=warm)
 
     def _load(self, number: int) -> Block:
         if number in self._kept:

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..common import Array, PyTree
+from ..common import Array, PyTree, namespace
 from ..objective.queries import Evaluation, Query
 from ..progress import Progress
 
@@ -154,13 +154,11 @@ def all_finite(tree: PyTree) -> Array:
 
 def loss_change(old: Evaluation, new: Evaluation, x: Array, y: Array, blur: Array) -> Array:
     """The change from x to y. Where rounding hides it in the values, the gradients still tell."""
-    measured = new.value - old.value
+    xp, measured = namespace(x), new.value - old.value
     integrated = (old.gradient + new.gradient) @ (y - x) / 2
     if new.l1 is not None:
-        integrated += (old.l1 + new.l1) @ (jnp.abs(y) - jnp.abs(x)) / 2
-    return jnp.where(
-        jnp.maximum(jnp.abs(measured), jnp.abs(integrated)) < blur, integrated, measured
-    )
+        integrated += (old.l1 + new.l1) @ (abs(y) - abs(x)) / 2
+    return xp.where(xp.maximum(abs(measured), abs(integrated)) < blur, integrated, measured)
 
 
 def unevaluated(size: int, hessian: bool = False, l1: bool = False) -> Evaluation:

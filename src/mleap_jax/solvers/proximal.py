@@ -6,7 +6,6 @@ from scipy.linalg import lapack
 from ..common import Array
 from ..objective import rounding
 from ..objective.core import Objective
-from ..objective.face import least_subgradient
 from ..objective.queries import Evaluation
 from ..progress import Progress
 from . import loop
@@ -20,8 +19,8 @@ def solve(objective: Objective, x: Array, steps: int, progress: Progress) -> loo
     index, hessian, fresh, previous = np.empty(0, int), np.empty((0, 0)), False, np.inf
     while np.isfinite(here.gradient).all() and here.value > rounding.RUNAWAY:
         if not fresh:
-            index = _working_set(x, here)
-            hessian, fresh = objective.submatrix(x, index), True
+            index, likely = _working_set(x, here)
+            hessian, fresh = objective.submatrix(x, index, likely), True
         if not np.isfinite(hessian).all():
             break
         candidate, gain, damping = _proposal(objective, x, here, index, hessian, damping)
@@ -48,13 +47,13 @@ def solve(objective: Objective, x: Array, steps: int, progress: Progress) -> loo
     return loop.Run(x, np.array(history), loop.Stop.FINISHED, here._replace(hessian=hessian), index)
 
 
-def _working_set(x: Array, here: Evaluation) -> Array:
-    """What is not zero, and the zeros that most want to leave."""
+def _working_set(x: Array, here: Evaluation) -> tuple[Array, Array]:
+    """What is not zero with the zeros that most want to leave, and the zeros next in line."""
     wanted = (x != 0) | (here.l1 == 0)
-    urge = np.where(wanted, 0, np.abs(least_subgradient(x, here)) / here.l1)
-    entering = min(np.count_nonzero(urge), max(wanted.sum(), 128))
-    wanted[np.argsort(-urge)[:entering]] = True
-    return np.flatnonzero(wanted)
+    urge = np.where(wanted, -np.inf, (np.abs(here.gradient) - here.l1) / here.l1)
+    entering, queue = min(np.sum(urge > 0), max(wanted.sum(), 128)), np.argsort(-urge)
+    wanted[queue[:entering]] = True
+    return np.flatnonzero(wanted), queue[entering:][: max(wanted.sum(), 128)]
 
 
 def _proposal(
