@@ -22,7 +22,7 @@ from .descent import shrink
 from .optimizers import Optimizer
 from .options import SGD
 
-_GROUPED_ROWS = 2**17  # short epochs run together, up to this many rows in all
+_GROUPED_ROWS = 2**19  # short epochs run together, up to this many rows in all
 _TUNING_ROWS = 20_000
 _DENSE_METRIC = 200  # the most parameters for which the steps are whitened, and not just scaled
 
@@ -35,7 +35,7 @@ class _Epochs:
         self.batch_size = min(batch_size, objective.rows.epoch_rows)
         self.batches = -(-objective.rows.epoch_rows // self.batch_size)
         # A return to Python costs more than a short epoch does.
-        room = _GROUPED_ROWS // max(objective.rows.epoch_rows, objective.size, 512)
+        room = _GROUPED_ROWS // max(objective.rows.epoch_rows, objective.size, 4096)
         self.at_once = max(room, 1) if grouped and objective.resident else 1
         self._pace = loop.Pace(objective.work / self.batches, objective.lockstep)
         self._last = 1
