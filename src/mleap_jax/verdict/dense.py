@@ -1,6 +1,7 @@
 """The full diagnosis, for a point that is not plainly a minimum."""
 
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
@@ -8,15 +9,14 @@ import scipy.linalg
 from ..common import Array
 from ..objective import rounding
 from ..objective.face import Smooth
-from .frames import whiten
-from .limits import find_limits
+from .frames import Frame, whiten
+from .limits import Limit, find_limits
 from .plain import tolerance
 from .probes import Probe
 from .status import Cause, Restart, Verdict
 
 
 def diagnose(objective: Smooth, x: Array, start: Array, allowed: float) -> Verdict:
-    identity = np.eye(len(x))
     here = objective.hessian(x)
     if here.value < rounding.RUNAWAY:
         return runaway(x, start, here.value, here.gradient)
@@ -33,15 +33,33 @@ def diagnose(objective: Smooth, x: Array, start: Array, allowed: float) -> Verdi
     if (blamed := _collapsing(objective, x, start, sharpness)) is not None:
         return Verdict(Cause.COLLAPSES, x, here.value, blamed=blamed)
 
-    # Holding one coordinate of each exit holds the parameter at its limit.
-    free = np.ones(len(x), bool)
+    probe = Probe(objective, x, here, sharpness, _unheld(len(x), limits))
+    return _conclusion(probe, _survey(probe, start), limits, lower, start, allowed)
+
+
+def _unheld(size: int, limits: list[Limit]) -> Array:
+    """Holding one coordinate of each exit holds the parameter at its limit."""
+    free = np.ones(size, bool)
     if limits:
         exits = np.array([limit.direction for limit in limits])
         pivots = scipy.linalg.qr(exits, mode="r", pivoting=True)[1]
         free[pivots[: np.linalg.matrix_rank(exits)]] = False
-    frame = whiten(objective, x, here.hessian, identity[:, free], sharpness)
-    probe = Probe(objective, x, here, sharpness, free)
-    rough = probe.roughness() if free.any() else None
+    return free
+
+
+class _Survey(NamedTuple):
+    frame: Frame
+    sound: Array  # a mask of the rising directions whose curvature the loss bears out
+    doubtful: Array  # all the other directions
+    rough: Cause | None
+    escape: Array | None
+    curved: bool
+
+
+def _survey(probe: Probe, start: Array) -> _Survey:
+    basis = np.eye(len(start))[:, probe.free]
+    frame = whiten(probe.objective, probe.x, probe.here.hessian, basis, probe.sharpness)
+    rough = probe.roughness() if probe.free.any() else None
     sound = np.array([probe.is_quadratic(direction) for direction in frame.rising.T], bool)
 
     def doubtful() -> Array:
@@ -54,7 +72,19 @@ def diagnose(objective: Smooth, x: Array, start: Array, allowed: float) -> Verdi
         for length in (1e-4, 1e-2, 1.0):
             probe.around(length * direction)
     curved = escape is None and sum(map(probe.bends, doubtful().T)) > 0
+    return _Survey(frame, sound, doubtful(), rough, escape, curved)
 
+
+def _conclusion(
+    probe: Probe,
+    survey: _Survey,
+    limits: list[Limit],
+    lower: Array | None,
+    start: Array,
+    allowed: float,
+) -> Verdict:
+    objective, x, here = probe.objective, probe.x, probe.here
+    frame, sound, doubtful, rough, escape, curved = survey
     factor = frame.rising[:, sound]
     distance = float(np.linalg.norm(here.gradient @ factor))
     negligible = max(
@@ -63,7 +93,10 @@ def diagnose(objective: Smooth, x: Array, start: Array, allowed: float) -> Verdi
     if escape is not None:  # there is no optimum to be near, and the rest need only have settled
         negligible = max(negligible, 1e-3)
     undetermined = _cleaned(
-        doubtful(), sharpness, 1e-7 if escape is None and not curved else 1e-4, objective.epsilon
+        doubtful,
+        probe.sharpness,
+        1e-7 if escape is None and not curved else 1e-4,
+        objective.epsilon,
     )
     held = np.concatenate([limit.exit.entries for limit in limits]) if limits else None
     verdict = partial(

@@ -18,7 +18,7 @@ class Probe:
         self, objective: Smooth, x: Array, here: Evaluation, sharpness: Array, free: Array
     ):
         self.objective, self.x, self.here, self.sharpness = objective, x, here, sharpness
-        self.lowest, self.lowest_value = x, float(here.value)
+        self.free, self.lowest, self.lowest_value = free, x, float(here.value)
         self.resolution = rounding.resolution(x, sharpness, objective.epsilon)
         signs = np.where(generic(len(x)) > 1.4, 1, -1)
         self._generic = (
