@@ -93,3 +93,8 @@ def test_what_only_looks_bad_is_accepted():
 
     fit = ml.fit(ml.Model(nll), np.zeros(2), ([0, 1, 2], [1, np.inf, 0]))
     np.testing.assert_allclose(fit.params, [1, 5])
+
+
+def test_a_start_that_is_bad_only_exactly_at_zero():
+    with pytest.raises(ValueError, match="is inf at `init`"):
+        ml.fit(ml.Model(lambda mu, y: (y - mu) ** 2 + jnp.where(mu == 0, jnp.inf, 0)), 0, [1, 2])

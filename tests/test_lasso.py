@@ -4,6 +4,7 @@ import chex
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+import optax
 import pytest
 from jax.scipy import stats
 from likelihoods import SCALE, SQUARES, classes, cubic, logistic_nll, regression_nll, squares_nll
@@ -11,15 +12,16 @@ from numpy.testing import assert_allclose
 from sklearn.linear_model import ElasticNet, Lasso, Ridge
 
 import mleap_jax as ml
+from mleap_jax.objective import rows
 
 LASSO = ml.Model(squares_nll, lambda b: -20 * jnp.abs(b).sum())
 SOLVERS = [None, ml.Newton(), ml.LBFGS(), ml.GD(), ml.SGD()]
 
 
-def sparse(rows=100, columns=8):
+def sparse(length=100, columns=8):
     rng = np.random.default_rng(0)
-    X = rng.normal(size=(rows, columns))
-    return X, X[:, :3] @ [2.0, -1.0, 0.5] + rng.normal(size=rows)
+    X = rng.normal(size=(length, columns))
+    return X, X[:, :3] @ [2.0, -1.0, 0.5] + rng.normal(size=length)
 
 
 def peer(X, y, l1, l2=0.0):
@@ -103,6 +105,29 @@ def test_active_columns_agree_with_the_general_path():
     assert_allclose([fast.params, fast.stderr], [general.params, general.stderr], atol=1e-12)
 
 
+@pytest.mark.parametrize("bend", [np.inf, 1.0], ids=["squares", "huber"])
+def test_a_path_over_streamed_rows_reuses_only_a_constant_hessian(bend, monkeypatch):
+    monkeypatch.setattr(rows, "CPU_RESIDENT_BYTES", 0)
+    X, y = sparse(200, 300)
+
+    def huber(beta, x, y):
+        return optax.losses.huber_loss(x @ beta, y, delta=bend)
+
+    model = ml.Model(huber if bend == 1 else squares_nll, LASSO.log_prior)
+    strengths = np.geomspace(3, 0.5, 6)
+    path = ml.fit_path(model, np.zeros(300), (X, y), strengths)
+    fit = ml.fit(model, np.zeros(300), (X, y))
+    assert path.converged.all()
+    for beta, lam in zip(path.params, 20 * strengths):
+        score = X.T @ np.clip(y - X @ beta, -bend, bend)
+        assert_allclose(
+            score, np.where(beta, lam * np.sign(beta), score.clip(-lam, lam)), atol=1e-7
+        )
+    curved = X[np.abs(y - X @ fit.params) < bend][:, fit.params != 0]
+    assert_allclose(fit.stderr[fit.params != 0], np.diag(np.linalg.inv(curved.T @ curved)) ** 0.5)
+    assert [program.is_quadratic for program in model._programs.values()] == [bend > 1]
+
+
 def test_path_is_traced_once_and_keeps_its_order():
     X, y = sparse()
     chex.clear_trace_counter()
@@ -122,9 +147,9 @@ def test_cross_validation(kind):
     model = ml.Model(squares_nll, lambda b: -(b @ b / 2 if kind == "ridge" else jnp.abs(b).sum()))
     path = ml.fit_path(model, np.zeros(8), (X, y), lams, folds=folds)
 
-    def solve(lam, rows):
-        estimator = Ridge(lam) if kind == "ridge" else Lasso(lam / rows.sum(), tol=1e-14)
-        return estimator.set_params(fit_intercept=False).fit(X[rows], y[rows]).coef_
+    def solve(lam, kept):
+        estimator = Ridge(lam) if kind == "ridge" else Lasso(lam / kept.sum(), tol=1e-14)
+        return estimator.set_params(fit_intercept=False).fit(X[kept], y[kept]).coef_
 
     expected = [
         np.mean([(y - X @ solve(lam, folds != f))[folds == f] ** 2 / 2 for f in "abcd"])

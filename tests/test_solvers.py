@@ -26,7 +26,7 @@ import mleap_jax as ml
 from mleap_jax.__main__ import main
 from mleap_jax.common import full_precision
 from mleap_jax.fitting.problem import Problem
-from mleap_jax.objective.minibatches import Walk
+from mleap_jax.objective import minibatches, rows
 
 RIDGE = ml.Model(squares_nll, ml.priors.normal(0.5))
 X, Y = cubic()
@@ -123,13 +123,54 @@ def test_minibatch_gradients_average_to_the_full_one(weights, sizes):
             RIDGE, beta, (X, Y), weights, fixed=None, dtype="float64", devices=None
         )
         (batches,) = problem.objective.minibatches([np.random.default_rng(0)], sizes[0])
-        walk = Walk(beta, beta, beta[None])
+        walk = minibatches.Walk(beta, beta, beta[None])
         gradients = [
             np.asarray(batches.fold(batch_gradient, k, k + 1, walk).memory)
             for k in range(batches.count)
         ]
     full = X.T @ ((X @ beta - Y) * (1 if weights is None else weights)) + 4 * beta
     assert_allclose(np.average(gradients, axis=0, weights=sizes), full)
+
+
+def textbook_sgd(design, y, rate, batch, epochs):
+    """Each epoch's end and its loss, for as long as that is finite."""
+    beta, ends = np.zeros(design.shape[1]), []
+    with np.errstate(all="ignore"):
+        for epoch in range(epochs + 1):
+            if not np.isfinite(loss := np.sum((y - design @ beta) ** 2 / 2)):
+                break
+            ends.append((beta, loss))
+            order = np.random.default_rng([0, epoch + 1]).permutation(len(y))
+            for part in np.split(order, range(batch, len(y), batch)):
+                slope = design[part].T @ (design[part] @ beta - y[part]) * len(y) / len(part)
+                beta = beta - rate * slope
+    return ends[-1][0], [loss for _, loss in ends]
+
+
+@pytest.mark.parametrize(
+    ("rate", "epochs", "group"), [(1e-4, 300, 2**18), (1e-4, 40, 1000), (0.1, 300, 2**18)]
+)
+def test_sgd_takes_textbook_steps(rate, epochs, group, monkeypatch):
+    monkeypatch.setattr(minibatches, "_GROUP_NUMBERS", group)
+    monkeypatch.setattr(minibatches, "_PREFETCHED_NUMBERS", group)
+    monkeypatch.setattr(minibatches, "_CAN_GAIN_BY_PREFETCHING", True)
+    data, solver = classes(columns=9), ml.SGD(optax.sgd(rate), batch_size=30, epochs=epochs)
+    fit = quietly(ml.fit, SQUARES, np.zeros(9), data, solver=solver)
+    beta, history = textbook_sgd(*data, rate, 30, epochs)
+    assert (len(history) <= epochs) == (rate > 0.01)  # that one blows up on the way
+    assert_allclose(fit.params, beta, rtol=1e-9)
+    assert_allclose(fit.history, history, rtol=1e-9)
+
+
+def test_sgd_on_arrays_that_are_streamed(monkeypatch):
+    monkeypatch.setattr(rows, "CPU_RESIDENT_BYTES", 0)
+    design, solver = (
+        np.asfortranarray(X, np.float32),
+        ml.SGD(optax.sgd(1e-3), batch_size=30, epochs=4),
+    )
+    fit = quietly(ml.fit, SQUARES, np.zeros(4), (design, Y), solver=solver)
+    beta, history = textbook_sgd(design.astype(float), Y, 1e-3, 30, 4)
+    assert_allclose([*fit.params, *fit.history], [*beta, *history], rtol=1e-12)
 
 
 def test_shuffling_is_seeded():

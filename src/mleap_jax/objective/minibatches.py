@@ -16,7 +16,12 @@ from .blocks import Block
 from .program import Context, Program
 from .rows import Rows
 
-_GROUP_NUMBERS = 2**18  # batches are fetched in groups, since each fetch has a fixed cost
+# Batches are fetched in groups, since each fetch has a fixed cost. Before 0.12, JAX shares a large
+# group among a CPU's cores. Since then it does best with a small one that is prefetched.
+_GROUP_NUMBERS = 2**18
+_PREFETCHED_NUMBERS = 2**15
+_CAN_GAIN_BY_PREFETCHING = jax.__version_info__ >= (0, 12)
+_CACHE_LINE = 64  # bytes
 
 
 class Walk(NamedTuple):
@@ -42,26 +47,31 @@ class Minibatches:
         orders: Sequence[Array],
     ) -> None:
         most, rows = -(-block.rows // size), len(orders[0])
-        groups = -(-most // max(_GROUP_NUMBERS // (size * source.table.width), 1))
+        team, width = source.team, source.table.width
+        beyond_cache = team.on_cpu and team.size == 1 and block.rows * width > _GROUP_NUMBERS
+        self._prefetch = _CAN_GAIN_BY_PREFETCHING and beyond_cache and 8 <= width <= 128
+        numbers = _PREFETCHED_NUMBERS if self._prefetch else _GROUP_NUMBERS
+        groups = -(-most // max(numbers // (size * width), 1))
         shape = room, groups, -(-most // groups), size
         index = aligned_empty(shape, np.int32 if block.rows < 2**31 else int)
         index.fill(0)
         for padded, order in zip(index.reshape(room, -1), orders):
             padded[:rows] = order
         self._program, self._rows = program, (rows, source.epoch_rows)
-        in_place = source.team.on_cpu or source.team.devices
+        in_place = team.on_cpu or team.devices
         self._data = context, block, index if in_place else jax.device_put(index)
         self.count = len(orders) * -(-rows // size)
 
     def fold(self, step: Callable[..., Any], start: int, stop: int, walk: Walk) -> Walk:
         """`x, memory = step(evaluate, x, memory)` for each of these batches, compiled."""
         counts = np.array([start, stop, *self._rows])
-        return Walk(*self._program.compiled(_fold, step)(*self._data, counts, walk))
+        return Walk(*self._program.compiled(_fold, step, self._prefetch)(*self._data, counts, walk))
 
 
 def _fold(
     program: Program,
     step: Callable[..., Any],
+    prefetch: bool,
     context: Context,
     block: Block,
     index: Array,
@@ -78,7 +88,8 @@ def _fold(
     def over_group(number: Array, walk: Walk) -> Walk:
         epoch, first = lax.div(number, groups), lax.rem(number, groups) * group
         taken = jnp.clip(rows - (first + jnp.arange(group)[:, None]) * size, 1, size)
-        fetched = block.gather(at(index, number), (jnp.arange(size) < taken) * (all_rows / taken))
+        wanted = _prefetched(block, at(index, number)) if prefetch else at(index, number)
+        fetched = block.gather(wanted, (jnp.arange(size) < taken) * (all_rows / taken))
 
         def over_batch(place: Array, state: Any) -> Any:
             batch = jax.tree.map(lambda column: at(column, place), fetched)
@@ -90,3 +101,18 @@ def _fold(
         return Walk(x, memory, lax.dynamic_update_index_in_dim(walk.ends, x, epoch, 0))
 
     return lax.fori_loop(group_of(start), group_of(stop - 1) + 1, over_group, walk)
+
+
+def _prefetched(block: Block, index: Array) -> Array:
+    """`index` unchanged, once a number has been read from each cache line of those rows.
+
+    In so tight a loop many reads wait for memory together; a gather's would wait in turn.
+    """
+    seen = jnp.zeros(index.shape, bool)
+    for column in block.columns:
+        cells = column.reshape(len(column), -1)
+        for k in range(0, cells.shape[1], _CACHE_LINE // column.dtype.itemsize):
+            seen ^= (
+                cells.at[index, k].get(mode="promise_in_bounds", wrap_negative_indices=False) > 0
+            )
+    return jnp.maximum(index, -seen.any().astype(index.dtype))

@@ -123,7 +123,8 @@ class Program:
         jaxpr = jax.make_jaxpr(bend)(x, x, np.zeros(len(self.layout.fixed)), row).jaxpr
         return all(v is not jaxpr.outvars[0] for v in dependants(jaxpr, jaxpr.invars[:1]))
 
-    def compiled(self, function: Callable[..., Any], *static: Any, options: dict[str, Any] | None = None
+    def compiled(
+        self, function: Callable[..., Any], *static: Any, options: dict[str, Any] | None = None
     ) -> Callable[..., Any]:
         """`function(program, *static, ...)`, compiled once and kept with the model."""
         key = (function, *static)

@@ -179,7 +179,9 @@ class Resamples(Plan):
 @cache
 def compiler_options() -> dict[str, Any]:
     """XLA on the CPU hands sums over many short rows to a library that is slower than it is."""
-    options: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+    options: dict[str, Any] = {
+        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+    }
     try:
         jax.jit(lambda: 0).lower().compile(options)
     except jax.errors.JaxRuntimeError:  # the option is experimental, and may go

@@ -40,6 +40,13 @@ class _Epochs:
         self._pace = loop.Pace(objective.work / self.batches, objective.lockstep)
         self._last = 1
 
+    def stretches(self, numbers: range) -> Iterator[range]:
+        """The epochs to run together: at most `at_once`, and no more than take one block's time."""
+        while numbers:
+            length = min(max(self._pace.steps // self.batches, 1), self.at_once)
+            yield numbers[:length]
+            numbers = numbers[length:]
+
     def run(self, numbers: Sequence[int], step: Callable[..., Any], x: Array, memory: Any) -> Walk:
         shuffles = [np.random.default_rng([self.seed, number]) for number in numbers]
         walk = Walk(x, memory, np.zeros((self.at_once, len(x))))
@@ -128,14 +135,13 @@ def _given_epochs(
 ) -> _Results:
     """With `overlap`, the losses of each stretch of epochs are evaluated while the next runs."""
 
-    def stretches(helper: Executor, x: Array, memory: Any) -> Iterator[tuple[Any, Any]]:
-        for first in range(0, len(numbers), epochs.at_once):
-            stretch = numbers[first : first + epochs.at_once]
+    def start(helper: Executor, x: Array, memory: Any) -> Iterator[tuple[Any, Any]]:
+        for stretch in epochs.stretches(numbers):
             x, memory, ends = epochs.run(stretch, step, x, memory)
             yield memory, helper.submit(_evaluated, epochs.objective, ends, len(stretch))
 
     with ThreadPoolExecutor(1) as helper:
-        started = stretches(helper, *state)
+        started = start(helper, *state)
         if overlap:
             started = (earlier for earlier, _ in pairwise(chain(started, [(None, None)])))
         for memory, pending in started:
@@ -148,12 +154,12 @@ def _given_epochs(
 
 
 def _evaluated(objective: Objective, ends: Array, count: int) -> tuple[Array, Array]:
-    with full_precision():
-        if len(ends) == 1:
-            losses = np.array([objective.ask(queries.value, np.asarray(ends)[0])])
-        else:
-            losses = np.asarray(objective.fused(_values)(ends, count))
     points = np.array(ends)[:count]
+    with full_precision(), jax.default_device(objective.rows.team.first):
+        if objective.resident:
+            losses = np.asarray(objective.fused(_values)(ends, count))
+        else:
+            losses = np.array([objective.ask(queries.value, x) for x in points])
     return points, np.where(np.isfinite(points).all(axis=1), losses[:count], np.nan)
 
 
