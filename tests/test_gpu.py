@@ -53,7 +53,8 @@ def test_arrays_on_the_gpu_and_many_fits():
     assert_allclose(ml.fit_many(NORMAL, NORMAL_START, sets).params["sigma"], sets.std(axis=1))
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_what_is_lowered_for_cuda(dtype, monkeypatch):
     modules, compiled = {}, Program.compiled
 

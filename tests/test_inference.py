@@ -113,6 +113,7 @@ def test_bootstrap_of_a_mean():
     )
 
 
+@pytest.mark.slow
 def test_bootstrap_of_clusters_and_of_weights():
     fit = ml.fit(NORMAL, NORMAL_START, Y[:50].repeat(4))
     clustered = ml.bootstrap(fit, 2000, clusters=np.arange(200) // 4)

@@ -25,7 +25,11 @@ def test_each_fit_gets_the_verdict_that_fit_gives():
         assert fits.loglik[k] == pytest.approx(fit.loglik)
 
 
-@pytest.mark.parametrize("devices", [None, jax.devices("cpu")], ids=["one device", "four"])
+@pytest.mark.parametrize(
+    "devices",
+    [None, pytest.param(jax.devices("cpu"), marks=pytest.mark.slow)],
+    ids=["one device", "four"],
+)
 def test_groups_of_any_sizes_with_weights(devices):
     sizes = np.r_[RNG.integers(8, 60, 3000), 100_000]
     group = RNG.permutation(np.repeat(np.arange(len(sizes)), sizes))
@@ -50,6 +54,7 @@ def test_groups_of_any_sizes_with_weights(devices):
     )
 
 
+@pytest.mark.slow
 def test_intervals_cover():
     X = RNG.normal(size=(4000, 400, 2))
     y = X @ [0.5, -0.3] + RNG.logistic(size=(4000, 400)) > 0

@@ -13,7 +13,16 @@ import mleap_jax as ml
 pytestmark = reference.needed
 
 
-@pytest.mark.parametrize("case", nist("nonlinear"))
+def mostly_slow(cases, quick):
+    """Each case compiles a model of its own, so the quick suite takes only those named."""
+    for case in cases:
+        name, values = (case, [case]) if isinstance(case, str) else (case.id, case.values)
+        yield pytest.param(*values, id=name, marks=[pytest.mark.slow] * (name not in quick))
+
+
+@pytest.mark.parametrize(
+    "case", list(mostly_slow(nist("nonlinear"), ["Eckerle4", "Lanczos1", "MGH09", "MGH10"]))
+)
 def test_nist_nonlinear(case):
     curve, x, y = nist_problem(case)
     model = ml.Model(lambda b, x, y: (y - curve(b, x)) ** 2 / 2)
@@ -53,7 +62,9 @@ def test_nist_linear(case, solver):
         assert digits(fit.params, certified) >= (5 if case["name"] == "Wampler5" else 7)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", list(mostly_slow(CASES, ["cox_veteran", "mixture_faithful", "weibull_lung"]))
+)
 def test_estimates_match_r(name):
     fit, case, _ = fitted(name)
     stderr = flat(arrays(case["stderr"]))

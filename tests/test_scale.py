@@ -142,9 +142,9 @@ def test_memmap_and_hdf5(tmp_path):
     [
         (None, 9001),
         (None, 3),
-        (ml.LBFGS(), 203),
-        (ml.GD(), 203),
-        (ml.SGD(), 203),
+        pytest.param(ml.LBFGS(), 203, marks=pytest.mark.slow),
+        pytest.param(ml.GD(), 203, marks=pytest.mark.slow),
+        pytest.param(ml.SGD(), 203, marks=pytest.mark.slow),
         (ml.SGD(optax.adam(0.01), epochs=2), 203),
     ],
 )
