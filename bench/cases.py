@@ -218,27 +218,43 @@ def sgd(rows=100_000, columns=20, batch=100, epochs=100):
     )
 
 
-def minuit_fit(time, event):
-    def nll(scale, shape):
-        z = shape * (np.log(time) - np.log(scale))
-        return np.sum(np.exp(z) - event * (np.log(shape) - np.log(time) + z))
-
-    minuit = Minuit(nll, **problems.SMALL_START)
-    minuit.errordef, minuit.limits = Minuit.LIKELIHOOD, (1e-9, None)
+def minuit_fit(nll, start, limits):
+    minuit = Minuit(nll, **start)
+    minuit.errordef, minuit.limits = Minuit.LIKELIHOOD, limits
     minuit.migrad().hesse()
     return np.array(minuit.values)
 
 
-def refit(repeats=200):
-    sets = list(zip(*problems.small_sets(repeats, 300)))
+def minuit_weibull(time, event):
+    def nll(scale, shape):
+        z = shape * (np.log(time) - np.log(scale))
+        return np.sum(np.exp(z) - event * (np.log(shape) - np.log(time) + z))
+
+    return minuit_fit(nll, problems.SMALL_START, (1e-9, None))
+
+
+def minuit_normal(y):
+    def nll(mu, sigma):
+        return np.sum(((y - mu) / sigma) ** 2) / 2 + len(y) * np.log(sigma)
+
+    return minuit_fit(nll, problems.NORMAL_START, [None, (1e-9, None)])
+
+
+def refit(normal, repeats=200):
+    if normal:  # the cheapest likelihood, and so the hardest to beat iminuit on
+        model, start, peer = problems.NORMAL, problems.NORMAL_START, minuit_normal
+        sets = list(zip(np.random.default_rng(0).normal(1, 2, (repeats, 300))))
+    else:
+        model, start, peer = problems.SMALL_WEIBULL, problems.SMALL_START, minuit_weibull
+        sets = list(zip(*problems.small_sets(repeats, 300)))
 
     def ours():
-        fits = (ml.fit(problems.SMALL_WEIBULL, problems.SMALL_START, data) for data in sets)
+        fits = (ml.fit(model, start, data) for data in sets)
         return np.array(
             [[list(f.params.values()), list(f.stderr.values())] for f in fits]
         ).swapaxes(0, 1)
 
-    peers = {"iminuit": lambda: np.array([minuit_fit(*data) for data in sets])}
+    peers = {"iminuit": lambda: np.array([peer(*data) for data in sets])}
     result = contest(ours, peers, in_standard_errors, 0.05)
     return result._replace(
         seconds=result.seconds / repeats, peer_seconds=result.peer_seconds / repeats
@@ -253,7 +269,7 @@ def many_fits():
         assert fits.converged.all()
         return [np.column_stack(list(tree.values())) for tree in (fits.params, fits.stderr)]
 
-    peers = {"iminuit loop": lambda: np.array([minuit_fit(*each) for each in zip(*data)])}
+    peers = {"iminuit loop": lambda: np.array([minuit_weibull(*each) for each in zip(*data)])}
     return contest(ours, peers, in_standard_errors, 0.05, 3)
 
 
@@ -318,7 +334,11 @@ CASES = {
     "LASSO": (partial(lasso, path=False), 0.5),
     "LASSO path": (partial(lasso, path=True), 0.5),
     "SGD steps": (sgd, 0.9),
-    "small refit": (refit, 1),
+    "SGD steps, short epochs": (partial(sgd, 1024, 5, 32, 3000), 0.9),
+    "SGD steps, large batches": (partial(sgd, batch=1000), 0.9),
+    "SGD steps, many rows": (partial(sgd, 1_000_000, 20, 250, 10), 0.9),
+    "small refit": (partial(refit, normal=False), 1),
+    "small refit, Normal": (partial(refit, normal=True), 1),
     "first fit": (first_fit, 0.5),
     "10,000 fits": (many_fits, 30),
     "Naive Bayes": (naive_bayes, 1),

@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy import stats
 
 import mleap_jax as ml
 
@@ -28,6 +29,10 @@ def plain_weibull(p, time, event):
 
 SMALL_WEIBULL = ml.Model(plain_weibull, constraints=ml.positive)
 SMALL_START = {"scale": 1.0, "shape": 1.0}
+NORMAL = ml.Model(
+    lambda p, y: -stats.norm.logpdf(y, p["mu"], p["sigma"]), constraints={"sigma": ml.positive}
+)
+NORMAL_START = {"mu": 0.0, "sigma": 1.0}
 
 
 def design(rows, columns, rng):
