@@ -58,7 +58,7 @@ def test_arrays_on_the_gpu_and_many_fits():
 def test_what_is_lowered_for_cuda(dtype, monkeypatch):
     modules, compiled = {}, Program.compiled
 
-    def lowering(program, *key, options=None):  # those are for the CPU alone
+    def lowering(program, *key, option=None):  # options are for the CPU alone
         function = compiled(program, *key)
 
         def call(*args):

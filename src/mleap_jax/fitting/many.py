@@ -15,7 +15,7 @@ from ..common import Array, ConvergenceWarning, PyTree, full_precision, listing,
 from ..data import Table, as_labels, as_table, as_weights
 from ..model import Model
 from ..names import Names
-from ..objective import queries, stacks
+from ..objective import queries, stacks, xla
 from ..objective.core import as_dtype
 from ..objective.kinks import off_zero
 from ..objective.processes import Team
@@ -197,7 +197,7 @@ def _solve_stack(problem: Problem, plan: stacks.Plan, team: Team, number: int) -
         stack = jax.device_put(stack, team.devices[number % team.size])
     state = newton.init(newton.settings(objective), off_zero(problem.start))
     counts = np.pad(plan.counts[fits], (0, plan.slots - len(fits)))
-    settle = objective.program.compiled(_settle, options=stacks.compiler_options())
+    settle = objective.program.compiled(_settle, option=xla.OWN_SUMS)
     settled, *results = map(np.asarray, settle(objective.context, stack, state, counts))
     kept = np.flatnonzero(settled)
     return fits[kept], *(result[kept] for result in results)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..common import Array
-from ..objective import queries
+from ..objective import queries, xla
 from ..objective.blocks import Block
 from ..objective.core import Objective
 from ..objective.kinks import off_zero
@@ -29,7 +29,7 @@ def try_shortcut(objective: Objective, start: Array) -> tuple[Outcome, Estimates
     state = newton.init(newton.settings(objective), off_zero(start))
     ended = loop.block(objective, newton.METHOD, state, loop.FIRST_BLOCK)
     given = np.concatenate([start, [objective.count]])
-    conclude = objective.program.compiled(_conclude)
+    conclude = objective.program.compiled(_conclude, option=xla.QUICK_TO_COMPILE)
     numbers, free, own = map(
         np.asarray, conclude(objective.context, objective.rows.resident, given, *ended)
     )

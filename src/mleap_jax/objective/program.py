@@ -13,7 +13,7 @@ from ..common import Array, power_of_two
 from ..data import Table, working_dtype
 from ..model import Model
 from ..parameters import Layout
-from . import indexing, queries
+from . import indexing, queries, xla
 from .blocks import Block
 from .jaxprs import dependants, equations
 from .kinks import l1_weights, off_zero
@@ -124,11 +124,12 @@ class Program:
         return all(v is not jaxpr.outvars[0] for v in dependants(jaxpr, jaxpr.invars[:1]))
 
     def compiled(
-        self, function: Callable[..., Any], *static: Any, options: dict[str, Any] | None = None
+        self, function: Callable[..., Any], *static: Any, option: xla.Option | None = None
     ) -> Callable[..., Any]:
         """`function(program, *static, ...)`, compiled once and kept with the model."""
         key = (function, *static)
         if key not in self._compiled:
+            options = None if option is None else xla.if_known(option)
             self._compiled[key] = jax.jit(
                 partial(function, self, *static), compiler_options=options
             )

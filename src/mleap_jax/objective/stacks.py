@@ -1,7 +1,7 @@
 """Many objectives of one model, evaluated side by side in one compiled function."""
 
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -174,16 +174,3 @@ class Resamples(Plan):
 
     def alone(self, fit: int) -> Table:
         return self._table.holding(self._table.columns, self._draw(fit) * 1.0)
-
-
-@cache
-def compiler_options() -> dict[str, Any]:
-    """XLA on the CPU hands sums over many short rows to a library that is slower than it is."""
-    options: dict[str, Any] = {
-        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
-    }
-    try:
-        jax.jit(lambda: 0).lower().compile(options)
-    except jax.errors.JaxRuntimeError:  # the option is experimental, and may go
-        return {}
-    return options
