@@ -31,9 +31,9 @@ def full_precision() -> Iterator[None]:
         yield
 
 
-def namespace(*arrays: Array) -> Any:
+def namespace(array: Array) -> Any:
     """`jax.numpy` inside a compiled function, and NumPy, which is far quicker, outside one."""
-    return jnp if any(isinstance(array, jax.core.Tracer) for array in arrays) else np
+    return jnp if isinstance(array, jax.core.Tracer) else np
 
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:

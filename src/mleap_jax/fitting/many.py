@@ -26,11 +26,10 @@ from ..progress import Progress
 from ..solvers import newton
 from ..solvers.loop import run_stacked
 from ..solvers.options import Solver
-from ..verdict.plain import plain_minimum
 from ..verdict.status import Status
 from .problem import Problem, check_solver
 from .result import Fit
-from .retries import PLAIN_JOURNEY
+from .shortcut import confirm
 
 _STACKED_PARAMETERS = 64
 _STACKED_STEPS = 50  # a fit that needs more goes on alone, and holds up no other
@@ -219,9 +218,8 @@ def _settle(
         return theta, jnp.linalg.norm(root, axis=1), program.penalty(context, x)[0] - loss
 
     states = run_stacked(ask, newton.METHOD, start, counts > 0, _STACKED_STEPS)
-    plain = plain_minimum(values, states.x, states.here, None, counts, program.epsilon)
-    # After a long way round, `fit` would look for a second opinion.
-    settled = (counts > 0) & states.done & (states.wandered <= PLAIN_JOURNEY) & plain.confirmed
+    settled, plain = confirm(program, values, states, None, counts)
+    settled &= counts > 0
     if program.has_indexing:
         settled &= jnp.isfinite(ask(strict_value, states.x))
     return settled, *jax.vmap(report)(states.x, plain.factor, states.loss)

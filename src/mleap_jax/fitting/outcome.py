@@ -30,29 +30,33 @@ class Outcome(NamedTuple):
         return int(np.sum(self.run.x * start < 0))
 
     def ties_with(self, other: "Outcome") -> bool:
-        # A run that has strayed far has a vast blur, which must not make it anyone's equal.
-        margin = min(self.verdict.blur, other.verdict.blur) + 1e-9 * abs(other.verdict.value)
+        # Solvers seek out downward rounding errors, so the lower loss is the one in doubt.
+        lower = min(self.verdict, other.verdict, key=lambda verdict: verdict.value)
+        margin = lower.blur + 1e-9 * abs(other.verdict.value)
         if not (self.verdict.status.proper or other.verdict.status.proper):
             margin += 1e-6  # with no optimum, how far each went down the slope is chance
         return bool(abs(self.verdict.value - other.verdict.value) <= margin)
 
+    def discredits(self, other: "Outcome") -> bool:
+        """A proper optimum outranks a collapsed variance, and a fall into rounding error."""
+        mine, theirs = self.verdict, other.verdict
+        if not mine.status.proper or theirs.status.proper:
+            return False
+        overshot = any(way @ (theirs.x - mine.x) > 0 for way in mine.treacherous)
+        return theirs.cause is Cause.COLLAPSES or (overshot and theirs.held is None)
+
     def improves_on(self, other: "Outcome", start: Array) -> bool:
-        """Lower wins, but a collapsed variance is no rival to a proper optimum."""
 
         def rank(outcome: Outcome) -> tuple[int, int]:
             # Of two mirror images, the user means the one with the start's signs.
             status = outcome.verdict.status
             return _TELLS_LESS.get(status, 0), outcome.flips(start)
 
-        mine, theirs = self.verdict, other.verdict
         if self.ties_with(other):
             return rank(self) < rank(other)
-        if mine.status.proper != theirs.status.proper and Cause.COLLAPSES in (
-            mine.cause,
-            theirs.cause,
-        ):
-            return mine.status.proper
-        return bool(mine.value < theirs.value)
+        if self.discredits(other) or other.discredits(self):
+            return self.verdict.status.proper
+        return bool(self.verdict.value < other.verdict.value)
 
 
 def judged(

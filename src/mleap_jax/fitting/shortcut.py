@@ -4,6 +4,8 @@ It takes the steps and makes the checks that the full search begins with, and gi
 search unless they end in a plain minimum.
 """
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -14,7 +16,7 @@ from ..objective.core import Objective
 from ..objective.kinks import off_zero
 from ..objective.program import Context, Program, strict_value
 from ..solvers import loop, newton
-from ..verdict.plain import plain_minimum
+from ..verdict.plain import Plain, plain_minimum
 from ..verdict.status import Cause, Verdict
 from .outcome import Outcome
 from .report import Estimates
@@ -41,6 +43,19 @@ def try_shortcut(objective: Objective, start: Array) -> tuple[Outcome, Estimates
     return Outcome(run, verdict), Estimates(own[:, 0], own[:, 1:], penalty)
 
 
+def confirm(
+    program: Program,
+    values: Callable[[Array, Array], Array],
+    state: newton.State,
+    basis: Array | None,
+    count: Array,
+) -> tuple[Array, Plain]:
+    """Whether the full search would stop at `state` too, with no second opinion."""
+    constrained = program.layout.constrained
+    plain = plain_minimum(values, state.x, state.here, basis, constrained, count, program.epsilon)
+    return state.done & (state.wandered <= PLAIN_JOURNEY) & plain.confirmed, plain
+
+
 def _conclude(
     program: Program,
     context: Context,
@@ -56,9 +71,8 @@ def _conclude(
     def values(first: Array, second: Array) -> Array:
         return program.ask(queries.values, context, block, jnp.stack([first, second]))
 
-    plain = plain_minimum(values, state.x, state.here, state.settings.basis, count, program.epsilon)
-    sound_start = jnp.isfinite(program.ask(strict_value, context, block, start))
-    settled = sound_start & state.done & (state.wandered <= PLAIN_JOURNEY) & plain.confirmed
+    settled, plain = confirm(program, values, state, state.settings.basis, count)
+    settled &= jnp.isfinite(program.ask(strict_value, context, block, start))
     numbers = [settled, taken, plain.distance, plain.blur, program.penalty(context, state.x)[0]]
     return (
         jnp.hstack([*numbers, losses[: loop.FIRST_BLOCK]]),

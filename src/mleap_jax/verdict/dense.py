@@ -21,7 +21,7 @@ def diagnose(objective: Smooth, x: Array, start: Array, allowed: float) -> Verdi
     if here.value < rounding.RUNAWAY:
         return runaway(x, start, here.value, here.gradient)
 
-    limits, resting, lower = find_limits(objective, x, start, here)
+    limits, resting, lower, uphill = find_limits(objective, x, start, here)
     if bottomless := [limit.exit.entries for limit in limits if limit.bottomless]:
         return Verdict(Cause.COLLAPSES, x, here.value, held=np.concatenate(bottomless))
     if limits:
@@ -34,7 +34,7 @@ def diagnose(objective: Smooth, x: Array, start: Array, allowed: float) -> Verdi
         return Verdict(Cause.COLLAPSES, x, here.value, blamed=blamed)
 
     probe = Probe(objective, x, here, sharpness, _unheld(len(x), limits))
-    return _conclusion(probe, _survey(probe, start), limits, lower, start, allowed)
+    return _conclusion(probe, _survey(probe, start, uphill), limits, lower, start, allowed)
 
 
 def _unheld(size: int, limits: list[Limit]) -> Array:
@@ -56,7 +56,7 @@ class _Survey(NamedTuple):
     curved: bool
 
 
-def _survey(probe: Probe, start: Array) -> _Survey:
+def _survey(probe: Probe, start: Array, uphill: list[Array]) -> _Survey:
     basis = np.eye(len(start))[:, probe.free]
     frame = whiten(probe.objective, probe.x, probe.here.hessian, basis, probe.sharpness)
     rough = probe.roughness() if probe.free.any() else None
@@ -66,6 +66,10 @@ def _survey(probe: Probe, start: Array) -> _Survey:
         return np.hstack([frame.rising[:, ~sound], frame.falling, frame.null])
 
     escape = _escape(probe, doubtful(), frame.rising[:, ~sound], start)
+    if escape is not None:
+        heading = escape * probe.sharpness
+        if any(way @ heading > 0.99 * np.linalg.norm(heading) for way in uphill):
+            escape = None  # a minimum just inside a limit
     if escape is None and not sound.all():
         sound |= probe.curvature_is_steady(frame.rising)
     for direction in frame.falling.T:
@@ -108,6 +112,7 @@ def _conclusion(
         undetermined=undetermined,
         held=held,
         blur=probe.blur,
+        treacherous=tuple(limit.direction for limit in limits if limit.treacherous),
     )
 
     if escape is not None and here.magnitude < 1e-6:  # every term has gone: nothing is left to fit

@@ -33,7 +33,14 @@ def judge(
     if here is None:
         here, basis = objective.hessian(x), None
     plain = plain_minimum(
-        objective.values, x, here, basis, objective.count, objective.epsilon, allowed
+        objective.values,
+        x,
+        here,
+        basis,
+        objective.constrained,
+        objective.count,
+        objective.epsilon,
+        allowed,
     )
     if plain.confirmed:
         return Verdict(

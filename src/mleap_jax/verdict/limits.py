@@ -8,6 +8,7 @@ from ..common import Array
 from ..constraints import Exit
 from ..objective.face import Smooth
 from ..objective.queries import Evaluation
+from .probes import LOG_STEP, noise, values_at
 
 _RUN = 4  # this many drops in constant ratio are not chance
 
@@ -15,14 +16,20 @@ _RUN = 4  # this many drops in constant ratio are not chance
 class Limit(NamedTuple):
     exit: Exit
     direction: Array
-    bottomless: bool  # the loss has no infimum there
+    bottomless: bool = False  # the loss has no infimum there
+    treacherous: bool = False  # rounding error grows without bound beyond the point of rest
 
 
-def find_limits(
-    objective: Smooth, x: Array, start: Array, here: Evaluation
-) -> tuple[list[Limit], Array, Array | None]:
-    """The limits reached, `x` moved to rest beside them, and any lower point passed on the way."""
-    limits, lower = [], None
+class Scan(NamedTuple):
+    limits: list[Limit]
+    resting: Array  # `x`, moved to rest beside them
+    lower: Array | None  # a lower point that was passed on the way
+    uphill: list[Array]  # the ways out along which the loss turns up, however little
+
+
+def find_limits(objective: Smooth, x: Array, start: Array, here: Evaluation) -> Scan:
+    limits, lower, uphill = [], None, []
+    slight = max(1e-2, 1e-5 * objective.count)  # each row adds its own rounding error
     for exit in objective.exits:
         direction = np.zeros(len(x))
         direction[exit.coordinates] = exit.sign
@@ -31,24 +38,28 @@ def find_limits(
         if travelled < -8 or (travelled < 8 and direction @ here.hessian @ direction > 0.25):
             continue
         depths = np.arange(-min(max(travelled, 0) + 12, 800) // 2 * 2, 40.0)
+        depths -= exit.sign * x[exit.coordinates][0] % 1  # so that any start rests at one point
         points = x + depths[:, None] * direction
-        values = np.concatenate(
-            [objective.values(*pair) for pair in zip(points[::2], points[1::2])]
-        )
+        values = values_at(objective, points)
         floor = 1e3 * objective.epsilon * min(here.magnitude, objective.count) + 1e-14
         now = int(np.argmin(np.abs(depths)))
-        rest = _levels_off(values, now, floor)
+        rest = _levels_off(values, now, floor, slight)
+        onward = slice(now if rest is None else rest, None)
+        if _turns_up(objective, points[onward], values[onward], floor):
+            uphill.append(direction)
+            rest = None
         if rest is not None:
-            limits.append(Limit(exit, direction, bottomless=False))
+            wild = (np.abs(values[rest:] - values[rest]) > 1).any()
+            limits.append(Limit(exit, direction, treacherous=wild))
             x = points[rest]
         elif _keeps_falling(values[depths + travelled > 12]):
             limits.append(Limit(exit, direction, bottomless=True))
         elif travelled > 0 and np.nanmin(values[: now + 1], initial=np.inf) < values[now] - 1e-6:
             lower = points[np.nanargmin(values[: now + 1])]
-    return limits, x, lower
+    return Scan(limits, x, lower, uphill)
 
 
-def _levels_off(values: Array, now: int, floor: float) -> int | None:
+def _levels_off(values: Array, now: int, floor: float, slight: float) -> int | None:
     """The last clean point of a geometric descent to a finite infimum, if there is one.
 
     Past it rounding takes over, and can take the loss below its true infimum.
@@ -57,13 +68,20 @@ def _levels_off(values: Array, now: int, floor: float) -> int | None:
     ratios = drops[1:] / drops[:-1]
     shrinking = (ratios > 0.01) & (ratios < 0.9) & (np.abs(drops[1:]) > floor)
     steady = shrinking[1:] & shrinking[:-1] & (np.abs(np.log(ratios[1:] / ratios[:-1])) < 0.4)
-    runs = np.flatnonzero(np.convolve(steady, np.ones(_RUN - 2), "valid") == _RUN - 2)
-    if not len(runs):
+    ends = _RUN + np.flatnonzero(np.convolve(steady, np.ones(_RUN - 2), "valid") == _RUN - 2)
+    ends = ends[np.abs(drops[ends - 1]) < slight]  # gross errors have patterns of their own
+    if not len(ends) or drops[ends[-1] - 1] < 0 or (drops[now : ends[-1]] < -floor).any():
         return None
-    end = runs[-1] + _RUN
-    if not 0 < drops[end - 1] < 1e-2 or (drops[now:end] < -floor).any():
-        return None
-    return int(end)
+    return int(ends[-1])
+
+
+def _turns_up(objective: Smooth, points: Array, values: Array, floor: float) -> bool:
+    """Whether the first rise is more than rounding error."""
+    rises = np.diff(values)
+    for k in np.flatnonzero(rises > floor)[:1]:
+        error = noise(objective, points[k + 1], LOG_STEP * (points[1] - points[0]))
+        return bool(0 < 30 * error < rises[k])
+    return False
 
 
 def _keeps_falling(values: Array) -> bool:

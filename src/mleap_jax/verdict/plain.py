@@ -44,6 +44,7 @@ def plain_minimum(
     x: Array,
     here: Evaluation,
     basis: Array | None,
+    constrained: Array,
     count: Array,
     epsilon: float,
     allowed: float = 0.0,
@@ -60,11 +61,13 @@ def plain_minimum(
     if basis is not None:
         factor = basis @ factor
         sharpness = (factor**2).sum(-1) ** -0.5
+    # Within a tenth of a standard error of a limit, rounding can pass for a minimum.
+    inside = ~(constrained & (sharpness < 0.1)).any(-1)
     slope = xp.einsum("...j,...jk->...k", here.gradient, factor)
     distance = xp.sqrt((slope**2).sum(-1))
     resolution = rounding.resolution(x, sharpness, epsilon)
     near = distance <= xp.maximum(allowed, tolerance(here.magnitude, count, epsilon, resolution))
-    hopeful = conditioned & near & (resolution < 0.01)
+    hopeful = conditioned & inside & near & (resolution < 0.01)
     blur = rounding.blur(here.magnitude, epsilon, resolution)
     if xp is np and not hopeful.any():
         return Plain(hopeful, conditioned, distance, factor, blur)

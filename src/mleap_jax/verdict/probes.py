@@ -1,6 +1,7 @@
 """Asking the loss itself, and not its derivatives, what lies around a point."""
 
 import numpy as np
+import scipy.linalg
 
 from ..common import Array
 from ..objective import rounding
@@ -9,6 +10,24 @@ from ..objective.kinks import generic
 from ..objective.queries import Evaluation
 from .plain import rises_as_predicted
 from .status import Cause
+
+# Rounding makes the loss a staircase, which evenly spaced points can climb as if it were a ramp.
+_OFFSETS = 2.3 * np.sqrt([2, 3, 5, 7, 11, 13, 17, 19])
+_BEYOND_CUBIC = scipy.linalg.null_space(np.vander(_OFFSETS, 4).T)
+LOG_STEP = 0.02  # ten of these on a log scale span many stairs, and a cubic still fits
+
+
+def values_at(objective: Smooth, points: Array) -> Array:
+    """The loss at an even number of points."""
+    return np.concatenate([objective.values(*pair) for pair in zip(points[::2], points[1::2])])
+
+
+def noise(objective: Smooth, x: Array, step: Array) -> float:
+    """Rounding error as measured: what a cubic leaves unexplained within ten steps of `x`."""
+    values = values_at(objective, x + _OFFSETS[:, None] * step)
+    if not np.isfinite(values).all():
+        return 0.0
+    return float(np.sqrt(np.mean(((values - values[0]) @ _BEYOND_CUBIC) ** 2)))
 
 
 class Probe:
@@ -28,27 +47,30 @@ class Probe:
         self.blur = float(blur + 30 * self._noise() + 1e-40)
 
     def _noise(self) -> float:
-        """Rounding error as measured: high differences along a line remove all that is smooth."""
-        size = np.abs(self.x) * self.objective.epsilon
-        step = np.clip(1e-5 * np.abs(self._generic), 300 * size, np.abs(self.x) * 1e-6 + 300 * size)
-        step *= np.sign(self._generic)
-        pairs = [
-            self.objective.values(self.x + k * step, self.x + (k + 1) * step) for k in (3, 5, 7, 9)
-        ]
-        differences = np.diff(np.concatenate(pairs), 4)
-        return (
-            float(np.sqrt(np.mean(differences**2) / 70)) if np.isfinite(differences).all() else 0.0
-        )
+        objective = self.objective
+        size = np.abs(self.x) + objective.constrained  # a logarithm of 0 is no small number
+        least = 300 * objective.epsilon * size
+        step = np.clip(1e-5 * np.abs(self._generic), least, least + 1e-6 * size)
+        return noise(objective, self.x, step * np.sign(self._generic))
 
     def at(self, first: Array, second: Array) -> Array:
         """The rise in the loss after each of two moves."""
         values = self.objective.values(self.x + first, self.x + second)
         for move, value in zip((first, second), values):
-            # A long move brings rounding error of its own.
-            far = rounding.resolution(move, self.sharpness, self.objective.epsilon)
-            if -np.inf < value + rounding.blur(self.here.magnitude, 0.0, far) < self.lowest_value:
+            if (
+                -np.inf < value < self.lowest_value
+                and value + self._doubt(move) < self.lowest_value
+            ):
                 self.lowest, self.lowest_value = self.x + move, float(value)
         return values - self.here.value
+
+    def _doubt(self, move: Array) -> float:
+        """A long move brings rounding error of its own, most of all towards a limit."""
+        far = rounding.resolution(move, self.sharpness, self.objective.epsilon)
+        doubt = rounding.blur(self.here.magnitude, 0.0, far)
+        if (e_folds := np.abs(move * self.objective.constrained).max()) > 1:
+            doubt += 30 * noise(self.objective, self.x + move, LOG_STEP * move / e_folds)
+        return float(doubt)
 
     def around(self, move: Array) -> Array:
         return self.at(move, -move)

@@ -121,6 +121,7 @@ class Verdict(NamedTuple):
     curved: bool = False  # a flat direction bends, so a nudge along it might lead lower
     matrix_free: bool = False
     blur: float = 0.0  # a difference in the loss that is more than rounding error
+    treacherous: tuple[Array, ...] = ()  # directions in which rounding error takes over
 
     @property
     def status(self) -> Status:
