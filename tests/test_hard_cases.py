@@ -161,6 +161,22 @@ def test_extreme_units_are_no_collapse(scale):
     assert_allclose(flat(fit.params), scale * np.array([3, np.sqrt(14 / 3)]), rtol=1e-9)
 
 
+def test_a_nearly_exact_fit_with_correlated_parameters():
+    # Rounding decides where the solver stops, so this takes many starts.
+    rng, t = np.random.default_rng(0), np.linspace(0, 1.15, 24)
+    truth = np.array([0.1, 1, 0.9, 3, 1.5, 5])
+    y = np.exp(-np.outer(t, truth[1::2])) @ truth[::2] + 1e-13 * rng.normal(size=len(t))
+
+    def squares(b, t, y):
+        return (y - sum(b[k] * jnp.exp(-b[k + 1] * t) for k in (0, 2, 4))) ** 2 / 2
+
+    model = ml.Model(squares)
+    for _ in range(60):
+        fit = ml.fit(model, truth * rng.uniform(0.99, 1.01, 6), (t, y))
+        assert fit.status == "converged"
+        assert_allclose(fit.params, truth, rtol=1e-7)
+
+
 def test_a_perfect_fit_is_no_alarm():
     fit = ml.fit(POISSON, np.zeros(2), (with_intercept([0, 1]), [2, 8]))
     assert_allclose(fit.params, np.log([2, 4]), rtol=1e-12)

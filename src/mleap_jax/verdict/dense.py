@@ -91,8 +91,11 @@ def _conclusion(
     frame, sound, doubtful, rough, escape, curved = survey
     factor = frame.rising[:, sound]
     distance = float(np.linalg.norm(here.gradient @ factor))
+    condition = float(np.linalg.norm(probe.sharpness[:, None] * factor))
     negligible = max(
-        allowed, tolerance(here.magnitude, objective.count, objective.epsilon, probe.resolution)
+        allowed,
+        tolerance(here.magnitude, objective.count, objective.epsilon, probe.resolution),
+        rounding.gradient_error(probe.resolution, condition, objective.epsilon),
     )
     if escape is not None:  # there is no optimum to be near, and the rest need only have settled
         negligible = max(negligible, 1e-3)
