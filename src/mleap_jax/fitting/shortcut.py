@@ -16,6 +16,7 @@ from ..objective.core import Objective
 from ..objective.kinks import off_zero
 from ..objective.program import Context, Program, strict_value
 from ..solvers import loop, newton
+from ..solvers.packing import Packed, unpacked
 from ..verdict.plain import Plain, plain_minimum
 from ..verdict.status import Cause, Verdict
 from .outcome import Outcome
@@ -61,12 +62,12 @@ def _conclude(
     context: Context,
     block: Block,
     given: Array,
-    state: newton.State,
+    ended: Packed,
     losses: Array,
     taken: Array,
 ) -> tuple[Array, Array, Array]:
     """The verdict and the estimates, in few arrays, because each one passed costs microseconds."""
-    start, count = given[:-1], given[-1]
+    state, start, count = unpacked(ended), given[:-1], given[-1]
 
     def values(first: Array, second: Array) -> Array:
         return program.ask(queries.values, context, block, jnp.stack([first, second]))

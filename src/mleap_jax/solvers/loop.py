@@ -19,6 +19,7 @@ from jax import lax
 from ..common import Array, PyTree, namespace
 from ..objective.queries import Evaluation, Query
 from ..progress import Progress
+from .packing import Packed, unpacked
 
 FIRST_BLOCK = 32  # steps, at most, before their cost is known
 _LONGEST_BLOCK = 1024
@@ -52,6 +53,10 @@ class Method(NamedTuple):
     query: Query
     tell: Callable[..., Any]
     searches: bool = False  # `tell` takes `ask` too, and evaluates the loss for itself
+    packs: bool = False  # blocks of steps carry the state as one vector
+
+    def carried(self, state: Any) -> Any:
+        return Packed.of(state) if self.packs else state
 
 
 class Pace:
@@ -83,7 +88,8 @@ def run(
     while left and not done:
         if objective.resident:
             count = min(left, pace.steps, _LONGEST_BLOCK)
-            state, losses, taken = block(objective, method, state, count)
+            carried, losses, taken = block(objective, method, state, count)
+            state = unpacked(carried)
             history.append(np.asarray(losses)[: np.asarray(taken)])
             pace.took(len(history[-1]))
         else:
@@ -96,19 +102,20 @@ def run(
 
 
 def block(objective: Any, method: Method, state: Any, count: int) -> Any:
-    """Up to `count` steps on resident data: the state, the losses, and how many there are."""
-    return objective.fused(_block, method)(state, count)
+    """Up to `count` steps on resident data: the carried state, the losses and their number."""
+    return objective.fused(_block, method)(method.carried(state), count)
 
 
-def _block(ask: Callable[..., Any], method: Method, state: Any, count: Array) -> Any:
+def _block(ask: Callable[..., Any], method: Method, carried: Any, count: Array) -> Any:
     def step(carry: Any) -> Any:
-        state, losses, taken = carry
+        carried, losses, taken = carry
+        state = unpacked(carried)
         answer = ask(method.query, *state.trial)
         state = method.tell(state, answer, *[ask] * method.searches)
-        return state, losses.at[taken].set(state.loss), taken + 1
+        return method.carried(state), losses.at[taken].set(state.loss), taken + 1
 
-    start = state, jnp.zeros(_LONGEST_BLOCK), 0
-    return lax.while_loop(lambda carry: (carry[2] < count) & ~carry[0].done, step, start)
+    start = carried, jnp.zeros(_LONGEST_BLOCK), 0
+    return lax.while_loop(lambda carry: (carry[2] < count) & ~unpacked(carry[0]).done, step, start)
 
 
 def run_stacked(

@@ -162,7 +162,7 @@ def _trust_step(curvature: Array, slope: Array, radius: Array) -> Array:
     return jnp.where(lowest, jnp.where(slope > 0, -spare, spare), step)
 
 
-METHOD = loop.Method(queries.curvature, tell)
+METHOD = loop.Method(queries.curvature, tell, packs=True)
 
 
 def default_steps(objective: Smooth) -> int:
