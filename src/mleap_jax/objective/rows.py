@@ -12,7 +12,7 @@ import numpy as np
 
 from ..common import Array, full_precision, power_of_two
 from ..data import Table, convert, working_dtype
-from ..memory import empty_window, window
+from ..memory import aligned_empty, empty_window, window
 from .blocks import Block
 from .processes import Team
 
@@ -106,11 +106,12 @@ class Rows:
         rows = slice(min(number * size, table.rows), min((number + 1) * size, table.rows))
         if self.team.size > 1 or not self.team.on_cpu:
             return self.team.place(Block(*table.read(rows, size, self.dtype)))
-        weights = table.read_weights(rows, size)
-        windows, copied = [], weights.nbytes
+        plain = table.weights is None and rows.stop - rows.start == size
+        weights = self._unit_weights if plain else table.read_weights(rows, size)
+        windows, copied, all_count = [], weights.nbytes, plain or weights.all()
         for k, column in enumerate(table.columns):
             dtype = working_dtype(column.dtype.kind, self.dtype)
-            usable = column.dtype == dtype and weights.all()
+            usable = column.dtype == dtype and all_count
             if not (view := window(column, rows.start, size) if usable else None):
                 flat, target = empty_window((size, *column.shape[1:]), dtype)
                 table.read_into(target, k, rows, weights)
@@ -122,6 +123,13 @@ class Rows:
             self._room -= copied
             self._kept[number] = block
         return block
+
+    @cached_property
+    def _unit_weights(self) -> Array:
+        """One array for all the loads, or those that are kept would hold a number a row."""
+        weights = aligned_empty((self._load_size,), np.float64)
+        weights.fill(1)
+        return weights
 
     def sample(self, size: int, rng: np.random.Generator) -> "Rows":
         """A random row from each of `size` stretches, weighted to stand for all the rows."""
