@@ -1,0 +1,100 @@
+"""Programs and stored results from release dad48dc. Its checkpoint is in `test_checkpoints`."""
+
+import inspect
+import json
+import pickle
+from operator import attrgetter
+
+import jax
+import numpy as np
+import optax
+import pytest
+import released
+from likelihoods import flat, quietly
+from numpy.testing import assert_allclose
+from released import LABELS, TABLE, WEIGHTS, X, Y
+
+import mleap_jax as ml
+
+SIGNATURES = json.loads(released.PICKLES.with_name("signatures_dad48dc.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def stored():
+    return pickle.loads(released.PICKLES.read_bytes())
+
+
+@pytest.fixture(scope="module")
+def fresh():
+    return released.results()
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_public_names_take_the_same_arguments(name):
+    public = attrgetter(name)(ml)
+    if SIGNATURES[name] is None:
+        return
+    then = inspect.signature(eval(f"lambda {SIGNATURES[name][1:-1]}: None", {"inf": np.inf}))
+    now = inspect.signature(public).parameters
+    for position, old in enumerate(then.parameters.values()):
+        assert (now[old.name].kind, now[old.name].default) == (old.kind, old.default)
+        assert old.kind != old.POSITIONAL_OR_KEYWORD or list(now)[position] == old.name
+
+
+@pytest.mark.parametrize("name", ["plain", "robust", "fixed", "ridge", "lasso", "boundary"])
+def test_a_stored_fit_opens_whole(name, stored, fresh):
+    def numbers(fit):
+        shown = fit.params, fit.stderr, fit.cov, fit.conf_int(), fit.loss, fit.loglik, fit.bic
+        inferred = ml.sandwich(fit).stderr, ml.delta(fit, lambda p: jax.tree.leaves(p)[0][1] ** 2)
+        return flat((shown, inferred, ml.profile_interval(fit, names=fit.names[1])))
+
+    old, new = stored[name], fresh[name]
+    assert_allclose(numbers(old), numbers(new), rtol=1e-6, atol=1e-8)
+    words = attrgetter("names", "status", "flagged", "message", "solver", "converged")
+    assert words(old) == words(new)
+    assert old.status in str(old.summary()) and old.steps == len(old.history) - 1
+    assert ml.verify(old).ok
+    assert str(pickle.loads(pickle.dumps(old)).summary()) == str(old.summary())
+
+
+def test_stored_fits_can_be_resampled_and_compared(stored, fresh):
+    expected = np.linalg.lstsq(X * WEIGHTS[:, None] ** 0.5, Y * WEIGHTS**0.5)[0]
+    assert_allclose(stored["plain"].params["beta"], expected)
+    assert_allclose(*(flat(ml.bootstrap(fits["plain"], 5).params) for fits in (stored, fresh)))
+    full = ml.fit(stored["fixed"].model, fresh["plain"].params, (X, Y))
+    rss = [np.linalg.lstsq(X[:, :k], Y)[1][0] for k in (2, 3)]
+    assert ml.lr_test(stored["fixed"], full).statistic == pytest.approx(
+        40 * np.log(rss[0] / rss[1])
+    )
+
+
+@pytest.mark.parametrize("name", ["polynomial", "polynomial ridge", "polynomial lasso"])
+def test_a_stored_regression_predicts_and_refits(name, stored, fresh):
+    old, new = stored[name], fresh[name]
+    assert_allclose(old.predict(X[:, 1:2]), X @ new.coef_, atol=1e-10)
+    assert old.get_params() == new.get_params() and ml.verify(old.fit_).ok
+    assert_allclose(old.fit(X[:, 1:2], Y).coef_, new.coef_, atol=1e-10)
+
+
+def test_a_stored_classifier_goes_on_learning(stored):
+    twice = ml.NaiveBayes().fit(TABLE * 2, np.tile(LABELS, 2))
+    resumed = stored["bayes"].partial_fit(TABLE, LABELS)
+    assert_allclose(resumed.predict_proba(TABLE), twice.predict_proba(TABLE))
+
+
+@pytest.mark.parametrize("solver", [ml.GD, ml.SGD])
+def test_the_loss_and_gradient_descent_are_compiled(solver):
+    traced = []
+
+    def update(gradient, state, params=None):
+        traced.append(isinstance(gradient, jax.core.Tracer))
+        return -1e-3 * gradient, state
+
+    model, optimizer = (
+        ml.Model(released.squares),
+        optax.GradientTransformation(lambda _: (), update),
+    )
+    fit = quietly(ml.fit, model, np.zeros(3), (X, Y), solver=solver(optimizer))
+    assert all(traced) and 0 < len(traced) < 5 < fit.steps
+    steps = jax.make_jaxpr(lambda beta: model.loss(beta, (X, Y)))(np.zeros(3)).eqns
+    assert [step.primitive.name for step in steps] == ["jit"]
