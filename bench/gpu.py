@@ -4,6 +4,7 @@ It needs only the library's own dependencies. Without a GPU, try --rows 200000 -
 """
 
 import argparse
+import itertools
 import warnings
 from functools import partial
 
@@ -63,9 +64,12 @@ def logistic(data):
 def gradient_pass(data, dtype):
     beta, read = np.full(data[0].shape[1], 0.01), jax.jit(jnp.sum)
     objective = Problem.of(MODEL, beta, data, None, fixed=None, dtype=dtype, devices=None).objective
-    times = race(
-        {"pass": partial(objective.gradient, beta), "floor": lambda: float(read(data[0]))}
-    )[1]
+    points = (beta + 1e-9 * k for k in itertools.count())  # a repeated pass would be remembered
+    rivals = {
+        "pass": lambda: objective.gradient(next(points)),
+        "floor": lambda: float(read(data[0])),
+    }
+    times = race(rivals)[1]
     bandwidth = data[0].nbytes / times["pass"] / 1e9
     return (
         f"gradient pass, {dtype}",

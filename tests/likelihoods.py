@@ -1,4 +1,4 @@
-"""Likelihoods and small data sets that many tests share, so that each is compiled once."""
+"""Likelihoods and small data sets that many tests share, so that each is traced once."""
 
 import warnings
 
@@ -9,6 +9,18 @@ from jax.scipy import stats
 from jax.scipy.special import gammaln
 
 import mleap_jax as ml
+from mleap_jax.fitting.problem import Problem
+from mleap_jax.plan import Engine
+
+# The ways to pass over the rows, as arguments for `plan.forced`.
+ENGINES = "engine", "single_pass_engine", "prior_engine"
+COMPILED = dict.fromkeys(ENGINES, Engine.XLA) | {"one_kernel": False, "streamed": False}
+ROUTES = {
+    "host": COMPILED | dict.fromkeys(ENGINES, Engine.HOST),
+    "resident": COMPILED,
+    "streamed": COMPILED | {"streamed": True},
+    "one kernel": COMPILED | {"one_kernel": True},
+}
 
 
 def squares_nll(beta, x, y):
@@ -91,6 +103,12 @@ def irls(design, y):
 
 def flat(tree):
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+
+
+def objective_of(model, init, data, weights=None, fixed=None):
+    """Call it, and use the result, within `full_precision`."""
+    options = {"fixed": fixed, "dtype": "float64", "devices": None}
+    return Problem.of(model, init, data, weights, **options).objective
 
 
 def quietly(function, *args, **options):

@@ -11,6 +11,7 @@ from likelihoods import (
     LOGISTIC,
     NORMAL,
     NORMAL_START,
+    ROUTES,
     SQUARES,
     classes,
     cubic,
@@ -20,7 +21,8 @@ from likelihoods import (
 from numpy.testing import assert_allclose
 
 import mleap_jax as ml
-from mleap_jax.objective.program import Program
+from mleap_jax import plan
+from mleap_jax.execution import kernels
 
 SOLVERS = [None, ml.LBFGS(), ml.GD(), ml.SGD(), ml.GD(optax.sgd(2e-4, 0.9), steps=500)]
 needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="there is no GPU")
@@ -43,6 +45,7 @@ def test_gpu_agrees_with_the_cpu_and_the_closed_form(solver, dtype):
 
 @pytest.mark.gpu
 @needs_gpu
+@plan.forced(**ROUTES["resident"])
 def test_arrays_on_the_gpu_and_many_fits():
     X, y = (part.astype(np.float32) for part in classes(300_000, columns=20))
     expected = ml.fit(LOGISTIC, np.zeros(20), (X, y), devices=jax.devices("cpu")[:1])
@@ -56,31 +59,21 @@ def test_arrays_on_the_gpu_and_many_fits():
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_what_is_lowered_for_cuda(dtype, monkeypatch):
-    modules, compiled = {}, Program.compiled
+    modules, compile_kernel = [], kernels._compile
 
-    def lowering(program, *key, option=None):  # options are for the CPU alone
-        function = compiled(program, *key)
+    def lowering(function, args, option):  # options are for the CPU alone
+        leaves, structure = jax.tree.flatten(args)
+        flat = jax.jit(lambda *leaves: jax.tree.leaves(function(*structure.unflatten(leaves))))
+        modules.append(jax.export.export(flat, platforms=["cuda"])(*leaves).mlir_module())
+        return compile_kernel(function, args, option)
 
-        def call(*args):
-            if key not in modules:
-                modules[key] = jax.export.export(
-                    jax.jit(
-                        lambda *leaves: jax.tree.leaves(
-                            function(*jax.tree.unflatten(jax.tree.structure(args), leaves))
-                        )
-                    ),
-                    platforms=["cuda"],
-                )(*jax.tree.leaves(args)).mlir_module()
-            return function(*args)
-
-        return call
-
-    monkeypatch.setattr(Program, "compiled", lowering)
+    monkeypatch.setattr(kernels, "_compile", lowering)
     model, (X, y) = ml.Model(logistic_nll), classes(5000)
-    for solver in SOLVERS:
-        quietly(ml.fit, model, np.zeros(4), (jnp.asarray(X), y), solver=solver, dtype=dtype)
-    ml.fit_many(model, np.zeros(4), (X.reshape(5, -1, 4), y.reshape(5, -1)), dtype=dtype)
-    text = "\n".join(modules.values())
+    with plan.forced(**ROUTES["resident"]):
+        for solver in SOLVERS:
+            quietly(ml.fit, model, np.zeros(4), (jnp.asarray(X), y), solver=solver, dtype=dtype)
+        ml.fit_many(model, np.zeros(4), (X.reshape(5, -1, 4), y.reshape(5, -1)), dtype=dtype)
+    text = "\n".join(modules)
     products = re.findall(r"stablehlo\.dot_general.*", text)
     assert "stablehlo.while" in text and any(
         f"x{dtype[0]}{dtype[-2:]}>" in line for line in products

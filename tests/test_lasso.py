@@ -7,12 +7,23 @@ import numpyro.distributions as dist
 import optax
 import pytest
 from jax.scipy import stats
-from likelihoods import SCALE, SQUARES, classes, cubic, logistic_nll, regression_nll, squares_nll
+from likelihoods import (
+    ROUTES,
+    SCALE,
+    SQUARES,
+    classes,
+    cubic,
+    logistic_nll,
+    objective_of,
+    regression_nll,
+    squares_nll,
+)
 from numpy.testing import assert_allclose
 from sklearn.linear_model import ElasticNet, Lasso, Ridge
 
 import mleap_jax as ml
-from mleap_jax.objective import rows
+from mleap_jax import plan
+from mleap_jax.common import full_precision
 
 LASSO = ml.Model(squares_nll, lambda b: -20 * jnp.abs(b).sum())
 SOLVERS = [None, ml.Newton(), ml.LBFGS(), ml.GD(), ml.SGD()]
@@ -106,8 +117,8 @@ def test_active_columns_agree_with_the_general_path():
 
 
 @pytest.mark.parametrize("bend", [np.inf, 1.0], ids=["squares", "huber"])
-def test_a_path_over_streamed_rows_reuses_only_a_constant_hessian(bend, monkeypatch):
-    monkeypatch.setattr(rows, "CPU_RESIDENT_BYTES", 0)
+@pytest.mark.parametrize("route", ["host", "streamed"])
+def test_a_path_reuses_only_a_constant_hessian(bend, route):
     X, y = sparse(200, 300)
 
     def huber(beta, x, y):
@@ -115,8 +126,9 @@ def test_a_path_over_streamed_rows_reuses_only_a_constant_hessian(bend, monkeypa
 
     model = ml.Model(huber if bend == 1 else squares_nll, LASSO.log_prior)
     strengths = np.geomspace(3, 0.5, 6)
-    path = ml.fit_path(model, np.zeros(300), (X, y), strengths)
-    fit = ml.fit(model, np.zeros(300), (X, y))
+    with plan.forced(**ROUTES[route]):
+        path = ml.fit_path(model, np.zeros(300), (X, y), strengths)
+        fit = ml.fit(model, np.zeros(300), (X, y))
     assert path.converged.all()
     for beta, lam in zip(path.params, 20 * strengths):
         score = X.T @ np.clip(y - X @ beta, -bend, bend)
@@ -125,7 +137,8 @@ def test_a_path_over_streamed_rows_reuses_only_a_constant_hessian(bend, monkeypa
         )
     curved = X[np.abs(y - X @ fit.params) < bend][:, fit.params != 0]
     assert_allclose(fit.stderr[fit.params != 0], np.diag(np.linalg.inv(curved.T @ curved)) ** 0.5)
-    assert [program.is_quadratic for program in model._programs.values()] == [bend > 1]
+    with full_precision():
+        assert objective_of(model, np.zeros(300), (X, y)).data.formula.is_quadratic == (bend > 1)
 
 
 def test_path_is_traced_once_and_keeps_its_order():

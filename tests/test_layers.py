@@ -8,10 +8,12 @@ import mleap_jax
 
 SOURCE = Path(mleap_jax.__file__).parent
 LAYERS = [
-    "common progress closed_form",
-    "memory",
+    "common caches plan progress closed_form",
+    "memory linalg",
     "constraints names data",
     "model parameters priors",
+    "tracing",
+    "execution",
     "objective",
     "solvers verdict",
     "fitting",

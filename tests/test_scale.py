@@ -10,9 +10,6 @@ from likelihoods import LOGISTIC, SQUARES, classes, cubic, irls, logistic_nll, q
 from numpy.testing import assert_allclose
 
 import mleap_jax as ml
-from mleap_jax.common import full_precision
-from mleap_jax.fitting.problem import Problem
-from mleap_jax.objective import queries
 
 
 @pytest.mark.parametrize("variant", ["sorted", "rare dummy", "raw units", "float32 columns"])
@@ -39,25 +36,6 @@ def test_many_rows_keep_the_verdict():
     X[200_000, 3] = np.nan
     with pytest.raises(ValueError, match="row 200000"):
         ml.fit(LOGISTIC, np.zeros(20), (X, y))
-
-
-def test_structured_hessian_agrees_with_the_general_one():
-    def nll(p, x, y):
-        spread = p["s"] + jnp.exp(jnp.dot(p["gamma"], x[:2])) + (x**2 @ p["beta"]) ** 2
-        return (y - p["a"] - x @ p["beta"]) ** 2 / spread + jnp.log(spread)
-
-    init = {"a": 0.3, "beta": np.arange(4.0), "gamma": np.array([0.1, -0.4]), "s": 2.0}
-    model = ml.Model(nll, ml.priors.normal(1, on="beta"), constraints={"s": ml.positive})
-    with full_precision():
-        problem = Problem.of(
-            model, init, cubic(3001), np.arange(3001) % 3, fixed=None, dtype="float64", devices=None
-        )
-        objective, x = problem.objective, problem.start
-        assert objective.program.linear.has_hessian
-        for fast, general in zip(
-            objective.ask(queries.hessian, x)[:4], objective.curvature(x, np.eye(8))
-        ):
-            assert_allclose(fast, general, rtol=1e-11)
 
 
 def test_an_effect_for_each_of_100_000_groups():

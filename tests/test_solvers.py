@@ -17,16 +17,17 @@ from likelihoods import (
     classes,
     cubic,
     irls,
+    objective_of,
     quietly,
     squares_nll,
 )
 from numpy.testing import assert_allclose
 
 import mleap_jax as ml
+from mleap_jax import plan
 from mleap_jax.__main__ import main
 from mleap_jax.common import full_precision
-from mleap_jax.fitting.problem import Problem
-from mleap_jax.objective import minibatches, rows
+from mleap_jax.objective import minibatches
 
 RIDGE = ml.Model(squares_nll, ml.priors.normal(0.5))
 X, Y = cubic()
@@ -119,10 +120,8 @@ def batch_gradient(evaluate, x, _):
 def test_minibatch_gradients_average_to_the_full_one(weights, sizes):
     beta = np.arange(4.0)
     with full_precision():
-        problem = Problem.of(
-            RIDGE, beta, (X, Y), weights, fixed=None, dtype="float64", devices=None
-        )
-        (batches,) = problem.objective.minibatches([np.random.default_rng(0)], sizes[0])
+        objective = objective_of(RIDGE, beta, (X, Y), weights)
+        (batches,) = minibatches.minibatches(objective, [np.random.default_rng(0)], sizes[0])
         walk = minibatches.Walk(beta, beta, beta[None])
         gradients = [
             np.asarray(batches.fold(batch_gradient, k, k + 1, walk).memory)
@@ -162,8 +161,8 @@ def test_sgd_takes_textbook_steps(rate, epochs, group, monkeypatch):
     assert_allclose(fit.history, history, rtol=1e-9)
 
 
-def test_sgd_on_arrays_that_are_streamed(monkeypatch):
-    monkeypatch.setattr(rows, "CPU_RESIDENT_BYTES", 0)
+@plan.forced(streamed=True)
+def test_sgd_on_arrays_that_are_streamed():
     design, solver = (
         np.asfortranarray(X, np.float32),
         ml.SGD(optax.sgd(1e-3), batch_size=30, epochs=4),

@@ -20,8 +20,9 @@ from .verdict.status import Status
 from .verification import verify
 
 if TYPE_CHECKING:
+    from .estimators.degrees import error_curve
     from .estimators.naive_bayes import NaiveBayes
-    from .estimators.polynomial import PolynomialRegression, error_curve
+    from .estimators.polynomial import PolynomialRegression
 
 __all__ = [
     "GD",
@@ -56,11 +57,11 @@ __all__ = [
     "verify",
 ]
 
-# These import scikit-learn, which takes as long as JAX does.
+# Loaded on first use. The classes import scikit-learn, which takes as long as JAX does.
 _ESTIMATORS = {
     "NaiveBayes": "naive_bayes",
     "PolynomialRegression": "polynomial",
-    "error_curve": "polynomial",
+    "error_curve": "degrees",
 }
 
 

@@ -8,13 +8,12 @@ import jax
 import numpy as np
 
 from . import GD, SGD, Model, closed_form, fit, priors, verify
-from .common import Array
 
 SIGMA = 54.0  # about the residual standard deviation
 PRIOR_SCALE = 10.0
 
 
-def nll(beta: Array, x: Array, y: Array) -> Array:
+def nll(beta: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
     return -jax.scipy.stats.norm.logpdf(y, x @ beta, SIGMA)
 
 

@@ -1,7 +1,7 @@
 """Known answers, in NumPy and SciPy alone. Nothing here shares code with the gradient path."""
 
 import numpy as np
-import scipy.linalg
+import scipy
 from numpy.typing import ArrayLike, NDArray
 
 __all__ = [

@@ -3,14 +3,21 @@
 import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from statistics import NormalDist
+from types import ModuleType
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import NDArray
 
-PyTree: TypeAlias = Any
-Array: TypeAlias = Any  # NumPy on the host, JAX inside a compiled function
+PyTree: TypeAlias = Any  # as in JAX, which has no type for it
+Floats: TypeAlias = NDArray[np.floating[Any]]
+Indices: TypeAlias = NDArray[np.integer[Any]]
+Mask: TypeAlias = NDArray[np.bool_]
+Array: TypeAlias = np.ndarray | jax.Array  # in code that runs both on the host and under a trace
+Shape: TypeAlias = tuple[int, ...]
 
 
 class ConvergenceWarning(UserWarning):
@@ -31,9 +38,9 @@ def full_precision() -> Iterator[None]:
         yield
 
 
-def namespace(array: Array) -> Any:
-    """`jax.numpy` inside a compiled function, and NumPy, which is far quicker, outside one."""
-    return jnp if isinstance(array, jax.core.Tracer) else np
+def namespace(array: Array | float) -> ModuleType:
+    """NumPy for its own arrays and numbers, and `jax.numpy` for JAX's."""
+    return np if isinstance(array, (np.ndarray, np.generic, float, int)) else jnp
 
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:
@@ -51,10 +58,21 @@ def check_level(level: float) -> None:
         raise ValueError(f"`level` must lie between 0 and 1, such as 0.95, not {level!r}.")
 
 
-def listing(items: Sequence[Any] | Array, most: int = 8) -> str:
+def critical_value(level: float) -> float:
+    """The z for which ±z holds `level` of a standard Normal."""
+    return -NormalDist().inv_cdf((1 - level) / 2)
+
+
+def listing(items: Sequence[object] | np.ndarray, most: int = 8) -> str:
     shown = ", ".join(map(str, items[:most]))
     return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
 
 
 def power_of_two(at_least: float) -> int:
     return 1 << max(int(np.ceil(at_least)) - 1, 0).bit_length()
+
+
+def bucket(length: int, least_step: int = 1) -> int:
+    """`length` rounded up to one of four sizes per octave, so that near lengths share a kernel."""
+    step = max(1 << max(int(length).bit_length() - 3, 0), least_step)
+    return -(-int(length) // step) * step

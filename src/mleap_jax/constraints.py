@@ -10,39 +10,39 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .common import Array
+from .common import Floats, Indices, Mask, Shape
 
 
 class Exit(NamedTuple):
     """A ray in free coordinates along which a parameter approaches an end of its range."""
 
-    coordinates: Array
+    coordinates: Indices
     sign: float
-    entries: Array  # the flat parameter entries that reach the limit
+    entries: Indices  # the flat parameter entries that reach the limit
     finite: bool = True
 
 
 class Constraint(ABC):
     elementwise = False
 
-    def free_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+    def free_shape(self, shape: Shape) -> Shape:
         return shape
 
     @abstractmethod
-    def constrain(self, free: Array, shape: tuple[int, ...]) -> Array: ...
+    def constrain(self, free: jax.Array, shape: Shape) -> jax.Array: ...
 
     @abstractmethod
-    def unconstrain(self, value: Array) -> Array:
+    def unconstrain(self, value: Floats) -> Floats:
         """The inverse map, in NumPy; not finite unless `value` is strictly inside."""
 
     @abstractmethod
-    def exits(self, coordinates: Array, entries: Array) -> Iterator[Exit]:
+    def exits(self, coordinates: Indices, entries: Indices) -> Iterator[Exit]:
         """The rays to each limit, given the flat indices of free and constrained values."""
 
-    def limits(self, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    def limits(self, shape: Shape) -> tuple[Floats | float, Floats | float]:
         return -math.inf, math.inf
 
-    def independent(self, shape: tuple[int, ...]) -> Array:
+    def independent(self, shape: Shape) -> Mask:
         """A mask of entries that determine the rest."""
         return np.ones(shape, bool)
 
@@ -56,25 +56,25 @@ class Interval(Constraint):
     def __repr__(self) -> str:
         return f"interval({self.lo:g}, {self.hi:g})"
 
-    def constrain(self, free: Array, shape: tuple[int, ...]) -> Array:
+    def constrain(self, free: jax.Array, shape: Shape) -> jax.Array:
         if math.isinf(self.hi):
             return free if math.isinf(self.lo) else self.lo + jnp.exp(free)
         if math.isinf(self.lo):
             return self.hi - jnp.exp(-free)
         return self.lo + (self.hi - self.lo) * jax.nn.sigmoid(free)
 
-    def unconstrain(self, value: Array) -> Array:
+    def unconstrain(self, value: Floats) -> Floats:
         if math.isinf(self.hi):
             return value if math.isinf(self.lo) else np.log(value - self.lo)
         above = 0.0 if math.isinf(self.lo) else np.log(value - self.lo)
         return above - np.log(self.hi - value)
 
-    def exits(self, coordinates: Array, entries: Array) -> Iterator[Exit]:
+    def exits(self, coordinates: Indices, entries: Indices) -> Iterator[Exit]:
         for coordinate, entry in zip(coordinates.reshape(-1, 1), entries.reshape(-1, 1)):
             yield Exit(coordinate, -1.0, entry, math.isfinite(self.lo))
             yield Exit(coordinate, 1.0, entry, math.isfinite(self.hi))
 
-    def limits(self, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    def limits(self, shape: Shape) -> tuple[Floats | float, Floats | float]:
         return self.lo, self.hi
 
 
@@ -84,29 +84,29 @@ class Simplex(Constraint):
     def __repr__(self) -> str:
         return "simplex"
 
-    def free_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+    def free_shape(self, shape: Shape) -> Shape:
         if not shape or shape[-1] < 2:
             raise ValueError("a simplex needs at least two components on the last axis")
         return (*shape[:-1], shape[-1] - 1)
 
-    def constrain(self, free: Array, shape: tuple[int, ...]) -> Array:
+    def constrain(self, free: jax.Array, shape: Shape) -> jax.Array:
         return jax.nn.softmax(jnp.concatenate([free, jnp.zeros_like(free[..., :1])], axis=-1))
 
-    def unconstrain(self, value: Array) -> Array:
+    def unconstrain(self, value: Floats) -> Floats:
         sums_to_one = np.abs(value.sum(-1, keepdims=True) - 1) < 1e-6
         return np.where(sums_to_one, np.log(value[..., :-1]) - np.log(value[..., -1:]), np.nan)
 
-    def exits(self, coordinates: Array, entries: Array) -> Iterator[Exit]:
+    def exits(self, coordinates: Indices, entries: Indices) -> Iterator[Exit]:
         for index in np.ndindex(entries.shape[:-1]):
             ratios, components = coordinates[index], entries[index]
             for k in range(len(ratios)):
                 yield Exit(ratios[k : k + 1], -1.0, components[k : k + 1])
             yield Exit(ratios, 1.0, components[-1:])
 
-    def limits(self, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    def limits(self, shape: Shape) -> tuple[Floats | float, Floats | float]:
         return 0.0, 1.0
 
-    def independent(self, shape: tuple[int, ...]) -> Array:
+    def independent(self, shape: Shape) -> Mask:
         return np.broadcast_to(np.arange(shape[-1]) < shape[-1] - 1, shape)
 
 
@@ -116,18 +116,18 @@ class Ordered(Constraint):
     def __repr__(self) -> str:
         return "ordered"
 
-    def free_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+    def free_shape(self, shape: Shape) -> Shape:
         if not shape:
             raise ValueError("an ordered parameter needs at least one axis")
         return shape
 
-    def constrain(self, free: Array, shape: tuple[int, ...]) -> Array:
+    def constrain(self, free: jax.Array, shape: Shape) -> jax.Array:
         return jnp.concatenate([free[..., :1], jnp.exp(free[..., 1:])], axis=-1).cumsum(-1)
 
-    def unconstrain(self, value: Array) -> Array:
+    def unconstrain(self, value: Floats) -> Floats:
         return np.concatenate([value[..., :1], np.log(np.diff(value))], axis=-1)
 
-    def exits(self, coordinates: Array, entries: Array) -> Iterator[Exit]:
+    def exits(self, coordinates: Indices, entries: Indices) -> Iterator[Exit]:
         for index in np.ndindex(entries.shape[:-1]):
             for k in range(1, entries.shape[-1]):
                 yield Exit(coordinates[index][k : k + 1], -1.0, entries[index][k - 1 : k + 1])
@@ -139,19 +139,19 @@ class PositiveDefinite(Constraint):
     def __repr__(self) -> str:
         return "positive_definite"
 
-    def free_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+    def free_shape(self, shape: Shape) -> Shape:
         if len(shape) < 2 or shape[-1] != shape[-2]:
             raise ValueError("a positive-definite parameter must be a square matrix")
         return (*shape[:-2], shape[-1] * (shape[-1] + 1) // 2)
 
-    def constrain(self, free: Array, shape: tuple[int, ...]) -> Array:
+    def constrain(self, free: jax.Array, shape: Shape) -> jax.Array:
         row, column = np.tril_indices(shape[-1])
         diagonal = np.flatnonzero(row == column)
         packed = free.at[..., diagonal].set(jnp.exp(free[..., diagonal]))
         factor = jnp.zeros(shape, free.dtype).at[..., row, column].set(packed)
         return factor @ factor.mT
 
-    def unconstrain(self, value: Array) -> Array:
+    def unconstrain(self, value: Floats) -> Floats:
         row, column = np.tril_indices(value.shape[-1])
         outside = np.full(self.free_shape(value.shape), np.nan)
         if np.abs(value - value.mT).max() > 1e-6 * np.abs(value).max():
@@ -162,16 +162,16 @@ class PositiveDefinite(Constraint):
             return outside
         return np.where(row == column, np.log(packed), packed)
 
-    def exits(self, coordinates: Array, entries: Array) -> Iterator[Exit]:
+    def exits(self, coordinates: Indices, entries: Indices) -> Iterator[Exit]:
         row, column = np.tril_indices(entries.shape[-1])
         for index in np.ndindex(entries.shape[:-2]):
             for coordinate in coordinates[index][row == column]:
                 yield Exit(coordinate[None], -1.0, entries[index].ravel())
 
-    def limits(self, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    def limits(self, shape: Shape) -> tuple[Floats | float, Floats | float]:
         return np.where(np.eye(shape[-1]), 0.0, -math.inf), math.inf
 
-    def independent(self, shape: tuple[int, ...]) -> Array:
+    def independent(self, shape: Shape) -> Mask:
         return np.tril(np.ones(shape, bool))
 
 

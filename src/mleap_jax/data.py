@@ -1,28 +1,43 @@
 """Data as users hold it, as a table of arrays with rows on the leading axis."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import jax
 import numpy as np
-import scipy.sparse
+from numpy.typing import ArrayLike
 
-from .common import Array, PyTree, listing
+from .common import Array, Floats, Indices, Mask, PyTree, Shape, listing
 from .memory import aligned_empty
+
+
+class Stored(Protocol):
+    """An array on disk, such as HDF5's or Zarr's. All that is asked of it is slicing."""
+
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def dtype(self) -> np.dtype: ...
+    def __getitem__(self, rows: Any, /) -> Any: ...
+
+
+Column: TypeAlias = Array | Stored
+Selection: TypeAlias = slice | Indices  # of rows
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
     """The arguments of `nll` after the parameters, flattened. Nothing is copied or loaded."""
 
-    columns: tuple[Array, ...]
-    structure: Any
+    columns: tuple[Column, ...]
+    structure: jax.tree_util.PyTreeDef
     labels: tuple[str, ...]
-    text: tuple[Any, ...] = ()  # columns left out, an error only if `nll` asks for one
-    weights: Array | None = None
+    text: tuple[Hashable, ...] = ()  # columns left out, an error only if `nll` asks for one
+    weights: Floats | None = None
 
     @property
     def rows(self) -> int:
@@ -39,6 +54,21 @@ class Table:
     @property
     def on_disk(self) -> bool:
         return any(isinstance(c, np.memmap) or not _in_memory(c) for c in self.columns)
+
+    @property
+    def on_device(self) -> bool:
+        return any(isinstance(column, jax.Array) for column in self.columns)
+
+    def off_the_cpu_device(self) -> "Table":
+        """With NumPy's views of JAX arrays on a CPU, which can be sliced with no compiling."""
+
+        def view(column: Column) -> Column:
+            devices = column.devices() if isinstance(column, jax.Array) else ()
+            return np.asarray(column) if [d.platform for d in devices] == ["cpu"] else column
+
+        return (
+            self.holding(tuple(map(view, self.columns)), self.weights) if self.on_device else self
+        )
 
     @cached_property
     def real_row(self) -> tuple[Array, ...]:
@@ -65,10 +95,10 @@ class Table:
                     f"rows and {label} has {column.shape[0]}. Rows lie on the first axis."
                 )
 
-    def holding(self, columns: tuple[Array, ...], weights: Array | None) -> "Table":
+    def holding(self, columns: tuple[Column, ...], weights: Floats | None) -> "Table":
         return replace(self, columns=columns, weights=weights)
 
-    def weighted(self, weights: Any, joint: bool) -> "Table":
+    def weighted(self, weights: ArrayLike | None, joint: bool) -> "Table":
         """With a user's weights, once they have been checked."""
         if weights is None:
             return self
@@ -79,13 +109,15 @@ class Table:
             )
         return replace(self, weights=as_weights(weights, (self.rows,)))
 
-    def take(self, index: Array) -> "Table":
+    def take(self, index: Selection) -> "Table":
         """The rows at a slice or at an array of positions, in memory."""
         columns = tuple(_take(column, index) for column in self.columns)
         weights = None if self.weights is None else self.weights[index]
         return self.holding(columns, weights)
 
-    def read(self, index: Array, size: int, dtype: Any) -> tuple[tuple[Array, ...], Array]:
+    def read(
+        self, index: Selection, size: int, dtype: np.dtype
+    ) -> tuple[tuple[Array, ...], Floats]:
         """Those rows and their weights, padded to `size` rows at weight 0."""
         weights = self.read_weights(index, size)
 
@@ -100,13 +132,13 @@ class Table:
 
         return tuple(map(read_column, range(len(self.columns)))), weights
 
-    def read_weights(self, index: Array, size: int) -> Array:
+    def read_weights(self, index: Selection, size: int) -> Floats:
         weights = np.zeros(size)
         count = len(range(self.rows)[index] if isinstance(index, slice) else index)
         weights[:count] = 1.0 if self.weights is None else self.weights[index]
         return weights
 
-    def read_into(self, target: Array, number: int, index: Array, weights: Array) -> None:
+    def read_into(self, target: np.ndarray, number: int, index: Selection, weights: Floats) -> None:
         """One column of what `read` returns, converted and padded in a single copy."""
         part = _take(self.columns[number], index)
         _check_range(part, target.dtype)
@@ -115,7 +147,7 @@ class Table:
             target[np.flatnonzero(weights == 0)] = self.real_row[number]
 
 
-def as_table(data: PyTree, weights: Array | None = None, *, joint: bool = False) -> Table:
+def as_table(data: PyTree, weights: ArrayLike | None = None, *, joint: bool = False) -> Table:
     if isinstance(data, list) and any(np.ndim(v) and hasattr(v, "shape") for v in data):
         raise TypeError(
             "`data` is a list of arrays, which could be rows or arguments. Pass a tuple, such as "
@@ -149,7 +181,7 @@ def as_table(data: PyTree, weights: Array | None = None, *, joint: bool = False)
     return table.weighted(weights, joint)
 
 
-def as_weights(weights: Any, shape: tuple[int, ...]) -> Array:
+def as_weights(weights: ArrayLike, shape: Shape) -> Floats:
     array = _numeric(weights, "`weights`")
     if array is None:
         raise TypeError("`weights` must be numbers.")
@@ -169,7 +201,15 @@ def as_weights(weights: Any, shape: tuple[int, ...]) -> Array:
     return array
 
 
-def as_labels(labels: Any, rows: int, option: str) -> tuple[Array, Array]:
+def as_floats(value: ArrayLike, label: str) -> Floats:
+    """Numbers in memory, with NaN for what is missing."""
+    array = _numeric(value, label)
+    if array is None:
+        raise ValueError(f"{label} is not numeric{_first_text(value)}.")
+    return np.asarray(array, float)
+
+
+def as_labels(labels: Any, rows: int, option: str) -> tuple[np.ndarray, Indices]:
     """The sorted distinct labels, and each row's position among them."""
     array = np.asarray(labels, dtype=object if isinstance(labels, list | tuple) else None)
     if array.ndim == 2 and isinstance(labels[0], tuple):
@@ -191,7 +231,7 @@ def label_order(label: Any) -> tuple[str, Any]:
     return "" if _is_number(label) else type(label).__name__, label
 
 
-def is_missing(array: Array) -> Array:
+def is_missing(array: np.ndarray) -> Mask:
     if array.dtype != object:
         return array != array
     # pandas' NA compares as NA, neither true nor false.
@@ -212,14 +252,14 @@ def frame_columns(data: Any) -> dict[Any, Any] | None:
     return {series.name: series.to_numpy() for series in frame.iter_columns()}
 
 
-def working_dtype(kind: str, dtype: Any) -> Any:
+def working_dtype(kind: str, dtype: np.dtype) -> np.dtype:
     """Integers are widened: JAX takes the logarithm of an int32 in float32, and uint8 wraps."""
     if kind in "iu":
         return np.dtype(f"i{dtype.itemsize}")
     return np.dtype(bool) if kind == "b" else dtype
 
 
-def convert(column: Array, dtype: Any) -> Array:
+def convert(column: Column, dtype: np.dtype) -> Array:
     target = working_dtype(column.dtype.kind, dtype)
     _check_range(column, target)
     if isinstance(column, jax.Array):
@@ -228,7 +268,7 @@ def convert(column: Array, dtype: Any) -> Array:
     return np.asarray(column, target).view()
 
 
-def _check_range(column: Array, target: Any) -> None:
+def _check_range(column: Any, target: np.dtype) -> None:
     if target.kind == "i" and not np.can_cast(column.dtype, target) and column.size:
         span = np.iinfo(target)
         if int(column.max()) > span.max or int(column.min()) < span.min:
@@ -243,7 +283,7 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float | np.number)
 
 
-def _take(column: Array, index: Array) -> Array:
+def _take(column: Column, index: Selection) -> Array:
     if isinstance(column, jax.Array):  # it stays on its device
         return column[index]
     if isinstance(column, np.ndarray) and column.flags.c_contiguous and np.ndim(index):
@@ -264,14 +304,15 @@ def _take(column: Array, index: Array) -> Array:
     return rows
 
 
-def _numeric(value: Any, label: str) -> Array | None:
+def _numeric(value: Any, label: str) -> Column | None:
     """`value` as an array of numbers, or None if it holds anything else."""
     if isinstance(value, np.ma.MaskedArray):
         return np.ma.filled(value.astype(float), np.nan) if value.dtype.kind in "biuf" else None
     if isinstance(value, jax.Array):
         return None if value.dtype.kind == "c" else value
     if not isinstance(value, np.ndarray):
-        if scipy.sparse.issparse(value):
+        sparse = sys.modules.get("scipy.sparse")  # slow to import, and loaded if it is in use
+        if sparse and sparse.issparse(value):
             raise TypeError(f"{label} is sparse. Pass it dense, or pass codes and index with them.")
         if hasattr(value, "to_numpy"):
             value = value.to_numpy()

@@ -1,16 +1,17 @@
 """Host arrays that XLA on the CPU can read in place."""
 
 from math import prod
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from .common import Array
+from .common import Array, Shape
 
 ALIGNMENT = 64  # bytes; XLA copies an array that starts anywhere else
+_HUGE_PAGE = 2**20  # bytes; a smaller array gains nothing from one
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: Any) -> Array:
+def aligned_empty(shape: Shape, dtype: DTypeLike) -> np.ndarray:
     spare = np.empty(prod(shape) + ALIGNMENT, dtype)
     first = -spare.ctypes.data % ALIGNMENT // spare.itemsize
     return spare[first : first + prod(shape)].reshape(shape)
@@ -21,7 +22,7 @@ def aligned(array: Array) -> Array:
 
     NumPy asks for huge pages and XLA does not. They are quicker to fill, and to read at random.
     """
-    if not isinstance(array, np.ndarray) or array.nbytes < 2**20:
+    if not isinstance(array, np.ndarray) or array.nbytes < _HUGE_PAGE:
         return array
     if array.flags.c_contiguous and not array.ctypes.data % ALIGNMENT:
         return array
@@ -30,7 +31,7 @@ def aligned(array: Array) -> Array:
     return copy
 
 
-def window(column: Array, start: int, size: int) -> tuple[Array, int] | None:
+def window(column: object, start: int, size: int) -> tuple[np.ndarray, int] | None:
     """An aligned flat view around `size` rows and where they start in it, if there is room."""
     if not (isinstance(column, np.ndarray) and column.flags.c_contiguous and column.flags.aligned):
         return None
@@ -41,7 +42,7 @@ def window(column: Array, start: int, size: int) -> tuple[Array, int] | None:
     return (flat[first:last], skew) if first >= 0 and last <= len(flat) else None
 
 
-def empty_window(shape: tuple[int, ...], dtype: Any) -> tuple[Array, Array]:
+def empty_window(shape: Shape, dtype: DTypeLike) -> tuple[np.ndarray, np.ndarray]:
     """A new window of the same length, and the rows in it, which start at its start."""
     flat = aligned_empty((prod(shape) + ALIGNMENT,), dtype)
     return flat, flat[: prod(shape)].reshape(shape)

@@ -2,18 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
+from .caches import EXECUTABLES, Budget, Cache
 from .common import Array, PyTree
 from .constraints import Constraint
 from .data import as_table, convert
 
 LogPrior = Callable[[PyTree], Array]
+
+_PROGRAMS = 64  # for one model; a joint one has a program for each length of its data
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,8 +36,13 @@ class Model:
     _: KW_ONLY
     constraints: PyTree = None
     joint: bool = False
-    # Compiled code by parameter and data signature. It lives as long as the model.
-    _programs: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
+    # What has been traced and compiled, by the shapes of the parameters and the data.
+    _programs: Cache[Any] = field(
+        default_factory=lambda: Cache(Budget(_PROGRAMS)), init=False, repr=False
+    )
+    _losses: Cache[Callable[..., jax.Array]] = field(
+        default_factory=lambda: Cache(EXECUTABLES), init=False, repr=False
+    )
 
     def __post_init__(self) -> None:
         if not callable(self.nll):
@@ -54,18 +63,18 @@ class Model:
         rebuild = partial(Model, constraints=self.constraints, joint=self.joint)
         return rebuild, (self.nll, self.log_prior)
 
-    def loss(self, params: PyTree, data: PyTree, weights: Array | None = None) -> jax.Array:
+    def loss(self, params: PyTree, data: PyTree, weights: ArrayLike | None = None) -> jax.Array:
         """The compiled loss, in the caller's precision. It works under JAX's transforms."""
         table = as_table(data, weights, joint=self.joint)
         dtype = jnp.result_type(float)
         columns = [convert(column, dtype) for column in table.columns]
         params = jax.tree.map(lambda p: p.view() if isinstance(p, np.ndarray) else p, params)
-        weights = None if table.weights is None else convert(table.weights, dtype)
-        return self._compiled_loss(params, table.structure.unflatten(columns), weights)
+        frequencies = None if table.weights is None else convert(table.weights, dtype)
+        loss = self._losses.get(tuple(column.shape for column in columns), self._compile_loss)
+        return loss(params, table.structure.unflatten(columns), frequencies)
 
-    @cached_property
-    def _compiled_loss(self) -> Callable[..., jax.Array]:
-        def loss(params: PyTree, data: tuple[PyTree, ...], weights: Array | None) -> Array:
+    def _compile_loss(self) -> Callable[..., jax.Array]:
+        def loss(params: PyTree, data: tuple[PyTree, ...], weights: Array | None) -> jax.Array:
             params = jax.tree.map(lambda p: jnp.asarray(p, float), params)
             if self.joint:
                 return self._terms(params, *data).sum() - self._log_prior(params)
@@ -83,7 +92,7 @@ class Model:
             return ()
         return self.log_prior if isinstance(self.log_prior, tuple) else (self.log_prior,)
 
-    def _terms(self, params: PyTree, *data: PyTree) -> Array:
+    def _terms(self, params: PyTree, *data: PyTree) -> jax.Array:
         """`nll`, with its shape checked: a scalar for a row, a scalar or vector when joint."""
         result = _as_number(self.nll(params, *data), "nll")
         if result.size == 1:
@@ -97,7 +106,7 @@ class Model:
             "Sum over the row's components, or use `joint=True` if it needs the whole data."
         )
 
-    def _log_prior(self, params: PyTree) -> Array:
+    def _log_prior(self, params: PyTree) -> jax.Array:
         total = jnp.zeros(())
         for log_prior in self._priors:
             result = _as_number(log_prior(params), "log_prior")
@@ -110,7 +119,7 @@ class Model:
         return total
 
 
-def _as_number(result: Any, name: str) -> Array:
+def _as_number(result: Any, name: str) -> jax.Array:
     if result is None or isinstance(result, tuple | list | dict) or jnp.iscomplexobj(result):
         raise TypeError(f"`{name}` must return a real number, not a {type(result).__name__}.")
     return jnp.asarray(result, float)

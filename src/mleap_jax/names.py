@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .common import Array, listing
+from .common import Mask, listing
 
 Names = str | Sequence[str]
 
@@ -44,7 +44,7 @@ def as_tuple(names: Names | None, option: str) -> tuple[str, ...]:
     return wanted
 
 
-def select(wanted: Names, names: Sequence[str], option: str) -> Array:
+def select(wanted: Names, names: Sequence[str], option: str) -> Mask:
     """A mask over `names` of those that `wanted` covers."""
     mask = np.zeros(len(names), bool)
     for prefix in as_tuple(wanted, option):

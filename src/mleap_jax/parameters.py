@@ -4,43 +4,44 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from . import names as naming
-from .common import Array, PyTree, listing
+from .common import Array, Floats, Indices, Mask, PyTree, Shape, listing
 from .constraints import Constraint, Exit, real
 
 
 @dataclass(frozen=True, eq=False)
 class Leaf:
     name: str
-    shape: tuple[int, ...]
+    shape: Shape
     constraint: Constraint
     entries: slice  # its place among the user's flat parameters, θ
     coordinates: slice  # its place in the free vector, x
-    free_shape: tuple[int, ...]
-    free: Array | None  # positions of the entries that are not fixed; None for all
+    free_shape: Shape
+    free: Indices | None  # positions of the entries that are not fixed; None for all
 
-    def constrain(self, free: Array, anchor: Array) -> Array:
+    def constrain(self, free: jax.Array, anchor: Array | None) -> jax.Array:
         free = free.reshape(self.free_shape)
         if self.free is None:
             return self.constraint.constrain(free, self.shape)
-        value = anchor[self.entries]
+        assert anchor is not None
+        value = jnp.asarray(anchor[self.entries])
         if len(self.free):
             value = value.at[self.free].set(self.constraint.constrain(free, self.free_shape))
         return value.reshape(self.shape)
 
     @cached_property
-    def free_entries(self) -> Array:
+    def free_entries(self) -> Indices:
         entries = np.arange(self.entries.start, self.entries.stop)
         return entries.reshape(self.shape) if self.free is None else entries[self.free]
 
 
-def flatten(params: PyTree) -> tuple[Array, Any, tuple[tuple[int, ...], ...]]:
+def flatten(params: PyTree) -> tuple[Floats, PyTreeDef, tuple[Shape, ...]]:
     """The flat values of `init`, with its structure and the shapes of its leaves."""
     leaves, structure = jax.tree.flatten(params)
     arrays = [np.asarray(leaf) for leaf in leaves]
@@ -53,8 +54,8 @@ def flatten(params: PyTree) -> tuple[Array, Any, tuple[tuple[int, ...], ...]]:
 class Layout:
     def __init__(
         self,
-        structure: Any,
-        shapes: tuple[tuple[int, ...], ...],
+        structure: PyTreeDef,
+        shapes: tuple[Shape, ...],
         constraints: PyTree,
         fixed: tuple[str, ...],
     ) -> None:
@@ -106,7 +107,7 @@ class Layout:
         return tuple(exits)
 
     @cached_property
-    def limits(self) -> Array:
+    def limits(self) -> Floats:
         """The lower and upper end of each entry's range."""
         limits = np.empty((2, len(self.fixed)))
         for leaf in self.leaves:
@@ -114,7 +115,7 @@ class Layout:
                 side[leaf.entries] = np.broadcast_to(limit, leaf.shape).ravel()
         return limits
 
-    def unconstrain(self, theta: Array) -> Array:
+    def unconstrain(self, theta: Floats) -> Floats:
         if not np.isfinite(theta).all():
             bad = self.named(~np.isfinite(theta))
             raise ValueError(f"`init` must be finite, but {listing(bad)} is not.")
@@ -127,7 +128,7 @@ class Layout:
                     raise ValueError(self._outside(leaf, theta, free))
         return x
 
-    def _outside(self, leaf: Leaf, theta: Array, free: Array) -> str:
+    def _outside(self, leaf: Leaf, theta: Floats, free: Floats) -> str:
         name, value = leaf.name, theta[leaf.free_entries]
         if leaf.constraint.elementwise:
             entry = leaf.free_entries.ravel()[np.argmin(np.isfinite(free))]
@@ -137,11 +138,11 @@ class Layout:
             f"{leaf.constraint}. Move the start, or name it in `fixed` to hold it there."
         )
 
-    def constrain(self, x: Array, anchor: Array) -> list[Array]:
+    def constrain(self, x: jax.Array, anchor: Array | None) -> list[jax.Array]:
         """The user's leaves at `x`, with fixed entries taken from the flat `anchor`."""
         return [leaf.constrain(x[leaf.coordinates], anchor) for leaf in self.leaves]
 
-    def theta(self, x: Array, anchor: Array) -> Array:
+    def theta(self, x: jax.Array, anchor: Array | None) -> jax.Array:
         return jnp.concatenate([leaf.ravel() for leaf in self.constrain(x, anchor)])
 
     def tree(self, theta: Array) -> PyTree:
@@ -156,7 +157,7 @@ class Layout:
         parts = (x[leaf.coordinates].reshape(leaf.free_shape) for leaf in self.leaves)
         return self.structure.unflatten(parts)
 
-    def entries_of(self, coordinates: Array, moves: Callable[[], Array] | None = None) -> Array:
+    def entries_of(self, coordinates: Mask, moves: Callable[[], Floats] | None = None) -> Mask:
         """A mask of the entries that depend on the masked free coordinates.
 
         Where a constraint ties entries together, `moves` may tell which of them really move.
@@ -173,5 +174,5 @@ class Layout:
                 )
         return mask
 
-    def named(self, entries: Array) -> tuple[str, ...]:
+    def named(self, entries: Mask) -> tuple[str, ...]:
         return tuple(self.names[k] for k in np.flatnonzero(entries))

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jax.tree import leaves
-from scipy.special import ndtri
+from numpy.typing import ArrayLike
 
-from .common import Array, PyTree, check_level, full_precision
+from .common import Indices, PyTree, check_level, critical_value, full_precision
 from .fitting.path import Path
 from .fitting.result import Fit
 from .inference.profiles import traced_profile
@@ -22,8 +22,8 @@ _MOST_NAMES = 40
 
 def curve(
     fitted: Any,
-    x: Array,
-    y: Array,
+    x: Any,
+    y: ArrayLike,
     ax: "Axes | None" = None,
     *,
     predict: Any = None,
@@ -134,7 +134,7 @@ def profile(fit: Fit, name: str, ax: "Axes | None" = None, *, level: float = 0.9
     entries = np.flatnonzero(select(name, fit.names, "name") & ~fit._solution.layout.fixed)
     if len(entries) != 1:
         raise ValueError(f"`name` must name one free entry, such as 'beta[0]', not {name!r}.")
-    height = float(ndtri((1 + level) / 2))
+    height = critical_value(level)
     ax = _axes(ax, name, "2 × rise in the loss")
     theta, deviance = traced_profile(fit, entries[0], 1.3 * height)
     wald = (theta - fit._solution.theta[entries]) / fit._solution.covariance.stderr(entries)
@@ -172,7 +172,7 @@ def estimates(
     return ax
 
 
-def _chosen(all_names: tuple[str, ...], names: Names | None) -> Array:
+def _chosen(all_names: tuple[str, ...], names: Names | None) -> Indices:
     return (
         np.arange(len(all_names))
         if names is None

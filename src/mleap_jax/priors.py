@@ -6,28 +6,28 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy import stats
+from numpy.typing import ArrayLike
 
 from . import names as _names
-from .common import Array, PyTree
+from .common import Array, Floats, PyTree
 
 __all__ = ["laplace", "normal"]
 
 
 def normal(
-    scale: Array, *, loc: Array = 0.0, on: _names.Names | None = None
+    scale: ArrayLike, *, loc: ArrayLike = 0.0, on: _names.Names | None = None
 ) -> Callable[[PyTree], Array]:
     """Independent Normal(loc, scale²) priors on the parameters named by `on`: ridge."""
-    return _prior(stats.norm.logpdf, loc, scale, on)
+    return _prior(jax.scipy.stats.norm.logpdf, loc, scale, on)
 
 
-def laplace(scale: Array, *, on: _names.Names | None = None) -> Callable[[PyTree], Array]:
+def laplace(scale: ArrayLike, *, on: _names.Names | None = None) -> Callable[[PyTree], Array]:
     """Independent Laplace(0, scale) priors on the parameters named by `on`: the LASSO."""
-    return _prior(stats.laplace.logpdf, 0.0, scale, on)
+    return _prior(jax.scipy.stats.laplace.logpdf, 0.0, scale, on)
 
 
 def _prior(
-    logpdf: Callable[..., Array], loc: Array, scale: Array, on: _names.Names | None
+    logpdf: Callable[..., Array], loc: ArrayLike, scale: ArrayLike, on: _names.Names | None
 ) -> Callable[[PyTree], Array]:
     loc, scale = np.array(loc, float), np.array(scale, float)
     if not np.all((scale > 0) & np.isfinite(scale)):
@@ -38,7 +38,7 @@ def _prior(
 
 
 def _log_density(
-    logpdf: Callable[..., Array], loc: Array, scale: Array, on: tuple[str, ...], params: PyTree
+    logpdf: Callable[..., Array], loc: Floats, scale: Floats, on: tuple[str, ...], params: PyTree
 ) -> Array:
     leaves = {_names.leaf_name(path): leaf for path, leaf in jax.tree.leaves_with_path(params)}
     if not on and len(leaves) > 1:

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from .common import Array, PyTree, full_precision
+from .common import Floats, Mask, PyTree, full_precision
 from .constraints import real
-from .fitting.covariance import push
-from .fitting.problem import Problem
 from .fitting.result import Fit
 from .fitting.search import SGD_DISTANCE
+from .fitting.solving import problem_behind
 from .objective import rounding, scaling
-from .objective.core import DENSE_LIMIT, Objective
-from .objective.face import Face, Smooth
+from .objective.active_set import ActiveSet, Smooth
+from .objective.core import Objective
 from .objective.kinks import generic
+from .plan import DENSE_LIMIT
 from .solvers.options import GD, SGD
 from .verdict.frames import whiten
 
@@ -48,16 +48,16 @@ def verify(fit: Fit, reference: PyTree = None, *, tol: float | None = None) -> R
         if reference is not None:
             name, expected = "reference", _flat_reference(fit, reference)
         else:
-            problem = Problem.behind(fit)
+            problem = problem_behind(fit)
             whole, x = problem.objective, problem.start
-            face = None if whole.kinked is None else Face(whole, x, whole.gradient(x))
+            active = None if whole.kinked is None else ActiveSet(whole, x, whole.gradient(x))
             results["gradient"] = _gradient_agrees(
-                face or whole, x if face is None else x[face.index]
+                active or whole, x if active is None else x[active.index]
             )
-            condition = "optimality" if face is None else "subgradient optimality"
+            condition = "optimality" if active is None else "subgradient optimality"
             distance = f"{fit._solution.distance:.1e} standard errors from the optimum"
             results[condition] = (True, distance) if fit.converged else (False, fit.message)
-            name, expected = "normal equations", _normal_equations(whole, face, x)
+            name, expected = "normal equations", _normal_equations(whole, active, x)
         if expected is not None:
             compared = ~np.isnan(expected)
             size = np.abs(expected[compared]).max() or 1.0
@@ -69,7 +69,7 @@ def verify(fit: Fit, reference: PyTree = None, *, tol: float | None = None) -> R
     return Report(all(ok for ok, _ in results.values()), error, tuple(results), tuple(lines))
 
 
-def _flat_reference(fit: Fit, reference: PyTree) -> Array:
+def _flat_reference(fit: Fit, reference: PyTree) -> Floats:
     """The reference in flat order, with NaN for the keys of a dict that it leaves out."""
     params = fit.params
     given = [np.asarray(leaf, float) for leaf in jax.tree.leaves(reference)]
@@ -85,14 +85,14 @@ def _flat_reference(fit: Fit, reference: PyTree) -> Array:
     return flat
 
 
-def _default_tolerance(fit: Fit, compared: Array, size: float) -> float:
+def _default_tolerance(fit: Fit, compared: Mask, size: float) -> float:
     if not isinstance(fit.solver, SGD) or len(compared) > DENSE_LIMIT:
         return 1e-6
     stderr = np.nan_to_num(fit._solution.covariance.stderr()[compared])
     return float(max(SGD_DISTANCE * stderr.max() / size, 1e-6))
 
 
-def _gradient_agrees(objective: Smooth, x: Array) -> tuple[bool, str]:
+def _gradient_agrees(objective: Smooth, x: Floats) -> tuple[bool, str]:
     """Checked away from the optimum, where even a gradient that is off by a factor is zero."""
     if not len(x):
         return True, "nothing is free"
@@ -107,7 +107,7 @@ def _gradient_agrees(objective: Smooth, x: Array) -> tuple[bool, str]:
         if len(x) <= 20
         else np.random.default_rng(0).normal(size=(8, len(x))) / len(x) ** 0.5
     )
-    blur = rounding.blur(
+    margin = rounding.margin(
         here.magnitude, objective.epsilon, rounding.resolution(x, 1 / unit, objective.epsilon)
     )
     worst = 0.0
@@ -118,7 +118,7 @@ def _gradient_agrees(objective: Smooth, x: Array) -> tuple[bool, str]:
                 np.subtract(*objective.values(point + h * direction, point - h * direction))
                 for h in (step, 2 * step)
             )
-            miss = abs((8 * near - far) / (12 * step) - slope) - blur / step / 30
+            miss = abs((8 * near - far) / (12 * step) - slope) - margin / step / 30
             misses.append(miss / (abs(slope) + 0.1))
         worst = max(worst, np.nan_to_num(misses, nan=np.inf).min())
     if worst <= max(1e-5, 1e3 * objective.epsilon):
@@ -129,18 +129,18 @@ def _gradient_agrees(objective: Smooth, x: Array) -> tuple[bool, str]:
     )
 
 
-def _normal_equations(whole: Objective, face: Face | None, x: Array) -> Array | None:
+def _normal_equations(whole: Objective, active: ActiveSet | None, x: Floats) -> Floats | None:
     """Their solution in the leaves in which the loss is quadratic, and NaN in the others."""
-    objective: Smooth = face or whole
-    index = np.arange(len(x)) if face is None else face.index
-    if not 0 < len(index) <= DENSE_LIMIT:
+    objective: Smooth = active or whole
+    index = np.arange(len(x)) if active is None else active.index
+    if not 0 < len(index) <= whole.plan.dense_limit:
         return None
     z, identity = x[index], np.eye(len(index))
     here = objective.hessian(z)
     sharpness = np.sqrt(np.abs(np.diag(here.hessian)))
     sharpness = np.where(sharpness > 0, sharpness, 1.0)
 
-    def is_quadratic(chosen: Array) -> bool:
+    def is_quadratic(chosen: Mask) -> bool:
         move, block = chosen * generic(len(z)) * (np.abs(z) + 3 / sharpness), np.ix_(chosen, chosen)
         changes = (objective.hessian(z + side).hessian - here.hessian for side in (move, -move))
         scale = 1e4 * objective.epsilon * np.outer(sharpness, sharpness)
@@ -159,7 +159,9 @@ def _normal_equations(whole: Objective, face: Face | None, x: Array) -> Array | 
         return None
     for _ in range(3):  # the first step solves them; the others refine away rounding
         z = z - root @ (objective.gradient(z).gradient @ root)
-    theta = push(whole, z if face is None else face.embed(z), np.empty((len(x), 0)))[0]
+    theta = whole.program.push(
+        whole.context, z if active is None else active.embed(z), np.empty((len(x), 0))
+    )[0]
     return np.where(whole.program.layout.entries_of(quadratic), theta, np.nan)
 
 

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from ..common import Array
+from ..common import Floats, Indices
 from ..data import is_missing, label_order
 
 _VARIANCE_FLOOR = 1e-9  # as a share of the same column's variance, so that units never matter
 
 
-def factorise(column: Array) -> tuple[list[Any], Array]:
+def factorise(column: np.ndarray) -> tuple[list[Any], Indices]:
     """Values that include all of the column's, and each row's position among them."""
     if column.dtype.kind in "biu":
         column = column.astype(np.int64)
@@ -29,7 +29,7 @@ class Categorical:
         self.categories: list[Any] = []
         self.counts = np.zeros((classes, 0))
 
-    def update(self, column: Array, label: Array, weights: Array | None) -> None:
+    def update(self, column: np.ndarray, label: Indices, weights: Floats | None) -> None:
         values, codes = factorise(column)
         classes = len(self.counts)
         counts = np.bincount(codes * classes + label, weights, len(values) * classes).reshape(
@@ -42,13 +42,13 @@ class Categorical:
         self.categories = sorted(totals, key=label_order)
         self.counts = np.array([totals[value] for value in self.categories]).reshape(-1, classes).T
 
-    def probabilities(self, alpha: float) -> Array:
+    def probabilities(self, alpha: float) -> Floats:
         """P(value | class); uniform for a class that never showed this attribute."""
         mass = self.counts + alpha
         mass[~mass.any(axis=1)] = 1
         return mass / mass.sum(axis=1, keepdims=True)
 
-    def log_density(self, column: Array, alpha: float) -> Array:
+    def log_density(self, column: np.ndarray, alpha: float) -> Floats:
         values, codes = factorise(column)
         with np.errstate(divide="ignore"):
             known = dict(zip(self.categories, np.log(self.probabilities(alpha)).T))
@@ -61,13 +61,13 @@ class Gaussian:
         self.weight, self.mean, self._squares = np.zeros((3, classes))
         self._low, self._high = np.inf, -np.inf
 
-    def update(self, column: Array, label: Array, weights: Array | None) -> None:
+    def update(self, column: np.ndarray, label: Indices, weights: Floats | None) -> None:
         present = ~np.isnan(column)
         column, label = column[present], label[present]
         weights = np.ones(len(column)) if weights is None else weights[present]
         self._low, self._high = column.min(initial=self._low), column.max(initial=self._high)
 
-        def total(values: Array) -> Array:
+        def total(values: Floats | float) -> Floats:
             return np.bincount(label, weights * values, len(self.weight))
 
         # Chan's formula joins two batches' squared deviations with no cancellation.
@@ -81,10 +81,10 @@ class Gaussian:
         self.mean, self.weight = self.mean + shift * share, self.weight + weight
 
     @property
-    def variance(self) -> Array:
+    def variance(self) -> Floats:
         return self._squares / np.where(self.weight > 0, self.weight, np.nan)
 
-    def log_density(self, column: Array, alpha: float) -> Array:
+    def log_density(self, column: np.ndarray, alpha: float) -> Floats:
         if not self._low < self._high:  # a constant column tells no class from another
             return np.zeros((len(column), len(self.weight)))
         centre = np.average(self.mean, weights=self.weight)

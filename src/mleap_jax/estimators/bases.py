@@ -1,33 +1,39 @@
 """A well-conditioned basis for polynomials, and the way back to monomial coefficients."""
 
+from itertools import combinations_with_replacement
+
 import numpy as np
 from numpy.polynomial import chebyshev
-from sklearn.preprocessing import PolynomialFeatures
 
-from ..common import Array
+from ..common import Floats
 
 
 class Chebyshev:
     """Products of Chebyshev polynomials in each column, mapped onto [−1, 1]."""
 
-    def __init__(self, X: Array, degree: int) -> None:
-        self.degree, self.powers = degree, PolynomialFeatures(degree).fit(X[:1]).powers_
+    def __init__(self, X: Floats, degree: int) -> None:
+        columns = range(X.shape[1])
+        terms = (t for k in range(degree + 1) for t in combinations_with_replacement(columns, k))
+        self.degree = degree
+        self.powers = np.array(
+            [np.bincount(np.array(t, int), minlength=len(columns)) for t in terms]
+        )
         low, high = X.min(axis=0), X.max(axis=0)
         self.centre, self.radius = (low + high) / 2, np.where(high > low, (high - low) / 2, 1.0)
 
-    def design(self, X: Array) -> Array:
+    def design(self, X: Floats) -> Floats:
         return self._products(chebyshev.chebvander((X - self.centre) / self.radius, self.degree))
 
-    def monomials(self, X: Array) -> Array:
+    def monomials(self, X: Floats) -> Floats:
         return self._products(X[..., None] ** np.arange(self.degree + 1))
 
-    def _products(self, factors: Array) -> Array:
+    def _products(self, factors: Floats) -> Floats:
         design = np.ones((len(factors), len(self.powers)))
         for column, powers in enumerate(self.powers.T):
             design[:, powers > 0] *= factors[:, column, powers[powers > 0]]
         return design
 
-    def to_monomials(self) -> Array:
+    def to_monomials(self) -> Floats:
         """M such that coefficients c in this basis are M c in the monomials."""
         matrix = np.ones((len(self.powers),) * 2)
         for centre, radius, powers in zip(self.centre, self.radius, self.powers.T):

@@ -6,6 +6,7 @@ from typing import Any
 
 import narwhals
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.special import log_softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
@@ -17,7 +18,7 @@ from sklearn.utils.validation import (
     validate_data,
 )
 
-from ..common import Array, listing
+from ..common import Floats, Mask, listing
 from ..data import as_weights, is_missing
 from .attributes import Categorical, Gaussian
 
@@ -42,7 +43,7 @@ class NaiveBayes(ClassifierMixin, BaseEstimator):
             `mean` and `variance`, with a row for each class.
     """
 
-    classes_: Array
+    classes_: np.ndarray
 
     def __init__(self, alpha: float = 1.0, categorical: Any = "from_dtype") -> None:
         self.alpha = alpha
@@ -53,11 +54,15 @@ class NaiveBayes(ClassifierMixin, BaseEstimator):
         tags.input_tags.allow_nan = True
         return tags
 
-    def fit(self, X: Any, y: Array, sample_weight: Array | None = None) -> "NaiveBayes":
+    def fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> "NaiveBayes":
         return self._learn(X, y, None, sample_weight, first=True)
 
     def partial_fit(
-        self, X: Any, y: Array, classes: Array | None = None, sample_weight: Array | None = None
+        self,
+        X: Any,
+        y: ArrayLike,
+        classes: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
     ) -> "NaiveBayes":
         """Add a batch. The first call names all the `classes`, unless its `y` holds them all."""
         first = not hasattr(self, "classes_")
@@ -69,18 +74,23 @@ class NaiveBayes(ClassifierMixin, BaseEstimator):
             raise ValueError(f"`classes` differs from the first call's, {self.classes_}.")
         return self._learn(X, y, classes, sample_weight, first)
 
-    def predict(self, X: Any) -> Array:
+    def predict(self, X: Any) -> np.ndarray:
         best = self._log_joint(X).argmax(axis=1)
         return self.classes_[best]
 
-    def predict_log_proba(self, X: Any) -> Array:
+    def predict_log_proba(self, X: Any) -> Floats:
         return log_softmax(self._log_joint(X), axis=1)
 
-    def predict_proba(self, X: Any) -> Array:
+    def predict_proba(self, X: Any) -> Floats:
         return np.exp(self.predict_log_proba(X))
 
     def _learn(
-        self, X: Any, y: Array, classes: Array | None, weights: Array | None, first: bool
+        self,
+        X: Any,
+        y: ArrayLike,
+        classes: ArrayLike | None,
+        weights: ArrayLike | None,
+        first: bool,
     ) -> "NaiveBayes":
         if not 0 <= self.alpha < math.inf:
             raise ValueError(f"`alpha` must be finite and not negative, but is {self.alpha!r}.")
@@ -116,7 +126,7 @@ class NaiveBayes(ClassifierMixin, BaseEstimator):
         self.class_prior_ = self.class_count_ / self.class_count_.sum()
         return self
 
-    def _log_joint(self, X: Any) -> Array:
+    def _log_joint(self, X: Any) -> Floats:
         check_is_fitted(self)
         columns, _ = self._columns(X, reset=False)
         with np.errstate(divide="ignore"):
@@ -127,7 +137,7 @@ class NaiveBayes(ClassifierMixin, BaseEstimator):
         joint[np.isneginf(joint).all(axis=1)] = prior
         return joint
 
-    def _batches(self, columns: list[Array]) -> Iterator[tuple[slice, Any, Array]]:
+    def _batches(self, columns: list[np.ndarray]) -> Iterator[tuple[slice, Any, np.ndarray]]:
         # Every column is checked first, so that an error leaves the counts as they were.
         columns = [
             self._numbers(k, c) if isinstance(a, Gaussian) else c
@@ -138,7 +148,7 @@ class NaiveBayes(ClassifierMixin, BaseEstimator):
             for attribute, column in zip(self.attributes_, columns):
                 yield rows, attribute, column[rows]
 
-    def _numbers(self, position: int, column: Array) -> Array:
+    def _numbers(self, position: int, column: np.ndarray) -> Floats:
         name = getattr(self, "feature_names_in_", range(self.n_features_in_))[position]
         try:
             numbers = np.asarray(
@@ -153,7 +163,7 @@ class NaiveBayes(ClassifierMixin, BaseEstimator):
             raise ValueError(f"Column {name!r} is infinite in row {np.isinf(numbers).argmax()}.")
         return numbers
 
-    def _columns(self, X: Any, reset: bool) -> tuple[list[Array], list[bool]]:
+    def _columns(self, X: Any, reset: bool) -> tuple[list[np.ndarray], list[bool]]:
         """The columns, and whether each is categorical by its type."""
         if narwhals.dependencies.is_into_dataframe(X):
             series = list(narwhals.from_native(X, eager_only=True).iter_columns())
@@ -174,7 +184,7 @@ class NaiveBayes(ClassifierMixin, BaseEstimator):
         validate_data(self, X, skip_check_array=True, reset=reset)
         return columns, [known or (reset and _is_text(c)) for known, c in zip(declared, columns)]
 
-    def _categorical(self, textual: list[bool]) -> Array:
+    def _categorical(self, textual: list[bool]) -> Mask:
         mask = np.array(textual)
         if isinstance(self.categorical, str):
             if self.categorical not in ("from_dtype", "all"):
@@ -191,7 +201,7 @@ class NaiveBayes(ClassifierMixin, BaseEstimator):
         return mask
 
 
-def _is_text(column: Array) -> bool:
+def _is_text(column: np.ndarray) -> bool:
     if column.dtype != object:
         return column.dtype.kind in "bSU"
     return any(isinstance(value, str | bytes | bool | np.bool_) for value in column)

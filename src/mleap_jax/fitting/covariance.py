@@ -1,66 +1,51 @@
 """The covariance of the estimates on the user's scale."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from ..common import Array, TooLargeError, full_precision
+from ..common import Floats, Indices, Mask, TooLargeError, full_precision
 from ..objective import scaling
+from ..objective.active_set import ActiveSet, Smooth
 from ..objective.core import Objective
-from ..objective.face import Smooth
-from ..objective.program import Program
-
-DENSE_COVARIANCE_LIMIT = 10_000  # parameters; that matrix takes 800 MB
+from ..plan import MATRIX_LIMIT
+from .problem import Recipe
 
 
 def refuse_if_huge(size: int, what: str) -> None:
-    if size > DENSE_COVARIANCE_LIMIT:
+    if size > MATRIX_LIMIT:
         raise TooLargeError(
             f"{what} of {size:,} parameters needs a dense matrix of {8 * size**2 / 2**30:.1f} GiB. "
             "Use ml.delta(fit, lambda p: p['beta']) for the standard errors that you need."
         )
 
 
-def push(objective: Objective, x: Array, directions: Array) -> tuple[Array, Array]:
-    """The user's flat parameters at `x`, and the free `directions` on their scale."""
-    program, used = objective.program, directions.shape[1]
-    if program.plain:
-        return x, directions
-    # A few widths only, so that little is compiled.
-    width = len(x) if len(x) <= 64 else 64 * -(-used // 64)
-    padded = np.zeros((len(x), max(width, used, 1)))
-    padded[:, :used] = directions
-    theta, moved = program.compiled(Program.pushed)(objective.context.anchor, x, padded)
-    return np.asarray(theta), np.asarray(moved)[:, :used]
-
-
 @dataclass(frozen=True, eq=False)
 class Factored:
     """`root @ root.T`, except for the entries that have no standard error."""
 
-    root: Array
-    missing: Array  # a mask of those entries
-    free_root: Array  # a root of the inverse Hessian, in free coordinates
-    model_root: Array | None = None  # the same on the user's scale, if `root` is a robust one
+    root: Floats
+    missing: Mask  # a mask of those entries
+    free_root: Floats  # a root of the inverse Hessian, in free coordinates
+    model_root: Floats | None = None  # the same on the user's scale, if `root` is a robust one
 
     @property
     def dense(self) -> "Factored":
         return self
 
     @property
-    def hessian_root(self) -> Array:
+    def hessian_root(self) -> Floats:
         return self.root if self.model_root is None else self.model_root
 
-    def matrix(self) -> Array:
+    def matrix(self) -> Floats:
         refuse_if_huge(len(self.root), "The covariance")
         return np.where(self.missing | self.missing[:, None], np.nan, self.root @ self.root.T)
 
-    def stderr(self, entries: Array | slice = slice(None)) -> Array:
+    def stderr(self, entries: Indices | slice = slice(None)) -> Floats:
         return np.where(self.missing[entries], np.nan, np.linalg.norm(self.root[entries], axis=1))
 
-    def stderr_of(self, jacobian: Array) -> Array:
+    def stderr_of(self, jacobian: Floats) -> Floats:
         undefined = jacobian[:, self.missing].any(axis=1)
         return np.where(undefined, np.nan, np.linalg.norm(jacobian @ self.root, axis=1))
 
@@ -69,39 +54,47 @@ class Factored:
 class Implicit:
     """H⁻¹ applied on demand by conjugate gradients, for a model too large to factor unasked."""
 
-    objective: Smooth
-    x: Array
-    missing: Array
-    pull: Callable[[Array], Array]  # a gradient in θ as a gradient in x
-    factored: Callable[[Array], Factored]
+    recipe: Recipe
+    x: Floats
+    missing: Mask
+
+    def _restored(self) -> tuple[Objective, Smooth, Indices]:
+        """The objective, its smooth part, and the coordinates of that."""
+        whole = self.recipe.objective()
+        if whole.kinked is None:
+            return whole, whole, np.arange(whole.size)
+        active = ActiveSet(whole, self.x, whole.gradient(self.x))
+        return whole, active, active.index
 
     @cached_property
     def dense(self) -> Factored:
         refuse_if_huge(len(self.missing), "The covariance, or every standard error,")
-        size = len(self.x)
         with full_precision():
-            hessian = np.array(
-                [self.objective.product(self.x, np.eye(1, size, k)[0]) for k in range(size)]
-            )
-            root, complete = scaling.whitening(hessian, self.objective.epsilon)
-            return self.factored(root if complete else root * np.nan)
+            whole, smooth, index = self._restored()
+            units = (np.eye(1, len(index), k)[0] for k in range(len(index)))
+            hessian = np.array([smooth.product(self.x[index], unit) for unit in units])
+            factor, complete = scaling.whitening(hessian, whole.epsilon)
+            free_root = np.zeros((whole.size, len(index)))
+            free_root[index] = factor if complete else np.nan
+            root = whole.program.push(whole.context, self.x, free_root)[1]
+        return Factored(root, self.missing, free_root)
 
-    def matrix(self) -> Array:
+    def matrix(self) -> Floats:
         return self.dense.matrix()
 
-    def stderr(self, entries: Array | slice = slice(None)) -> Array:
+    def stderr(self, entries: Indices | slice = slice(None)) -> Floats:
         if isinstance(entries, slice) or "dense" in vars(self):
             return self.dense.stderr(entries)
         return self.stderr_of((entries[:, None] == np.arange(len(self.missing))) * 1.0)
 
-    def stderr_of(self, jacobian: Array) -> Array:
+    def stderr_of(self, jacobian: Floats) -> Floats:
         stderr = np.full(len(jacobian), np.nan)
         with full_precision():
-            unit = scaling.units(self.objective, self.x)
+            whole, smooth, index = self._restored()
+            z = self.x[index]
+            unit = scaling.units(smooth, z)
             for k in np.flatnonzero(~jacobian[:, self.missing].any(axis=1)):
-                right = self.pull(jacobian[k])
-                solution = scaling.conjugate_gradients(
-                    lambda v: self.objective.product(self.x, v), right, unit
-                )
+                right = whole.program.pull(whole.context, self.x, jacobian[k])[index]
+                solution = scaling.conjugate_gradients(lambda v: smooth.product(z, v), right, unit)
                 stderr[k] = np.nan if solution is None else np.sqrt(right @ solution)
         return stderr

@@ -4,35 +4,23 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
-from ..common import Array, ConvergenceWarning, PyTree, full_precision, listing, whole_number
+from ..common import ConvergenceWarning, Floats, Mask, PyTree, full_precision, listing, whole_number
 from ..data import Table, as_labels, as_table, as_weights
+from ..execution.processes import Device, Team
 from ..model import Model
 from ..names import Names
-from ..objective import queries, stacks, xla
-from ..objective.core import as_dtype
-from ..objective.kinks import off_zero
-from ..objective.processes import Team
-from ..objective.program import Context, Program, strict_value
-from ..objective.queries import Query
-from ..objective.rows import in_parallel
+from ..objective import stacks
 from ..progress import Progress
-from ..solvers import newton
-from ..solvers.loop import run_stacked
 from ..solvers.options import Solver
 from ..verdict.status import Status
-from .problem import Problem, check_solver
+from .problem import Options, Problem, as_dtype, check_model
 from .result import Fit
-from .shortcut import confirm
-
-_STACKED_PARAMETERS = 64
-_STACKED_STEPS = 50  # a fit that needs more goes on alone, and holds up no other
+from .solving import check_solver, solve
+from .stacked import solve_stacks
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,10 +29,10 @@ class Fits:
 
     params: PyTree
     stderr: PyTree
-    loglik: Array
-    status: Array
-    converged: Array
-    groups: Array
+    loglik: Floats
+    status: np.ndarray
+    converged: Mask
+    groups: np.ndarray
     names: tuple[str, ...]
     messages: dict[int, str]  # by position, for each fit whose status is not "converged"
 
@@ -52,7 +40,7 @@ class Fits:
         return f"<Fits: {tally(self.status)}>"
 
 
-def tally(status: Array) -> str:
+def tally(status: np.ndarray) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in Counter(map(str, status)).most_common())
 
 
@@ -61,14 +49,14 @@ def fit_many(
     init: PyTree,
     data: PyTree,
     *,
-    by: Any = None,
-    weights: Array | None = None,
+    by: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
     solver: Solver | None = None,
     fixed: Names | None = None,
     starts: int = 1,
     seed: int = 0,
-    dtype: Any = "float64",
-    devices: Sequence[Any] | None = None,
+    dtype: DTypeLike = "float64",
+    devices: Sequence[Device] | None = None,
     progress: bool | None = None,
 ) -> Fits:
     """Fit each data set on the leading axis of `data`, or each group of rows labelled `by`.
@@ -79,31 +67,31 @@ def fit_many(
     team = Team(devices)
     if team.distributed:
         raise ValueError("`fit_many` runs within one process. Give each its own share of the fits.")
+    check_model(model)
     check_solver(model, solver, repeated=True)
     starts = whole_number("starts", starts)
-    options = {
+    options: Options = {
         "fixed": fixed,
         "dtype": as_dtype(dtype),
         "devices": team.devices and team.devices[:1],
     }
     with full_precision():
         if by is None:
-            sets = as_table(data)
+            sets = as_table(data).off_the_cpu_device()
             groups, first = np.arange(sets.rows), _first_set(sets, model.joint)
+            frequencies = None
             if weights is not None:
                 first = first.weighted(np.ones(first.rows), model.joint)
-                weights = as_weights(weights, (sets.rows, first.rows))
+                frequencies = as_weights(weights, (sets.rows, first.rows))
             problem = Problem.on_table(model, init, first, **options)
-            plan: stacks.Plan = stacks.EqualSets(
-                sets, first, weights, problem.objective.program, team
-            )
+            packing: stacks.Packing = stacks.EqualSets(sets, frequencies, problem.objective)
         else:
-            table = as_table(data).weighted(weights, model.joint)
+            table = as_table(data).off_the_cpu_device().weighted(weights, model.joint)
             groups, group = as_labels(by, table.rows, "by")
             sample = table.take(np.flatnonzero(group == 0) if model.joint else slice(0, 1))
             problem = Problem.on_table(model, init, replace(sample, weights=None), **options)
-            plan = stacks.Groups(table, group, len(groups), problem.objective.program, team)
-        fits = solve_many(problem, plan, team, progress, solver, starts=starts, seed=seed)
+            packing = stacks.Groups(table, group, len(groups), problem.objective)
+        fits = solve_many(problem, packing, team, progress, solver, starts=starts, seed=seed)
     failed = np.flatnonzero(~fits.converged)
     if len(failed):
         warnings.warn(
@@ -129,29 +117,27 @@ def _first_set(sets: Table, joint: bool) -> Table:
 
 def solve_many(
     problem: Problem,
-    plan: stacks.Plan,
+    packing: stacks.Packing,
     team: Team,
     progress: bool | None,
     solver: Solver | None = None,
     **search: int,
 ) -> Fits:
     """Settle what can be settled side by side, and give each of the rest `fit`'s full search."""
-    objective, total = problem.objective, len(plan.counts)
+    objective, total = problem.objective, len(packing.counts)
     theta, stderr = np.tile(problem.init, (total, 1)), np.full((total, len(problem.init)), np.nan)
     loglik, status = np.full(total, np.nan), np.empty(total, object)
     status.fill(Status.NOT_CONVERGED)
     messages, refusals, converged = {}, [], np.zeros(total, bool)
-    stackable = solver is None and search.get("starts", 1) == 1 and objective.kinked is None
     with Progress(progress, "fit", total) as bar:
-        if stackable and 0 < objective.size <= _STACKED_PARAMETERS and plan.members:
-            task = partial(_solve_stack, problem, plan, team)
-            for fits, *results in in_parallel(task, len(plan.members), team, independent=True):
-                theta[fits], stderr[fits], loglik[fits] = results
+        if solver is None and search.get("starts", 1) == 1:
+            for fits, estimates in solve_stacks(objective, problem.start, packing, team):
+                theta[fits], stderr[fits], loglik[fits] = estimates
                 status[fits], converged[fits] = np.array([Status.CONVERGED], object), True
                 bar.advance(len(fits))
         for fit in np.flatnonzero(~converged).tolist():
             try:
-                alone = _solve_alone(problem, plan.alone(fit), solver, search)
+                alone = _solve_alone(problem, packing.alone(fit), solver, search)
             except ValueError as error:
                 messages[fit] = str(error)
                 refusals.append(error)
@@ -185,41 +171,4 @@ def _solve_alone(
 ) -> Fit:
     if not table.rows or not table.total_weight:
         raise ValueError("This data set has no rows of positive weight.")
-    return problem.on(table).solve(solver, Progress(), **search)
-
-
-def _solve_stack(problem: Problem, plan: stacks.Plan, team: Team, number: int) -> tuple[Array, ...]:
-    """The fits of one stack that reach a plain minimum, with their results."""
-    objective, fits = problem.objective, plan.members[number]
-    stack = plan.stack(number)
-    if team.devices:
-        stack = jax.device_put(stack, team.devices[number % team.size])
-    state = newton.init(newton.settings(objective), off_zero(problem.start))
-    counts = np.pad(plan.counts[fits], (0, plan.slots - len(fits)))
-    settle = objective.program.compiled(_settle, option=xla.OWN_SUMS)
-    settled, *results = map(np.asarray, settle(objective.context, stack, state, counts))
-    kept = np.flatnonzero(settled)
-    return fits[kept], *(result[kept] for result in results)
-
-
-def _settle(
-    program: Program, context: Context, stack: stacks.Stack, start: newton.State, counts: Array
-) -> tuple[Array, ...]:
-    """Whether each fit is a plain minimum, and its results. A spare slot has a count of 0."""
-
-    def ask(query: Query, *where: Array) -> Any:
-        return stack.ask(program, query, context, *where)
-
-    def values(first: Array, second: Array) -> Array:
-        return ask(queries.values, jnp.stack([first, second], axis=1)).T
-
-    def report(x: Array, factor: Array, loss: Array) -> tuple[Array, ...]:
-        theta, root = program.pushed(context.anchor, x, factor)
-        return theta, jnp.linalg.norm(root, axis=1), program.penalty(context, x)[0] - loss
-
-    states = run_stacked(ask, newton.METHOD, start, counts > 0, _STACKED_STEPS)
-    settled, plain = confirm(program, values, states, None, counts)
-    settled &= counts > 0
-    if program.has_indexing:
-        settled &= jnp.isfinite(ask(strict_value, states.x))
-    return settled, *jax.vmap(report)(states.x, plain.factor, states.loss)
+    return solve(problem.on(table), solver, Progress(), **search)

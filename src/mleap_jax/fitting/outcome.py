@@ -4,48 +4,51 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..common import Array
-from ..objective.core import DENSE_LIMIT, Objective
-from ..objective.face import Face
+from ..common import Floats
+from ..objective.active_set import ActiveSet
+from ..objective.core import Objective
 from ..solvers.loop import Run, Stop
 from ..verdict.judgement import judge
 from ..verdict.status import Cause, Status, Verdict
 
 _TELLS_LESS = {Status.UNBOUNDED: 1, Status.NOT_IDENTIFIED: 2, Status.NOT_CONVERGED: 3}
+_STRAYED = 3  # steps over ground that is not convex, after which flatness may be a plateau's
+_SAME_LOSS = 1e-9  # relative
+_SAME_DESCENT = 1e-6  # with no optimum, how far each run went down the slope is chance
 
 
 class Outcome(NamedTuple):
     run: Run
-    verdict: Verdict  # on the face, if there is one
-    face: Face | None = None
+    verdict: Verdict  # on the active set, if there is one
+    active: ActiveSet | None = None
 
     @property
     def is_exactly_flat(self) -> bool:
         """Flat as a repeated column is, and not as a plateau that the solver has strayed onto."""
         verdict = self.verdict
         straight = verdict.cause is Cause.FLAT and not verdict.curved
-        return straight and verdict.held is None and self.run.wandered < 3
+        return straight and verdict.held is None and self.run.nonconvex_steps < _STRAYED
 
-    def flips(self, start: Array) -> int:
+    def flips(self, start: Floats) -> int:
         return int(np.sum(self.run.x * start < 0))
 
     def ties_with(self, other: "Outcome") -> bool:
         # Solvers seek out downward rounding errors, so the lower loss is the one in doubt.
         lower = min(self.verdict, other.verdict, key=lambda verdict: verdict.value)
-        margin = lower.blur + 1e-9 * abs(other.verdict.value)
+        allowance = lower.margin + _SAME_LOSS * abs(other.verdict.value)
         if not (self.verdict.status.proper or other.verdict.status.proper):
-            margin += 1e-6  # with no optimum, how far each went down the slope is chance
-        return bool(abs(self.verdict.value - other.verdict.value) <= margin)
+            allowance += _SAME_DESCENT
+        return bool(abs(self.verdict.value - other.verdict.value) <= allowance)
 
     def discredits(self, other: "Outcome") -> bool:
         """A proper optimum outranks a collapsed variance, and a fall into rounding error."""
         mine, theirs = self.verdict, other.verdict
         if not mine.status.proper or theirs.status.proper:
             return False
-        overshot = any(way @ (theirs.x - mine.x) > 0 for way in mine.treacherous)
+        overshot = any(way @ (theirs.x - mine.x) > 0 for way in mine.unstable)
         return theirs.cause is Cause.COLLAPSES or (overshot and theirs.held is None)
 
-    def improves_on(self, other: "Outcome", start: Array) -> bool:
+    def improves_on(self, other: "Outcome", start: Floats) -> bool:
 
         def rank(outcome: Outcome) -> tuple[int, int]:
             # Of two mirror images, the user means the one with the start's signs.
@@ -60,21 +63,21 @@ class Outcome(NamedTuple):
 
 
 def judged(
-    objective: Objective, run: Run, start: Array, allowed: float = 0.0, thorough: bool = True
+    objective: Objective, run: Run, start: Floats, allowed: float = 0.0, thorough: bool = True
 ) -> Outcome:
-    """The verdict on where `run` ended; under an L1 prior, on the smooth face there."""
+    """The verdict on where `run` ended; under an L1 prior, on the active set there."""
     if objective.kinked is None:
         verdict = judge(objective, run.x, start, allowed=allowed, thorough=thorough)
         return Outcome(run, explained(verdict, run))
     whole = run.evaluation or objective.gradient(run.x)
-    face = Face(objective, run.x, whole)
-    z, here = run.x[face.index], None
-    if 0 < face.size <= DENSE_LIMIT:
-        known = run.basis is not None and np.array_equal(run.basis, face.index)
-        hessian = whole.hessian if known else objective.submatrix(run.x, face.index)
-        here = face.restrict(z, whole._replace(hessian=hessian))
-    verdict = judge(face, z, start[face.index], here, allowed=allowed, thorough=thorough)
-    return Outcome(run, explained(verdict, run), face)
+    active = ActiveSet(objective, run.x, whole)
+    z, here = run.x[active.index], None
+    if 0 < active.size <= objective.plan.dense_limit:
+        known = run.basis is not None and np.array_equal(run.basis, active.index)
+        hessian = whole.hessian if known else objective.submatrix(run.x, active.index)
+        here = active.restrict(z, whole._replace(hessian=hessian))
+    verdict = judge(active, z, start[active.index], here, allowed=allowed, thorough=thorough)
+    return Outcome(run, explained(verdict, run), active)
 
 
 def explained(verdict: Verdict, run: Run) -> Verdict:

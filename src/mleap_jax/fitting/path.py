@@ -1,33 +1,35 @@
 """`fit_path`: one model under a range of strengths of its prior, with cross-validation."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
-from ..common import Array, ConvergenceWarning, PyTree, full_precision, listing, whole_number
+from ..common import ConvergenceWarning, Floats, Mask, PyTree, full_precision, listing, whole_number
 from ..data import Table, as_labels
+from ..execution.processes import Device
 from ..model import Model
 from ..names import Names
 from ..objective.core import Objective
 from ..progress import Progress
 from ..solvers.options import Solver
-from .problem import Problem, check_solver
+from .problem import Problem
 from .result import Fit
+from .solving import check_solver, solve
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Path:
     """Fits along a leading axis, in the order of `strengths`."""
 
-    strengths: Array
+    strengths: Floats
     params: PyTree
-    converged: Array
-    status: Array
+    converged: Mask
+    status: np.ndarray  # of `Status`
     names: tuple[str, ...]
-    cv_loss: Array | None = None  # the mean held-out nll
+    cv_loss: Floats | None = None  # the mean held-out nll
     best: Fit | None = None  # on all the rows, at the strength with the least `cv_loss`
     best_strength: float | None = None
 
@@ -40,15 +42,15 @@ def fit_path(
     model: Model,
     init: PyTree,
     data: PyTree,
-    strengths: Array,
+    strengths: ArrayLike,
     *,
-    folds: Any = None,
+    folds: ArrayLike | None = None,
     seed: int = 0,
     solver: Solver | None = None,
-    weights: Array | None = None,
+    weights: ArrayLike | None = None,
     fixed: Names | None = None,
-    dtype: Any = "float64",
-    devices: Sequence[Any] | None = None,
+    dtype: DTypeLike = "float64",
+    devices: Sequence[Device] | None = None,
     progress: bool | None = None,
 ) -> Path:
     """Fit with the log-prior multiplied by each strength, each fit starting from the last.
@@ -109,29 +111,29 @@ def fit_path(
 
 @dataclass(frozen=True)
 class _Walk:
-    strengths: Array
+    strengths: Floats
     solver: Solver | None
     seed: int
     bar: Progress
 
-    def __call__(self, problem: Problem) -> Any:
+    def __call__(self, problem: Problem) -> Iterator[tuple[int, Fit]]:
         """From the strongest prior down, where each fit is a good start for the next."""
         start = problem.start
         for k in np.argsort(-self.strengths, kind="stable"):
-            objective = problem.objective.with_strength(self.strengths[k])
-            fit = replace(problem, objective=objective, start=start).solve(
-                self.solver, Progress(), seed=self.seed
-            )
+            scaled = replace(problem.with_strength(self.strengths[k]), start=start)
+            fit = solve(scaled, self.solver, Progress(), seed=self.seed)
             start = fit._solution.x if fit.status == "converged" else start
             self.bar.advance(1)
             yield k, fit
 
 
-def _likelihood(objective: Objective, x: Array) -> float:
+def _likelihood(objective: Objective, x: Floats) -> float:
     return objective.with_strength(0.0).value(x)
 
 
-def _folds(problem: Problem, table: Table, folds: Any, seed: int) -> list[Any]:
+def _folds(
+    problem: Problem, table: Table, folds: ArrayLike | None, seed: int
+) -> list[Callable[[], Floats]]:
     """For each fold, a function that gives the weights held out; so nothing is copied."""
     if problem.model.joint:
         raise ValueError("Cross-validation needs independent rows, which a joint model lacks.")

@@ -2,31 +2,32 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtri
+from numpy.typing import ArrayLike
 
-from ..common import Array, PyTree, check_level
+from ..common import Floats, Mask, PyTree, check_level, critical_value
 from ..model import Model
 from ..parameters import Layout
 from ..solvers.options import Solver
 from ..verdict.status import Status
 from .covariance import Factored, Implicit
+from .problem import Options
 from .summary import Summary, summarise
 
 
 class Solution(NamedTuple):
-    """What inference needs in order to take a fit up again."""
+    """What inference needs to take a fit up again. Pickles hold its fields in this order."""
 
     layout: Layout
-    x: Array
-    theta: Array
-    init: Array
-    options: dict[str, Any]  # `fixed`, `dtype` and `devices`, as given
+    x: Floats
+    theta: Floats
+    init: Floats
+    options: Options  # as given
     total_weight: float
     strength: float  # of the prior
-    zeros: Array  # a mask of the entries on an L1 kink
+    zeros: Mask  # the entries on an L1 kink
     distance: float
     covariance: Factored | Implicit
     covariance_kind: str
@@ -38,11 +39,11 @@ class Fit:
 
     model: Model
     data: PyTree
-    weights: Array | None
+    weights: ArrayLike | None
     solver: Solver | None
     loss: float
     loglik: float
-    history: Array
+    history: Floats
     status: Status
     message: str
     flagged: tuple[str, ...]
@@ -62,7 +63,7 @@ class Fit:
         return self._solution.layout.names
 
     @cached_property
-    def cov(self) -> Array:
+    def cov(self) -> Floats:
         """In the order of `names`."""
         matrix = self._solution.covariance.matrix()
         matrix.flags.writeable = False
@@ -91,7 +92,7 @@ class Fit:
         """Wald limits, `(lower, upper)`."""
         check_level(level)
         layout, theta = self._solution.layout, self._solution.theta
-        half = ndtri((1 + level) / 2) * self._solution.covariance.stderr()
+        half = critical_value(level) * self._solution.covariance.stderr()
         return layout.tree(theta - half), layout.tree(theta + half)
 
     def summary(self, level: float = 0.95) -> Summary:

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..common import Array
+from ..common import Floats
 from ..objective import scaling
+from ..objective.active_set import Smooth
 from ..objective.core import Objective
-from ..objective.face import Smooth
 from ..progress import Progress
 from ..solvers import newton, proximal
 from ..solvers.loop import Run, Stop
@@ -18,42 +18,51 @@ from .outcome import Outcome, explained, judged
 PLAIN_JOURNEY = 12  # steps over ground that is not convex; after more, another way may lead lower
 _RESTARTS = 16
 _FIRST_STAGE = 200  # steps before a slow run is given a fresh basis
+_SMOOTH_STAGE = 100  # steps on an active set before its signs are checked
+_NUDGES = (3, 10, 30, 3, 10, 30)  # in standard errors, when the plan is thorough
+_ONE_NUDGE = (10,)
+_LOG_NUDGE = 0.03  # the most that one standard error counts for on a log scale
+_STRAYED = 12  # a constrained coordinate that has moved so far on its log scale is at a limit
 
 
 @dataclass(frozen=True)
 class Retries:
     objective: Objective
-    start: Array
+    start: Floats
     progress: Progress
     seed: int = 0
 
-    def exhaustively(self, x: Array, max_steps: int | None, basis: Array | None = None) -> Outcome:
+    def exhaustively(
+        self, x: Floats, max_steps: int | None, basis: Floats | None = None
+    ) -> Outcome:
         """From `x`, with second opinions and nudges unless the way to an optimum is plain."""
         objective = self.objective
-        steps = newton.default_steps(objective) if max_steps is None else max_steps
+        steps = objective.plan.newton_steps if max_steps is None else max_steps
         best = self.locally(x, steps, basis)
-        plain = best.verdict.status.proper and best.run.wandered <= PLAIN_JOURNEY
+        plain = best.verdict.status.proper and best.run.nonconvex_steps <= PLAIN_JOURNEY
         hopeless = best.verdict.cause is Cause.EDGE and not best.run.steps
         if plain or hopeless or objective.kinked is not None:
             return best
-        cheap = objective.work * objective.size < 1e7
+        thorough = objective.plan.thorough
 
         def steps_left() -> int:
             return (
                 0 if best.is_exactly_flat else steps - (0 if max_steps is None else best.run.steps)
             )
 
-        if best.verdict.cause is Cause.EDGE and cheap and steps_left() > 0:
+        if best.verdict.cause is Cause.EDGE and thorough and steps_left() > 0:
             # Separated rows overflow a plainly written likelihood's derivatives. Look past them.
-            lenient = replace(self, objective=objective.with_context(saturating=np.True_))
+            lenient = replace(
+                self, objective=objective.with_likelihood(objective.program.likelihood.saturating)
+            )
             rival = lenient.locally(best.run.x, steps_left())
             if rival.verdict.cause is Cause.ESCAPES:
                 return rival._replace(run=rival.run.after(best.run))
-        for temper in newton.TEMPERS[1 : None if cheap else 2]:
-            if steps_left() <= 0 or (best.verdict.status.proper and not cheap):
+        for rule in newton.STEP_RULES[1 : None if thorough else 2]:
+            if steps_left() <= 0 or (best.verdict.status.proper and not thorough):
                 break
             rival = self._settled(
-                objective, x, self.start, steps_left(), newton.settings(objective, temper=temper)
+                objective, x, self.start, steps_left(), newton.settings_for(objective, rule=rule)
             )
             agree = rival.ties_with(best) and rival.verdict.cause is best.verdict.cause
             best = rival if rival.improves_on(best, self.start) else best
@@ -64,7 +73,7 @@ class Retries:
                 break
         # A symmetric start can be flat to second order, and yet not be a minimum.
         rng = np.random.default_rng(self.seed)
-        for length in (3, 10, 30, 3, 10, 30) if cheap else (10,):
+        for length in _NUDGES if thorough else _ONE_NUDGE:
             if steps_left() <= 0 or best.verdict.cause not in (Cause.FLAT, Cause.SADDLE):
                 break
             rival = self.locally(self._nudged(best.run.x, length, rng), steps_left())
@@ -72,16 +81,16 @@ class Retries:
                 best = rival._replace(run=rival.run.after(best.run))
         return best
 
-    def locally(self, x: Array, steps: int, basis: Array | None = None) -> Outcome:
+    def locally(self, x: Floats, steps: int, basis: Floats | None = None) -> Outcome:
         """The bottom of the basin that `x` is in."""
         if self.objective.kinked is not None:
             return self._sparse(x, steps)
         return self._settled(
-            self.objective, x, self.start, steps, newton.settings(self.objective, basis)
+            self.objective, x, self.start, steps, newton.settings_for(self.objective, basis)
         )
 
     def _settled(
-        self, objective: Smooth, x: Array, start: Array, steps: int, settings: newton.Settings
+        self, objective: Smooth, x: Floats, start: Floats, steps: int, settings: newton.Settings
     ) -> Outcome:
         stage = _FIRST_STAGE
         run = newton.solve(objective, x, min(steps, stage), self.progress, settings)
@@ -91,7 +100,7 @@ class Retries:
                 break
             x, basis, noise = verdict.restart
             stage *= 2 if run.stop is Stop.OUT_OF_STEPS else 1
-            settings = newton.settings(objective, basis, noise)
+            settings = newton.settings_for(objective, basis, noise)
             run = newton.solve(
                 objective, x, min(steps - run.steps, stage), self.progress, settings
             ).after(run)
@@ -101,46 +110,50 @@ class Retries:
         history = np.append(run.history[:-1], verdict.value) if run.steps else run.history
         return Outcome(run._replace(x=verdict.x, history=history), explained(verdict, run))
 
-    def _nudged(self, x: Array, length: float, rng: np.random.Generator) -> Array:
-        """A nearby start. What has strayed out of the data's reach goes back among its kin."""
+    def _nudged(self, x: Floats, length: float, rng: np.random.Generator) -> Floats:
+        """A nearby start. What has strayed out of the data's reach rejoins the rest of its leaf."""
         objective, x = self.objective, x.copy()
         curvature = np.abs(np.diag(objective.hessian(x).hessian))
-        at_limit = objective.constrained & (np.abs(x - self.start) > 12)
+        at_limit = objective.constrained & (np.abs(x - self.start) > _STRAYED)
         strayed = at_limit | (curvature * (1 + x**2) < objective.epsilon**0.5)
-        for kin in objective.kin:
-            sound = kin[~strayed[kin]]
-            home = x[rng.choice(sound, len(kin))] if len(sound) else self.start[kin]
-            x[kin] = np.where(strayed[kin], home, x[kin])
-        longest = np.where(objective.constrained, 0.03, 1 + np.abs(x))
+        for leaf in objective.program.layout.leaves:
+            entries = np.arange(len(x))[leaf.coordinates]
+            sound = entries[~strayed[entries]]
+            home = x[rng.choice(sound, len(entries))] if len(sound) else self.start[entries]
+            x[entries] = np.where(strayed[entries], home, x[entries])
+        longest = np.where(objective.constrained, _LOG_NUDGE, 1 + np.abs(x))
         return x + length * np.minimum(scaling.units(objective, x), longest) * rng.normal(
             size=len(x)
         )
 
-    def _sparse(self, x: Array, steps: int) -> Outcome:
+    def _sparse(self, x: Floats, steps: int) -> Outcome:
         objective = self.objective
         outcome = judged(objective, proximal.solve(objective, x, steps, self.progress), self.start)
         for _ in range(_RESTARTS):
-            run, verdict, face = outcome
-            if face is None or verdict.restart is None or run.steps >= steps:
+            run, verdict, active = outcome
+            if active is None or verdict.restart is None or run.steps >= steps:
                 break
             # The Hessian was too ill-conditioned to solve with, so go on as a smooth problem,
             # as far as the first coordinate to reach zero.
-            z, (begin, basis, noise) = run.x[face.index], verdict.restart
-            left, settings = min(steps - run.steps, 100), newton.settings(face, basis, noise)
-            end = self._settled(face, begin, self.start[face.index], left, settings).run.x
-            crossing = (face.l1 > 0) & (end * face.signs < 0)
+            z, (begin, basis, noise) = run.x[active.index], verdict.restart
+            left, settings = (
+                min(steps - run.steps, _SMOOTH_STAGE),
+                newton.settings_for(active, basis, noise),
+            )
+            end = self._settled(active, begin, self.start[active.index], left, settings).run.x
+            crossing = (active.l1 > 0) & (end * active.signs < 0)
             share = np.where(crossing, z / (z - end), 1.0)
             if share.min() > 0:
-                x = face.embed(
+                x = active.embed(
                     np.where(crossing & (share == share.min()), 0, z + share.min() * (end - z))
                 )
             else:
-                x = proximal.solve(objective, face.embed(end * ~crossing), left, self.progress).x
+                x = proximal.solve(objective, active.embed(end * ~crossing), left, self.progress).x
             value = objective.value(x)
             if not value <= verdict.value + noise or np.array_equal(x, run.x):
                 break
             outcome = judged(
                 objective, Run(x, np.append(run.history, value), Stop.FINISHED), self.start
             )
-        assert outcome.face is not None
-        return outcome._replace(run=outcome.run._replace(x=outcome.face.embed(outcome.verdict.x)))
+        assert outcome.active is not None
+        return outcome._replace(run=outcome.run._replace(x=outcome.active.embed(outcome.verdict.x)))

@@ -1,15 +1,15 @@
-"""Running the chosen solver, or choosing one, and reaching a verdict on where it stopped."""
+"""Running the chosen solver, or the plan's, and reaching a verdict on where it stopped."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from ..common import Array, TooLargeError
-from ..objective.core import DENSE_LIMIT, Objective
+from ..common import Floats, TooLargeError
+from ..objective.core import Objective
 from ..objective.kinks import off_zero
+from ..plan import MATRIX_LIMIT, Method
 from ..progress import Progress
-from ..solvers import descent, lbfgs, stochastic
-from ..solvers.approach import approach
+from ..solvers import approach, descent, lbfgs, stochastic
 from ..solvers.loop import Run, Stop
 from ..solvers.options import GD, LBFGS, SGD, Newton, Solver
 from ..verdict.judgement import judge
@@ -17,15 +17,17 @@ from ..verdict.status import Cause, Status, Verdict
 from .outcome import Outcome, explained, judged
 from .retries import Retries
 
-SGD_DISTANCE = 0.1  # standard errors
-_NEWTON_LIMIT = 10_000  # parameters
-_CHEAP_HESSIAN = 300  # parameters
+# Distances in standard errors.
+SGD_DISTANCE = 0.1  # what SGD's noise is allowed to leave
+_LAST_STEP = 5e-4  # a Newton step this short does not change the Hessian, so it comes for free
+_NEAR, _NEAR_A_LIMIT = 1e-4, 0.03  # beside a limit the loss is linear, so its gap overstates them
+_LOOK_AHEAD_STEPS = 300
 
 
 @dataclass(frozen=True)
 class Search:
     objective: Objective
-    start: Array
+    start: Floats
     start_value: float
     progress: Progress
     seed: int = 0
@@ -35,26 +37,34 @@ class Search:
         if not objective.size:
             return judged(objective, Run(x, np.array([self.start_value]), Stop.FINISHED), x)
         if getattr(solver, "optimizer", None) is not None:
-            objective = objective.with_context(kinked=None)
+            objective = objective.ignoring_kinks()
         elif objective.kinked is None:
             x = off_zero(x)
         match solver:
             case None:
                 return self._by_default(x)
             case Newton(max_steps=steps):
-                if objective.size > _NEWTON_LIMIT and objective.kinked is None:
+                if objective.size > MATRIX_LIMIT and objective.kinked is None:
                     raise TooLargeError(
                         f"Newton's method would need a {objective.size:,} × {objective.size:,} "
                         "Hessian. Use ml.LBFGS() or the default solver."
                     )
                 return self._newton.exhaustively(x, steps)
             case LBFGS(max_steps=steps):
-                run = lbfgs.solve(objective, x, 20_000 if steps is None else steps, progress)
+                run = lbfgs.solve(
+                    objective, x, lbfgs.DEFAULT_STEPS if steps is None else steps, progress
+                )
             case GD(optimizer=None, steps=steps):
-                run = descent.solve(objective, x, 100_000 if steps is None else steps, progress)
+                run = descent.solve(
+                    objective, x, descent.UNTUNED_STEPS if steps is None else steps, progress
+                )
             case GD(optimizer=optimizer, steps=steps):
                 run = descent.follow(
-                    objective, x, optimizer, 1000 if steps is None else steps, progress
+                    objective,
+                    x,
+                    optimizer,
+                    descent.GIVEN_STEPS if steps is None else steps,
+                    progress,
                 )
             case SGD():
                 run = stochastic.solve(objective, x, solver, self.start_value, self.seed, progress)
@@ -64,21 +74,24 @@ class Search:
     def _newton(self) -> Retries:
         return Retries(self.objective, self.start, self.progress, self.seed)
 
-    def _by_default(self, x: Array) -> Outcome:
-        objective, kinked = self.objective, self.objective.kinked
-        if (objective.size if kinked is None else np.sum(~kinked)) > DENSE_LIMIT:
-            return self.by(LBFGS())
-        if kinked is not None:  # all that is not zero would enter the first working set
-            return self._newton.exhaustively(
-                x * ~kinked if np.count_nonzero(x) > DENSE_LIMIT else x, None
-            )
-        if objective.work * objective.size < 1e8 and objective.size < _CHEAP_HESSIAN:
-            return self._newton.exhaustively(x, None)
-        run, basis = approach(objective, x, self.start_value, self.seed, self.progress)
+    def _by_default(self, x: Floats) -> Outcome:
+        objective, kinked, basis = self.objective, self.objective.kinked, None
+        match objective.plan.method:
+            case Method.LBFGS:
+                return self.by(LBFGS())
+            case Method.NEWTON:
+                # All that is not zero would enter the first working set.
+                if kinked is not None and np.count_nonzero(x) > objective.plan.dense_limit:
+                    x = x * ~kinked
+                return self._newton.exhaustively(x, None)
+            case Method.LBFGS_THEN_NEWTON:
+                run = approach.by_lbfgs(objective, x, self.progress)
+            case Method.SAMPLE_THEN_NEWTON:
+                value = self.start_value
+                run, basis = approach.by_sampling(objective, x, value, self.seed, self.progress)
         here = objective.hessian(run.x)
-        verdict = judge(objective, run.x, self.start, here, allowed=5e-4, thorough=False)
+        verdict = judge(objective, run.x, self.start, here, allowed=_LAST_STEP, thorough=False)
         if verdict.cause is Cause.MINIMUM and verdict.factor is not None:
-            # The last Newton step is too short to change the Hessian, so it comes for free.
             step = verdict.factor @ (here.gradient @ verdict.factor)
             return Outcome(run._replace(x=verdict.x - step), verdict)
         outcome = self._newton.exhaustively(run.x, None, basis)
@@ -94,24 +107,26 @@ class Search:
         soared = last - first > max(abs(first), objective.count)
         if soared or (run.stop is Stop.BLEW_UP and last >= first):
             return Outcome(run, Verdict(Cause.BLEW_UP, run.x, last))
-        cheap = objective.work * objective.size < 1e6
-        outcome = judged(objective, run, self.start, allowed, thorough=cheap)
-        verdict, size = outcome.verdict, (outcome.face or objective).size
+        outcome = judged(objective, run, self.start, allowed, thorough=objective.plan.thorough)
+        verdict, size = outcome.verdict, (outcome.active or objective).size
         if verdict.cause is Cause.MINIMUM:
             return outcome
-        if size <= _CHEAP_HESSIAN and (cheap or not 1 < verdict.distance < np.inf):
+        if size <= objective.plan.look_ahead_limit and (
+            objective.plan.thorough or not 1 < verdict.distance < np.inf
+        ):
             x = off_zero(run.x) if objective.kinked is None else run.x
-            _, found, face = Retries(objective, self.start, Progress()).locally(x, 300)
+            _, found, active = Retries(objective, self.start, Progress()).locally(
+                x, _LOOK_AHEAD_STEPS
+            )
             if found.status is Status.UNBOUNDED or found.cause in (
                 Cause.KINK,
                 Cause.WRONG_DERIVATIVES,
             ):
-                return Outcome(run, found._replace(value=last, factor=None), face)
-            # Beside a limit the loss is linear in the distance, so the gap overstates it.
-            gap = np.sqrt(2 * max(last - found.value - found.blur, 0))
-            near = gap <= max(allowed, 1e-4 if found.held is None else 0.03)
+                return Outcome(run, found._replace(value=last, factor=None), active)
+            gap = np.sqrt(2 * max(last - found.value - found.margin, 0))
+            near = gap <= max(allowed, _NEAR if found.held is None else _NEAR_A_LIMIT)
             if near and found.cause in (Cause.FLAT, Cause.AT_LIMIT):
-                return Outcome(run, found._replace(value=last), face)
+                return Outcome(run, found._replace(value=last), active)
             if verdict.status is not Status.NOT_CONVERGED:
                 verdict = explained(
                     verdict._replace(cause=Cause.SHORT, distance=gap, blamed=None, held=None), run

@@ -2,15 +2,18 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
-from ..common import Array, ConvergenceWarning, PyTree, full_precision
+from numpy.typing import ArrayLike, DTypeLike
+
+from ..common import ConvergenceWarning, PyTree, full_precision
+from ..execution.processes import Device
 from ..model import Model
 from ..names import Names
 from ..progress import Progress
 from ..solvers.options import GD, SGD, Solver
 from .problem import Problem
 from .result import Fit
+from .solving import solve
 
 
 def fit(
@@ -19,12 +22,12 @@ def fit(
     data: PyTree,
     *,
     solver: Solver | None = None,
-    weights: Array | None = None,
+    weights: ArrayLike | None = None,
     fixed: Names | None = None,
     starts: int = 1,
     seed: int = 0,
-    dtype: Any = "float64",
-    devices: Sequence[Any] | None = None,
+    dtype: DTypeLike = "float64",
+    devices: Sequence[Device] | None = None,
     progress: bool | None = None,
 ) -> Fit:
     """Minimise the model's loss from `init`, and say whether the result can be believed.
@@ -48,7 +51,7 @@ def fit(
     with full_precision():
         problem = Problem.of(model, init, data, weights, fixed=fixed, dtype=dtype, devices=devices)
         with progress_bar(progress, solver) as bar:
-            result = problem.solve(solver, bar, starts=starts, seed=seed)
+            result = solve(problem, solver, bar, starts=starts, seed=seed)
     if not result.converged:
         warnings.warn(f"{result.status}: {result.message}", ConvergenceWarning, stacklevel=2)
     return result

@@ -1,6 +1,7 @@
 """A regression table, as text, HTML or columns."""
 
 import html
+import math
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,9 +9,8 @@ from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
-from scipy.special import ndtr, ndtri
 
-from ..common import Array
+from ..common import Indices, critical_value
 
 _LONGEST = 40  # a longer table shows the first few rows of each leaf
 _SHORTENED = 24
@@ -20,8 +20,8 @@ _SHORTENED = 24
 class Summary:
     """Print it, display it in a notebook, or pass `to_dict()` to a data frame."""
 
-    _columns: Callable[[Array | slice], dict[str, Any]]
-    _shown: Array
+    _columns: Callable[[Indices | slice], dict[str, Any]]
+    _shown: Indices
     _size: int
     _level: float
     _notes: tuple[str, ...]
@@ -96,18 +96,18 @@ def summarise(fit: Any, level: float) -> Summary:
     solution = fit._solution
     layout, size = solution.layout, len(solution.theta)
 
-    def columns(entries: Array | slice) -> dict[str, Any]:
+    def columns(entries: Indices | slice) -> dict[str, Any]:
         estimate, stderr = solution.theta[entries].copy(), solution.covariance.stderr(entries)
         lower, upper = layout.limits[:, entries]
         # Zero is no null hypothesis for a parameter whose range excludes it.
         z = estimate / np.where((lower < 0) & (upper > 0) & (stderr > 0), stderr, np.nan)
-        half = ndtri((1 + level) / 2) * stderr
+        half = critical_value(level) * stderr
         return {
             "name": [layout.names[k] for k in np.arange(size)[entries]],
             "estimate": estimate,
             "stderr": stderr,
             "z": z,
-            "pvalue": 2 * ndtr(-np.abs(z)),
+            "pvalue": np.array([math.erfc(abs(each) / math.sqrt(2)) for each in z]),
             "lower": estimate - half,
             "upper": estimate + half,
         }

@@ -3,14 +3,13 @@
 import warnings
 from typing import NamedTuple
 
-import jax
 import numpy as np
-from scipy.special import chdtrc
+import scipy
 
-from ..common import Array, full_precision, listing
+from ..common import Floats, Mask, full_precision, listing
 from ..data import Table, as_table
-from ..fitting.problem import Problem
 from ..fitting.result import Fit
+from ..fitting.solving import problem_behind
 from ..objective.core import Objective
 from ..objective.kinks import generic
 from .guards import require_converged
@@ -52,7 +51,7 @@ def lr_test(restricted: Fit, full: Fit) -> LRTest:
             stacklevel=2,
         )
     statistic = max(statistic, 0.0)
-    return LRTest(statistic, df, float(chdtrc(df, statistic)))
+    return LRTest(statistic, df, float(scipy.special.chdtrc(df, statistic)))
 
 
 def _fixed_at_limit(restricted: Fit, full: Fit) -> list[str]:
@@ -105,7 +104,7 @@ def log_evidence(fit: Fit) -> float:
     for leaf in layout.leaves:
         independent[leaf.entries] &= leaf.constraint.independent(leaf.shape).ravel()
     with full_precision():
-        objective = Problem.behind(fit).objective
+        objective = problem_behind(fit).objective
         if objective.kinked is not None:
             raise ValueError(
                 "Laplace's approximation needs a smooth prior, and this one has a kink."
@@ -120,11 +119,11 @@ def log_evidence(fit: Fit) -> float:
     return float(layout.size / 2 * np.log(2 * np.pi) + volume - fit.loss)
 
 
-def _has_prior(objective: Objective, x: Array) -> Array:
+def _has_prior(objective: Objective, x: Floats) -> Mask:
     """The entries that the prior depends on. A constant can be normalised on a bounded range."""
-    program, layout = objective.program, objective.program.layout
-    if program.log_prior is None:
+    layout = objective.program.layout
+    if not objective.penalties:
         return np.zeros_like(layout.fixed)
     nearby = x + 1e-3 * generic(len(x)) * (1 + np.abs(x))
-    slope = jax.grad(lambda x: program.penalty(objective.context, x)[0])(nearby)
-    return layout.entries_of(np.asarray(slope) != 0) | np.isfinite(layout.limits).all(axis=0)
+    slope = objective.penalties[0].gradient(nearby).gradient
+    return layout.entries_of(slope != 0) | np.isfinite(layout.limits).all(axis=0)

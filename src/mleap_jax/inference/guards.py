@@ -1,10 +1,9 @@
 """What a fit must be before anything is inferred from it."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
-from ..common import Array
+from ..common import Indices
 from ..data import Table, as_labels
 from ..fitting.result import Fit
 
@@ -18,7 +17,7 @@ def require_converged(fit: Fit, what: str) -> None:
         )
 
 
-def cluster_codes(clusters: Any, table: Table, rows: int) -> tuple[Array, int]:
+def cluster_codes(clusters: ArrayLike, table: Table, rows: int) -> tuple[Indices, int]:
     """A code for each row, and the number of clusters that have any weight."""
     codes = as_labels(clusters, rows, "clusters")[1]
     present = np.unique(codes if table.weights is None else codes[table.weights > 0])

@@ -8,18 +8,25 @@ import warnings
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtri
 
-from ..common import Array, ConvergenceWarning, PyTree, check_level, full_precision, listing
-from ..fitting.covariance import push, refuse_if_huge
-from ..fitting.problem import Problem
+from ..common import (
+    ConvergenceWarning,
+    Floats,
+    PyTree,
+    check_level,
+    critical_value,
+    full_precision,
+    listing,
+)
+from ..fitting.covariance import refuse_if_huge
 from ..fitting.result import Fit
 from ..fitting.retries import Retries
 from ..fitting.search import Search
+from ..fitting.solving import problem_behind
 from ..names import Names, select
-from ..objective.core import DENSE_LIMIT
 from ..objective.kinks import off_zero
-from ..objective.program import Tether
+from ..objective.penalties import Spring
+from ..plan import Method
 from ..progress import Progress
 from ..verdict.status import Status
 from .guards import require_converged
@@ -30,7 +37,7 @@ _STIFFNESS = 400.0  # the loss that the spring holds when stretched by its whole
 class Point(NamedTuple):
     theta: float
     root: float  # √(2 × the rise in the loss), which is linear in θ for a quadratic loss
-    x: Array
+    x: Floats
 
 
 class Profile:
@@ -38,7 +45,7 @@ class Profile:
 
     def __init__(self, fit: Fit, entry: int) -> None:
         self._fit, self._entry = fit, entry
-        self._problem, solution = Problem.behind(fit, interior=True), fit._solution
+        self._problem, solution = problem_behind(fit, interior=True), fit._solution
         self.centre = Point(float(solution.theta[entry]), 0.0, self._problem.start)
         self.limits = solution.layout.limits[:, entry]
         stderr = solution.covariance.stderr(np.array([entry]))[0]
@@ -50,22 +57,22 @@ class Profile:
         self.lowest = self.centre.theta, fit.loss
         self.failed = False
 
-    def near(self, target: float, start: Array) -> Point:
+    def near(self, target: float, start: Floats) -> Point:
         """A point of the profile close to `target`."""
         objective = self._problem.objective
         reach = min(abs(target - self.centre.theta) or self.scale, *np.abs(self.limits - target))
-        tether = Tether(
-            np.int64(self._entry), np.float64(target), np.float64(2 * _STIFFNESS / reach**2)
-        )
-        tethered = objective.with_context(tether=tether)
-        if objective.size > DENSE_LIMIT:
-            run, verdict, _ = Search(tethered, start, tethered.value(start), Progress()).by(None)
+        spring = Spring(*map(np.asarray, (self._entry, target, 2 * _STIFFNESS / reach**2)))
+        held = objective.with_spring(spring)
+        if objective.plan.method is Method.LBFGS:
+            run, verdict, _ = Search(held, start, held.value(start), Progress()).by(None)
         else:
             start = off_zero(start) if objective.kinked is None else start
-            run, verdict, _ = Retries(tethered, self.centre.x, Progress()).locally(start, 1000)
+            run, verdict, _ = Retries(held, self.centre.x, Progress()).locally(start, 1000)
         x = run.x
         theta, loss = (
-            float(push(objective, x, np.empty((len(x), 0)))[0][self._entry]),
+            float(
+                objective.program.push(objective.context, x, np.empty((len(x), 0)))[0][self._entry]
+            ),
             objective.value(x),
         )
         self.failed = verdict.status is Status.NOT_CONVERGED and verdict.distance > 1e-2
@@ -131,7 +138,7 @@ def profile_interval(
     """
     require_converged(fit, "profile_interval")
     check_level(level)
-    layout, height = fit._solution.layout, float(ndtri((1 + level) / 2))
+    layout, height = fit._solution.layout, critical_value(level)
     wanted = np.ones(len(fit.names), bool) if names is None else select(names, fit.names, "names")
     refuse_if_huge(int(wanted.sum()), "Profiling each")
     ends = np.where(wanted & layout.fixed, fit._solution.theta, np.full((2, len(wanted)), np.nan))
@@ -156,7 +163,7 @@ def profile_interval(
     return layout.tree(ends[0]), layout.tree(ends[1])
 
 
-def traced_profile(fit: Fit, entry: int, height: float) -> tuple[Array, Array]:
+def traced_profile(fit: Fit, entry: int, height: float) -> tuple[Floats, Floats]:
     """Values of one entry, and twice the rise in the loss at each, up to `height` squared."""
     require_converged(fit, "profile")
     with full_precision():

@@ -1,17 +1,26 @@
 """The bootstrap, as many fits that differ only in their weights."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
-from ..common import Array, ConvergenceWarning, PyTree, check_level, full_precision, whole_number
+from ..common import (
+    ConvergenceWarning,
+    Floats,
+    Mask,
+    PyTree,
+    check_level,
+    full_precision,
+    whole_number,
+)
 from ..fitting.many import solve_many, tally
-from ..fitting.problem import Problem
 from ..fitting.result import Fit
+from ..fitting.solving import problem_behind
 from ..objective.stacks import Resamples
 from .guards import cluster_codes, require_converged
 
@@ -19,7 +28,7 @@ from .guards import cluster_codes, require_converged
 @dataclass(frozen=True, eq=False, repr=False)
 class Bootstrap:
     params: PyTree  # a leading axis of replicates, the failed ones included
-    converged: Array
+    converged: Mask
 
     @property
     def failed(self) -> int:
@@ -35,7 +44,7 @@ class Bootstrap:
         lower, upper = (partial(np.quantile, q=(1 + side * level) / 2, axis=0) for side in (-1, 1))
         return self._over_converged(lower), self._over_converged(upper)
 
-    def _over_converged(self, statistic: Any) -> PyTree:
+    def _over_converged(self, statistic: Callable[[Floats], Floats]) -> PyTree:
         if self.converged.sum() < 2:
             return jax.tree.map(lambda leaf: leaf[0] * np.nan, self.params)
         return jax.tree.map(lambda leaf: statistic(leaf[self.converged]), self.params)
@@ -48,7 +57,7 @@ def bootstrap(
     fit: Fit,
     replicates: int = 1000,
     seed: int = 0,
-    clusters: Any = None,
+    clusters: ArrayLike | None = None,
     *,
     progress: bool | None = None,
 ) -> Bootstrap:
@@ -58,7 +67,7 @@ def bootstrap(
     if fit.model.joint:
         raise ValueError("The bootstrap needs independent rows, which a joint model lacks.")
     with full_precision():
-        problem = Problem.behind(fit, interior=True)
+        problem = problem_behind(fit, interior=True)
         objective, table = problem.objective, problem.objective.rows.table
         if objective.lockstep:
             raise ValueError("The bootstrap runs within one process.")
@@ -71,7 +80,7 @@ def bootstrap(
             )
         ends = np.cumsum(weights)
 
-        def draw(replicate: int) -> Array:
+        def draw(replicate: int) -> np.ndarray:
             rng = np.random.default_rng([seed, replicate])
             if clusters is not None:
                 return (
@@ -86,9 +95,8 @@ def bootstrap(
                 minlength=len(ends),
             )
 
-        team = objective.rows.team
-        plan = Resamples(table, objective.rows.resident, draw, replicates, objective.program, team)
-        fits = solve_many(problem, plan, team, progress)
+        packing = Resamples(draw, replicates, objective)
+        fits = solve_many(problem, packing, objective.rows.team, progress)
     result = Bootstrap(fits.params, fits.converged)
     if result.failed:
         warnings.warn(

@@ -1,1 +1,1 @@
-"""The loss on a flat vector: the only layer that knows of chunks, devices and precision."""
+"""The loss as a sum of terms, on a flat vector that is free of constraints."""

@@ -1,30 +1,27 @@
 """Explaining a loss or gradient that is not finite at the start, by row and parameter."""
 
-from typing import Any
+from collections.abc import Iterable
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from ..common import Array, listing
+from ..common import Floats, listing
 from .core import Objective
 from .kinks import off_zero
-from .program import Context, Program, strict_value
 
 
-def check_start(objective: Objective, x: Array, gradient_too: bool) -> float:
+def check_start(objective: Objective, x: Floats, gradient_too: bool) -> float:
     """The loss at the start, or an error that says why there is none."""
-    # On a path the gradient here is known already, and the proximal solver needs it anyway.
-    streamed_l1 = objective.kinked is not None and not objective.resident
-    here = objective.gradient(x) if gradient_too or streamed_l1 else None
+    # The proximal solver begins with this gradient, and on a path it is known already.
+    here = objective.gradient(x) if gradient_too or objective.kinked is not None else None
     value = objective.value(x) if here is None else float(here.value)
     if not np.isfinite(value):
         with objective.rows.team.together():
             _explain_value(objective, x)
         raise ValueError("The loss overflows at `init`. Start nearer the data.")
-    if objective.program.has_indexing and np.isnan(objective.ask(strict_value, x)):
+    if objective.program.has_indexing:
+        strict_terms = objective.data.by_row(objective.program.likelihood.strict.terms, x)
         with objective.rows.team.together():
-            if found := _first_bad_row(objective, _strict_terms, x):
+            if found := _first_bad_row(objective, strict_terms):
                 raise ValueError(
                     f"`nll` indexes out of range{_place(found[0])}, which JAX would "
                     f"silently clamp.{_contents(objective, found[0], 'iu')} Codes must run from "
@@ -35,7 +32,8 @@ def check_start(objective: Objective, x: Array, gradient_too: bool) -> float:
     return value
 
 
-def check_gradient(objective: Objective, x: Array) -> None:
+def check_gradient(objective: Objective, x: Floats) -> None:
+    """Raise an error that names the row, if the gradient at `x` is not finite."""
     x = off_zero(x)
     bad = ~np.isfinite(objective.gradient(x).gradient)
     if not bad.any():
@@ -46,9 +44,9 @@ def check_gradient(objective: Objective, x: Array) -> None:
         "A `jnp.where` passes on NaN from the branch that it discards, so guard the argument "
         "too, with a double `where`: jnp.where(t > 0, k * jnp.log(jnp.where(t > 0, t, 1)), 0)."
     )
-    along = np.argmax(bad)
+    slopes = ((rows, each[:, np.argmax(bad)]) for rows, each in objective.data.gradients(x))
     with objective.rows.team.together():
-        found = None if objective.program.joint else _first_bad_row(objective, _slopes, x, along)
+        found = None if objective.rows.indivisible else _first_bad_row(objective, slopes)
         if found:
             raise ValueError(
                 f"The gradient of `nll` for {names} is not finite{_place(found[0])}."
@@ -57,14 +55,14 @@ def check_gradient(objective: Objective, x: Array) -> None:
     raise ValueError(f"The gradient of the loss for {names} is not finite at `init`. {remedy}")
 
 
-def _explain_value(objective: Objective, x: Array) -> None:
+def _explain_value(objective: Objective, x: Floats) -> None:
     if not np.isfinite(objective.penalty(x)):
         raise ValueError("`log_prior` is not finite at `init`. Start inside the prior's support.")
-    found = _first_bad_row(objective, Program.terms, x)
+    found = _first_bad_row(objective, objective.data.by_row(objective.data.formula.terms, x))
     if found is None:
         return
     row, value = found
-    if objective.program.joint:
+    if objective.rows.indivisible:
         row = _first_gap(objective) if _first_gap(objective) is not None else row
     if contents := _contents(objective, row, "f"):
         remedy = "Fill in or remove such rows, or give them weight 0."
@@ -78,21 +76,12 @@ def _explain_value(objective: Objective, x: Array) -> None:
     raise ValueError(f"`nll` is {value} at `init`{_place(row)}.{contents} {remedy}")
 
 
-def _strict_terms(program: Program, context: Context, columns: Any, x: Array) -> Array:
-    return program.terms(context, columns, x, strict=True)
-
-
-def _slopes(program: Program, context: Context, columns: Any, x: Array, along: Array) -> Array:
-    def slope(row: Any) -> Array:
-        one = [column[None] for column in row]
-        return jax.grad(lambda x: jnp.sum(program.terms(context, one, x)))(x)[along]
-
-    return jax.lax.map(slope, columns, batch_size=64)
-
-
-def _first_bad_row(objective: Objective, function: Any, *args: Array) -> tuple[Any, Any] | None:
+def _first_bad_row(
+    objective: Objective, by_row: Iterable[tuple[slice, Floats]]
+) -> tuple[int | None, float] | None:
+    """The first result that counts and is not finite, and its row if it has one."""
     weights = objective.rows.table.weights
-    for rows, results in objective.by_row(function, *args):
+    for rows, results in by_row:
         bad = ~np.isfinite(results) & (True if weights is None else weights[rows] > 0)
         if bad.any():
             first = int(np.argmax(bad))

@@ -1,67 +1,53 @@
-"""The objective that solvers and the verdict see."""
+"""The objective that solvers and the verdict see: a sum of terms, with a plan for evaluating it."""
 
-import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import numpy as np
 
-from ..common import Array, PyTree, power_of_two
+from ..common import Floats, Indices, Mask, PyTree, power_of_two
 from ..constraints import Exit
-from ..data import Table
-from ..model import Model
-from ..names import Names, as_tuple
-from ..parameters import Layout, flatten
+from ..execution.rows import Rows
+from ..plan import CHEAP_HESSIAN, Engine, Facts, Plan, plan_for
 from . import queries
-from .blocks import Block
-from .kinks import find_kinks
-from .minibatches import Minibatches
-from .processes import Team
-from .program import Context, Program
+from .formula import Context, Formula
+from .penalties import Spring
+from .program import Program
 from .queries import Evaluation, Query
-from .rows import Rows
+from .terms import DataTerm, OneKernelTerm, Penalty, Term
 
-DENSE_LIMIT = 2000  # the most parameters for which a Hessian is formed unasked
-_WHOLE_HESSIAN = 128  # up to here, a submatrix is cut from the whole Hessian
+T = TypeVar("T")
+Ask = Callable[..., Any]  # answers a query, given its arguments
 
-
-def program_for(
-    model: Model, init: PyTree, table: Table, fixed: Names | None, dtype: Any, team: Team
-) -> tuple[Program, Context, Array, Array]:
-    """The model's program for these shapes, traced at most once, and the start, free and flat."""
-    if not isinstance(model, Model):
-        raise TypeError(f"`model` must be an ml.Model, such as ml.Model(nll), not {model!r}.")
-    theta, structure, shapes = flatten(init)
-    columns = tuple(
-        (c.shape[0 if model.joint else 1 :], c.dtype.kind.replace("u", "i")) for c in table.columns
-    )
-    fixed = as_tuple(fixed, "fixed")
-    key = (structure, shapes, fixed, table.structure, columns, dtype, team.size, team.on_cpu)
-    if key not in model._programs:
-        layout = Layout(structure, shapes, model.constraints, fixed)
-        layout.unconstrain(theta)  # a bad start is the plainer error, so it comes first
-        model._programs[key] = Program(model, layout, table, dtype, team)
-    program = model._programs[key]
-    start = program.layout.unconstrain(theta)
-    context = Context(anchor=theta if fixed else None)
-    if program.log_prior is not None:
-        context = context._replace(strength=np.float64(1))
-        kinked = np.asarray(program.compiled(_kinks)(context, start))
-        context = context._replace(kinked=kinked if kinked.any() else None)
-    return program, context, start, theta
+_LEAST_SUBMATRIX = 128  # a smaller one would cost as much, the time going on reading the rows
 
 
-def _kinks(program: Program, context: Context, x: Array) -> Array:
-    return find_kinks(lambda x: program.penalty(context, x)[0], x, ~program.layout.constrained)
+class Operands(NamedTuple):
+    """The numbers of an objective, to pass to a compiled function."""
+
+    context: Context
+    data: PyTree
+    penalties: tuple[PyTree, ...]
 
 
-def as_dtype(dtype: Any) -> Any:
-    if dtype not in ("float64", "float32", np.float64, np.float32, float):
-        raise ValueError(f"`dtype` must be 'float64' or 'float32', not {dtype!r}.")
-    return np.dtype(dtype)
+class Formulas(NamedTuple):
+    """The rest of an objective, which is compiled in."""
+
+    data: Formula[Any]
+    penalties: tuple[Formula[Any], ...]
+
+    def ask(self, operands: Operands, query: Query, *args: jax.Array) -> Any:
+        """The answer for the whole loss, under a trace."""
+        total = self.data.total(query, operands.context, operands.data, *args)
+        return self.with_penalties(operands, query, total, *args)
+
+    def with_penalties(self, operands: Operands, query: Query, total: T, *args: jax.Array) -> T:
+        for formula, operand in zip(self.penalties, operands.penalties):
+            total = queries.add(total, formula.total(query, operands.context, operand, *args))
+        return total
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,16 +55,75 @@ class Objective:
     """A loss on a flat vector, free of constraints. Answers are NumPy float64."""
 
     program: Program
-    context: Context
-    rows: Rows
+    facts: Facts
+    data: DataTerm
+    penalties: tuple[Penalty, ...] = ()  # the prior comes first
+
+    @classmethod
+    def of(cls, program: Program, context: Context, rows: Rows) -> "Objective":
+        """The likelihood of `rows`, with the prior if there is one."""
+        facts = _facts(program, context, rows)
+        objective = cls(program, facts, _data_term(program, context, rows, plan_for(facts)))
+        if program.prior is None:
+            return objective
+        prior = Penalty(program.prior, context, np.float64(1), objective.plan.prior_engine)
+        return replace(objective, penalties=(prior,))
+
+    def on(self, rows: Rows) -> Self:
+        """The same on other rows, with a plan to suit them."""
+        facts = _facts(self.program, self.context, rows)
+        data = _data_term(self.program, self.context, rows, plan_for(facts))
+        return replace(self, facts=facts, data=data)
+
+    def sample(self, size: int, seed: int) -> Self:
+        """A cheap likeness of this objective, from about `size` observations per process."""
+        return self.on(self.rows.sample(size, np.random.default_rng(seed)))
+
+    def for_one_pass(self) -> Self:
+        """The same, on the engine that suits a single query."""
+        plan = self.plan._replace(engine=self.plan.single_pass_engine, one_kernel=False)
+        return replace(self, data=DataTerm(self.data.formula, self.context, self.rows, plan))
+
+    def with_likelihood(self, formula: Formula[Any]) -> Self:
+        return replace(self, data=replace(self.data, formula=formula))
+
+    def with_strength(self, strength: float) -> Self:
+        """With the log-prior multiplied by `strength`."""
+        prior, *others = self.penalties
+        return replace(self, penalties=(replace(prior, numbers=np.float64(strength)), *others))
+
+    def with_spring(self, spring: Spring) -> Self:
+        held = Penalty(self.program.quadratic_penalty, self.context, spring, Engine.HOST)
+        return replace(self, penalties=(*self.penalties, held))
+
+    def ignoring_kinks(self) -> Self:
+        """With any L1 terms left to autodiff, as an optimiser of the user's expects."""
+        data, *penalties = (replace(t, context=Context(self.context.anchor)) for t in self.terms)
+        return replace(self, data=data, penalties=tuple(penalties))
+
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        return self.data, *self.penalties
+
+    @property
+    def plan(self) -> Plan:
+        return self.data.plan
+
+    @property
+    def rows(self) -> Rows:
+        return self.data.rows
+
+    @property
+    def context(self) -> Context:
+        return self.data.context
 
     @property
     def size(self) -> int:
-        return int(self.program.layout.size)
+        return self.program.layout.size
 
     @property
     def epsilon(self) -> float:
-        return self.program.epsilon
+        return float(np.finfo(self.program.dtype).eps)
 
     @property
     def count(self) -> float:
@@ -86,32 +131,16 @@ class Objective:
         return self.rows.count
 
     @property
-    def work(self) -> float:
-        """Roughly, the arithmetic in one gradient."""
-        width = self.program.width
-        return width if self.program.joint else self.rows.length * (width + 20.0)
-
-    @property
     def exits(self) -> Sequence[Exit]:
         return self.program.layout.exits
 
     @property
-    def constrained(self) -> Array:
+    def constrained(self) -> Mask:
         return self.program.layout.constrained
 
     @property
-    def kin(self) -> list[Array]:
-        """Groups of coordinates that play like roles, being entries of one array."""
-        return [np.arange(self.size)[leaf.coordinates] for leaf in self.program.layout.leaves]
-
-    @property
-    def kinked(self) -> Array | None:
-        return self.context.kinked
-
-    @property
-    def resident(self) -> bool:
-        """Whether a solver can run inside one compiled function, by `fused`."""
-        return self.rows.resident is not None
+    def kinked(self) -> Mask | None:
+        return None if self.context.kinked is None else np.asarray(self.context.kinked)
 
     @property
     def lockstep(self) -> bool:
@@ -119,136 +148,111 @@ class Objective:
         return self.rows.team.distributed
 
     @property
-    def split(self) -> Callable[[Array], PyTree]:
-        return self.program.layout.split
+    def strength(self) -> float:
+        return 1.0 if self.program.prior is None else float(self.penalties[0].numbers)
 
-    def with_context(self, **changes: Any) -> "Objective":
-        return replace(self, context=self.context._replace(**changes))
+    @property
+    def by_differences(self) -> bool:
+        """Whether some second derivative has had to come from differences of the gradient."""
+        return any(term.formula.by_differences for term in self.terms)
 
-    def with_strength(self, strength: float) -> "Objective":
-        """With the log-prior multiplied by `strength`."""
-        return self.with_context(strength=np.float64(strength))
+    @property
+    def formulas(self) -> Formulas:
+        return Formulas(self.data.formula, tuple(term.formula for term in self.penalties))
 
-    def sample(self, size: int, seed: int) -> "Objective":
-        """A cheap likeness of this objective, from about `size` observations per process."""
-        return replace(self, rows=self.rows.sample(size, np.random.default_rng(seed)))
+    def operands(self, data: PyTree) -> Operands:
+        """With these `data` in the place of its own rows."""
+        return Operands(self.context, data, tuple(term.operand for term in self.penalties))
 
-    def fused(self, function: Callable[..., Any], *static: Any) -> Callable[..., Any]:
-        """Compile `function(ask, *static, ...)`, in which `ask` can be traced."""
-        compiled = self.program.compiled(_with_ask, function, static)
-        return partial(compiled, self.context, self.rows.resident)
+    def compiled(self, function: Callable[..., T], *static: Hashable) -> Callable[..., T]:
+        """`function(ask, *static, ...)` in one compiled program, on rows that are not streamed."""
+        given = Engine.XLA, _with_ask, (self.formulas, function, static)
+        return partial(self.program.kernels.run, *given, self.operands(self.data.operand))
 
-    def minibatches(
-        self, shuffles: Sequence[np.random.Generator], size: int, room: int = 1
-    ) -> Iterator[Minibatches]:
-        """An epoch for each generator, up to `room`: all in one part, or else a part to a load."""
-        rows = self.rows
-        part = partial(Minibatches, self.program, self.context, rows, size, room)
-        if rows.to_shuffle is not None:
-            yield part(rows.to_shuffle, [rng.permutation(rows.epoch_rows) for rng in shuffles])
-            return
-        (rng,) = shuffles
-        for block, order in rows.shuffled_loads(rng, size):
-            yield part(block, [order])
+    def value(self, x: Floats) -> float:
+        return float(_total(term.values([x])[0] for term in self.terms))
 
-    def ask(self, query: Query, *args: Array) -> Any:
-        program, context = self.program, self.context
-        if self.resident:
-            answer = program.compiled(Program.ask, query)(context, self.rows.resident, *args)
-        else:
-            total = self._streamed(query, *map(np.array, args))
-            answer = program.compiled(Program.with_prior, query)(context, total, *args)
-        return jax.tree.map(np.asarray, answer)
-
-    def _streamed(self, query: Query, *args: Array) -> Any:
-        """One pass over the rows, unless it would repeat the last, as each fit on a path does."""
-        asked, total = self.rows.latest.get(query, ((), None))
-        anywhere = query is queries.submatrix and self.program.is_quadratic
-        if total is None or not all(map(np.array_equal, args[anywhere:], asked[anywhere:])):
-            over_rows = self.program.compiled(Program.over_rows, query)
-            key = query, args[-1].shape
-            parts = self.rows.map(
-                lambda block: over_rows(self.context, block, *args), key in self.program.warm
-            )
-            total = reduce(partial(jax.tree.map, operator.add), parts)
-            self.rows.latest[query] = args, total
-            self.program.warm.add(key)
-        return total
-
-    def values(self, first: Array, second: Array, index: Array | None = None) -> Array:
+    def values(self, first: Floats, second: Floats, index: Indices | None = None) -> Floats:
         """The loss at two points in one pass, which is quicker if they are zero outside `index`."""
-        if index is None or self.size <= _WHOLE_HESSIAN:
-            return self.ask(queries.values, np.array([first, second]))
-        return self.ask(queries.values_within, np.array([first, second]), self._padded(index))
+        index = None if index is None or self.size <= CHEAP_HESSIAN else self._padded(index)
+        return _total(np.array(term.values([first, second], index)) for term in self.terms)
 
-    def value(self, x: Array) -> float:
-        if self.work < 1e6:  # a wasted evaluation costs less than another compilation
-            return float(self.values(x, x)[0])
-        return float(self.ask(queries.value, x))
+    def penalty(self, x: Floats) -> float:
+        """The part of the loss that does not depend on the rows."""
+        return float(sum(term.values([x])[0] for term in self.penalties))
 
-    def hessian(self, x: Array) -> Evaluation:
-        if self.work * self.size < 1e7:  # likewise
-            return self.curvature(x, np.eye(self.size))
-        return self.ask(queries.hessian, x)
+    def gradient(self, x: Floats) -> Evaluation[Floats]:
+        return _total(term.gradient(x) for term in self.terms)
 
-    def gradient(self, x: Array) -> Evaluation:
-        return self.ask(queries.gradient, x)
+    def hessian(self, x: Floats) -> Evaluation[Floats]:
+        return _total(term.hessian(x) for term in self.terms)
 
-    def product(self, x: Array, direction: Array) -> Array:
-        return self.ask(queries.product, x, direction).hessian
+    def product(self, x: Floats, direction: Floats) -> Floats:
+        """The Hessian times `direction`."""
+        return _total(term.products(x, direction[:, None]).hessian[:, 0] for term in self.terms)
 
-    def curvature(self, x: Array, basis: Array) -> Evaluation:
-        # Zero columns keep the shape, and so the compiled code, whatever is held.
+    def curvature(self, x: Floats, basis: Floats) -> Evaluation[Floats]:
+        """With the Hessian in a basis, BᵀHB."""
+        # Zero columns keep the shape, and so the kernel, whatever is held.
         used = basis.shape[1]
-        spare = (self.size if self.size <= DENSE_LIMIT else power_of_two(used)) - used
-        evaluation = self.ask(queries.curvature, x, np.pad(basis, ((0, 0), (0, spare))))
-        return evaluation._replace(hessian=evaluation.hessian[:used, :used])
+        width = self.size if self.size <= self.plan.dense_limit else power_of_two(used)
+        padded = np.hstack([basis, np.zeros((self.size, width - used))])
+        here = _total(term.products(x, padded) for term in self.terms)
+        return here._replace(hessian=here.hessian[:, :used].T @ basis)
 
-    def submatrix(self, x: Array, index: Array, likely: Array | None = None) -> Array:
+    def submatrix(self, x: Floats, index: Indices, likely: Indices | None = None) -> Floats:
         """The Hessian among some coordinates, outside which `x` is zero.
 
         `likely` ranks those that may be wanted next. They fill the padding, which can save a pass.
         """
-        if self.size <= _WHOLE_HESSIAN or self.program.by_differences:
-            return self.curvature(x, (np.arange(self.size)[:, None] == index) * 1.0).hessian
-        (_, fetched), _ = self.rows.latest.get(queries.submatrix, ((x, index[:0]), None))
+        if self.size <= CHEAP_HESSIAN:
+            return self.hessian(x).hessian[np.ix_(index, index)]
+        (_, fetched), _ = self.data.latest.get(queries.submatrix, ((x, index[:0]), None))
         needed = self._padded(index)
         if len(fetched) != len(needed) or not np.isin(index, fetched).all():
             spare = index[:0] if likely is None else likely[~np.isin(likely, index)]
             fetched = self._padded(np.union1d(index, spare[: len(needed) - len(index)]))
         place = np.searchsorted(fetched, index)
-        return self.ask(queries.submatrix, x, fetched)[np.ix_(place, place)]
+        return _total(term.submatrix(x, fetched) for term in self.terms)[np.ix_(place, place)]
 
-    def _padded(self, index: Array) -> Array:
-        """To one of a few lengths, so that little is compiled."""
-        length = max(power_of_two(len(index)), _WHOLE_HESSIAN)
+    def _padded(self, index: Indices) -> Indices:
+        """To one of a few lengths, so that there are few kernels."""
+        length = max(power_of_two(len(index)), _LEAST_SUBMATRIX)
         return np.append(index, np.full(length - len(index), self.size))
 
-    def penalty(self, x: Array) -> float:
-        if self.program.log_prior is None and self.context.tether is None:
-            return 0.0
-        return float(self.program.compiled(Program.penalty)(self.context, x)[0])
 
-    def by_row(
-        self, function: Callable[..., Array], *args: Array, directions: int = 1
-    ) -> Iterator[tuple[slice, Array]]:
-        """`function(program, context, columns, *args)` on this process's rows, in stretches."""
-        compiled, table = self.program.compiled(function), self.rows.table
-        if self.program.joint:
-            assert self.rows.resident is not None
-            yield slice(None), np.asarray(compiled(self.context, self.rows.resident.columns, *args))
-            return
-        size = min(self.program.chunk_rows(directions), table.rows)
-        for start in range(0, table.rows, size):
-            rows = slice(start, min(start + size, table.rows))
-            columns, _ = table.read(rows, size, self.program.dtype)
-            yield rows, np.asarray(compiled(self.context, columns, *args))[: rows.stop - start]
+def _total(answers: Iterable[T]) -> T:
+    return reduce(queries.add, answers)
 
 
 def _with_ask(
-    program: Program, function: Any, static: Any, context: Context, block: Block, *args: Any
-) -> Any:
-    def ask(query: Query, *where: Array) -> Any:
-        return program.ask(query, context, block, *where)
+    formulas: Formulas,
+    function: Callable[..., T],
+    static: tuple[Hashable, ...],
+    operands: Operands,
+    *args: PyTree,
+) -> T:
+    return function(partial(formulas.ask, operands), *static, *args)
 
-    return function(ask, *static, *args)
+
+def _facts(program: Program, context: Context, rows: Rows) -> Facts:
+    team, linear = rows.team, program.linear_likelihood
+    return Facts(
+        likelihood=program.likelihood.cost,
+        parameters=program.layout.size,
+        rows=1 if rows.indivisible else rows.length,
+        prior=program.prior_cost,
+        kinked=0 if context.kinked is None else int(context.kinked.sum()),
+        predictors=None if linear is None else linear.linear.inner_size,
+        bytes_per_device=rows.bytes_per_device,
+        device_memory=team.free_memory,
+        on_disk=rows.on_disk,
+        on_device=rows.on_device,
+        indivisible=rows.indivisible,
+        devices_chosen=team.devices is not None and (team.size > 1 or not team.on_cpu),
+    )
+
+
+def _data_term(program: Program, context: Context, rows: Rows, plan: Plan) -> DataTerm:
+    formula = (program.linear_likelihood if plan.linear else None) or program.likelihood
+    return (OneKernelTerm if plan.one_kernel else DataTerm)(formula, context, rows, plan)

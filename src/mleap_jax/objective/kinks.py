@@ -1,47 +1,54 @@
 """Finding |x_j| terms in any prior, from the jump in its slope across zero."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..common import Array
+from ..common import Array, Floats, Mask
 
 TINY = 1e-30  # far too small to change a loss, yet not zero in float32
+_GOLDEN_RATIO = 0.6180339887498949  # its multiples fill the unit interval most evenly
+_APPROACHES = 8  # random ways to zero; a group penalty would have to look alike on all of them
+_SAME_JUMP = 1e-9  # relative; an L1 term's differs by rounding alone
+
+X = TypeVar("X", Floats, jax.Array)
+Scalar = Callable[[jax.Array], jax.Array]
 
 
-def generic(size: int) -> Array:
+def generic(size: int) -> Floats:
     """Numbers in [1, 2) with no pattern for a model to line up with."""
-    return 1 + np.arange(1, size + 1) * 0.6180339887498949 % 1
+    return 1 + np.arange(1, size + 1) * _GOLDEN_RATIO % 1
 
 
-def off_zero(x: Array) -> Array:
+def off_zero(x: X) -> X:
     """Just to the right of zero. At zero itself `abs` and `max` give misleading derivatives."""
     return x + (x == 0) * (TINY * generic(len(x)))
 
 
-def _jump(penalty: Callable[[Array], Array], x: Array, across: Array, offset: Array) -> Array:
-    def slope(side: float) -> Array:
+def _jump(penalty: Scalar, x: jax.Array, across: Array, offset: Array | float) -> jax.Array:
+    def slope(side: float) -> jax.Array:
         return jax.grad(penalty)(jnp.where(across, side * offset, x))
 
     return jnp.where(across, (slope(1.0) - slope(-1.0)) / 2 * jnp.sign(offset), 0.0)
 
 
-def l1_weights(penalty: Callable[[Array], Array], x: Array, kinked: Array) -> Array:
+def l1_weights(penalty: Scalar, x: jax.Array, kinked: Array) -> jax.Array:
     """The weights as they are at `x`: a scale that is itself a parameter moves them."""
     at_zero = _jump(penalty, x, kinked & (x == 0), TINY)
     return jnp.where(x == 0, at_zero, _jump(penalty, x, kinked, TINY))
 
 
-def find_kinks(penalty: Callable[[Array], Array], x: Array, candidates: Array) -> Array:
+def find_kinks(penalty: Scalar, x: jax.Array, candidates: Mask) -> jax.Array:
     """The coordinates whose jump is the same however zero is approached.
 
     That rules out smooth priors, whose jump shrinks with the step, and group and fused penalties,
     whose jump depends on the other coordinates.
     """
-    signs = np.random.default_rng(0).choice([-1.0, 1.0], (8, len(x)))
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], (_APPROACHES, len(x)))
     offsets = TINY * np.vstack([np.ones(len(x)), signs * generic(len(x)), -3 + 0 * signs[0]])
     offsets[1] = TINY * np.resize([2.0, -5.0], len(x))
     jumps = jax.vmap(lambda offset: _jump(penalty, x, candidates, offset))(offsets)
-    return (jumps[0] > 0) & jnp.all(jnp.abs(jumps - jumps[0]) <= 1e-9 * jumps[0], axis=0)
+    return (jumps[0] > 0) & jnp.all(jnp.abs(jumps - jumps[0]) <= _SAME_JUMP * jumps[0], axis=0)

@@ -1,130 +1,178 @@
-"""Shortcuts for parameters that reach a row only through products such as `x @ beta`."""
+"""Quicker derivatives where parameters reach a row only through linear predictors."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import JaxprEqn
 
-from ..common import Array
 from ..constraints import real
-from ..parameters import Layout
-from .jaxprs import dependants, interpret
-from .queries import Evaluation
-from .tracing import Traced
+from ..execution.blocks import Block
+from ..parameters import Layout, Leaf
+from ..tracing.jaxprs import aval, bind, interpret
+from ..tracing.predictors import Predictor, find_predictors
+from ..tracing.traced import Traced
+from .formula import Context, within
+from .kinks import off_zero
+from .queries import Evaluation, Focus
 
-_MOST_INNER = 12  # products and other parameters; each row's Hessian in them is formed
 
+class _Inner(NamedTuple):
+    """Some of the variables in which each row's Hessian is formed.
 
-class Product(NamedTuple):
-    eqn: Any
-    side: int  # which operand is the parameter
+    They are one predictor, or else a run of parameters that are not in any.
+    """
+
     coordinates: slice
+    size: int
+    predictor: Predictor | None = None
 
 
 class Linear:
+    """A traced `nll`, seen as a function of its linear predictors and its other parameters."""
+
     def __init__(self, nll: Traced, layout: Layout) -> None:
-        self._nll = nll
-        parameters = nll.jaxpr.invars[: len(layout.leaves)]
-        varying = dependants(nll.jaxpr, parameters)
-        self.products: list[Product] = []
-        others = np.ones(layout.size, bool)
-        for variable, leaf in zip(parameters, layout.leaves):
-            uses = [
-                Product(eqn, side, leaf.coordinates)
-                for eqn in nll.jaxpr.eqns
-                for side, operand in enumerate(eqn.invars)
-                if operand is variable
-            ]
-            plain = leaf.constraint == real and leaf.free is None and len(leaf.shape) == 1
-            if plain and uses and all(_is_product_with_data(use, varying) for use in uses):
-                self.products += uses
-                others[leaf.coordinates] = False
-        self._others = np.flatnonzero(others)
-        self.has_hessian = (
-            bool(self.products) and len(self.products) + len(self._others) <= _MOST_INNER
-        )
+        self._nll, self._layout = nll, layout
+        unconstrained = [leaf.constraint == real and leaf.free is None for leaf in layout.leaves]
+        self.predictors = find_predictors(nll.jaxpr, unconstrained)
+        self._inner = [
+            _Inner(layout.leaves[each.leaf].coordinates, each.size, each)
+            for each in self.predictors
+        ]
+        linear = {each.leaf for each in self.predictors}
+        for is_linear, run in groupby(enumerate(layout.leaves), lambda pair: pair[0] in linear):
+            spans = [leaf.coordinates for _, leaf in run]
+            if not is_linear and (size := spans[-1].stop - spans[0].start):
+                self._inner.append(_Inner(slice(spans[0].start, spans[-1].stop), size))
+        self._inner.sort(key=lambda inner: inner.coordinates.start)
+        self.inner_size = sum(inner.size for inner in self._inner)
 
-    def _run(self, args: list[Array], replace: Callable[[int, Array, Array], Array]) -> Array:
-        """`nll`, with the kth product replaced by `replace(k, row, parameter)`."""
-        numbers = {id(product.eqn): k for k, product in enumerate(self.products)}
+    def _run(
+        self,
+        args: Sequence[jax.Array],
+        replace: Callable[[Predictor, JaxprEqn, list[jax.Array]], jax.Array | None],
+    ) -> jax.Array:
+        """`nll`, with each predictor replaced by what `replace` makes of its operands."""
+        predictors = {id(eqn): each for each in self.predictors for eqn in each.equations}
 
-        def rule(eqn: Any, inputs: list[Array]) -> list[Array] | None:
-            if id(eqn) not in numbers:
-                return None
-            side = self.products[numbers[id(eqn)]].side
-            result = replace(numbers[id(eqn)], inputs[1 - side], lax.stop_gradient(inputs[side]))
-            return [result.astype(eqn.outvars[0].aval.dtype)]
+        def rule(eqn: JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array] | None:
+            result = replace(predictors[id(eqn)], eqn, inputs) if id(eqn) in predictors else None
+            return None if result is None else [result.astype(aval(eqn.outvars[0]).dtype)]
 
         return interpret(self._nll.jaxpr, self._nll.consts, args, rule)[0]
 
-    def narrowed(self, index: Array, move: Array, *args: Array) -> Array:
-        """`nll` from the columns at `index` alone: x is zero elsewhere, and moved by `move`."""
+    def narrowed(self, focus: Focus, *args: jax.Array) -> jax.Array:
+        """`nll`, reading only those columns of a row that `focus` names."""
 
-        def product(k: int, row: Array, vector: Array) -> Array:
-            column = within(index, self.products[k].coordinates)
-            weights = jnp.where(column < len(vector), vector.at[column].get(mode="clip") + move, 0)
-            return row.at[column].get(mode="clip") @ weights.astype(vector.dtype)
+        def product(each: Predictor, eqn: JaxprEqn, inputs: list[jax.Array]) -> jax.Array | None:
+            row, vector = _operands(each, eqn, inputs)
+            if vector.ndim > 1:
+                return None
+            column = within(focus.index, self._layout.leaves[each.leaf].coordinates)
+            moved = lax.stop_gradient(vector).at[column].get(mode="clip") + focus.move
+            weights = jnp.where(column < len(vector), moved, 0).astype(vector.dtype)
+            return row.at[column].get(mode="clip") @ weights
 
-        return self._run(list(args), product)
+        return self._run(args, product)
 
-    def hessian(
-        self, params: Callable[[Array], list[Array]], columns: Any, weights: Array, x: Array
-    ) -> Evaluation:
-        """XᵀWX, with W each row's Hessian in the products and the other parameters."""
-        count, others = len(self.products), self._others
+    def hessian(self, context: Context, block: Block, x: jax.Array) -> Evaluation[jax.Array]:
+        """XᵀWX, with W each row's Hessian in the inner variables. Rows lie on the last axis."""
+        x = x if context.kinked is None else off_zero(x)
 
-        def term(inner: Array, *row: Array) -> tuple[Array, list[Array]]:
-            features: dict[int, Array] = {}
+        def loss(shifts: list[jax.Array]) -> tuple[jax.Array, tuple[jax.Array, list[jax.Array]]]:
+            by_row = jax.vmap(lambda *each: self._term(context, x, *each), (-1, 0))
+            terms, features = by_row(shifts, block.columns)
+            value, magnitude = block.weighted_sum(terms)
+            return value, (magnitude, features)
 
-            def product(k: int, row: Array, vector: Array) -> Array:
-                features[k] = row
-                return row @ vector + inner[k].astype(vector.dtype)
+        def bend(direction: list[jax.Array]) -> tuple[object, list[jax.Array]]:
+            slope = jax.value_and_grad(loss, has_aux=True)
+            here, (_, change) = jax.jvp(slope, (zeros,), (list(map(spread, direction)),))
+            return here, change
 
-            value = self._run([*params(x.at[others].add(inner[count:])), *row], product)
-            return value.astype(float), [features[k] for k in range(count)]
+        def spread(direction: jax.Array) -> jax.Array:
+            return jnp.broadcast_to(direction[:, None], (len(direction), block.rows))
 
-        def slope(inner: Array, *row: Array) -> Any:
-            (value, features), gradient = jax.value_and_grad(term, has_aux=True)(inner, *row)
-            return gradient, (value, gradient, features)
+        edges = np.cumsum([0] + [inner.size for inner in self._inner])
+        zeros = [jnp.zeros((inner.size, block.rows)) for inner in self._inner]
+        units = np.split(np.eye(self.inner_size), edges[1:-1], axis=1)
+        ((value, (magnitude, features)), slopes), bends = jax.vmap(bend, out_axes=(None, 0))(units)
 
-        by_row = jax.vmap(
-            lambda *row: jax.jacfwd(slope, has_aux=True)(jnp.zeros(count + len(others)), *row)
-        )
-        bends, (terms, slopes, features) = by_row(*columns)
-        terms, slopes, bends = (
-            weights * terms,
-            weights[:, None] * slopes,
-            weights[:, None, None] * bends,
-        )
-        gradient = jnp.zeros(len(x)).at[others].add(slopes[:, count:].sum(0))
-        hessian = (
-            jnp.zeros((len(x), len(x)))
-            .at[np.ix_(others, others)]
-            .add(bends[:, count:, count:].sum(0))
-        )
-        for k, (left, (*_, rows)) in enumerate(zip(features, self.products)):
-            dtype = jnp.result_type(left, jnp.float32)
-            gradient = gradient.at[rows].add(slopes[:, k].astype(dtype) @ left)
-            cross = bends[:, k, count:].T.astype(dtype) @ left
-            hessian = hessian.at[others, rows].add(cross).at[rows, others].add(cross.T)
-            for j, (right, (*_, across)) in enumerate(zip(features, self.products)):
-                # Left to itself, XLA folds the transpose into a slower product.
-                block = lax.optimization_barrier(left.T * bends[:, k, j].astype(dtype)) @ right
-                hessian = hessian.at[rows, across].add(block)
-        return Evaluation(terms.sum(), jnp.abs(terms).sum(), gradient, hessian)
+        # Inner variables that share their coordinates are different predictors of one leaf.
+        starts = [inner.coordinates.start for inner in self._inner]
+        groups = [list(group) for _, group in groupby(range(len(starts)), starts.__getitem__)]
+
+        def pair(j: int, k: int) -> jax.Array:
+            weights = bends[k][edges[j] : edges[j + 1]]
+            block = _weighted_products(features[j], weights, features[k])
+            return _as_coordinates(self._inner[k], _as_coordinates(self._inner[j], block), 1)
+
+        def slope(j: int) -> jax.Array:
+            product = slopes[j].astype(features[j].dtype) @ features[j]
+            return _as_coordinates(self._inner[j], product).astype(float)
+
+        lower = [
+            [sum(pair(j, k) for j in rows for k in columns) for columns in groups[: number + 1]]
+            for number, rows in enumerate(groups)
+        ]
+        blocks = [
+            row + [below[number].T for below in lower[number + 1 :]]
+            for number, row in enumerate(lower)
+        ]
+        gradient = jnp.concatenate([sum(map(slope, group)) for group in groups])
+        return Evaluation(value, magnitude, gradient, jnp.block(blocks))
+
+    def _term(
+        self, context: Context, x: jax.Array, shifts: list[jax.Array], row: tuple[jax.Array, ...]
+    ) -> tuple[jax.Array, list[jax.Array]]:
+        """One row's `nll` with each inner variable shifted, and the features that multiply each."""
+        features = [jnp.ones(1)] * len(self._inner)
+        numbers = {id(inner.predictor): k for k, inner in enumerate(self._inner)}
+
+        def free(leaf: Leaf) -> jax.Array:
+            first, last = leaf.coordinates.start, leaf.coordinates.stop
+            for (span, _, predictor), shift in zip(self._inner, shifts):
+                if predictor is None and span.start <= first < span.stop:
+                    return x[first:last] + shift[first - span.start : last - span.start]
+            return x[first:last]
+
+        def product(each: Predictor, eqn: JaxprEqn, inputs: list[jax.Array]) -> jax.Array:
+            data, number = _operands(each, eqn, inputs)[0], numbers[id(each)]
+            (result,) = bind(eqn, inputs, eqn.params)
+            features[number] = data.astype(result.dtype)
+            return result + shifts[number].reshape(result.shape).astype(result.dtype)
+
+        params = [
+            leaf.constrain(free(leaf), context.anchor).astype(aval(variable).dtype)
+            for leaf, variable in zip(self._layout.leaves, self._nll.jaxpr.invars)
+        ]
+        return self._run([*params, *row], product).astype(float), features
 
 
-def _is_product_with_data(use: Product, varying: set[Any]) -> bool:
-    if use.eqn.primitive.name != "dot_general" or use.eqn.outvars[0].aval.shape:
-        return False
-    other = use.eqn.invars[1 - use.side]
-    return len(other.aval.shape) == 1 and not hasattr(other, "val") and other not in varying
+def _operands(
+    predictor: Predictor, eqn: JaxprEqn, inputs: list[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    """The data and the parameter, whichever way round they were written."""
+    side = int(eqn.invars[1] is predictor.features)
+    return inputs[side], inputs[1 - side]
 
 
-def within(index: Array, part: slice) -> Array:
-    """`index` relative to `part`, and one past its end for what lies outside it."""
-    inside = (index >= part.start) & (index < part.stop)
-    return jnp.where(inside, index - part.start, part.stop - part.start)
+def _weighted_products(left: jax.Array, weights: jax.Array, right: jax.Array) -> jax.Array:
+    """Σₙ left[n, a] weights[j, k, n] right[n, b], with axes (j, a, k, b)."""
+    if left.shape[1] > right.shape[1]:  # the narrower side is the one to copy
+        return _weighted_products(right, weights.swapaxes(0, 1), left).transpose(2, 3, 0, 1)
+    scaled = weights.astype(right.dtype)[:, :, None, :] * left.T.astype(right.dtype)
+    # Left to itself, XLA folds the transpose into a slower product.
+    product = lax.optimization_barrier(scaled.reshape(-1, len(right))) @ right
+    return product.reshape(*scaled.shape[:3], -1).swapaxes(1, 2).astype(float)
+
+
+def _as_coordinates(inner: _Inner, array: jax.Array, axis: int = 0) -> jax.Array:
+    """Merge the axes (output, feature), from `axis` on, in the order of the leaf's own entries."""
+    if inner.predictor is not None and inner.predictor.axis == 0:
+        array = array.swapaxes(axis, axis + 1)
+    return array.reshape(*array.shape[:axis], -1, *array.shape[axis + 2 :])

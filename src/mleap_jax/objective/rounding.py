@@ -1,13 +1,22 @@
 """What floating point can and cannot resolve in a loss. For NumPy and JAX arrays alike."""
 
+from typing import Any, TypeVar
+
 from ..common import Array
 
+A = TypeVar("A", bound=Array)
+
 RUNAWAY = -1e40  # no proper likelihood has a loss below this
+LEAST_LOSS = 1e-45  # keeps a target that is relative to the loss above zero at a perfect fit
+COARSEST_RESOLUTION = 1e-3  # in standard errors; a solver takes no more than this for rounding
+_GAIN_EXPONENT = 1.7  # 2 would be the rounding in a squared gradient, which is never reached
+SAFETY = 30  # an effect this many times its estimated rounding error is real
 
 
-def resolution(x: Array, sharpness: Array, epsilon: Array) -> Array:
+def resolution(x: A, sharpness: A, epsilon: float) -> A:
     """How far rounding `x` moves it, in standard errors; `sharpness` is √diag(H)."""
-    return epsilon * ((x * sharpness) ** 2).sum(-1) ** 0.5
+    scaled: Any = x * sharpness
+    return epsilon * (scaled * scaled).sum(-1) ** 0.5
 
 
 def gradient_error(resolution: float, condition: float, epsilon: float) -> float:
@@ -20,9 +29,16 @@ def gradient_error(resolution: float, condition: float, epsilon: float) -> float
     return float(min(resolution * min(condition, epsilon**-0.25), epsilon**0.5))
 
 
-def blur(magnitude: Array, epsilon: Array, resolution: Array = 0.0) -> Array:
+def margin(magnitude: A, epsilon: float, resolution: A | float = 0.0) -> A:
     """A change in the loss that is safely larger than its rounding error.
 
     Cancellation inside a term is hidden from us, so this allows for losing a third of the digits.
     """
-    return epsilon ** (2 / 3) * magnitude + 30 * resolution * (resolution + magnitude**0.5)
+    size: Any = magnitude
+    return epsilon ** (2 / 3) * size + SAFETY * resolution * (resolution + size**0.5)
+
+
+def least_gain(magnitude: A, epsilon: float) -> A:
+    """The predicted gain at which a gradient method stops, a little above rounding level."""
+    size: Any = magnitude
+    return epsilon**_GAIN_EXPONENT * size + LEAST_LOSS

@@ -4,57 +4,66 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..common import Array
-from .face import Smooth
+from ..common import Floats
+from ..plan import CHEAP_HESSIAN
+from .active_set import Smooth
 
-_EXACT_DIAGONAL = 200  # up to this many parameters, the Hessian is cheaper than estimating it
+_PROBES = (1, 1, 1, 2, 2, 2, 4)  # in each round of equilibration; the early ones may be rough
+_LARGEST_UNIT = 1e20  # a larger one means that the loss has no curvature there at all
+_CURVED = 100  # times the rounding error of the largest eigenvalue
+_POWER_STEPS = 12  # enough for a step size, which needs the eigenvalue only roughly
+_CONJUGATE_STEPS = 2000
+# Of the squared residual: what conjugate gradients aim for, and what is accepted at their limit.
+_CONJUGATE_TARGET, _CONJUGATE_ACCEPTED = 1e-16, 1e-6
 
 
-def units(objective: Smooth, x: Array) -> Array:
+def units(objective: Smooth, x: Floats) -> Floats:
     """About 1/√H_jj: each coordinate's standard error with the others held."""
-    if objective.size <= _EXACT_DIAGONAL:
+    if objective.size <= CHEAP_HESSIAN:
         hessian = objective.hessian(x).hessian
         return _usable(np.abs(np.diag(hessian)) ** -0.5)
     # Ruiz's equilibration, with the norms of the rows estimated from random signs.
     rng, unit = np.random.default_rng(0), np.ones(objective.size)
-    for probes in (1, 1, 1, 2, 2, 2, 4):
+    for probes in _PROBES:
         signs = rng.choice([-1.0, 1.0], (probes, objective.size))
         rows = [unit * objective.product(x, unit * sign) for sign in signs]
         unit = unit * _usable(np.mean(np.square(rows), axis=0) ** -0.25)
     return unit
 
 
-def _usable(unit: Array) -> Array:
-    return np.where((unit > 0) & (unit < 1e20), unit, 1.0)
+def _usable(unit: Floats) -> Floats:
+    return np.where((unit > 0) & (unit < _LARGEST_UNIT), unit, 1.0)
 
 
-def whitening(hessian: Array, epsilon: float) -> tuple[Array, bool]:
+def whitening(hessian: Floats, epsilon: float) -> tuple[Floats, bool]:
     """A basis in which |hessian| is the identity, and whether every direction had curvature."""
     hessian = np.nan_to_num(hessian, posinf=0, neginf=0)
     unit = _usable(np.abs(np.diag(hessian)) ** -0.5)
     curvature, axes = np.linalg.eigh(hessian * unit * unit[:, None])
-    curved = np.abs(curvature) > 100 * epsilon * np.abs(curvature).max()
-    return unit[:, None] * axes / np.sqrt(np.where(curved, np.abs(curvature), 1)), curved.all()
+    curved = np.abs(curvature) > _CURVED * epsilon * np.abs(curvature).max()
+    return unit[:, None] * axes / np.sqrt(np.where(curved, np.abs(curvature), 1)), bool(
+        curved.all()
+    )
 
 
-def steepest_curvature(product: Callable[[Array], Array], size: int) -> float:
+def steepest_curvature(product: Callable[[Floats], Floats], size: int) -> float:
     """The largest eigenvalue in magnitude, by power iteration, and at least 1."""
     direction, norm = np.random.default_rng(0).normal(size=size), 1.0
-    for _ in range(12):
+    for _ in range(_POWER_STEPS):
         direction = product(direction / np.linalg.norm(direction))
         norm = float(np.linalg.norm(direction))
     return norm if 1 < norm < np.inf else 1.0
 
 
 def conjugate_gradients(
-    product: Callable[[Array], Array], right: Array, unit: Array
-) -> Array | None:
+    product: Callable[[Floats], Floats], right: Floats, unit: Floats
+) -> Floats | None:
     """H⁻¹ `right` from products with H, or None if H is not positive definite."""
     solution, residual = np.zeros_like(right), unit * right
     direction, size = residual, residual @ residual
-    target = 1e-16 * size
-    for _ in range(2000):
-        if size <= target:
+    first = size
+    for _ in range(_CONJUGATE_STEPS):
+        if size <= _CONJUGATE_TARGET * first:
             return unit * solution
         image = unit * product(unit * direction)
         bend = direction @ image
@@ -63,4 +72,4 @@ def conjugate_gradients(
         solution, residual = solution + size / bend * direction, residual - size / bend * image
         size, previous = residual @ residual, size
         direction = residual + size / previous * direction
-    return unit * solution if size <= 1e10 * target else None
+    return unit * solution if size <= _CONJUGATE_ACCEPTED * first else None

@@ -1,21 +1,26 @@
-"""Many objectives of one model, evaluated side by side in one compiled function."""
+"""Many objectives of one model, packed to be evaluated side by side."""
 
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from ..common import Array, power_of_two
+from ..common import Array, Floats, Indices, bucket, power_of_two
 from ..data import Table, convert
-from .blocks import Block
-from .processes import Team
-from .program import Context, Program
+from ..execution.blocks import Block
+from ..execution.rows import ROW_STEP
+from .core import Formulas, Objective, Operands
 from .queries import Query
 
-_CPU_NUMBERS = 2**18  # in one stack, derivatives included
+_CPU_NUMBERS = 2**18  # in one stack, derivatives included, so that it stays in cache
 _DEVICE_NUMBERS = 2**27
+_CPU_FITS = 2048  # in one stack, since all of them wait for the slowest
+_TILES_A_GROUP = 4  # for the median group, so that about an eighth of the rows are padding
+_LARGEST_TILE = 256  # rows; adding up tiles of this size already costs next to nothing
+_SPARE_SLOTS = 1.25  # for stacks whose groups are smaller than the median
 
 
 class Stack(NamedTuple):
@@ -23,96 +28,109 @@ class Stack(NamedTuple):
 
     tiles: Block  # arrays of (tile, row, …)
     owners: Array | None = None  # the fit of each tile; None for one tile to a fit
-    shared: Any = None  # the columns, if all fits have the same rows and only the weights differ
-
-    def ask(self, program: Program, query: Query, context: Context, *args: Array) -> Any:
-        """The answer for each fit; `args` have a leading axis of fits."""
-
-        def over_rows(tile: Block, *where: Array) -> Any:
-            tile = tile if self.shared is None else tile._replace(columns=self.shared)
-            return program.over_rows(query, context, tile, *where)
-
-        if self.owners is None:
-            totals = jax.vmap(over_rows)(self.tiles, *args)
-        else:
-            owners = self.owners
-            parts = jax.vmap(over_rows)(self.tiles, *(arg[owners] for arg in args))
-            add = partial(jax.ops.segment_sum, segment_ids=owners, num_segments=len(args[0]))
-            totals = jax.tree.map(add, parts)
-        return jax.vmap(partial(program.with_prior, query, context))(totals, *args)
+    shared: tuple[Array, ...] | None = None  # the columns, if fits differ only in their weights
 
 
-class Plan:
+def ask_stack(formulas: Formulas, query: Query, operands: Operands, *args: jax.Array) -> Any:
+    """The answer for each fit in the stack `operands.data`; `args` have a leading axis of fits."""
+    tiles, owners, shared = operands.data
+
+    def over_rows(tile: Block, *where: jax.Array) -> Any:
+        tile = tile if shared is None else tile._replace(columns=shared)
+        return formulas.data.total(query, operands.context, tile, *where)
+
+    if owners is None:
+        totals = jax.vmap(over_rows)(tiles, *args)
+    else:
+        parts = jax.vmap(over_rows)(tiles, *(arg[owners] for arg in args))
+        add = partial(jax.ops.segment_sum, segment_ids=owners, num_segments=len(args[0]))
+        totals = jax.tree.map(add, parts)
+    return jax.vmap(partial(formulas.with_penalties, operands, query))(totals, *args)
+
+
+class Packing(ABC):
     """How some fits are packed into stacks of one shape, `slots` fits to a stack."""
 
     slots: int
-    members: list[Array]  # the fits in each stack; one that is in none must be fitted alone
-    counts: Array  # each fit's total weight
+    members: list[Indices]  # the fits in each stack; one that is in none must be fitted alone
+    counts: Floats  # each fit's total weight
+    rows: int  # of a typical fit
 
-    def stack(self, number: int) -> Stack:
-        raise NotImplementedError
+    @abstractmethod
+    def stack(self, number: int) -> Stack: ...
 
-    def alone(self, fit: int) -> Table:
-        raise NotImplementedError
+    @abstractmethod
+    def alone(self, fit: int) -> Table: ...
 
-    def _split_evenly(self, fits: int, room: float, team: Team) -> None:
-        stacks = -(-fits // int(np.clip(room, 1, 2048 if team.on_cpu else fits)))
-        self.slots = -(-fits // stacks)
+    def _split_evenly(self, fits: int, rows: int, objective: Objective) -> None:
+        most = _CPU_FITS if objective.rows.team.on_cpu else fits
+        stacks = -(-fits // int(np.clip(_room(objective) / rows, 1, most)))
+        self.slots = bucket(-(-fits // stacks))
         self.members = np.split(np.arange(fits), np.arange(self.slots, fits, self.slots))
 
-    def _filled(self, number: int) -> Array:
+    def _filled(self, number: int) -> Indices:
         return np.resize(self.members[number], self.slots)
 
 
-def _room(program: Program, team: Team) -> float:
+def _room(objective: Objective) -> float:
     """The rows that one stack can hold."""
-    numbers = _CPU_NUMBERS if team.on_cpu else _DEVICE_NUMBERS
-    return numbers / (program.width + program.layout.size)
+    numbers = _CPU_NUMBERS if objective.rows.team.on_cpu else _DEVICE_NUMBERS
+    return numbers / (objective.facts.likelihood.width + objective.size)
 
 
-class EqualSets(Plan):
-    """Data sets on the leading axis of each column."""
+class EqualSets(Packing):
+    """Data sets on the leading axis of each column. `objective` is that of the first."""
 
-    def __init__(
-        self, sets: Table, one: Table, weights: Array | None, program: Program, team: Team
-    ):
-        self._sets, self._one, self._weights, self._dtype = sets, one, weights, program.dtype
-        rows = 1 if program.joint else one.rows
-        self._split_evenly(sets.rows, _room(program, team) / rows, team)
-        self.counts = np.full(sets.rows, float(one.rows)) if weights is None else weights.sum(1)
+    def __init__(self, sets: Table, weights: Floats | None, objective: Objective) -> None:
+        self._sets, self._one, self._weights = sets, objective.rows.table, weights
+        self._dtype, self._joint = objective.program.dtype, objective.rows.indivisible
+        self.rows = objective.facts.rows
+        self._split_evenly(sets.rows, 1 if self._joint else bucket(self.rows), objective)
+        self.counts = (
+            np.full(sets.rows, float(self._one.rows)) if weights is None else weights.sum(1)
+        )
 
     def stack(self, number: int) -> Stack:
         fits = self._filled(number)
         columns = tuple(convert(c, self._dtype) for c in self._sets.take(fits).columns)
-        if self._weights is None:
+        if self._joint:
             return Stack(Block(columns))
-        weights = self._weights[fits]
+        weights = np.zeros((len(fits), bucket(self.rows)))
+        weights[:, : self.rows] = 1 if self._weights is None else self._weights[fits]
         real = np.where(weights > 0, np.arange(weights.shape[1]), weights.argmax(1)[:, None])
-        return Stack(Block(tuple(c[np.arange(len(fits))[:, None], real] for c in columns), weights))
+        real += self.rows * np.arange(len(fits))[:, None]
+        tiles = (c.reshape(-1, *c.shape[2:]).take(real, axis=0) for c in columns)
+        return Stack(Block(tuple(tiles), weights))
 
     def alone(self, fit: int) -> Table:
         columns = tuple(column[0] for column in self._sets.take(slice(fit, fit + 1)).columns)
         return self._one.holding(columns, None if self._weights is None else self._weights[fit])
 
 
-class Groups(Plan):
+class Groups(Packing):
     """Rows labelled by group. A group takes as many tiles as it needs, so little is padding."""
 
-    def __init__(self, table: Table, group: Array, groups: int, program: Program, team: Team):
-        self._table, self._dtype, self._joint = table, program.dtype, program.joint
+    def __init__(self, table: Table, group: Indices, groups: int, objective: Objective) -> None:
+        self._table, self._dtype, self.rows = (
+            table,
+            objective.program.dtype,
+            -(-table.rows // groups),
+        )
         self._weights = np.ones(table.rows) if table.weights is None else table.weights
         counted = np.flatnonzero(self._weights)
         self._order = counted[np.argsort(group[counted], kind="stable")]
         self._sizes = np.bincount(group[counted], minlength=groups)
         self._starts = np.cumsum(self._sizes) - self._sizes
         self.counts = np.bincount(group, self._weights, groups)
-        self._tile = min(power_of_two(np.median(self._sizes) / 4), 256)
+        self._tile = min(power_of_two(np.median(self._sizes) / _TILES_A_GROUP), _LARGEST_TILE)
         self._needs = -(-self._sizes // self._tile)
-        self._tiles = int(np.clip(_room(program, team) / self._tile, 1, self._needs.sum()))
-        self.slots = int(min(groups, max(1, 1.25 * self._tiles / np.median(self._needs).clip(1))))
-        self.members = [] if program.joint else list(self._packed())
+        self._tiles = bucket(np.clip(_room(objective) / self._tile, 1, self._needs.sum()))
+        self.slots = bucket(
+            np.clip(_SPARE_SLOTS * self._tiles / np.median(self._needs).clip(1), 1, groups)
+        )
+        self.members = [] if objective.rows.indivisible else list(self._packed())
 
-    def _packed(self) -> Iterator[Array]:
+    def _packed(self) -> Iterator[Indices]:
         members: list[int] = []
         used = 0
         for fit, need in enumerate(self._needs):
@@ -133,7 +151,10 @@ class Groups(Plan):
         ranks = np.arange(len(owners)) - np.repeat(np.cumsum(needs) - needs, needs)
         place = ranks[:, None] * self._tile + np.arange(self._tile)
         spare = (0, self._tiles - len(owners))
-        owners, place = np.pad(owners, spare), np.pad(place, (spare, (0, 0)), constant_values=2**62)
+        owners, place = (
+            np.pad(owners, spare),
+            np.pad(place, (spare, (0, 0)), constant_values=self._table.rows),
+        )
         real = place < self._sizes[fits[owners], None]
         rows = self._order[self._starts[fits[owners], None] + place * real]
         columns = (convert(c, self._dtype) for c in self._table.take(rows.ravel()).columns)
@@ -141,36 +162,26 @@ class Groups(Plan):
         return Stack(Block(tiles, self._weights[rows] * real), owners)
 
     def alone(self, fit: int) -> Table:
-        rows = self._order[self._starts[fit] :][: self._sizes[fit]]
-        if self._joint or not len(rows):
-            return self._table.take(rows)
-        # A few sizes only, so that little is compiled.
-        size = max(power_of_two(len(rows)), 4 * self._tile)
-        return self._table.holding(*self._table.take(rows).read(slice(None), size, self._dtype))
+        return self._table.take(self._order[self._starts[fit] :][: self._sizes[fit]])
 
 
-class Resamples(Plan):
-    """Bootstrap replicates: the same rows, each time with other weights."""
+class Resamples(Packing):
+    """Bootstrap replicates: the rows of `objective`, each time with the weights from `draw`."""
 
-    def __init__(
-        self,
-        table: Table,
-        resident: Block | None,
-        draw: Any,
-        fits: int,
-        program: Program,
-        team: Team,
-    ):
-        self._table, self._resident, self._draw = table, resident, draw
-        self._split_evenly(fits, _room(program, team) / table.rows, team)
-        if resident is None or team.size > 1:
+    def __init__(self, draw: Callable[[int], np.ndarray], fits: int, objective: Objective) -> None:
+        self._table, self._draw, self.rows = objective.rows.table, draw, objective.rows.length
+        self._size = bucket(self.rows, ROW_STEP)
+        self._split_evenly(fits, self._size, objective)
+        self.counts = np.full(fits, self._table.total_weight)
+        if objective.plan.streamed or objective.rows.team.size > 1:
             self.members = []
-        self.counts = np.full(fits, table.total_weight)
+        else:
+            self._columns, _ = self._table.read(slice(None), self._size, objective.program.dtype)
 
     def stack(self, number: int) -> Stack:
-        assert self._resident is not None
-        weights = np.array([self._draw(fit) for fit in self._filled(number)], float)
-        return Stack(Block((), weights), shared=self._resident.columns)
+        weights = np.zeros((self.slots, self._size))
+        weights[:, : self.rows] = [self._draw(fit) for fit in self._filled(number).tolist()]
+        return Stack(Block((), weights), shared=self._columns)
 
     def alone(self, fit: int) -> Table:
         return self._table.holding(self._table.columns, self._draw(fit) * 1.0)

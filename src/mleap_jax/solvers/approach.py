@@ -2,50 +2,61 @@
 
 import numpy as np
 
-from ..common import Array, power_of_two
+from ..common import Floats, power_of_two
 from ..objective import scaling
 from ..objective.core import Objective
 from ..progress import Progress
 from . import lbfgs, newton
 from .loop import Run, Stop
 
+# A sample for the first fit: so many rows for each parameter, and at least so many in all.
+_ROWS_A_PARAMETER, _FEWEST_ROWS = 200, 4096
+# A sample for the Hessian: this share of the rows, in at most so many numbers.
+_HESSIAN_SHARE, _HESSIAN_NUMBERS = 0.1, 2**24
+_WHOLE_PARTS = 8  # that sample is a multiple of an eighth of its size, so little is padded
+_SAMPLE_STEPS = 100
+# From a sample's Hessian BFGS needs a handful of steps; if it does not, Newton's method takes over.
+_BFGS_STEPS, _BFGS_DISTANCE = 25, 2e-3
+# Without one, L-BFGS gets about the work of a few Hessians.
+_LBFGS_STEPS, _LBFGS_DISTANCE = 200, 1e-5
 
-def approach(
-    objective: Objective, x: Array, value: float, seed: int, progress: Progress
-) -> tuple[Run, Array | None]:
+
+def by_lbfgs(objective: Objective, x: Floats, progress: Progress) -> Run:
+    """For rows that are too few to sample."""
+    return lbfgs.solve(objective, x, _LBFGS_STEPS, progress, _LBFGS_DISTANCE)
+
+
+def by_sampling(
+    objective: Objective, x: Floats, value: float, seed: int, progress: Progress
+) -> tuple[Run, Floats | None]:
     """Newton on a sample, then BFGS on all the rows from a sample's Hessian.
 
     It returns the run from `x`, whose loss is `value`, and a basis in which to finish.
     """
-    rows, size = objective.rows.length, objective.size
-    larger = int(min(rows / 10, 2**24 / objective.program.width))
-    larger -= larger % (power_of_two(larger) // 8 or 1)  # whole loads, so none is copied to pad it
-    smaller = min(max(200 * size, 4096), larger)
-    if objective.program.joint or smaller < 30 * size:
-        return lbfgs.solve(objective, x, 200, progress, enough=1e-5), None
+    rows, width = objective.rows.length, objective.facts.likelihood.width
+    larger = max(int(min(rows * _HESSIAN_SHARE, _HESSIAN_NUMBERS / width)), 1)
+    larger -= larger % (power_of_two(larger) // _WHOLE_PARTS or 1)
+    smaller = min(max(_ROWS_A_PARAMETER * objective.size, _FEWEST_ROWS), larger)
     nowhere = Run(x, np.array([value]), Stop.FINISHED), None
     sample = objective.sample(smaller, seed)
     # A sample is only good to its own standard errors, and may be separated where the whole is not.
-    rough = newton.solve(
-        sample, x, 100, Progress(), newton.settings(sample, enough=np.sqrt(rows / smaller))
-    )
+    settings = newton.settings_for(sample, enough=np.sqrt(rows / smaller))
+    rough = newton.solve(sample, x, _SAMPLE_STEPS, Progress(), settings)
     if rough.stop is not Stop.FINISHED or not np.isfinite(rough.history[-1]):
         return nowhere
     # A move that the sample cannot tell from none may be a rare column's flight to infinity.
     assert rough.evaluation is not None
     evidence = (rough.x - x) ** 2 * np.abs(np.diag(rough.evaluation.hessian)) * smaller / rows
     x = np.where(evidence < 1, x, rough.x)
-    here = objective.sample(larger, seed + 1).hessian(x)
+    here = objective.sample(larger, seed + 1).for_one_pass().hessian(x)
     basis, complete = scaling.whitening(here.hessian, objective.epsilon)
     if not complete:  # it missed a rare column, or there is a flat direction
         here = objective.hessian(x)
         basis, _ = scaling.whitening(here.hessian, objective.epsilon)
-    state, run = lbfgs.descend(
-        objective, x - basis @ (here.gradient @ basis), basis @ basis.T, 25, progress, 2e-3
-    )
+    x, metric = x - basis @ (here.gradient @ basis), basis @ basis.T
+    state, run = lbfgs.descend(objective, x, metric, _BFGS_STEPS, progress, _BFGS_DISTANCE)
     if not run.history[-1] <= value:
         return nowhere
-    onward = np.asarray(state.candidate) if run.stop is Stop.FINISHED else run.x
-    return Run(
-        onward if np.isfinite(onward).all() else run.x, np.append(value, run.history), Stop.FINISHED
-    ), basis
+    onward = state.candidate if run.stop is Stop.FINISHED else run.x
+    onward = onward if np.isfinite(onward).all() else run.x
+    return Run(onward, np.append(value, run.history), Stop.FINISHED), basis

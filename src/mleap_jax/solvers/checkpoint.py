@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..common import Array
+from ..common import Array, Floats, PyTree
 from ..objective.core import Objective
 from ..objective.queries import Evaluation
 from .loop import Stop
-from .optimizers import Optimizer
+from .optimizers import Optimizer, Transformation
 from .options import SGD
 
 FORMAT_VERSION = 1
@@ -21,7 +21,7 @@ _SHARE_OF_TIME = 0.1  # the most of a run that goes on writing
 
 
 class Checkpoint:
-    def __init__(self, options: SGD, objective: Objective, start: Array, seed: int) -> None:
+    def __init__(self, options: SGD, objective: Objective, start: Floats, seed: int) -> None:
         assert options.checkpoint is not None
         self._team = objective.rows.team
         self.path = Path(options.checkpoint)
@@ -40,8 +40,8 @@ class Checkpoint:
         }
 
     def resume(
-        self, state: Any, history: list[float], limit: int
-    ) -> tuple[Any, list[float], Stop | None]:
+        self, state: PyTree, history: list[float], limit: int
+    ) -> tuple[PyTree, list[float], Stop | None]:
         """What the file holds, or what was passed if there is no file yet."""
         stop = None
         with self._team.together():
@@ -58,7 +58,7 @@ class Checkpoint:
             )
         return state, history, stop
 
-    def _read(self, like: Any) -> tuple[Any, list[float], Stop | None]:
+    def _read(self, like: PyTree) -> tuple[PyTree, list[float], Stop | None]:
         try:
             with self.path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
                 stored = dict(archive)
@@ -83,7 +83,7 @@ class Checkpoint:
             "remove it or name another file to start afresh."
         )
 
-    def save(self, state: Any, history: list[float], stop: Stop | None, last: bool) -> None:
+    def save(self, state: PyTree, history: list[float], stop: Stop | None, last: bool) -> None:
         began = time.monotonic()
         if began < self._due and not last and not self._team.distributed:
             return
@@ -109,14 +109,14 @@ class Checkpoint:
         self._due = began + (time.monotonic() - began) / _SHARE_OF_TIME
 
 
-def _behaviour(transformation: Any, objective: Objective) -> Array:
+def _behaviour(transformation: Transformation | None, objective: Objective) -> Array:
     """Where the optimiser goes on a fixed bowl, at once and with its step counts wound on."""
     if transformation is None:
         return np.empty(0)
-    optimizer = Optimizer(transformation, objective.split)
+    optimizer = Optimizer(transformation, objective.program.layout.split)
 
-    def bowl(x: Array) -> Evaluation:
-        return Evaluation(5 * x @ x, 5 * x @ x, 10 * x)
+    def bowl(x: Array) -> Evaluation[Array]:
+        return Evaluation(5 * x @ x, 5 * x @ x, 10 * x, x[:, None][:, :0])
 
     def wound_on(leaf: Array, steps: int) -> Array:
         return leaf + steps if leaf.shape == () and leaf.dtype == np.int32 else leaf

@@ -1,128 +1,127 @@
 """Preconditioned L-BFGS with backtracking. With an L1 prior it stays within an orthant (OWL-QN)."""
 
+from functools import partial
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from ..common import Array
-from ..objective import queries, rounding, scaling
+from ..common import Floats
+from ..objective import rounding, scaling
+from ..objective.active_set import least_subgradient
 from ..objective.core import Objective
-from ..objective.face import least_subgradient
 from ..objective.queries import Evaluation
 from ..progress import Progress
 from . import loop
 
-_MEMORY = 20
+DEFAULT_STEPS = 20_000
+_MEMORY = 20  # pairs; the top of the range that Nocedal and Wright advise
+_FIRST_STAGE = 30  # steps before the units are first measured again
+_SUFFICIENT_DECREASE = 1e-4  # Armijo's constant
+_CLEARLY_CONVEX = 1e-3  # the curvature along a move, beside its slope, for the pair to be kept
+_LENGTHENING, _SHORTENING = 3, 4  # of a step that met no curvature, and of one that failed
+_SHORTEST = 1e-30  # of the quasi-Newton step
+_LONGEST_LOG_STEP = 2.0  # a longer one could leap onto the plateau beside a constraint's limit
+
+
+class Settings(NamedTuple):
+    """What stays the same throughout a run."""
+
+    metric: Floats  # the first guess at H⁻¹: its diagonal, or the whole matrix
+    reach: Floats  # the longest step in each coordinate
+    epsilon: float
+    enough: float  # stop so many standard errors from the minimum, or else at rounding level
+
+
+class Pair(NamedTuple):
+    move: Floats
+    turn: Floats  # the change in the gradient over it
+    curvature: float  # their product
 
 
 class State(NamedTuple):
-    metric: Array  # the first guess at H⁻¹: its diagonal, or the whole matrix
-    reach: Array
-    epsilon: Array
-    enough: Array
-    x: Array
-    here: Evaluation
-    candidate: Array
-    moves: Array  # newest first; zero rows until the memory fills
-    turns: Array  # the change in gradient over each move
-    fraction: Array  # of the quasi-Newton step
-    done: Array
+    x: Floats
+    here: Evaluation[Floats]
+    candidate: Floats
+    pairs: tuple[Pair, ...] = ()  # newest first
+    fraction: float = 1.0  # of the quasi-Newton step
+    done: np.bool_ = np.False_
 
     @property
-    def trial(self) -> tuple[Array]:
-        return (self.candidate,)
-
-    @property
-    def loss(self) -> Array:
+    def loss(self) -> Floats:
         return self.here.value
 
 
-def tell(state: State, new: Evaluation) -> State:
-    first, finite = jnp.isinf(state.here.value), loop.all_finite(new)
-    blur = rounding.blur(state.here.magnitude, state.epsilon)
-    change = loop.loss_change(state.here, new, state.x, state.candidate, blur)
-    move, turn = state.candidate - state.x, new.gradient - state.here.gradient
-    promised = least_subgradient(state.x, state.here) @ move
-    accept = first | (finite & (change <= 1e-4 * jnp.minimum(promised, 0)))
-    x, here = loop.choose(accept, (state.candidate, new), (state.x, state.here))
-
-    if here.l1 is not None:
-        turn = jnp.where((x == 0) & (move == 0), 0, turn)
-    convex = move @ turn > 1e-3 * jnp.abs(promised)
-    remembered = [
-        jnp.roll(old, 1, 0).at[0].set(pair)
-        for old, pair in ((state.moves, move), (state.turns, turn))
-    ]
-    moves, turns = loop.choose(accept & ~first & convex, remembered, [state.moves, state.turns])
-    fraction = jnp.where(
-        accept, jnp.where(convex | first, 1, 3 * state.fraction), state.fraction / 4
-    )
+def tell(settings: Settings, state: State, new: Evaluation[Floats]) -> State:
+    """Accept or reject the candidate, given the loss there, and propose the next."""
+    x, here, _, pairs, fraction, _ = state
+    move, turn = state.candidate - x, new.gradient - here.gradient
+    promised = least_subgradient(x, here) @ move
+    margin = rounding.margin(here.magnitude, settings.epsilon)
+    change = loop.loss_change(here, new, x, state.candidate, margin)
+    if np.isinf(here.value):
+        x, here = state.candidate, new
+    elif loop.all_finite(new) and change <= _SUFFICIENT_DECREASE * min(promised, 0):
+        x, here = state.candidate, new
+        if here.l1 is not None:
+            turn = np.where((x == 0) & (move == 0), 0, turn)
+        if (curvature := float(move @ turn)) > _CLEARLY_CONVEX * abs(promised):
+            pairs, fraction = (Pair(move, turn, curvature), *pairs[: _MEMORY - 1]), 1.0
+        else:
+            fraction *= _LENGTHENING
+    else:
+        fraction /= _SHORTENING
 
     slope = least_subgradient(x, here)
-    direction = -_inverse_hessian_times(slope, moves, turns, state.metric)
+    direction = -_inverse_hessian_times(slope, pairs, settings.metric)
     if here.l1 is not None:
-        direction = jnp.where((x == 0) & (here.l1 > 0) & (direction * slope >= 0), 0, direction)
-    candidate = x + direction * jnp.minimum(fraction, jnp.min(state.reach / jnp.abs(direction)))
+        direction = np.where((x == 0) & (here.l1 > 0) & (direction * slope >= 0), 0, direction)
+    candidate = x + direction * np.min(settings.reach / np.abs(direction), initial=fraction)
     if here.l1 is not None:
-        candidate = jnp.where((here.l1 > 0) & (candidate * x < 0), 0, candidate)
+        candidate = np.where((here.l1 > 0) & (candidate * x < 0), 0, candidate)
 
-    target = jnp.maximum(state.enough**2, state.epsilon**1.7 * here.magnitude + 1e-45)
-    arrived = -slope @ direction <= target
-    stuck = jnp.all(candidate == x) | (fraction < 1e-30) | ~loop.all_finite(candidate)
-    done = arrived | stuck | (here.value < rounding.RUNAWAY)
-    return state._replace(
-        x=x, here=here, candidate=candidate, moves=moves, turns=turns, fraction=fraction, done=done
-    )
+    target = max(settings.enough**2, rounding.least_gain(here.magnitude, settings.epsilon))
+    stuck = (candidate == x).all() or fraction < _SHORTEST or not np.isfinite(candidate).all()
+    done = -slope @ direction <= target or stuck or here.value < rounding.RUNAWAY
+    return State(x, here, candidate, pairs, fraction, np.bool_(done))
 
 
-def _inverse_hessian_times(slope: Array, moves: Array, turns: Array, metric: Array) -> Array:
-    bends = jnp.sum(moves * turns, axis=1)
-    inverse = jnp.where(bends > 0, 1 / bends, 0)
-
-    def backward(vector: Array, pair: Array) -> tuple[Array, Array]:
-        move, turn, weight = pair
-        share = weight * (move @ vector)
-        return vector - share * turn, share
-
-    def forward(vector: Array, pair: Array) -> tuple[Array, None]:
-        move, turn, weight, share = pair
-        return vector + (share - weight * (turn @ vector)) * move, None
-
-    vector, shares = lax.scan(backward, slope, (moves, turns, inverse))
+def _inverse_hessian_times(slope: Floats, pairs: tuple[Pair, ...], metric: Floats) -> Floats:
+    """The two-loop recursion: Nocedal and Wright, Numerical Optimization, algorithm 7.4."""
+    vector, shares = slope.copy(), []
+    for move, turn, curvature in pairs:
+        shares.append(move @ vector / curvature)
+        vector -= shares[-1] * turn
     if metric.ndim == 2:
         vector = metric @ vector
     else:
-        vector *= metric * jnp.where(bends[0] > 0, bends[0] / (turns[0] ** 2 @ metric), 1)
-    return lax.scan(forward, vector, (moves, turns, inverse, shares), reverse=True)[0]
-
-
-METHOD = loop.Method(queries.gradient, tell)
+        vector *= metric * (pairs[0].curvature / (pairs[0].turn ** 2 @ metric) if pairs else 1)
+    for (move, turn, curvature), share in zip(pairs[::-1], shares[::-1]):
+        vector += (share - turn @ vector / curvature) * move
+    return vector
 
 
 def descend(
     objective: Objective,
-    x: Array,
-    metric: Array,
+    x: Floats,
+    metric: Floats,
     steps: int,
     progress: Progress,
     enough: float = 0.0,
 ) -> tuple[State, loop.Run]:
-    here = loop.unevaluated(len(x), l1=objective.kinked is not None)
-    memory = np.zeros((_MEMORY, len(x)))
-    reach = np.where(objective.constrained, 2.0, np.inf)
-    epsilon, target = np.array([objective.epsilon, enough])
-    state = State(
-        metric, reach, epsilon, target, x, here, x, memory, memory, np.float64(1), np.False_
-    )
-    return loop.run(objective, METHOD, state, steps, progress)
+    """One stage, with this first guess at the inverse Hessian."""
+    reach = np.where(objective.constrained, _LONGEST_LOG_STEP, np.inf)
+    settings = Settings(metric, reach, objective.epsilon, enough)
+    state = State(x, loop.unevaluated(len(x), l1=objective.kinked is not None), x)
+    advance = loop.one_at_a_time(objective.gradient, partial(tell, settings))
+    return loop.run(advance, state, steps, progress)
 
 
 def solve(
-    objective: Objective, x: Array, steps: int, progress: Progress, enough: float = 0.0
+    objective: Objective, x: Floats, steps: int, progress: Progress, enough: float = 0.0
 ) -> loop.Run:
-    def stage(x: Array, steps: int) -> loop.Run:
+    """Stages that are each scaled by the Hessian's diagonal where they begin."""
+
+    def stage(x: Floats, steps: int) -> loop.Run:
         return descend(objective, x, scaling.units(objective, x) ** 2, steps, progress, enough)[1]
 
-    return loop.in_stages(stage, x, steps, first=30)
+    return loop.in_stages(stage, x, steps, _FIRST_STAGE)

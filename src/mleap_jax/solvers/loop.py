@@ -1,185 +1,141 @@
 """The loop that drives every full-batch solver.
 
-A solver names a query and a pure step, `tell(state, answer) -> state`. The state says where to
-ask next (`trial`), the `loss` so far, and whether it is `done`. On resident data, blocks of steps
-run inside one compiled function; on streamed data the same steps run one at a time.
+A solver is a pure step, `tell(state, answer) -> state`. The state says where to evaluate the loss
+next and whether it is done. A step may run on the host, or many at once in compiled code.
 """
 
-import time
 from collections.abc import Callable
 from enum import Enum, auto
-from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from ..common import Array, PyTree, namespace
-from ..objective.queries import Evaluation, Query
+from ..common import Array, Floats, PyTree, namespace
+from ..objective.queries import Evaluation
 from ..progress import Progress
-from .packing import Packed, unpacked
 
-FIRST_BLOCK = 32  # steps, at most, before their cost is known
-_LONGEST_BLOCK = 1024
-_BLOCK_SECONDS = 0.2  # Ctrl-C is only heard between blocks
+_SETTLED_GAIN = 1e-3  # a stage that lowers the loss by less has confirmed the one before
 
 
 class Stop(Enum):
+    """Why a solver stopped, which says nothing yet of what it found."""
+
     FINISHED = auto()
     OUT_OF_STEPS = auto()
     BLEW_UP = auto()
 
 
 class Run(NamedTuple):
-    x: Array
-    history: Array  # the starting loss, then one per step
+    """Where a solver stopped, and how it got there."""
+
+    x: Floats
+    history: Floats  # the starting loss, then one per step
     stop: Stop
-    evaluation: Evaluation | None = None  # at x, with the Hessian, if the solver has it
-    basis: Array | None = None  # of that Hessian
-    wandered: int = 0  # steps taken where the loss is not convex
+    evaluation: Evaluation[Floats] | None = None  # at x, with the Hessian, if the solver has it
+    basis: np.ndarray | None = None  # of that Hessian: directions, or the coordinates' indices
+    nonconvex_steps: int = 0  # those taken where the Hessian was not positive definite
 
     @property
     def steps(self) -> int:
         return len(self.history) - 1
 
     def after(self, earlier: "Run") -> "Run":
-        history = np.concatenate([earlier.history, self.history[1:]])
-        return self._replace(history=history, wandered=earlier.wandered + self.wandered)
+        return self._replace(
+            history=np.concatenate([earlier.history, self.history[1:]]),
+            nonconvex_steps=earlier.nonconvex_steps + self.nonconvex_steps,
+        )
 
 
-class Method(NamedTuple):
-    query: Query
-    tell: Callable[..., Any]
-    searches: bool = False  # `tell` takes `ask` too, and evaluates the loss for itself
-    packs: bool = False  # blocks of steps carry the state as one vector
+class State(Protocol):
+    """What the loop reads of a solver's state."""
 
-    def carried(self, state: Any) -> Any:
-        return Packed.of(state) if self.packs else state
-
-
-class Pace:
-    """How many steps to take between two returns to Python."""
-
-    def __init__(self, work: float, lockstep: bool) -> None:
-        self.steps = int(min(max(3e7 / work, 1), FIRST_BLOCK))
-        self._lockstep = lockstep  # processes must agree, and their clocks do not
-        self._since = time.monotonic()
-
-    def took(self, steps: int) -> None:
-        now = time.monotonic()
-        if not self._lockstep:
-            fitting = int(steps * _BLOCK_SECONDS / max(now - self._since, 1e-6))
-            # A short last block that was quick says nothing against the present length.
-            wanted = max(fitting, self.steps) if fitting > steps else fitting
-            self.steps = max(1, min(wanted, 8 * self.steps))
-        self._since = now
+    @property
+    def x(self) -> Array: ...
+    @property
+    def candidate(self) -> Array: ...
+    @property
+    def loss(self) -> Array: ...
+    @property
+    def done(self) -> Array | np.bool_: ...
 
 
-def run(
-    objective: Any, method: Method, state: Any, steps: int, progress: Progress
-) -> tuple[Any, Run]:
+S = TypeVar("S", bound=State)
+T = TypeVar("T")
+# Takes at least one step and at most so many, and returns the state and the loss after each.
+Advance = Callable[[S, int], tuple[S, list[float]]]
+
+
+def run(advance: Advance[S], state: S, steps: int, progress: Progress) -> tuple[S, Run]:
     """Evaluate the start, then take up to `steps` steps."""
-    history: list[Array] = []
-    left = steps + 1
-    pace = Pace(objective.work * np.size(state.trial[-1]) / objective.size, objective.lockstep)
-    done = False
-    while left and not done:
-        if objective.resident:
-            count = min(left, pace.steps, _LONGEST_BLOCK)
-            carried, losses, taken = block(objective, method, state, count)
-            state = unpacked(carried)
-            history.append(np.asarray(losses)[: np.asarray(taken)])
-            pace.took(len(history[-1]))
-        else:
-            state = _single_step(objective, method, state)
-            history.append(np.asarray(state.loss)[None])
-        left, done = left - len(history[-1]), bool(np.asarray(state.done))
-        progress.advance(len(history[-1]), history[-1][-1])
-    stop = Stop.FINISHED if done else Stop.OUT_OF_STEPS
-    return state, Run(np.asarray(state.x), np.concatenate(history), stop)
+    history: list[float] = []
+    while len(history) <= steps and not np.asarray(state.done):
+        state, losses = advance(state, steps + 1 - len(history))
+        history += losses
+        progress.advance(len(losses), history[-1])
+    stop = Stop.FINISHED if np.asarray(state.done) else Stop.OUT_OF_STEPS
+    return state, Run(np.asarray(state.x), np.array(history), stop)
 
 
-def block(objective: Any, method: Method, state: Any, count: int) -> Any:
-    """Up to `count` steps on resident data: the carried state, the losses and their number."""
-    return objective.fused(_block, method)(method.carried(state), count)
+def one_at_a_time(
+    evaluate: Callable[[Floats], Evaluation[Floats]], tell: Callable[[S, Evaluation[Floats]], S]
+) -> Advance[S]:
+    """Steps that return to the host for each evaluation."""
+
+    def advance(state: S, most: int) -> tuple[S, list[float]]:
+        state = tell(state, evaluate(np.asarray(state.candidate)))
+        return state, [float(state.loss)]
+
+    return advance
 
 
-def _block(ask: Callable[..., Any], method: Method, carried: Any, count: Array) -> Any:
-    def step(carry: Any) -> Any:
-        carried, losses, taken = carry
-        state = unpacked(carried)
-        answer = ask(method.query, *state.trial)
-        state = method.tell(state, answer, *[ask] * method.searches)
-        return method.carried(state), losses.at[taken].set(state.loss), taken + 1
+def choose(condition: Array | np.bool_ | bool, yes: T, no: T) -> T:
+    """`yes` or `no` for each problem. `condition` has the leading axes of their leaves."""
+    if isinstance(condition, (np.bool_, bool)):
+        return yes if condition else no
+    xp = namespace(condition)
 
-    start = carried, jnp.zeros(_LONGEST_BLOCK), 0
-    return lax.while_loop(lambda carry: (carry[2] < count) & ~unpacked(carry[0]).done, step, start)
+    def pick(a: Array, b: Array) -> Array:
+        spare = max(xp.ndim(a), xp.ndim(b)) - condition.ndim
+        return xp.where(condition.reshape(condition.shape + (1,) * spare), a, b)
 
-
-def run_stacked(
-    ask: Callable[..., Any], method: Method, state: Any, wanted: Array, steps: int
-) -> Any:
-    """Inside a compiled function, the same steps for a stack of problems from one start."""
-
-    def step(carry: Any) -> Any:
-        states, taken = carry
-        told = jax.vmap(method.tell)(states, ask(method.query, *states.trial))
-        return jax.vmap(choose)(states.done, states, told), taken + 1
-
-    states = jax.tree.map(
-        lambda leaf: jnp.broadcast_to(leaf, wanted.shape + jnp.shape(leaf)), state
-    )
-    start = states._replace(done=~wanted), 0
-    return lax.while_loop(lambda carry: (carry[1] <= steps) & ~carry[0].done.all(), step, start)[0]
+    return jax.tree.map(pick, yes, no)
 
 
-def _single_step(objective: Any, method: Method, state: Any) -> Any:
-    answer = objective.ask(method.query, *state.trial)
-    if not method.searches:
-        return _compiled(method.tell)(state, answer)
-
-    def ask(query: Query, *args: Array) -> Any:
-        with jax.disable_jit(False):
-            return objective.ask(query, *args)
-
-    with jax.disable_jit():  # a line search must see real numbers to stream the rows
-        return method.tell(state, answer, ask)
-
-
-_compiled = cache(jax.jit)
-
-
-def choose(condition: Array, yes: PyTree, no: PyTree) -> PyTree:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
+def repeat_while(condition: Callable[[T], Array], body: Callable[[T], T], state: T) -> T:
+    """`lax.while_loop` for JAX's arrays, and Python's loop for NumPy's."""
+    while namespace(wanted := condition(state)) is np:
+        if not wanted:
+            return state
+        state = body(state)
+    return jax.lax.while_loop(condition, body, state)
 
 
 def all_finite(tree: PyTree) -> Array:
-    return jnp.isfinite(sum(jnp.sum(0 * leaf) for leaf in jax.tree.leaves(tree)))
+    """Whether every number of one problem is finite."""
+    total = sum((0 * leaf).sum() for leaf in jax.tree.leaves(tree))
+    return total == total
 
 
-def loss_change(old: Evaluation, new: Evaluation, x: Array, y: Array, blur: Array) -> Array:
+def loss_change(
+    old: Evaluation[Array], new: Evaluation[Array], x: Array, y: Array, margin: Array | float
+) -> Array:
     """The change from x to y. Where rounding hides it in the values, the gradients still tell."""
-    xp, measured = namespace(x), new.value - old.value
-    integrated = (old.gradient + new.gradient) @ (y - x) / 2
-    if new.l1 is not None:
-        integrated += (old.l1 + new.l1) @ (abs(y) - abs(x)) / 2
-    return xp.where(xp.maximum(abs(measured), abs(integrated)) < blur, integrated, measured)
+    xp, measured = namespace(y), new.value - old.value
+    integrated = xp.vecdot(old.gradient + new.gradient, y - x) / 2
+    if old.l1 is not None and new.l1 is not None:
+        integrated += xp.vecdot(old.l1 + new.l1, abs(y) - abs(x)) / 2
+    return choose((abs(measured) < margin) & (abs(integrated) < margin), integrated, measured)
 
 
-def unevaluated(size: int, hessian: bool = False, l1: bool = False) -> Evaluation:
+def unevaluated(size: int, directions: int = 0, l1: bool = False) -> Evaluation[Floats]:
     """A placeholder that any finite evaluation improves on."""
-    return Evaluation(
-        np.float64(np.inf),
-        np.float64(0),
-        np.zeros(size),
-        np.zeros((size, size)) if hessian else None,
-        np.zeros(size) if l1 else None,
-    )
+    value, magnitude = np.array([np.inf, 0])
+    hessian = np.zeros((directions or size, directions))
+    return Evaluation(value, magnitude, np.zeros(size), hessian, np.zeros(size) if l1 else None)
 
 
-def in_stages(stage: Callable[[Array, int], Run], x: Array, steps: int, first: int) -> Run:
+def in_stages(stage: Callable[[Floats, int], Run], x: Floats, steps: int, first: int) -> Run:
     """Run ever longer stages, each of which takes fresh units, as curvature changes on the way."""
     whole, length = stage(x, min(first, steps)), first
     while whole.steps < steps:
@@ -188,6 +144,6 @@ def in_stages(stage: Callable[[Array, int], Run], x: Array, steps: int, first: i
         whole = latest.after(whole)
         # Finishing in stale units proves nothing, so it takes a stage that adds next to nothing.
         gain = latest.history[0] - latest.history[-1]
-        if latest.stop is Stop.FINISHED and (finished or not gain > 1e-3):
+        if latest.stop is Stop.FINISHED and (finished or not gain > _SETTLED_GAIN):
             break
     return whole

@@ -1,180 +1,258 @@
-"""A trust region on the exact Hessian."""
+"""A trust region on the exact Hessian: Nocedal and Wright, Numerical Optimization, chapter 4.
 
+Its step takes NumPy or JAX arrays, for one problem or with leading axes for a stack of them.
+"""
+
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
-import jax.numpy as jnp
+import jax
 import numpy as np
-from jax import lax
 
-from ..common import Array
-from ..objective import queries, rounding
-from ..objective.face import Smooth
+from .. import linalg
+from ..common import Array, Floats, namespace
+from ..objective import rounding
+from ..objective.active_set import Smooth
 from ..objective.queries import Evaluation
 from ..progress import Progress
 from . import loop
+from .loop import choose
 
+# The actual gain over the predicted: enough to accept a step, to keep the radius, and to widen it.
+ACCEPTED, _KEPT, _WIDENED = 1e-4, 0.25, 0.75
+_WIDENING, _NARROWING = 2, 3  # factors on the last step's length
 _LONGEST_LOG_STEP = 8.0  # a longer one could leap onto the plateau beside a constraint's limit
+LEAST_SCALE = 1e-20  # a coordinate with less curvature has no units of its own
+_EIGENVALUE_ERROR = 4  # in units of the largest one's rounding
+_CLEARLY_NEGATIVE = 1e3  # times that error
+_FIRST_CONDITION = 1e3  # the first radius treats the Hessian as conditioned no worse than this
+_LONGEST_FIRST_STEP = 1e30  # a longer one means that there is no curvature to go by
+_SHIFT_ITERATIONS = 6  # they converge quadratically, and the radius need not be met exactly
+_NOT_ZERO = 1e-100  # a divisor whose square does not underflow
+# A gain within so many rounding errors that has not fallen by this factor is a stall.
+STALL_ROUNDING, _STALL_FACTOR, _MOST_STALLS = 100, 10, 3
 
 
-class Temper(NamedTuple):
+class StepRule(NamedTuple):
     """How to behave where the loss is not convex. No one choice finds every optimum."""
 
-    first_step: Array  # as a share of Newton's
-    dives: Array  # follow negative curvature; otherwise use its absolute value
-    scaled: Array  # measure steps by the largest curvature that each coordinate has shown
+    first_step: float  # as a share of Newton's
+    follows_negative_curvature: bool  # otherwise its absolute value is used
+    scaled: bool  # steps are measured by the largest curvature that each coordinate has shown
 
 
-TEMPERS = (
-    Temper(0.01, False, True),
-    Temper(1.0, True, True),
-    Temper(0.03, True, True),
-    Temper(0.3, False, False),
-    Temper(0.002, False, True),
-    Temper(0.2, True, False),
+# In the order in which they are tried. They were chosen on NIST's problems, from perturbed starts.
+STEP_RULES = (
+    StepRule(0.01, follows_negative_curvature=False, scaled=True),
+    StepRule(1.0, follows_negative_curvature=True, scaled=True),
+    StepRule(0.03, follows_negative_curvature=True, scaled=True),
+    StepRule(0.3, follows_negative_curvature=False, scaled=False),
+    StepRule(0.002, follows_negative_curvature=False, scaled=True),
+    StepRule(0.2, follows_negative_curvature=True, scaled=False),
 )
 
 
 class Settings(NamedTuple):
-    basis: Array  # columns span the moves allowed; a zero column stands for none
-    reach: Array  # the longest step in each coordinate
-    numbers: Array  # epsilon, noise, enough and the temper; each array passed costs microseconds
+    """What stays the same throughout a run."""
+
+    reach: Floats  # the longest step in each coordinate
+    epsilon: float
+    basis: Floats | None = None  # its columns span the moves allowed
+    noise: float = 0.0  # the measured error in the loss
+    enough: float = 0.0  # stop so many standard errors from the minimum, or else at rounding level
+    rule: StepRule = STEP_RULES[0]
+
+    @classmethod
+    def of(cls, constrained: np.ndarray, epsilon: float) -> "Settings":
+        return cls(np.where(constrained, _LONGEST_LOG_STEP, np.inf), epsilon)
 
 
 class State(NamedTuple):
-    settings: Settings
     x: Array
-    here: Evaluation
+    here: Evaluation[Array]
     candidate: Array
-    scale: Array
-    # The radius, the length of the proposed step and its predicted gain; the steps at rounding
-    # level that brought no quadratic convergence; and those taken where the loss is not convex.
-    tallies: Array
+    scale: Array  # the largest √|H_jj| so far
+    resolution: Array  # how far rounding moves x, in standard errors
+    radius: Array
+    length: Array  # of the step to the candidate
+    gain: Array  # predicted for that step
+    stalls: Array  # in a row
+    nonconvex_steps: Array
     done: Array
-
-    @property
-    def trial(self) -> tuple[Array, Array]:
-        return self.candidate, self.settings.basis
-
-    @property
-    def wandered(self) -> Array:
-        return self.tallies[..., -1]
 
     @property
     def loss(self) -> Array:
         return self.here.value
 
 
-def settings(
+def init(settings: Settings, x: Floats) -> State:
+    directions = len(x) if settings.basis is None else settings.basis.shape[1]
+    (zero,), (false,) = np.zeros(1), np.zeros(1, bool)
+    here, scale = loop.unevaluated(len(x), directions), np.zeros(directions)
+    return State(x, here, x, scale, zero, zero, zero, zero, zero, zero, false)
+
+
+def tell(settings: Settings, state: State, new: Evaluation[Array]) -> State:
+    """Accept or reject the candidate, given the loss there, and propose the next."""
+    xp, epsilon, rule, basis = (
+        namespace(new.gradient),
+        settings.epsilon,
+        settings.rule,
+        settings.basis,
+    )
+    first = state.here.value == np.inf
+    total = new.value + new.magnitude + new.gradient.sum(-1) + new.hessian.sum((-2, -1))
+    finite = abs(total) < np.inf
+    margin = settings.noise + rounding.margin(state.here.magnitude, epsilon, state.resolution)
+    change = loop.loss_change(state.here, new, state.x, state.candidate, margin)
+    agreement = choose(finite, -change / state.gain, -1.0)
+    x, here = choose(first | (agreement > ACCEPTED), (state.candidate, new), (state.x, state.here))
+
+    sharpness = xp.sqrt(abs(here.hessian.diagonal(axis1=-2, axis2=-1)))
+    resolution = state.resolution
+    if basis is None and not settings.noise:  # otherwise `noise` stands for it
+        resolution = rounding.resolution(x, sharpness, epsilon)
+        resolution = xp.minimum(resolution, rounding.COARSEST_RESOLUTION)
+    scale = xp.maximum(state.scale, xp.where(sharpness > LEAST_SCALE, sharpness, 0))
+    unit = xp.where(scale > 0, scale, 1) if rule.scaled else xp.ones_like(scale)
+
+    # The quadratic model, along its own axes.
+    curvature, axes = linalg.eigh(here.hessian / unit[..., None, :] / unit[..., None])
+    gradient = here.gradient if basis is None else here.gradient @ basis
+    slope = _times(axes.mT, gradient / unit)
+    largest = xp.maximum(-curvature[..., :1], curvature[..., -1:])
+    floor = xp.maximum(_EIGENVALUE_ERROR * epsilon * largest, _NOT_ZERO)
+    negative = curvature < -_CLEARLY_NEGATIVE * floor
+    nonconvex, bend = negative.T[0], xp.maximum(abs(curvature), floor)
+    descending = nonconvex & rule.follows_negative_curvature
+    curvature = xp.where(negative, curvature, bend) if rule.follows_negative_curvature else bend
+
+    natural = _norm(slope / xp.maximum(bend, largest / _FIRST_CONDITION))
+    natural = natural * choose(nonconvex, rule.first_step, 1.0)
+    radius = choose(agreement > _KEPT, state.radius, state.length / _NARROWING)
+    radius = choose(agreement > _WIDENED, xp.maximum(radius, _WIDENING * state.length), radius)
+    radius = choose(first, choose(natural < _LONGEST_FIRST_STEP, natural, 1.0), radius)
+    step = _trust_step(curvature, slope, xp.maximum(radius, _NOT_ZERO), rule)
+    move = _times(axes, step) / unit
+    move = move if basis is None else move @ basis.T
+    shortening = (settings.reach / abs(move)).min(-1, initial=1, keepdims=True)
+    step, candidate = step * shortening, x + move * shortening
+    gain = -xp.vecdot(step, slope + curvature * step / 2)
+
+    rounded = epsilon * here.magnitude + rounding.LEAST_LOSS
+    stalls = state.stalls + (gain > state.gain / _STALL_FACTOR)
+    stalls = choose(gain > STALL_ROUNDING * rounded, 0 * stalls, stalls)
+    distance = xp.vecdot(slope, slope / bend) ** 0.5
+    arrived = ~descending & (
+        (distance <= settings.enough)
+        | (distance <= rounding.SAFETY * (epsilon * rounded) ** 0.5)
+        | (distance <= resolution / 2)
+    )
+    stuck = (stalls > _MOST_STALLS) | (candidate == x).all(-1) | ~(abs(gain) < np.inf)
+    return State(
+        x=x,
+        here=here,
+        candidate=candidate,
+        scale=scale,
+        resolution=resolution,
+        radius=radius,
+        length=_norm(step),
+        gain=gain,
+        stalls=stalls,
+        nonconvex_steps=state.nonconvex_steps + nonconvex,
+        done=arrived | stuck | (here.value < rounding.RUNAWAY) | (first & ~finite),
+    )
+
+
+class _Shifted(NamedTuple):
+    iterations: int
+    shift: Array  # added to every eigenvalue
+    step: Array
+    length: Array
+
+
+def _trust_step(curvature: Array, slope: Array, radius: Array, rule: StepRule) -> Array:
+    """Minimise a diagonal quadratic within `radius`, by Moré and Sorensen's iteration."""
+    xp, lifted = namespace(slope), curvature
+    if rule.follows_negative_curvature:  # the lowest eigenvalue comes first
+        lifted = curvature - xp.minimum(curvature[..., :1], 0)
+
+    def shifted(iterations: int, shift: Array) -> _Shifted:
+        step = -slope / (lifted + shift[..., None])
+        return _Shifted(iterations, shift, step, _norm(step))
+
+    def refine(last: _Shifted) -> _Shifted:
+        unit = last.step / last.length[..., None]
+        rate = xp.vecdot(unit, unit / (lifted + last.shift[..., None]))
+        shift = last.shift + (last.length / radius - 1) / rate
+        return shifted(last.iterations + 1, choose(last.length > radius, shift, last.shift))
+
+    def too_long(last: _Shifted) -> Array:
+        return (last.length > radius).any() & (last.iterations < _SHIFT_ITERATIONS)
+
+    least = (abs(slope) / radius[..., None] - lifted).max(-1, initial=_NOT_ZERO**2)
+    _, _, step, length = loop.repeat_while(too_long, refine, shifted(0, least))
+    if not rule.follows_negative_curvature:
+        return step
+    # At a saddle the slope may have no part along the way down, so go there with what is left.
+    spare = xp.sqrt(xp.maximum(radius**2 - length**2, 0)[..., None] + step**2)
+    lowest = (np.arange(step.shape[-1]) == 0) & (curvature < 0)
+    return xp.where(lowest, xp.where(slope > 0, -spare, spare), step)
+
+
+def _norm(vector: Array) -> Array:
+    return namespace(vector).vecdot(vector, vector) ** 0.5
+
+
+def _times(matrix: Array, vector: Array) -> Array:
+    return (matrix @ vector[..., None])[..., 0]
+
+
+def settings_for(
     objective: Smooth,
-    basis: Array | None = None,
+    basis: Floats | None = None,
     noise: float = 0.0,
     enough: float = 0.0,
-    temper: Temper = TEMPERS[0],
+    rule: StepRule = STEP_RULES[0],
 ) -> Settings:
-    """`noise` is the measured error in the loss; 0 estimates it, in the identity basis only.
-
-    The solver stops `enough` standard errors from the minimum, or else at rounding level.
-    """
-    size, noise = objective.size, noise if basis is None else max(noise, 1e-300)
-    basis = np.eye(size) if basis is None else np.pad(basis, ((0, 0), (0, size - basis.shape[1])))
-    reach = np.where(objective.constrained, _LONGEST_LOG_STEP, np.inf)
-    return Settings(basis, reach, np.array([objective.epsilon, noise, enough, *temper]))
-
-
-def init(settings: Settings, x: Array) -> State:
-    here = loop.unevaluated(len(x), hessian=True)
-    return State(settings, x, here, x, np.zeros(len(x)), np.zeros(5), np.False_)
-
-
-def tell(state: State, new: Evaluation) -> State:
-    basis, reach, (epsilon, noise, enough, *chosen) = state.settings
-    temper = Temper(chosen[0], chosen[1] > 0, chosen[2] > 0)
-    last_radius, last_length, last_gain, stale, wandered = state.tallies
-    first, finite = jnp.isinf(state.here.value), loop.all_finite(new)
-
-    def resolution(x: Array, evaluation: Evaluation) -> Array:
-        sharpness = jnp.sqrt(jnp.abs(jnp.diag(evaluation.hessian)))
-        return jnp.where(
-            noise > 0, 0, jnp.minimum(rounding.resolution(x, sharpness, epsilon), 1e-3)
-        )
-
-    blur = noise + rounding.blur(state.here.magnitude, epsilon, resolution(state.x, state.here))
-    change = loop.loss_change(state.here, new, state.x, state.candidate, blur)
-    agreement = jnp.where(finite, -change / last_gain, -1)
-    accept = first | (agreement > 1e-4)
-    x, here = loop.choose(accept, (state.candidate, new), (state.x, state.here))
-
-    diagonal = jnp.sqrt(jnp.abs(jnp.diag(here.hessian)))
-    scale = jnp.maximum(state.scale, jnp.where(diagonal > 1e-20, diagonal, 0))
-    unit = jnp.where(temper.scaled & (scale > 0), scale, 1)
-    curvature, axes = jnp.linalg.eigh(here.hessian / unit / unit[:, None])
-    slope = here.gradient @ basis / unit @ axes
-    floor = jnp.maximum(4 * epsilon * jnp.abs(curvature).max(), 1e-100)
-    concave = curvature < -1e3 * floor
-    downward = temper.dives & concave
-    curvature = jnp.where(downward, curvature, jnp.maximum(jnp.abs(curvature), floor))
-
-    natural = jnp.linalg.norm(
-        slope / jnp.maximum(jnp.abs(curvature), 1e-3 * jnp.abs(curvature).max())
-    )
-    natural *= jnp.where(concave.any(), temper.first_step, 1)
-    radius = jnp.select(
-        [first, agreement > 0.75, agreement > 0.25],
-        [
-            jnp.where(natural < 1e30, natural, 1.0),
-            jnp.maximum(last_radius, 2 * last_length),
-            last_radius,
-        ],
-        last_length / 3,
-    )
-    step = _trust_step(curvature, slope, jnp.maximum(radius, 1e-100))
-    move = basis @ (axes @ step / unit)
-    shortening = jnp.minimum(1, jnp.min(reach / jnp.abs(move)))
-    step, candidate = step * shortening, x + move * shortening
-    gain = -step @ (slope + curvature * step / 2)
-
-    rounded = epsilon * here.magnitude + 1e-45
-    stale = jnp.where(gain > 100 * rounded, 0, stale + (gain > last_gain / 10))
-    distance = jnp.sqrt(slope**2 @ (1 / jnp.abs(curvature)))
-    target = jnp.maximum(jnp.sqrt(epsilon * rounded) * 30, resolution(x, here) / 2)
-    arrived = ~downward.any() & (distance <= jnp.maximum(enough, target))
-    stuck = (stale > 3) | jnp.all(candidate == x) | ~jnp.isfinite(gain)
-    done = arrived | stuck | (here.value < rounding.RUNAWAY) | (first & ~finite)
-    tallies = jnp.stack([radius, jnp.linalg.norm(step), gain, stale, wandered + concave.any()])
-    return State(state.settings, x, here, candidate, scale, tallies, done)
-
-
-def _trust_step(curvature: Array, slope: Array, radius: Array) -> Array:
-    """Minimise a diagonal quadratic within `radius`, by Moré and Sorensen's iteration."""
-    lifted = curvature - jnp.minimum(curvature.min(), 0)
-
-    def refine(_: int, shift: Array) -> Array:
-        step = slope / (lifted + shift)
-        length = jnp.linalg.norm(step)
-        correction = (length / radius - 1) / ((step / length) ** 2 @ (1 / (lifted + shift)))
-        return jnp.where(length > radius, shift + correction, shift)
-
-    lower_bound = jnp.maximum(jnp.max(jnp.abs(slope) / radius - lifted), 1e-200)
-    step = -slope / (lifted + lax.fori_loop(0, 6, refine, lower_bound))
-    # At a saddle the slope may have no part along the way down, so go there with what is left.
-    spare = jnp.sqrt(jnp.maximum(radius**2 - step @ step, 0) + step**2)
-    lowest = (jnp.arange(len(step)) == jnp.argmin(curvature)) & (curvature < 0)
-    return jnp.where(lowest, jnp.where(slope > 0, -spare, spare), step)
-
-
-METHOD = loop.Method(queries.curvature, tell, packs=True)
-
-
-def default_steps(objective: Smooth) -> int:
-    per_step = objective.size * (objective.work + 10 * objective.size**2)
-    return int(min(max(2e10 / max(per_step, 1), 300), 20_000))
+    if basis is not None and not basis.size:  # a zero column allows no move either
+        basis = np.zeros((objective.size, 1))
+    plain = Settings.of(objective.constrained, objective.epsilon)
+    return plain._replace(basis=basis, noise=noise, enough=enough, rule=rule)
 
 
 def solve(
-    objective: Smooth, x: Array, steps: int, progress: Progress, chosen: Settings
+    objective: Smooth, x: Floats, steps: int, progress: Progress, settings: Settings
 ) -> loop.Run:
-    state, run = loop.run(objective, METHOD, init(chosen, x), steps, progress)
-    here = Evaluation(*(np.asarray(part) for part in state.here[:4]))
+    """Up to `steps` steps for one problem, on the host."""
+    basis = settings.basis
+    evaluate = objective.hessian if basis is None else partial(objective.curvature, basis=basis)
+    advance = loop.one_at_a_time(evaluate, partial(tell, settings))
+    state, run = loop.run(advance, init(settings, x), steps, progress)
     return run._replace(
-        evaluation=here, basis=chosen.basis, wandered=int(np.asarray(state.tallies)[-1])
+        evaluation=state.here,
+        basis=np.eye(len(x)) if basis is None else basis,
+        nonconvex_steps=int(state.nonconvex_steps),
     )
+
+
+def solve_stacked(
+    hessian: Callable[[Array], Evaluation[Array]],
+    settings: Settings,
+    x: Array,
+    wanted: Array,
+    steps: int,
+) -> State:
+    """The same steps for each `wanted` problem of a stack, on the host or under a trace."""
+    xp = namespace(wanted)
+
+    def step(carry: tuple[State, int]) -> tuple[State, int]:
+        states, taken = carry
+        told = tell(settings, states, hessian(states.candidate))
+        return choose(states.done, states, told), taken + 1
+
+    one = init(settings, x)
+    states = jax.tree.map(lambda leaf: xp.broadcast_to(leaf, wanted.shape + leaf.shape), one)
+    start = states._replace(done=~wanted), 0
+    return loop.repeat_while(lambda c: ~c[0].done.all() & (c[1] <= steps), step, start)[0]

@@ -1,7 +1,7 @@
 """Any Optax optimiser as a step on the flat vector."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +10,30 @@ from ..common import Array, PyTree
 from ..objective.queries import Evaluation
 
 
+class Transformation(Protocol):
+    """An Optax optimiser, described here so that Optax is imported only when one is used."""
+
+    def init(self, params: PyTree, /) -> PyTree: ...
+
+    def update(self, updates: PyTree, state: PyTree, /, *args: Any, **extra: Any) -> PyTree: ...
+
+
 class Optimizer(NamedTuple):
-    transformation: Any
+    """A transformation, and how to lay the flat vector out for it."""
+
+    transformation: Transformation
     split: Callable[[Array], PyTree]  # masks and per-layer rules need the user's structure
 
-    def init(self, x: Array) -> Any:
+    def init(self, x: Array) -> PyTree:
         return self.transformation.init(self.split(jnp.asarray(x)))
 
     def step(
-        self, x: Array, memory: Any, here: Evaluation, evaluate: Callable[[Array], Evaluation]
-    ) -> tuple[Array, Any]:
+        self,
+        x: Array,
+        memory: PyTree,
+        here: Evaluation[Array],
+        evaluate: Callable[[Any], Evaluation[Array]],
+    ) -> tuple[Array, PyTree]:
         import optax  # the default solver does without it, and so without its import time
 
         # Line searches differentiate this, and streamed rows cannot be traced through.

@@ -2,9 +2,9 @@
 
 import os
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 from ..common import whole_number
+from .optimizers import Transformation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +38,7 @@ class GD:
     accelerated steps with their own scaling and size, until done or for `steps` (100,000).
     """
 
-    optimizer: Any = None
+    optimizer: Transformation | None = None
     _: KW_ONLY
     steps: int | None = None
 
@@ -57,7 +57,7 @@ class SGD:
     `checkpoint` names a file from which a killed run resumes.
     """
 
-    optimizer: Any = None
+    optimizer: Transformation | None = None
     _: KW_ONLY
     batch_size: int = 128
     epochs: int | None = None
@@ -73,7 +73,7 @@ class SGD:
 Solver = Newton | LBFGS | GD | SGD
 
 
-def _check_optimizer(optimizer: Any) -> None:
+def _check_optimizer(optimizer: object) -> None:
     if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(
             f"`optimizer` must be an Optax optimiser such as optax.sgd(0.01), not {optimizer!r}."

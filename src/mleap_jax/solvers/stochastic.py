@@ -1,6 +1,6 @@
 """Minibatch gradient descent: a user's Optax optimiser exactly, or an untuned one of ours."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -10,21 +10,33 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ..common import Array, full_precision
+from ..common import Array, Floats, PyTree, bucket, full_precision
+from ..execution.processes import Device
 from ..objective import queries, rounding, scaling
-from ..objective.core import Objective
-from ..objective.face import least_subgradient
-from ..objective.minibatches import Walk
+from ..objective.active_set import least_subgradient
+from ..objective.core import Ask, Objective
+from ..objective.minibatches import Step, Walk, minibatches
+from ..plan import CHEAP_HESSIAN
 from ..progress import Progress
 from . import loop
 from .checkpoint import Checkpoint
-from .descent import shrink
+from .compiled import Pace
+from .descent import Evaluate, shrink
 from .optimizers import Optimizer
 from .options import SGD
 
 _GROUPED_ROWS = 2**19  # short epochs run together, up to this many rows in all
-_TUNING_ROWS = 20_000
-_DENSE_METRIC = 200  # the most parameters for which the steps are whitened, and not just scaled
+_SHORTEST_EPOCH = 4096  # rows; a shorter one counts as this, so that a group stays small
+_GIVEN_EPOCHS, _UNTUNED_EPOCHS = 100, 5000  # by default
+_TUNING_ROWS = 20_000  # enough for a Hessian that only has to precondition
+_RETUNING = 16  # each of the first so many epochs, and then one in so many
+_MOMENTUM_DELAY = 3  # Nesterov's k / (k + 3)
+# Factors on the step size after an epoch that fails and one that succeeds, and its least share.
+_BACKING_OFF, _RECOVERY, _LEAST_CAUTION = 3, 1.2, 1e-20
+_CLOSE_ENOUGH = 1e-5  # the squared distance left, in standard errors
+_UNDERSTATEMENT = 1e5  # by which a diagonal metric may miss that
+_EXACT_FIT = 1e-30  # keeps the target above zero where every term vanishes
+_EPOCH_REACH = 3  # whitened steps need only add up to so many times the whole way; more adds noise
 
 
 class _Epochs:
@@ -32,12 +44,13 @@ class _Epochs:
 
     def __init__(self, objective: Objective, batch_size: int, seed: int, grouped: bool) -> None:
         self.objective, self.seed = objective, seed
-        self.batch_size = min(batch_size, objective.rows.epoch_rows)
-        self.batches = -(-objective.rows.epoch_rows // self.batch_size)
+        rows = objective.rows.epoch_rows(objective.plan.streamed)
+        self.batch_size, self._width = min(batch_size, rows), min(batch_size, bucket(rows))
+        self.batches = -(-rows // self.batch_size)
         # A return to Python costs more than a short epoch does.
-        room = _GROUPED_ROWS // max(objective.rows.epoch_rows, objective.size, 4096)
-        self.at_once = max(room, 1) if grouped and objective.resident else 1
-        self._pace = loop.Pace(objective.work / self.batches, objective.lockstep)
+        room = _GROUPED_ROWS // max(bucket(rows), objective.size, _SHORTEST_EPOCH)
+        self.at_once = max(room, 1) if grouped and not objective.plan.streamed else 1
+        self._pace = Pace(objective.plan.gradient_work / self.batches, objective.lockstep)
         self._last = 1
 
     def stretches(self, numbers: range) -> Iterator[range]:
@@ -47,10 +60,10 @@ class _Epochs:
             yield numbers[:length]
             numbers = numbers[length:]
 
-    def run(self, numbers: Sequence[int], step: Callable[..., Any], x: Array, memory: Any) -> Walk:
+    def run(self, numbers: Sequence[int], step: Step, x: Array, memory: PyTree) -> Walk:
         shuffles = [np.random.default_rng([self.seed, number]) for number in numbers]
         walk = Walk(x, memory, np.zeros((self.at_once, len(x))))
-        for batches in self.objective.minibatches(shuffles, self.batch_size, self.at_once):
+        for batches in minibatches(self.objective, shuffles, self._width, self.at_once):
             start = 0
             while start < batches.count:
                 stop = min(start + self._pace.steps, batches.count)
@@ -66,26 +79,28 @@ class _Epochs:
 class _GivenStep:
     optimizer: Optimizer
 
-    def __call__(self, evaluate: Callable[..., Any], x: Array, memory: Any) -> tuple[Array, Any]:
+    def __call__(self, evaluate: Evaluate, x: Array, memory: PyTree) -> tuple[Array, PyTree]:
         return self.optimizer.step(x, memory, evaluate(x), evaluate)
 
 
 class _Given(NamedTuple):
     x: Array
-    memory: Any
+    memory: PyTree
 
 
 class _Tuned(NamedTuple):
-    x: Array
-    gradient: Array  # of all the rows, at x
-    metric: Array  # a guess at H⁻¹: its diagonal, or the whole matrix
-    rate: Array
-    caution: Array  # the share of `rate` in use
-    velocity: Array  # the last epoch's move
-    streak: Array  # epochs since momentum was last dropped
+    """The state of a run with no optimiser. A checkpoint holds its fields in this order."""
+
+    x: Floats
+    gradient: Floats  # of all the rows, at x
+    metric: Floats  # a guess at H⁻¹: its diagonal, or the whole matrix
+    rate: np.float64
+    caution: np.float64  # the share of `rate` in use
+    velocity: Floats  # the last epoch's move
+    streak: np.float64  # epochs since momentum was last dropped
 
 
-def _reduced_step(evaluate: Callable[..., Any], x: Array, anchor: _Tuned) -> tuple[Array, _Tuned]:
+def _reduced_step(evaluate: Evaluate, x: Array, anchor: _Tuned) -> tuple[Array, _Tuned]:
     """SVRG: the batch only has to estimate how the gradient has changed since the anchor."""
     batch = evaluate(x)
     gradient = batch.gradient - evaluate(anchor.x).gradient + anchor.gradient
@@ -95,21 +110,24 @@ def _reduced_step(evaluate: Callable[..., Any], x: Array, anchor: _Tuned) -> tup
 
 
 def solve(
-    objective: Objective, x: Array, options: SGD, value: float, seed: int, progress: Progress
+    objective: Objective, x: Floats, options: SGD, value: float, seed: int, progress: Progress
 ) -> loop.Run:
     unbroken = options.optimizer is not None and options.checkpoint is None
     epochs = _Epochs(objective, options.batch_size, seed, grouped=unbroken)
     state: Any
     if options.optimizer is None:
-        dense = objective.kinked is None and len(x) <= _DENSE_METRIC
+        dense = objective.kinked is None and len(x) <= CHEAP_HESSIAN
         metric, one = np.zeros((len(x),) * (1 + dense)), np.float64(1)
         state = _Tuned(x, objective.gradient(x).gradient, metric, one, one, 0 * x, 0 * one)
-        proceed, limit = partial(_tuned_epochs, epochs), 5000
+        proceed, limit = partial(_tuned_epochs, epochs), _UNTUNED_EPOCHS
     else:
-        optimizer = Optimizer(options.optimizer, objective.split)
+        optimizer = Optimizer(options.optimizer, objective.program.layout.split)
         state = _Given(x, optimizer.init(x))
         overlap = unbroken and objective.rows.team.size == 1  # collectives must keep their order
-        proceed, limit = partial(_given_epochs, epochs, _GivenStep(optimizer), overlap), 100
+        proceed, limit = (
+            partial(_given_epochs, epochs, _GivenStep(optimizer), overlap),
+            _GIVEN_EPOCHS,
+        )
     limit = limit if options.epochs is None else options.epochs
     history, stop = [value], None
     checkpoint = None
@@ -135,10 +153,15 @@ def _given_epochs(
 ) -> _Results:
     """With `overlap`, the losses of each stretch of epochs are evaluated while the next runs."""
 
-    def start(helper: Executor, x: Array, memory: Any) -> Iterator[tuple[Any, Any]]:
+    def start(helper: Executor, x: Array, memory: PyTree) -> Iterator[tuple[Any, Any]]:
         for stretch in epochs.stretches(numbers):
             x, memory, ends = epochs.run(stretch, step, x, memory)
-            yield memory, helper.submit(_evaluated, epochs.objective, ends, len(stretch))
+            yield (
+                memory,
+                helper.submit(
+                    _evaluated, epochs.objective, jax.default_device.value, ends, len(stretch)
+                ),
+            )
 
     with ThreadPoolExecutor(1) as helper:
         started = start(helper, *state)
@@ -153,18 +176,20 @@ def _given_epochs(
                 yield state, loss, None
 
 
-def _evaluated(objective: Objective, ends: Array, count: int) -> tuple[Array, Array]:
+def _evaluated(
+    objective: Objective, device: Device, ends: Array, count: int
+) -> tuple[Floats, Floats]:
     points = np.array(ends)[:count]
-    with full_precision(), jax.default_device(objective.rows.team.first):
-        if objective.resident:
-            losses = np.asarray(objective.fused(_values)(ends, count))
+    with full_precision(), jax.default_device(device):
+        if objective.plan.streamed:
+            losses = np.array([objective.value(x) for x in points])
         else:
-            losses = np.array([objective.ask(queries.value, x) for x in points])
+            losses = np.asarray(objective.compiled(_values)(ends, count))
     return points, np.where(np.isfinite(points).all(axis=1), losses[:count], np.nan)
 
 
-def _values(ask: Callable[..., Any], points: Array, count: Array) -> Array:
-    def fill(k: Array, values: Array) -> Array:
+def _values(ask: Ask, points: jax.Array, count: jax.Array) -> jax.Array:
+    def fill(k: jax.Array, values: jax.Array) -> jax.Array:
         return values.at[k].set(ask(queries.value, points[k]))
 
     return jax.lax.fori_loop(0, count, fill, jax.numpy.zeros(len(points)))
@@ -180,29 +205,30 @@ def _tuned_epoch(
     epochs: _Epochs, state: _Tuned, number: int, loss: float
 ) -> tuple[_Tuned, float, loop.Stop | None]:
     objective = epochs.objective
-    if number < 16 or number % 16 == 0:
+    if number < _RETUNING or number % _RETUNING == 0:
         state = _retune(epochs, state, number)
     # Momentum from epoch to epoch makes up for what a diagonal metric leaves ill-conditioned.
-    push = state.velocity * state.streak / (state.streak + 3) * (state.metric.ndim == 1)
+    push = (
+        state.velocity * state.streak / (state.streak + _MOMENTUM_DELAY) * (state.metric.ndim == 1)
+    )
     x = np.asarray(epochs.run([number], _reduced_step, state.x + push, state).x)
     new = objective.gradient(x)
-    blur = rounding.blur(new.magnitude, objective.epsilon)
+    margin = rounding.margin(new.magnitude, objective.epsilon)
     if not (
-        new.value <= loss + blur and np.isfinite(new.gradient).all() and np.isfinite(new.value)
+        new.value <= loss + margin and np.isfinite(new.gradient).all() and np.isfinite(new.value)
     ):
-        caution = state.caution if push.any() else state.caution / 3
-        stuck = loop.Stop.FINISHED if caution < 1e-20 else None
+        caution = state.caution if push.any() else state.caution / _BACKING_OFF
+        stuck = loop.Stop.FINISHED if caution < _LEAST_CAUTION else None
         return state._replace(caution=caution, streak=0 * state.streak), loss, stuck
     slope = least_subgradient(x, new)
-    # The distance left in standard errors; a diagonal metric can understate it a great deal.
     dense = state.metric.ndim == 2
-    left = slope @ state.metric @ slope if dense else 1e5 * state.metric @ slope**2
-    enough = 1e-5 * min(1.0, new.magnitude / objective.count) + 1e-30
+    left = slope @ state.metric @ slope if dense else _UNDERSTATEMENT * state.metric @ slope**2
+    enough = _CLOSE_ENOUGH * min(1.0, float(new.magnitude) / objective.count) + _EXACT_FIT
     done = left <= enough or np.array_equal(x, state.x) or new.value < rounding.RUNAWAY
     state = state._replace(
         x=x,
         gradient=new.gradient,
-        caution=np.minimum(1.2 * state.caution, 1),
+        caution=np.minimum(_RECOVERY * state.caution, 1),
         velocity=x - state.x,
         streak=state.streak + 1,
     )
@@ -225,13 +251,12 @@ def _retune(epochs: _Epochs, state: _Tuned, number: int) -> _Tuned:
         root = scaling.units(objective, x)
         metric = root**2
 
-    def product(batch: Objective, vector: Array) -> Array:
+    def product(batch: Objective, vector: Floats) -> Floats:
         if root.ndim == 2:
             return root.T @ batch.product(x, root @ vector)
         return root * batch.product(x, root * vector)
 
     batches = (objective.sample(epochs.batch_size, epochs.seed + number + k) for k in range(2))
     steepest = max(scaling.steepest_curvature(partial(product, b), len(x)) for b in batches)
-    # Whitened steps need only add up to a few times the whole way in an epoch; more adds noise.
-    rate = min(0.5 / steepest, 3 / epochs.batches) if root.ndim == 2 else 0.5 / steepest
+    rate = min(0.5 / steepest, _EPOCH_REACH / epochs.batches) if root.ndim == 2 else 0.5 / steepest
     return state._replace(metric=metric, rate=np.float64(rate))

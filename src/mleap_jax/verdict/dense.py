@@ -4,11 +4,11 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import scipy.linalg
+import scipy
 
-from ..common import Array
+from ..common import Floats, Mask
 from ..objective import rounding
-from ..objective.face import Smooth
+from ..objective.active_set import Smooth
 from .frames import Frame, whiten
 from .limits import Limit, find_limits
 from .plain import tolerance
@@ -16,7 +16,7 @@ from .probes import Probe
 from .status import Cause, Restart, Verdict
 
 
-def diagnose(objective: Smooth, x: Array, start: Array, allowed: float) -> Verdict:
+def diagnose(objective: Smooth, x: Floats, start: Floats, allowed: float) -> Verdict:
     here = objective.hessian(x)
     if here.value < rounding.RUNAWAY:
         return runaway(x, start, here.value, here.gradient)
@@ -37,7 +37,7 @@ def diagnose(objective: Smooth, x: Array, start: Array, allowed: float) -> Verdi
     return _conclusion(probe, _survey(probe, start, uphill), limits, lower, start, allowed)
 
 
-def _unheld(size: int, limits: list[Limit]) -> Array:
+def _unheld(size: int, limits: list[Limit]) -> Mask:
     """Holding one coordinate of each exit holds the parameter at its limit."""
     free = np.ones(size, bool)
     if limits:
@@ -49,20 +49,20 @@ def _unheld(size: int, limits: list[Limit]) -> Array:
 
 class _Survey(NamedTuple):
     frame: Frame
-    sound: Array  # a mask of the rising directions whose curvature the loss bears out
-    doubtful: Array  # all the other directions
+    sound: Mask  # a mask of the rising directions whose curvature the loss bears out
+    doubtful: Floats  # all the other directions
     rough: Cause | None
-    escape: Array | None
+    escape: Floats | None
     curved: bool
 
 
-def _survey(probe: Probe, start: Array, uphill: list[Array]) -> _Survey:
+def _survey(probe: Probe, start: Floats, uphill: list[Floats]) -> _Survey:
     basis = np.eye(len(start))[:, probe.free]
     frame = whiten(probe.objective, probe.x, probe.here.hessian, basis, probe.sharpness)
     rough = probe.roughness() if probe.free.any() else None
     sound = np.array([probe.is_quadratic(direction) for direction in frame.rising.T], bool)
 
-    def doubtful() -> Array:
+    def doubtful() -> Floats:
         return np.hstack([frame.rising[:, ~sound], frame.falling, frame.null])
 
     escape = _escape(probe, doubtful(), frame.rising[:, ~sound], start)
@@ -83,8 +83,8 @@ def _conclusion(
     probe: Probe,
     survey: _Survey,
     limits: list[Limit],
-    lower: Array | None,
-    start: Array,
+    lower: Floats | None,
+    start: Floats,
     allowed: float,
 ) -> Verdict:
     objective, x, here = probe.objective, probe.x, probe.here
@@ -114,8 +114,8 @@ def _conclusion(
         factor=factor,
         undetermined=undetermined,
         held=held,
-        blur=probe.blur,
-        treacherous=tuple(limit.direction for limit in limits if limit.treacherous),
+        margin=probe.margin,
+        unstable=tuple(limit.direction for limit in limits if limit.unstable),
     )
 
     if escape is not None and here.magnitude < 1e-6:  # every term has gone: nothing is left to fit
@@ -128,7 +128,7 @@ def _conclusion(
     if found_lower or distance > negligible or lower is not None or (rough and escape is None):
         distance = max(distance, np.sqrt(2 * probe.drop))
         basis = np.hstack([frame.rising, frame.falling]) if escape is None else factor
-        restart = Restart(probe.lowest, basis, probe.blur)
+        restart = Restart(probe.lowest, basis, probe.margin)
         if (
             lower is not None
             or (found_lower and not sound.all())
@@ -144,16 +144,16 @@ def _conclusion(
         return verdict(Cause.ESCAPES)
     if undetermined.size:
         return verdict(Cause.FLAT, blamed=undetermined, curved=curved)
-    polish = Restart(x, factor, probe.blur) if distance > 1e-4 * negligible else None
+    polish = Restart(x, factor, probe.margin) if distance > 1e-4 * negligible else None
     return verdict(Cause.AT_LIMIT if limits else Cause.MINIMUM, restart=polish)
 
 
-def runaway(x: Array, start: Array, value: float, gradient: Array) -> Verdict:
+def runaway(x: Floats, start: Floats, value: float, gradient: Floats) -> Verdict:
     share = np.nan_to_num(np.abs(gradient * (x - start)), nan=np.inf, posinf=np.inf)
     return Verdict(Cause.RUNS_AWAY, x, value, blamed=(share >= 1e-3 * share.max())[:, None] * 1.0)
 
 
-def _at_edge(objective: Smooth, x: Array, start: Array, value: float) -> Verdict:
+def _at_edge(objective: Smooth, x: Floats, start: Floats, value: float) -> Verdict:
     """A plainly written likelihood overflows in its derivatives before it does in its value.
 
     If the value goes on falling towards zero beyond that point, the data are separated.
@@ -175,7 +175,7 @@ def _at_edge(objective: Smooth, x: Array, start: Array, value: float) -> Verdict
     return Verdict(Cause.ESCAPES, x, value, blamed=~(undone < 2 * value + 0.1)[:, None] * 1.0)
 
 
-def _collapsing(objective: Smooth, x: Array, start: Array, sharpness: Array) -> Array | None:
+def _collapsing(objective: Smooth, x: Floats, start: Floats, sharpness: Floats) -> Floats | None:
     """The coordinates whose travel has shrunk some standard error to below rounding error."""
     rounded = objective.epsilon * np.abs(x) * sharpness
     if np.linalg.norm(rounded) < 0.03 * np.sqrt(objective.count) and sharpness.max() < 1e40:
@@ -190,7 +190,7 @@ def _collapsing(objective: Smooth, x: Array, start: Array, sharpness: Array) -> 
     return blamed[:, None] * 1.0 if blamed.any() else None
 
 
-def _escape(probe: Probe, doubtful: Array, rising: Array, start: Array) -> Array | None:
+def _escape(probe: Probe, doubtful: Floats, rising: Floats, start: Floats) -> Floats | None:
     """A direction among the doubtful ones in which the loss has no minimum.
 
     The solver has been going that way, so the part of its journey that lies in them is the best
@@ -211,7 +211,7 @@ def _escape(probe: Probe, doubtful: Array, rising: Array, start: Array) -> Array
     return next((guess for guess in guesses if guess.any() and probe.escapes(guess)), None)
 
 
-def _essential(probe: Probe, escape: Array) -> Array:
+def _essential(probe: Probe, escape: Floats) -> Floats:
     """The escape, less the minor parts that neither are needed for it nor escape by themselves."""
     escape = _cleaned(escape[:, None], probe.sharpness, 1e-4, probe.objective.epsilon)[:, 0]
     size = np.abs(escape * probe.sharpness)
@@ -222,7 +222,7 @@ def _essential(probe: Probe, escape: Array) -> Array:
     return escape
 
 
-def _cleaned(directions: Array, sharpness: Array, threshold: float, epsilon: float) -> Array:
+def _cleaned(directions: Floats, sharpness: Floats, threshold: float, epsilon: float) -> Floats:
     """With the components that are only rounding error set to zero."""
     size = np.abs(directions * sharpness[:, None])
     return np.where(size > max(threshold, 300 * epsilon) * size.max(axis=0), directions, 0.0)

@@ -4,17 +4,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..common import Array
-from ..objective.face import Smooth
+from ..common import Floats
+from ..objective.active_set import Smooth
 
 
 class Frame(NamedTuple):
-    rising: Array  # directions one standard error long, and orthogonal under the Hessian
-    falling: Array  # the same for negative curvature
-    null: Array  # no curvature even at the second look
+    rising: Floats  # directions one standard error long, and orthogonal under the Hessian
+    falling: Floats  # the same for negative curvature
+    null: Floats  # no curvature even at the second look
 
 
-def whiten(objective: Smooth, x: Array, hessian: Array, basis: Array, sharpness: Array) -> Frame:
+def whiten(
+    objective: Smooth, x: Floats, hessian: Floats, basis: Floats, sharpness: Floats
+) -> Frame:
     """Split the span of `basis` by curvature.
 
     One Hessian cannot tell a cubic in calendar years from a repeated column. Measuring it again
@@ -40,7 +42,7 @@ def whiten(objective: Smooth, x: Array, hessian: Array, basis: Array, sharpness:
     return Frame(_unmixed(basis[:, curvature > 0], x), basis[:, curvature < 0], null)
 
 
-def _unmixed(basis: Array, x: Array) -> Array:
+def _unmixed(basis: Floats, x: Floats) -> Floats:
     """Rotate a whitened basis so that directions with vast standard errors stand on their own."""
     if not basis.shape[1]:
         return basis

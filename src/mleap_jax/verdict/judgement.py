@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from ..common import Array
-from ..objective.core import DENSE_LIMIT
-from ..objective.face import Smooth
+from ..common import Floats
+from ..objective.active_set import Smooth
 from ..objective.queries import Evaluation
 from . import dense, matrix_free
 from .plain import plain_minimum
@@ -13,10 +12,10 @@ from .status import Cause, Verdict
 
 def judge(
     objective: Smooth,
-    x: Array,
-    start: Array,
-    here: Evaluation | None = None,
-    basis: Array | None = None,
+    x: Floats,
+    start: Floats,
+    here: Evaluation[Floats] | None = None,
+    basis: Floats | None = None,
     allowed: float = 0.0,
     thorough: bool = True,
 ) -> Verdict:
@@ -28,7 +27,7 @@ def judge(
     """
     if not objective.size:
         return Verdict(Cause.MINIMUM, x, objective.value(x), 0.0, np.empty((0, 0)))
-    if objective.size > DENSE_LIMIT:
+    if objective.size > objective.plan.dense_limit:
         return matrix_free.diagnose(objective, x, start, allowed)
     if here is None:
         here, basis = objective.hessian(x), None
@@ -44,7 +43,7 @@ def judge(
     )
     if plain.confirmed:
         return Verdict(
-            Cause.MINIMUM, x, here.value, float(plain.distance), plain.factor, blur=plain.blur
+            Cause.MINIMUM, x, here.value, float(plain.distance), plain.factor, margin=plain.margin
         )
     if not thorough and plain.conditioned and plain.distance > max(allowed, 0.01):
         return Verdict(Cause.SHORT, x, here.value, float(plain.distance), plain.factor)

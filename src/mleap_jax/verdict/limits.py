@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..common import Array
+from ..common import Floats
 from ..constraints import Exit
-from ..objective.face import Smooth
+from ..objective.active_set import Smooth
 from ..objective.queries import Evaluation
 from .probes import LOG_STEP, noise, values_at
 
@@ -15,19 +15,19 @@ _RUN = 4  # this many drops in constant ratio are not chance
 
 class Limit(NamedTuple):
     exit: Exit
-    direction: Array
+    direction: Floats
     bottomless: bool = False  # the loss has no infimum there
-    treacherous: bool = False  # rounding error grows without bound beyond the point of rest
+    unstable: bool = False  # rounding error grows without bound beyond the point of rest
 
 
 class Scan(NamedTuple):
     limits: list[Limit]
-    resting: Array  # `x`, moved to rest beside them
-    lower: Array | None  # a lower point that was passed on the way
-    uphill: list[Array]  # the ways out along which the loss turns up, however little
+    resting: Floats  # `x`, moved to rest beside them
+    lower: Floats | None  # a lower point that was passed on the way
+    uphill: list[Floats]  # the ways out along which the loss turns up, however little
 
 
-def find_limits(objective: Smooth, x: Array, start: Array, here: Evaluation) -> Scan:
+def find_limits(objective: Smooth, x: Floats, start: Floats, here: Evaluation[Floats]) -> Scan:
     limits, lower, uphill = [], None, []
     slight = max(1e-2, 1e-5 * objective.count)  # each row adds its own rounding error
     for exit in objective.exits:
@@ -50,7 +50,7 @@ def find_limits(objective: Smooth, x: Array, start: Array, here: Evaluation) -> 
             rest = None
         if rest is not None:
             wild = (np.abs(values[rest:] - values[rest]) > 1).any()
-            limits.append(Limit(exit, direction, treacherous=wild))
+            limits.append(Limit(exit, direction, unstable=wild))
             x = points[rest]
         elif _keeps_falling(values[depths + travelled > 12]):
             limits.append(Limit(exit, direction, bottomless=True))
@@ -59,7 +59,7 @@ def find_limits(objective: Smooth, x: Array, start: Array, here: Evaluation) -> 
     return Scan(limits, x, lower, uphill)
 
 
-def _levels_off(values: Array, now: int, floor: float, slight: float) -> int | None:
+def _levels_off(values: Floats, now: int, floor: float, slight: float) -> int | None:
     """The last clean point of a geometric descent to a finite infimum, if there is one.
 
     Past it rounding takes over, and can take the loss below its true infimum.
@@ -75,7 +75,7 @@ def _levels_off(values: Array, now: int, floor: float, slight: float) -> int | N
     return int(ends[-1])
 
 
-def _turns_up(objective: Smooth, points: Array, values: Array, floor: float) -> bool:
+def _turns_up(objective: Smooth, points: Floats, values: Floats, floor: float) -> bool:
     """Whether the first rise is more than rounding error."""
     rises = np.diff(values)
     for k in np.flatnonzero(rises > floor)[:1]:
@@ -84,7 +84,7 @@ def _turns_up(objective: Smooth, points: Array, values: Array, floor: float) -> 
     return False
 
 
-def _keeps_falling(values: Array) -> bool:
+def _keeps_falling(values: Floats) -> bool:
     """Whether the last finite stretch of the loss falls at an undiminished rate.
 
     It is given only what lies far out, since a loss may also fall right up to a nearby wall.

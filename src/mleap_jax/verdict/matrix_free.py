@@ -4,15 +4,15 @@ from functools import partial
 
 import numpy as np
 
-from ..common import Array
+from ..common import Floats
 from ..objective import rounding, scaling
-from ..objective.face import Smooth
+from ..objective.active_set import Smooth
 from .dense import runaway
 from .plain import rises_as_predicted, tolerance
 from .status import Cause, Verdict
 
 
-def diagnose(objective: Smooth, x: Array, start: Array, allowed: float) -> Verdict:
+def diagnose(objective: Smooth, x: Floats, start: Floats, allowed: float) -> Verdict:
     here = objective.gradient(x)
     if here.value < rounding.RUNAWAY:
         return runaway(x, start, here.value, here.gradient)
@@ -38,7 +38,7 @@ def diagnose(objective: Smooth, x: Array, start: Array, allowed: float) -> Verdi
         return verdict(Cause.SHORT, distance=distance)
 
     length = max(
-        4 * distance, np.sqrt(8 * rounding.blur(here.magnitude, objective.epsilon, resolution))
+        4 * distance, np.sqrt(8 * rounding.margin(here.magnitude, objective.epsilon, resolution))
     )
     direction = (
         step / unit / (distance + 1e-300)

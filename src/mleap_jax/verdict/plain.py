@@ -1,28 +1,28 @@
 """The quick check that settles most fits: one or a stack, on the host or in compiled code."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from scipy.linalg import lapack
 
-from ..common import Array, namespace
+from .. import linalg
+from ..common import Array, Mask, namespace
 from ..objective import rounding
 from ..objective.kinks import generic
 from ..objective.queries import Evaluation
 
 
 class Plain(NamedTuple):
+    """What the quick check found."""
+
     confirmed: Array
-    conditioned: Array
-    distance: Array
-    factor: Array
-    blur: Array
+    conditioned: Array  # the Hessian is positive definite, with digits to spare
+    distance: Array  # left to go, in standard errors
+    factor: Array  # the covariance of x is factor @ factor.T
+    margin: Array  # a difference in the loss that is more than rounding error
 
 
-def tolerance(magnitude: Array, count: Array, epsilon: float, resolution: Array) -> Array:
+def tolerance(magnitude: Array, count: Array | float, epsilon: float, resolution: Array) -> Array:
     """The distance, in standard errors, that counts as negligible.
 
     It shrinks where the terms are tiny, as they are when ½r² overstates the real noise.
@@ -40,12 +40,12 @@ def rises_as_predicted(values: Array, value: Array, slope: Array, length: Array)
 
 
 def plain_minimum(
-    values: Callable[[Array, Array], Array],
+    values: Callable[[Any, Any], Array],
     x: Array,
-    here: Evaluation,
+    here: Evaluation[Array],
     basis: Array | None,
-    constrained: Array,
-    count: Array,
+    constrained: Mask,
+    count: Array | float,
     epsilon: float,
     allowed: float = 0.0,
 ) -> Plain:
@@ -55,7 +55,7 @@ def plain_minimum(
     """
     xp = namespace(x)
     sharpness = xp.sqrt(xp.diagonal(here.hessian, axis1=-2, axis2=-1))
-    root = _inverse_root(here.hessian / sharpness[..., None] / sharpness[..., None, :])
+    root = linalg.inverse_root(here.hessian / sharpness[..., None] / sharpness[..., None, :])
     conditioned = (root**2).sum(-1).max(-1) < epsilon**-0.45
     factor = root / sharpness[..., None]
     if basis is not None:
@@ -68,26 +68,17 @@ def plain_minimum(
     resolution = rounding.resolution(x, sharpness, epsilon)
     near = distance <= xp.maximum(allowed, tolerance(here.magnitude, count, epsilon, resolution))
     hopeful = conditioned & inside & near & (resolution < 0.01)
-    blur = rounding.blur(here.magnitude, epsilon, resolution)
+    margin = rounding.margin(here.magnitude, epsilon, resolution)
     if xp is np and not hopeful.any():
-        return Plain(hopeful, conditioned, distance, factor, blur)
+        return Plain(hopeful, conditioned, distance, factor, margin)
 
     # Newton's direction is the one that separation leads along; the other part checks the rest.
     rest = generic(slope.shape[-1]) * xp.where(slope < 0, -1, 1) / xp.sqrt(slope.shape[-1])
     direction = slope / (distance[..., None] + 1e-300) + rest
     direction /= xp.sqrt((direction**2).sum(-1, keepdims=True))
-    length = xp.maximum(4 * distance, xp.sqrt(8 * blur + 1e-40))
+    length = xp.maximum(4 * distance, xp.sqrt(8 * margin + 1e-40))
     move = xp.einsum("...jk,...k->...j", factor, direction) * length[..., None]
     rises = rises_as_predicted(
         values(x + move, x - move), here.value, (slope * direction).sum(-1), length
     )
-    return Plain(hopeful & rises, conditioned, distance, factor, blur)
-
-
-def _inverse_root(matrix: Array) -> Array:
-    """R with R Rᵀ = matrix⁻¹; not finite where the matrix is not positive definite."""
-    if isinstance(matrix, np.ndarray):
-        upper, failed = lapack.dpotrf(matrix)
-        return matrix * np.nan if failed else lapack.dtrtri(upper)[0]
-    identity = jnp.broadcast_to(jnp.eye(matrix.shape[-1]), matrix.shape)
-    return lax.linalg.triangular_solve(jnp.linalg.cholesky(matrix).mT, identity)
+    return Plain(hopeful & rises, conditioned, distance, factor, margin)

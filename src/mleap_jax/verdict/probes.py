@@ -1,11 +1,10 @@
 """Asking the loss itself, and not its derivatives, what lies around a point."""
 
 import numpy as np
-import scipy.linalg
 
-from ..common import Array
+from ..common import Floats, Mask
 from ..objective import rounding
-from ..objective.face import Smooth
+from ..objective.active_set import Smooth
 from ..objective.kinks import generic
 from ..objective.queries import Evaluation
 from .plain import rises_as_predicted
@@ -13,16 +12,16 @@ from .status import Cause
 
 # Rounding makes the loss a staircase, which evenly spaced points can climb as if it were a ramp.
 _OFFSETS = 2.3 * np.sqrt([2, 3, 5, 7, 11, 13, 17, 19])
-_BEYOND_CUBIC = scipy.linalg.null_space(np.vander(_OFFSETS, 4).T)
+_BEYOND_CUBIC = np.linalg.svd(np.vander(_OFFSETS, 4))[0][:, 4:]
 LOG_STEP = 0.02  # ten of these on a log scale span many stairs, and a cubic still fits
 
 
-def values_at(objective: Smooth, points: Array) -> Array:
+def values_at(objective: Smooth, points: Floats) -> Floats:
     """The loss at an even number of points."""
     return np.concatenate([objective.values(*pair) for pair in zip(points[::2], points[1::2])])
 
 
-def noise(objective: Smooth, x: Array, step: Array) -> float:
+def noise(objective: Smooth, x: Floats, step: Floats) -> float:
     """Rounding error as measured: what a cubic leaves unexplained within ten steps of `x`."""
     values = values_at(objective, x + _OFFSETS[:, None] * step)
     if not np.isfinite(values).all():
@@ -34,7 +33,7 @@ class Probe:
     """Evaluates the loss near `x`, and remembers the lowest point that it comes across."""
 
     def __init__(
-        self, objective: Smooth, x: Array, here: Evaluation, sharpness: Array, free: Array
+        self, objective: Smooth, x: Floats, here: Evaluation[Floats], sharpness: Floats, free: Mask
     ):
         self.objective, self.x, self.here, self.sharpness = objective, x, here, sharpness
         self.free, self.lowest, self.lowest_value = free, x, float(here.value)
@@ -43,8 +42,8 @@ class Probe:
         self._generic = (
             free * signs * generic(len(x)) * np.minimum(1 / sharpness, 100 * (1 + np.abs(x)))
         )
-        blur = rounding.blur(here.magnitude, objective.epsilon, self.resolution)
-        self.blur = float(blur + 30 * self._noise() + 1e-40)
+        margin = rounding.margin(here.magnitude, objective.epsilon, self.resolution)
+        self.margin = float(margin + 30 * self._noise() + 1e-40)
 
     def _noise(self) -> float:
         objective = self.objective
@@ -53,7 +52,7 @@ class Probe:
         step = np.clip(1e-5 * np.abs(self._generic), least, least + 1e-6 * size)
         return noise(objective, self.x, step * np.sign(self._generic))
 
-    def at(self, first: Array, second: Array) -> Array:
+    def at(self, first: Floats, second: Floats) -> Floats:
         """The rise in the loss after each of two moves."""
         values = self.objective.values(self.x + first, self.x + second)
         for move, value in zip((first, second), values):
@@ -64,36 +63,36 @@ class Probe:
                 self.lowest, self.lowest_value = self.x + move, float(value)
         return values - self.here.value
 
-    def _doubt(self, move: Array) -> float:
+    def _doubt(self, move: Floats) -> float:
         """A long move brings rounding error of its own, most of all towards a limit."""
         far = rounding.resolution(move, self.sharpness, self.objective.epsilon)
-        doubt = rounding.blur(self.here.magnitude, 0.0, far)
+        doubt = rounding.margin(self.here.magnitude, 0.0, far)
         if (e_folds := np.abs(move * self.objective.constrained).max()) > 1:
             doubt += 30 * noise(self.objective, self.x + move, LOG_STEP * move / e_folds)
         return float(doubt)
 
-    def around(self, move: Array) -> Array:
+    def around(self, move: Floats) -> Floats:
         return self.at(move, -move)
 
     @property
     def drop(self) -> float:
         """How much lower the loss has been seen to go, beyond rounding."""
-        return max(self.here.value - self.lowest_value - self.blur, 0.0)
+        return max(self.here.value - self.lowest_value - self.margin, 0.0)
 
-    def is_quadratic(self, direction: Array) -> bool:
+    def is_quadratic(self, direction: Floats) -> bool:
         """Whether, at some measurable length, the loss follows its curvature along `direction`."""
         slope = self.here.gradient @ direction
-        measurable = np.sqrt(8 * self.blur)
+        measurable = np.sqrt(8 * self.margin)
         lengths = np.unique(np.maximum(measurable * np.array([1, 1 / 30]), 4 * abs(slope)))
         return any(
             rises_as_predicted(self.around(t * direction), 0.0, slope, t) for t in lengths[::-1]
         )
 
-    def bends(self, direction: Array) -> bool:
+    def bends(self, direction: Floats) -> bool:
         """Whether the loss changes at all along a direction that has no curvature to speak of."""
         unit = direction / np.linalg.norm(self.sharpness * direction)
         rises = np.array([self.around(length * unit) for length in 10.0 ** np.arange(-3, 4)])
-        return not (np.abs(rises) < 100 * self.blur).all()
+        return not (np.abs(rises) < 100 * self.margin).all()
 
     def roughness(self) -> Cause | None:
         """A kink, a wall or wrong derivatives, from how the first measurable rises grow."""
@@ -104,14 +103,14 @@ class Probe:
             return Cause.KINK
         return self._roughness_along(self._generic)
 
-    def _roughness_along(self, direction: Array) -> Cause | None:
+    def _roughness_along(self, direction: Floats) -> Cause | None:
         bend = direction @ self.here.hessian @ direction
         rises: list[float] = []
-        for length in self.blur * 4.0 ** np.arange(-4, 90):
+        for length in self.margin * 4.0 ** np.arange(-4, 90):
             rise = self.around(length * direction).sum()
             if not np.isfinite(rise):
                 return Cause.EDGE if length < 1e-6 else None
-            rises = [*rises, rise] if rise > 30 * self.blur else []
+            rises = [*rises, rise] if rise > 30 * self.margin else []
             if len(rises) == 3 or length > 1e3:
                 break
         growth = np.divide(rises[1:], rises[:-1])
@@ -121,19 +120,19 @@ class Probe:
             return None if 0.8 < rises[-1] / (bend * length**2) < 1.25 else Cause.WRONG_DERIVATIVES
         return None
 
-    def escapes(self, direction: Array) -> bool:
+    def escapes(self, direction: Floats) -> bool:
         """Whether the loss never rises onward along `direction`, yet does on the way back."""
-        margin = 100 * self.blur + 1e-9
+        allowance = 100 * self.margin + 1e-9
         for k, share in enumerate((0.003, 0.03, 0.25, 0.5, 1, 2, 4, 16, 64)):
             onward, back = self.at(2 * share * direction, -share * direction)
             # Overflow after a level stretch comes from how the loss is written, and is no rise.
-            if onward > margin and (np.isfinite(onward) or not k):
+            if onward > allowance and (np.isfinite(onward) or not k):
                 return False
-            if back > 100 * margin:
+            if back > 100 * allowance:
                 return True
         return False
 
-    def curvature_is_steady(self, basis: Array) -> Array:
+    def curvature_is_steady(self, basis: Floats) -> Mask:
         """For each whitened direction, whether its curvature survives a few Newton steps' move.
 
         In a narrow curved valley no straight probe is quadratic, but real curvature is steady,

@@ -3,7 +3,7 @@
 from enum import Enum, StrEnum
 from typing import NamedTuple
 
-from ..common import Array
+from ..common import Floats, Indices
 
 
 class Status(StrEnum):
@@ -103,25 +103,25 @@ class Cause(Enum):
 class Restart(NamedTuple):
     """Where, and in which basis, Newton's method could do better."""
 
-    x: Array
-    basis: Array | None = None
+    x: Floats
+    basis: Floats | None = None
     noise: float = 0.0
 
 
 class Verdict(NamedTuple):
     cause: Cause
-    x: Array  # as given, unless moved to rest beside a limit
+    x: Floats  # as given, unless moved to rest beside a limit
     value: float
     distance: float = float("inf")  # left to go, in standard errors
-    factor: Array | None = None  # the covariance of x is factor @ factor.T
-    undetermined: Array | None = None  # directions along which there is no standard error
-    blamed: Array | None = None  # directions that the cause is about
-    held: Array | None = None  # entries at a limit
+    factor: Floats | None = None  # the covariance of x is factor @ factor.T
+    undetermined: Floats | None = None  # directions along which there is no standard error
+    blamed: Floats | None = None  # directions that the cause is about
+    held: Indices | None = None  # entries at a limit
     restart: Restart | None = None
     curved: bool = False  # a flat direction bends, so a nudge along it might lead lower
     matrix_free: bool = False
-    blur: float = 0.0  # a difference in the loss that is more than rounding error
-    treacherous: tuple[Array, ...] = ()  # directions in which rounding error takes over
+    margin: float = 0.0  # a difference in the loss that is more than rounding error
+    unstable: tuple[Floats, ...] = ()  # directions in which rounding error takes over
 
     @property
     def status(self) -> Status:

@@ -1,4 +1,4 @@
-"""Rows on a device, and how a compiled function takes chunks of them."""
+"""Rows as a kernel sees them, and how compiled code takes chunks of them."""
 
 from math import prod
 from typing import NamedTuple
@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..common import Array
+from ..common import Array, Shape
 
 
 class Block(NamedTuple):
+    """Rows that a kernel sees at once. Padding repeats a real row, at weight 0."""
+
     columns: tuple[Array, ...]
     weights: Array | None = None
     # If given, each column is a flat window on the user's memory whose rows start this far in.
@@ -20,9 +22,13 @@ class Block(NamedTuple):
     def rows(self) -> int:
         return len(self.columns[0] if self.weights is None else self.weights)
 
-    def chunk(
-        self, number: Array, size: int, shapes: list[tuple[int, ...]], shards: int
-    ) -> "Block":
+    def weighted_sum(self, terms: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The sum of a term for each row, and that of their absolute values."""
+        if self.weights is not None:  # 0 × ∞ in the padding would turn an infinite loss into NaN
+            terms = lax.select(self.weights > 0, self.weights * terms, jnp.zeros_like(terms))
+        return terms.sum(), jnp.abs(lax.stop_gradient(terms)).sum()
+
+    def chunk(self, number: Array, size: int, shapes: list[Shape], shards: int) -> "Block":
         """`size` rows from each shard. The last chunk overlaps the one before, at weight 0."""
         start = jnp.minimum(number * size, self.rows // shards - size)
 

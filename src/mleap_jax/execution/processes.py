@@ -3,18 +3,23 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ..common import Array, PyTree
+from ..common import Floats, PyTree
 from ..memory import aligned
+
+Device: TypeAlias = Any  # `jax.Device`, which comes from C++ with no type of its own
+_MESSAGE_BYTES = 1024  # of an error, as it is passed to the other processes
 
 
 class Team:
-    def __init__(self, devices: Sequence[Any] | None) -> None:
+    """`devices=`, checked. None stands for JAX's default device."""
+
+    def __init__(self, devices: Sequence[Device] | None) -> None:
         if devices is not None:
             valid = isinstance(devices, Sequence | np.ndarray) and len(devices) > 0
             if not valid or not all(isinstance(device, jax.Device) for device in devices):
@@ -31,7 +36,7 @@ class Team:
             raise ValueError("`devices` holds none of this process's devices.")
 
     @cached_property
-    def first(self) -> Any:
+    def first(self) -> Device:
         chosen = self.devices[0] if self.devices else jax.default_device.value
         return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
@@ -39,10 +44,17 @@ class Team:
     def on_cpu(self) -> bool:
         return bool(self.first.platform == "cpu")
 
+    @property
+    def free_memory(self) -> float | None:
+        """The bytes that every accelerator has free; None on a CPU."""
+        if self.on_cpu:
+            return None
+        mine = (d for d in self.devices or [self.first] if d.process_index == jax.process_index())
+        stats = next(mine).memory_stats() or {}
+        return -self.largest(stats.get("bytes_in_use", 0) - stats.get("bytes_limit", np.inf))
+
     @cached_property
-    def sharding(self) -> Any:
-        if self.size == 1:
-            return self.devices and self.first
+    def sharding(self) -> NamedSharding:
         # Mesh, not make_mesh, whose explicit axes make ordinary user code raise.
         return NamedSharding(Mesh(np.array(self.devices), "rows"), PartitionSpec("rows"))
 
@@ -50,9 +62,12 @@ class Team:
         """Split this process's rows evenly over its devices."""
         if self.distributed:
             return jax.make_array_from_process_local_data(self.sharding, rows)
-        return jax.device_put(jax.tree.map(aligned, rows) if self.on_cpu else rows, self.sharding)
+        return jax.device_put(
+            jax.tree.map(aligned, rows) if self.on_cpu else rows,
+            self.sharding if self.size > 1 else self.devices and self.first,
+        )
 
-    def gather(self, value: Array) -> Array:
+    def gather(self, value: np.ndarray | float) -> np.ndarray:
         """`value` from the process of every device, stacked."""
         mine = np.repeat(np.asarray(value)[None], self.local, axis=0)
         if not self.distributed:
@@ -60,13 +75,13 @@ class Team:
         everywhere = NamedSharding(self.sharding.mesh, PartitionSpec())
         return np.asarray(jax.jit(_same, out_shardings=everywhere)(self.place(mine)))
 
-    def total(self, value: Array) -> Array:
+    def total(self, value: np.ndarray | float) -> np.ndarray | float:
         return self.gather(value / self.local).sum(0) if self.distributed else value
 
-    def largest(self, value: Array) -> Array:
-        return self.gather(value).max(0) if self.distributed else value
+    def largest(self, value: float) -> float:
+        return self.gather(value).max() if self.distributed else value
 
-    def check_agreement(self, start: Array, width: int) -> None:
+    def check_agreement(self, start: Floats, width: int) -> None:
         if self.distributed:
             seen = self.gather(np.array([len(start), width, start.sum(), start @ start]))
             if (seen != seen[0]).any():
@@ -87,10 +102,10 @@ class Team:
             raise ValueError(f"Bad input on {message}")
 
     def _first_message(self, message: str) -> str:
-        encoded = np.frombuffer(message.encode()[:1024].ljust(1024), np.uint8)
+        encoded = np.frombuffer(message.encode()[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES), np.uint8)
         messages = (row.tobytes().decode(errors="ignore").strip() for row in self.gather(encoded))
         return next(filter(None, messages), "")
 
 
-def _same(value: Array) -> Array:
+def _same(value: jax.Array) -> jax.Array:
     return value

@@ -1,0 +1,138 @@
+"""Fitting a polynomial by MLE, ridge or LASSO, as a `Model` handed to `fit`."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy
+
+from .. import closed_form
+from ..common import ConvergenceWarning, Floats, TooLargeError, whole_number
+from ..fitting.result import Fit
+from ..fitting.single import fit
+from ..model import Model
+from ..solvers.options import Solver
+from .bases import Chebyshev
+
+_LARGEST_DESIGN = 2**29  # numbers, which take 4 GiB
+_RANK_TOLERANCE = 1e-14  # a singular value this small beside the largest is rounding error
+
+
+def _squared_error(theta: jax.Array, row: jax.Array, y: jax.Array) -> jax.Array:
+    return (y - row @ theta) ** 2 / 2
+
+
+def _laplace(theta: jax.Array) -> jax.Array:
+    return -jnp.abs(theta).sum()
+
+
+def _laplace_on_slopes(theta: jax.Array) -> jax.Array:
+    return _laplace(theta[1:])
+
+
+# λ goes into the design, so that these three serve every fit and are traced once for each degree.
+_SMOOTH = Model(_squared_error)
+_LASSO = {True: Model(_squared_error, _laplace), False: Model(_squared_error, _laplace_on_slopes)}
+
+
+class Curve(NamedTuple):
+    """A fitted polynomial."""
+
+    basis: Chebyshev
+    coef: Floats  # of the monomials
+    in_basis: Floats | None  # the same polynomial in `basis`, where it is evaluated accurately
+    fit: Fit | None
+
+    def predict(self, X: Floats) -> Floats:
+        if self.in_basis is None:
+            return self.basis.monomials(X) @ self.coef
+        return self.basis.design(X) @ self.in_basis
+
+
+@dataclass(frozen=True)
+class CurveFitter:
+    """The options of `PolynomialRegression`, checked."""
+
+    degree: int = 1
+    penalty: str | None = None
+    lam: float = 0.0
+    penalize_intercept: bool = True
+    solver: Solver | Literal["closed_form"] | None = None
+
+    def __post_init__(self) -> None:
+        whole_number("degree", self.degree, least=0)
+        if self.penalty not in (None, "ridge", "lasso"):
+            raise ValueError(f"`penalty` must be None, 'ridge' or 'lasso', not {self.penalty!r}.")
+        if not 0 <= self.lam < math.inf:
+            raise ValueError(f"`lam` must be finite and not negative, but is {self.lam!r}.")
+        if self.lam and self.penalty is None:
+            raise ValueError("`lam` has no effect without penalty='ridge' or penalty='lasso'.")
+        if self.solver == "closed_form" and self.penalty == "lasso":
+            raise ValueError("The LASSO has no closed form. Leave `solver` as None.")
+
+    def fit(self, X: Floats, y: Floats, weights: Floats) -> Curve:
+        """For finite arrays of shapes (n, columns), (n,) and (n,)."""
+        X, y, weights = X[weights > 0], y[weights > 0].astype(float), weights[weights > 0]
+        terms = math.comb(X.shape[1] + self.degree, self.degree)
+        if terms * max(terms, len(X)) > _LARGEST_DESIGN:
+            raise TooLargeError(
+                f"Degree {self.degree} in {X.shape[1]} columns has {terms:,} terms, too many for "
+                f"{len(X):,} rows. Lower the degree, or build the terms inside an `nll` for ml.fit."
+            )
+        basis, root = Chebyshev(X, self.degree), np.sqrt(weights)
+        if self.lam and self.penalty == "lasso":
+            return self._lasso(basis, basis.monomials(X), y, weights)
+        solve = self._ridge if self.lam else self._least_squares
+        return solve(basis, root[:, None] * basis.design(X), root * y)
+
+    def _solve(self, orthonormal: Floats, y: Floats) -> tuple[Floats, Fit | None]:
+        if self.solver == "closed_form":
+            return closed_form.least_squares(orthonormal, y), None
+        scale = np.sqrt(len(y))  # entries of order one, as a hand-picked step size expects
+        start = np.zeros(orthonormal.shape[1])
+        result = fit(_SMOOTH, start, (orthonormal * scale, y), solver=self.solver)
+        return result.params * scale, result
+
+    def _least_squares(self, basis: Chebyshev, design: Floats, y: Floats) -> Curve:
+        _, singular, axes = np.linalg.svd(design, full_matrices=False)
+        kept = singular > _RANK_TOLERANCE * np.sqrt(design.shape[1]) * singular[0]
+        if kept.sum() < design.shape[1]:
+            warnings.warn(
+                f"The data cannot determine degree {self.degree}: it has {design.shape[1]} "
+                f"coefficients, and they fix only {kept.sum()}. This is one of many equally good "
+                "fits. Lower the degree or add a penalty.",
+                ConvergenceWarning,
+                stacklevel=4,
+            )
+        back = axes[kept].T / singular[kept]
+        solution, result = self._solve(design @ back, y)
+        return Curve(basis, basis.to_monomials() @ (back @ solution), back @ solution, result)
+
+    def _ridge(self, basis: Chebyshev, design: Floats, y: Floats) -> Curve:
+        """The Normal prior enters as rows that observe each monomial coefficient to be 0."""
+        to_monomials, first = basis.to_monomials(), int(not self.penalize_intercept)
+        rows = np.vstack([design, np.sqrt(self.lam) * to_monomials[first:]])
+        # The prior's rows can be vastly larger; sorting and pivoting keep QR accurate row by row.
+        order = np.argsort(-np.abs(rows).max(axis=1))
+        q, r, pivots = scipy.linalg.qr(rows[order], mode="economic", pivoting=True)
+        q = q[np.argsort(order)]
+        solution, result = self._solve(q, np.pad(y, (0, len(rows) - len(y))))
+        in_basis = scipy.linalg.solve_triangular(r, solution)[np.argsort(pivots)]
+        coef = to_monomials @ in_basis
+        coef[first:] = q[len(y) :] @ solution / np.sqrt(self.lam)
+        return Curve(basis, coef, in_basis, result)
+
+    def _lasso(self, basis: Chebyshev, design: Floats, y: Floats, weights: Floats) -> Curve:
+        """The zeros belong to monomials, so those stay the parameters."""
+        assert self.solver != "closed_form"
+        means = np.average(design, axis=0, weights=weights) * (not self.penalize_intercept)
+        means[0] = 0
+        model, data = _LASSO[bool(self.penalize_intercept)], ((design - means) / self.lam, y)
+        result = fit(model, np.zeros(len(means)), data, weights=weights, solver=self.solver)
+        coef = result.params / self.lam
+        coef[0] -= means @ coef
+        return Curve(basis, coef, None, result)

@@ -1,0 +1,1 @@
+"""How a jaxpr is run, and on which rows: the only layer that knows of engines and devices."""

@@ -1,0 +1,98 @@
+"""JAX's primitives that read or write at computed indices, in NumPy."""
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+from numpy.lib.stride_tricks import sliding_window_view
+
+from ..common import Indices, Shape
+from ..tracing.jaxprs import aval
+from .elementwise import Operation
+
+
+def dynamic_slice(eqn: JaxprEqn) -> Operation:
+    sizes = eqn.params["slice_sizes"]
+    return lambda x, *starts: x[_window(x.shape, starts, sizes)]
+
+
+def dynamic_update_slice(eqn: JaxprEqn) -> Operation:
+    def update(x: np.ndarray, new: np.ndarray, *starts: np.integer) -> np.ndarray:
+        x = np.array(x)
+        x[_window(x.shape, starts, new.shape)] = new
+        return x
+
+    return update
+
+
+def gather(eqn: JaxprEqn) -> Operation | None:
+    if not all(aval(atom).size for atom in [eqn.invars[0], *eqn.outvars]):
+        return None
+    fills = eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+    numbers, sizes = eqn.params["dimension_numbers"], eqn.params["slice_sizes"]
+    return _gather(numbers, sizes, eqn.params["fill_value"] if fills else None)
+
+
+def scatter(combine: np.ufunc | None, eqn: JaxprEqn) -> Operation | None:
+    """The transposed gather, applied to the operand's flat positions, says where updates go."""
+    operand, _, updates = map(aval, eqn.invars)
+    if not (operand.size and updates.size):
+        return None
+    numbers = eqn.params["dimension_numbers"]
+    dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    windows = (updates.shape[axis] for axis in numbers.update_window_dims)
+    locate = _gather(
+        lax.GatherDimensionNumbers(
+            offset_dims=numbers.update_window_dims,
+            collapsed_slice_dims=numbers.inserted_window_dims,
+            start_index_map=numbers.scatter_dims_to_operand_dims,
+            operand_batching_dims=numbers.operand_batching_dims,
+            start_indices_batching_dims=numbers.scatter_indices_batching_dims,
+        ),
+        [1 if axis in dropped else next(windows) for axis in range(operand.ndim)],
+        None if eqn.params["mode"] == lax.GatherScatterMode.CLIP else operand.size,
+    )
+
+    def write(x: np.ndarray, indices: Indices, new: np.ndarray) -> np.ndarray:
+        places = locate(np.arange(x.size).reshape(x.shape), indices).ravel()
+        flat = np.append(x, x.flat[0])  # the spare entry takes what is out of range
+        if combine is None:
+            flat[places] = new.ravel()
+        else:
+            combine.at(flat, places, new.ravel())
+        return flat[:-1].reshape(x.shape)
+
+    return write
+
+
+def _window(shape: Shape, starts: Sequence[np.integer], sizes: Shape) -> tuple[slice, ...]:
+    firsts = (min(max(int(start), 0), n - size) for start, n, size in zip(starts, shape, sizes))
+    return tuple(slice(first, first + size) for first, size in zip(firsts, sizes))
+
+
+def _gather(
+    numbers: lax.GatherDimensionNumbers, sizes: Sequence[int], fill: float | None
+) -> Operation:
+    """Index a view of all windows of these sizes. One out of range is clamped, or is `fill`."""
+    dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    window = [size for axis, size in enumerate(sizes) if axis not in dropped]
+
+    def read(x: np.ndarray, indices: Indices) -> np.ndarray:
+        batch, outside = indices.shape[:-1], np.False_
+        starts = [np.zeros(batch, int)] * x.ndim
+        for k, axis in enumerate(numbers.start_index_map):
+            wanted = indices[..., k].astype(int, copy=False)
+            starts[axis] = np.minimum(np.maximum(wanted, 0), x.shape[axis] - sizes[axis])
+            outside = outside | (starts[axis] != wanted)
+        for axis, along in zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims):
+            starts[axis] = np.indices(batch, sparse=True)[along]
+        windows = x if prod(sizes) == 1 else sliding_window_view(x, tuple(sizes))
+        result = np.asarray(windows[tuple(starts)]).reshape((*batch, *window))
+        if fill is not None and outside.any():
+            outside = outside.reshape(batch + (1,) * len(window))
+            result = np.where(outside, np.array(fill, x.dtype), result)
+        return np.moveaxis(result, range(len(batch), result.ndim), numbers.offset_dims)
+
+    return read

@@ -1,0 +1,222 @@
+"""The rows in the forms that kernels take: chunks on the host, or on devices whole or in loads.
+
+Each form is padded to one of a few sizes, so that another row count seldom needs another kernel.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cache, cached_property
+from typing import TypeVar
+
+import jax
+import numpy as np
+
+from ..common import Floats, Indices, bucket, full_precision, power_of_two
+from ..data import Table, convert, working_dtype
+from ..memory import aligned_empty, empty_window, window
+from .blocks import Block
+from .processes import Team
+
+CPU_LOAD_BYTES = 2**23  # a load stays in the last cache while it is worked on
+DEVICE_LOAD_BYTES = 2**27  # a transfer long enough to hide its latency
+KEPT_COPY_BYTES = 2**29  # copies of the rows are kept from pass to pass up to this much
+SLABS_PER_LOAD = 128  # SGD mixes this many stretches of a file
+ROW_STEP = 16  # rows are padded to a multiple of this, since fewer would be no quicker
+_FEWEST_LOADS = 8  # so that the padding of the last one is a small part of the whole
+_MOST_THREADS = 16  # more would only wait for memory
+
+T = TypeVar("T")
+
+_pool = cache(ThreadPoolExecutor)  # starting threads would cost as much as a short pass
+
+
+def in_parallel(task: Callable[[int], T], count: int, team: Team) -> Iterator[T]:
+    """`task` of 0, 1, … in order, on threads that share the caller's JAX settings."""
+    device = jax.default_device.value
+
+    def guarded(number: int) -> T:
+        with full_precision(), jax.default_device(device):
+            return task(number)
+
+    pool = _pool(min(os.cpu_count() or 1, _MOST_THREADS) if team.on_cpu else 2 * team.size)
+    return pool.map(guarded, range(count))
+
+
+class Rows:
+    """Independent rows, which may be split, padded, sampled and shuffled."""
+
+    indivisible = False
+
+    def __init__(self, table: Table, team: Team, dtype: np.dtype) -> None:
+        self.table, self.team, self.dtype = table, team, dtype
+        self.count = float(team.total(table.total_weight))
+        self.length = int(team.total(table.rows))
+        self._per_device = int(team.largest(-(-table.rows // team.local)))
+        self._row_bytes = table.width * dtype.itemsize
+        self.bytes_per_device = self._per_device * self._row_bytes
+        self.on_disk = bool(team.largest(table.on_disk))
+        self.on_device = bool(team.largest(table.on_device))
+        self._room = 0 if self.on_disk or not team.on_cpu else KEPT_COPY_BYTES
+        self._loads: dict[int, Block] = {}
+        self._chunks: dict[tuple[int, int], Block] = {}
+
+    def chunks(self, most: int) -> Iterator[tuple[slice, Block]]:
+        """This process's rows in equal blocks of about `most`, which are views where possible."""
+        table, size = self.table, bucket(self.table.rows, ROW_STEP)
+        size = size if size <= 2 * most else most
+        size = min(size, self._load_size) if self.on_disk else size
+        for start in range(0, table.rows, size):
+            rows = slice(start, min(start + size, table.rows))
+            block = self._chunks.get((start, size))
+            if block is None:
+                block = Block(*table.read(rows, size, self.dtype))
+                if self._has_room(size * self._row_bytes):
+                    self._chunks[start, size] = block
+            yield rows, block
+
+    @cached_property
+    def resident(self) -> Block:
+        """All the rows, on the devices."""
+        table, team = self.table, self.team
+        # JAX arrays are not copied to pad them, and across processes SGD visits the padding.
+        exact = self.on_device or team.distributed
+        size = (self._per_device if exact else bucket(self._per_device, ROW_STEP)) * team.local
+        if team.distributed or size > table.rows or not self.on_device:
+            return team.place(Block(*table.read(slice(None), size, self.dtype)))
+        columns = tuple(convert(column, self.dtype) for column in table.columns)
+        if table.weights is not None and not table.weights.all():
+            counted = table.weights > 0
+            index = np.where(counted, np.arange(size), np.argmax(counted))
+            columns = tuple(column[index] for column in columns)
+        return team.place(Block(columns, table.weights))
+
+    @cached_property
+    def _load_size(self) -> int:
+        budget = CPU_LOAD_BYTES if self.team.on_cpu else DEVICE_LOAD_BYTES
+        wanted = min(max(budget / self._row_bytes, ROW_STEP), self._per_device / _FEWEST_LOADS)
+        return power_of_two(wanted) * self.team.local
+
+    @property
+    def _load_count(self) -> int:
+        return -(-self._per_device * self.team.local // self._load_size)
+
+    def over_loads(self, kernel: Callable[[Block], T]) -> Iterator[T]:
+        """`kernel` of each load, fetched to the host."""
+
+        def task(number: int) -> T:
+            return jax.tree.map(np.asarray, kernel(self._load(number)))
+
+        if self.team.size > 1:  # collectives must keep their order
+            return map(task, range(self._load_count))
+        return in_parallel(task, self._load_count, self.team)
+
+    def _load(self, number: int) -> Block:
+        if number in self._loads:
+            return self._loads[number]
+        table, size = self.table, self._load_size
+        rows = slice(min(number * size, table.rows), min((number + 1) * size, table.rows))
+        if self.team.size > 1 or not self.team.on_cpu:
+            return self.team.place(Block(*table.read(rows, size, self.dtype)))
+        plain = table.weights is None and rows.stop - rows.start == size
+        weights = self._unit_weights if plain else table.read_weights(rows, size)
+        windows, copied, all_count = [], weights.nbytes, plain or weights.all()
+        for k, column in enumerate(table.columns):
+            dtype = working_dtype(column.dtype.kind, self.dtype)
+            usable = column.dtype == dtype and all_count
+            if not (view := window(column, rows.start, size) if usable else None):
+                flat, target = empty_window((size, *column.shape[1:]), dtype)
+                table.read_into(target, k, rows, weights)
+                view, copied = (flat, 0), copied + flat.nbytes
+            windows.append(view)
+        flats, skews = zip(*windows)
+        block = self.team.place(Block(flats, weights, np.array(skews)))
+        if self._has_room(copied):
+            self._loads[number] = block
+        return block
+
+    def _has_room(self, copied: int) -> bool:
+        """Whether a copy of so many bytes may be kept. If so, the room is taken."""
+        fits = copied <= self._room
+        self._room -= copied * fits
+        return fits
+
+    @cached_property
+    def _unit_weights(self) -> Floats:
+        """One array for all the loads, or those that are kept would hold a number a row."""
+        weights = aligned_empty((self._load_size,), np.float64)
+        weights.fill(1)
+        return weights
+
+    def sample(self, size: int, rng: np.random.Generator) -> "Rows":
+        """A random row from each of `size` stretches, weighted to stand for all the rows."""
+        table = self.table
+        counted = None if table.weights is None else np.flatnonzero(table.weights)
+        available = table.rows if counted is None else len(counted)
+        edges = np.linspace(0, available, min(size, available) + 1).astype(int)
+        index = rng.integers(edges[:-1], edges[1:])
+        index = index if counted is None else counted[index]
+        part = table.take(index)
+        weights = np.ones(len(index)) if part.weights is None else part.weights
+        part = replace(part, weights=weights * (table.total_weight / weights.sum()))
+        return Rows(part, self.team, self.dtype)
+
+    def epoch_rows(self, streamed: bool) -> int:
+        """The rows that one epoch visits; across processes that includes the padding."""
+        if not self.team.distributed:
+            return self.length
+        if not streamed:
+            return self.resident.rows
+        return self._load_count * self._load_size // self.team.local * self.team.size
+
+    def to_shuffle(self, streamed: bool) -> Block | None:
+        """All the rows in one block, if need be a copy, which SGD reads far faster than loads."""
+        team = self.team
+        if streamed:
+            alone = team.on_cpu and team.size == 1 and not self.on_disk
+            if not alone or self.bytes_per_device > KEPT_COPY_BYTES:
+                return None
+            if "resident" not in vars(self):
+                self._loads, self._room = {}, KEPT_COPY_BYTES - self.bytes_per_device
+        weighted = self.table.weights is not None or team.distributed
+        return self.resident if weighted else self.resident._replace(weights=None)
+
+    def shuffled_loads(
+        self, rng: np.random.Generator, batch: int
+    ) -> Iterator[tuple[Block, Indices]]:
+        """One epoch of streamed rows: loads, each with the order in which to visit its rows."""
+        if self.team.distributed:
+            size, loads = self._load_size, self._load_count
+        else:  # whole batches, so that only the epoch's last is short
+            size = batch * self.team.size * max(self._load_size // (batch * self.team.size), 1)
+            loads = -(-self.table.rows // size)
+        slab = max(size // SLABS_PER_LOAD, 1) if self.table.on_disk else 1
+        # Processes draw unequal numbers of slabs, yet must agree on each order below.
+        slabs = rng.spawn(1)[0].permutation(-(-self.table.rows // slab))
+        left = np.empty(0, int)
+        for _ in range(loads):
+            wanted = -(-(size - len(left)) // slab) + 1
+            index = (slabs[:wanted, None] * slab + np.arange(slab)).ravel()
+            index = np.concatenate([left, index[index < self.table.rows]])
+            index, left, slabs = index[:size], index[size:], slabs[wanted:]
+            block = self.team.place(Block(*self.table.read(index, size, self.dtype)))
+            yield block, rng.permutation(block.rows if self.team.distributed else len(index))
+
+
+class Whole(Rows):
+    """The data of a joint model, which every kernel sees at once and as they are."""
+
+    indivisible = True
+
+    def chunks(self, most: int) -> Iterator[tuple[slice, Block]]:
+        yield slice(None), self._block
+
+    @cached_property
+    def resident(self) -> Block:
+        return self.team.place(self._block)
+
+    @cached_property
+    def _block(self) -> Block:
+        whole = (c if isinstance(c, jax.Array) else np.asarray(c) for c in self.table.columns)
+        return Block(tuple(convert(column, self.dtype) for column in whole))

@@ -1,0 +1,89 @@
+"""From a `Problem` to a `Fit`, and back."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from ..common import Floats, whole_number
+from ..model import Model
+from ..objective import checks, scaling
+from ..progress import Progress
+from ..solvers.options import SGD, Solver
+from ..verdict.status import Cause
+from .outcome import Outcome
+from .problem import Problem
+from .report import report
+from .result import Fit
+from .search import Search
+
+_AT_LIMIT = 8  # a constrained coordinate that has moved so far on its log scale is beside a limit
+_NEAR, _FAR = 2, 3  # further starts: in one row's standard errors, and in the whole spread
+_HALVINGS = 30  # of the move to a further start, until the loss there is finite
+
+
+def solve(
+    problem: Problem, solver: Solver | None, progress: Progress, starts: int = 1, seed: int = 0
+) -> Fit:
+    """Check the start, search from it and from any further ones, and report the best."""
+    check_solver(problem.model, solver, repeated=whole_number("starts", starts) > 1)
+    objective, seed = problem.objective, whole_number("seed", seed, least=0)
+    value = checks.check_start(objective, problem.start, solver is not None and objective.size > 0)
+    best = Search(objective, problem.start, value, progress, seed).by(solver)
+    if not best.run.steps and best.verdict.cause is Cause.EDGE:
+        checks.check_gradient(objective, problem.start)
+    for start, value in _other_starts(problem, best, starts - 1, seed):
+        rival = Search(objective, start, value, progress, seed).by(solver)
+        ranks = [(not o.verdict.status.proper, o.verdict.value) for o in (rival, best)]
+        best = rival if ranks[0] < ranks[1] else best
+    return report(problem, solver, best)
+
+
+def problem_behind(fit: Fit, interior: bool = False) -> Problem:
+    """The problem that `fit` solved, starting from its solution.
+
+    With `interior`, what has reached a limit starts where it first did: beside a limit the loss is
+    too level for a solver to find its way back.
+    """
+    solution = fit._solution
+    # The estimates may lie too near a limit to be mapped back, so `init` is used.
+    init = solution.layout.tree(solution.init)
+    problem = Problem.of(fit.model, init, fit.data, fit.weights, **solution.options)
+    travelled = np.abs(solution.x - problem.start) > _AT_LIMIT
+    restarted = problem.objective.constrained & travelled & (interior and bool(fit.flagged))
+    start = np.where(restarted, problem.start, solution.x)
+    return replace(problem.with_strength(solution.strength), start=start)
+
+
+def check_solver(model: Model, solver: Solver | None, repeated: bool) -> None:
+    if solver is not None and not isinstance(solver, Solver):
+        raise TypeError(
+            "`solver` must be None, ml.Newton(), ml.LBFGS(), ml.GD() or ml.SGD(), not "
+            f"{type(solver).__name__}. An Optax optimiser goes inside: ml.GD(optax.adam(0.01))."
+        )
+    if isinstance(solver, SGD) and model.joint:
+        raise ValueError("SGD needs independent rows, which a joint model lacks. Use ml.GD().")
+    if isinstance(solver, SGD) and solver.checkpoint is not None and repeated:
+        raise ValueError("One `checkpoint` cannot serve several fits or `starts`.")
+
+
+def _other_starts(
+    problem: Problem, first: Outcome, count: int, seed: int
+) -> Iterator[tuple[Floats, float]]:
+    """Starts scattered at several scales, and drawn in until the loss is finite."""
+    objective, given = problem.objective, problem.start
+    if not count or not objective.size:
+        return
+    rng, centre = np.random.default_rng(seed), first.run.x if first.verdict.status.proper else given
+    one_row = scaling.units(objective, centre) * np.sqrt(objective.count)
+    spread = np.maximum(np.maximum(np.abs(given), np.abs(centre - given)), one_row)
+    spread = np.where(objective.constrained, 1.0, spread)
+    kinds = (given, spread), (centre, np.minimum(_NEAR * one_row, spread)), (given, _FAR * spread)
+    for k in range(count):
+        origin, scale = kinds[k % len(kinds)]
+        move = rng.normal(size=objective.size) * scale
+        for _ in range(_HALVINGS):
+            if np.isfinite(value := objective.value(origin + move)):
+                yield origin + move, value
+                break
+            move /= 2

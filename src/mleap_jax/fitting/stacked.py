@@ -1,0 +1,113 @@
+"""Fits side by side, as far as each reaches a plain minimum.
+
+They take the steps and make the checks that a single fit begins with, and leave the rest to it.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..common import Array, Floats, Indices, namespace
+from ..execution import xla
+from ..execution.kernels import NotDifferentiable
+from ..execution.processes import Team
+from ..execution.rows import in_parallel
+from ..objective import queries
+from ..objective.core import Formulas, Objective, Operands
+from ..objective.kinks import off_zero
+from ..objective.program import Program
+from ..objective.stacks import Packing, ask_stack
+from ..plan import Engine, plan_for
+from ..solvers import newton
+from ..verdict.plain import plain_minimum
+from .retries import PLAIN_JOURNEY
+
+_STEPS = 50  # a fit that needs more goes on alone, and holds up no other
+
+# Calls a JAX function with these static arguments, followed by arrays.
+Call = Callable[..., Any]
+
+
+class Estimates(NamedTuple):
+    """A leading axis of fits, on the user's scale."""
+
+    theta: Array
+    stderr: Array
+    loglik: Array
+
+
+def solve_stacks(
+    objective: Objective, start: Floats, packing: Packing, team: Team
+) -> Iterator[tuple[Indices, Estimates]]:
+    """The fits of each stack that are settled, with their results. `team` shares out the stacks."""
+    facts = objective.facts._replace(rows=packing.rows, fits=len(packing.counts))
+    plan = plan_for(facts._replace(devices_chosen=facts.devices_chosen or team.size > 1))
+    program, formulas = objective.program, objective.formulas
+
+    def task(number: int) -> tuple[Indices, Estimates]:
+        fits, stack = packing.members[number], packing.stack(number)
+        counts = np.pad(packing.counts[fits], (0, packing.slots - len(fits)))
+        if plan.engine is Engine.HOST:
+            call = partial(program.kernels.run, Engine.HOST)
+            answer = _settle(call, program, formulas, objective.operands(stack), start, counts)
+        else:
+            if team.devices:
+                stack = jax.device_put(stack, team.devices[number % team.size])
+            given = (_inline, program, formulas), objective.operands(stack), start, counts
+            answer = program.kernels.run(Engine.XLA, _settle, *given, option=xla.OWN_SUMS)
+        settled, estimates = jax.tree.map(np.asarray, answer)
+        kept = np.flatnonzero(settled)
+        return fits[kept], Estimates(*(part[kept] for part in estimates))
+
+    count = len(packing.members) * plan.stacked
+    try:  # NumPy's short calls would only queue for Python's lock on several threads
+        on_host = plan.engine is Engine.HOST
+        yield from map(task, range(count)) if on_host else in_parallel(task, count, team)
+    except NotDifferentiable:  # a single fit can do without second derivatives
+        return
+
+
+def _inline(function: Callable[..., Any], static: tuple[Hashable, ...], *args: Any) -> Any:
+    return function(*static, *args)
+
+
+def _settle(
+    call: Call, program: Program, formulas: Formulas, operands: Operands, x: Array, counts: Array
+) -> tuple[Array, Estimates]:
+    """Whether each fit is a plain minimum, and its results. A spare slot has a count of 0."""
+    xp, constrained = namespace(counts), program.layout.constrained
+
+    def ask(query: queries.Query, x: Array, formulas: Formulas = formulas) -> Any:
+        return call(ask_stack, (formulas, query), operands, x)
+
+    def values(first: Array, second: Array) -> Array:
+        return xp.stack([ask(queries.value, first), ask(queries.value, second)])
+
+    settings = newton.Settings.of(constrained, float(np.finfo(program.dtype).eps))
+    hessian = partial(ask, queries.hessian)
+    states = newton.solve_stacked(hessian, settings, off_zero(x), counts > 0, _STEPS)
+    plain = plain_minimum(
+        values, states.x, states.here, None, constrained, counts, settings.epsilon
+    )
+    settled = (counts > 0) & states.done & (states.nonconvex_steps <= PLAIN_JOURNEY)
+    if program.has_indexing:
+        strict = formulas._replace(data=program.likelihood.strict)
+        settled &= xp.isfinite(ask(queries.value, states.x, strict))
+    found = states.x, plain.factor, states.loss
+    estimates = call(_estimates, (program, formulas), operands._replace(data=None), *found)
+    return settled & plain.confirmed, estimates
+
+
+def _estimates(
+    program: Program, formulas: Formulas, operands: Operands, *found: jax.Array
+) -> Estimates:
+    def one(x: jax.Array, factor: jax.Array, loss: jax.Array) -> Estimates:
+        theta, root = program.pushed(operands.context, x, factor)
+        loglik = formulas.with_penalties(operands, queries.value, -loss, x)
+        return Estimates(theta, jnp.linalg.norm(root, axis=1), loglik)
+
+    return jax.vmap(one)(*found)

@@ -1,0 +1,38 @@
+"""Factorisations of a matrix or a stack, in NumPy or JAX, that give NaN where they fail."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .common import Array
+
+
+def cholesky(matrix: np.ndarray) -> np.ndarray:
+    """The lower factor, from the lower triangle."""
+    try:
+        return np.linalg.cholesky(matrix)
+    except np.linalg.LinAlgError:
+        if matrix.ndim == 2:
+            return np.tril(np.full_like(matrix, np.nan))
+        return np.stack([cholesky(each) for each in matrix])
+
+
+def inverse_root(matrix: Array) -> Array:
+    """An upper-triangular R with R Rᵀ = matrix⁻¹."""
+    if isinstance(matrix, np.ndarray):
+        return np.linalg.inv(cholesky(matrix).mT)
+    identity = jnp.broadcast_to(jnp.eye(matrix.shape[-1]), matrix.shape)
+    return lax.linalg.triangular_solve(jnp.linalg.cholesky(matrix).mT, identity)
+
+
+def eigh(matrix: Array) -> tuple[Array, Array]:
+    """The eigenvalues and eigenvectors of the symmetric part."""
+    if not isinstance(matrix, np.ndarray):
+        return jnp.linalg.eigh(matrix)
+    try:
+        return np.linalg.eigh((matrix + matrix.mT) / 2)
+    except np.linalg.LinAlgError:
+        if matrix.ndim == 2:
+            return np.full(len(matrix), np.nan), np.full_like(matrix, np.nan)
+        values, vectors = zip(*map(eigh, matrix))
+        return np.stack(values), np.stack(vectors)

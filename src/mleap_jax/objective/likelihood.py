@@ -1,0 +1,189 @@
+"""The term of the loss that depends on the rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..common import power_of_two
+from ..execution.blocks import Block
+from ..execution.processes import Team
+from ..plan import Cost
+from ..tracing.indexing import strictly_indexed
+from ..tracing.jaxprs import aval, dependants
+from ..tracing.traced import Traced
+from . import queries
+from .formula import Context, Formula, differentiating
+from .linear import Linear
+from .queries import Focus, Query
+
+# Numbers in one chunk's largest array: a CPU wants them in cache, a GPU wants few launches.
+CPU_CHUNK = 2**14
+DEVICE_CHUNK = 2**26
+# On the host each call must repay NumPy's overhead, and BLAS wants still more of the data at once.
+HOST_CHUNK = 2**16
+HOST_CHUNK_OF_DATA = 2**21
+_NUMBERS_A_ROW = 16  # at the least, in all of a row's arrays together
+_ROWS_TO_REPAY, _MOST_TO_REPAY = 4, 2**22  # for each number in an answer that must be added up
+
+Rewrite = Callable[..., jax.Array]  # of the traced `nll`, then its arguments
+
+
+@dataclass(eq=False)
+class Likelihood(Formula[Block]):
+    """Σ wᵢ · nll(θ, rowᵢ), by differentiating `nll` as it stands."""
+
+    nll: Traced
+    cost: Cost
+    dtype: np.dtype
+    team: Team
+    linear: Linear
+    rewrite: Rewrite | None = None
+
+    @cached_property
+    def strict(self) -> Self:
+        """The same, but NaN if it depends on an index that is out of range."""
+        return replace(self, rewrite=strictly_indexed)
+
+    @cached_property
+    def saturating(self) -> Self:
+        """The same, but a row whose term is exactly 0 has no derivatives."""
+        return replace(self, rewrite=partial(_saturating, len(self.layout.leaves)))
+
+    def params(self, context: Context, x: jax.Array, focus: Focus | None = None) -> list[jax.Array]:
+        return [leaf.astype(self.dtype) for leaf in self.leaves(context, x, focus)]
+
+    def terms(
+        self, context: Context, block: Block, x: jax.Array, focus: Focus | None = None
+    ) -> jax.Array:
+        """Each row's `nll`, in float64 so that sums are accurate."""
+        nll: Callable[..., jax.Array] = self.nll
+        if self.rewrite is not None:
+            nll = partial(self.rewrite, self.nll)
+        elif focus is not None:
+            nll = partial(self.linear.narrowed, focus)
+        of_rows = self._over_rows(partial(nll, *self.params(context, x, focus)))
+        return of_rows(*block.columns).astype(float)
+
+    def _over_rows(self, nll: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+        return jax.vmap(nll)
+
+    def loss(
+        self, context: Context, block: Block, x: jax.Array, focus: Focus | None = None
+    ) -> tuple[jax.Array, jax.Array]:
+        return block.weighted_sum(self.terms(context, block, x, focus))
+
+    def scores(self, context: Context, block: Block, x: jax.Array, basis: jax.Array) -> jax.Array:
+        """The slope of each row's `nll` along each column of `basis`."""
+        terms = partial(self.terms, context, block)
+        with differentiating():
+            return jax.vmap(lambda direction: jax.jvp(terms, (x,), (direction,))[1], 1, 1)(basis)
+
+    def gradients(self, context: Context, block: Block, x: jax.Array) -> jax.Array:
+        """The gradient of each row's `nll`, with no forward mode, which a `custom_vjp` lacks."""
+
+        def gradient(*row: jax.Array) -> jax.Array:
+            one = Block(tuple(column[None] for column in row))
+            return jax.grad(lambda x: self.terms(context, one, x).sum())(x)
+
+        return jax.vmap(gradient)(*block.columns)
+
+    def directions(self, query: Query, *args: Any) -> int:
+        """How many derivatives of each number a query carries at once."""
+        return args[-1].shape[-1] if query in queries.SECOND_ORDER else 1
+
+    def host_chunk(self, directions: int) -> int:
+        """The rows to give NumPy at once."""
+        rows = min(
+            HOST_CHUNK / (directions * self.cost.depth), HOST_CHUNK_OF_DATA / self.cost.width
+        )
+        return power_of_two(max(rows, self._to_repay(directions) / self._per_row(directions)))
+
+    def _per_row(self, directions: int) -> int:
+        return max(self.cost.width, directions * self.cost.depth)
+
+    def _to_repay(self, directions: int) -> int:
+        return min(_ROWS_TO_REPAY * self.layout.size * directions, _MOST_TO_REPAY)
+
+    def total(self, query: Query, context: Context, block: Block, *args: jax.Array) -> Any:
+        """In chunks: enough rows to repay adding up their answers, and else few enough to cache."""
+        directions, shards = Likelihood.directions(self, query, *args), self.team.size
+        budget, to_repay = (
+            CPU_CHUNK if self.team.on_cpu else DEVICE_CHUNK,
+            self._to_repay(directions),
+        )
+        size = min(
+            power_of_two(max(budget, to_repay) / self._per_row(directions)),
+            max(budget // _NUMBERS_A_ROW, to_repay),
+        )
+        if block.skews is None and block.rows <= 2 * size * shards:
+            return self.answer(query, context, block, *args)
+        size = min(size, block.rows // shards)
+        shapes = [aval(column).shape for column in self.nll.jaxpr.invars[len(self.layout.leaves) :]]
+
+        @jax.jit  # traced once, for its shape and for the loop
+        def part(number: jax.Array) -> Any:
+            return self.answer(query, context, block.chunk(number, size, shapes, shards), *args)
+
+        zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(part, 0))
+        chunks = -(-block.rows // shards // size)
+        return lax.fori_loop(0, chunks, lambda k, total: queries.add(total, part(k)), zero)
+
+    @cached_property
+    def is_quadratic(self) -> bool:
+        """Whether the Hessian is, by its jaxpr, the same at every x."""
+
+        def bend(
+            x: jax.Array, direction: jax.Array, anchor: jax.Array, *row: jax.Array
+        ) -> jax.Array:
+            def loss(x: jax.Array) -> jax.Array:
+                return self.nll(*self.params(Context(anchor), x), *row).sum()
+
+            return jax.jvp(jax.grad(loss), (x,), (direction,))[1]
+
+        x, anchor = np.zeros(self.layout.size), np.zeros(len(self.layout.fixed))
+        row = map(aval, self.nll.jaxpr.invars[len(self.layout.leaves) :])
+        jaxpr = jax.make_jaxpr(bend)(x, x, anchor, *row).jaxpr
+        return all(v is not jaxpr.outvars[0] for v in dependants(jaxpr, jaxpr.invars[:1]))
+
+
+class LinearLikelihood(Likelihood):
+    """One whose Hessian is XᵀWX, which costs far less than differentiating in every direction."""
+
+    def answer(self, query: Query, context: Context, block: Block, *args: jax.Array) -> Any:
+        if query is not queries.hessian or self.rewrite is not None:
+            return super().answer(query, context, block, *args)
+        with differentiating():
+            return self.linear.hessian(context, block, *args)
+
+    def directions(self, query: Query, *args: Any) -> int:
+        if query is queries.hessian and self.rewrite is None:
+            return self.linear.inner_size
+        return super().directions(query, *args)
+
+
+class JointLikelihood(Likelihood):
+    """An `nll` that sees the whole data at once."""
+
+    def _over_rows(self, nll: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+        return nll
+
+    def gradients(self, context: Context, block: Block, x: jax.Array) -> jax.Array:
+        return jax.jacrev(partial(self.terms, context, block))(x)
+
+    def total(self, query: Query, context: Context, block: Block, *args: jax.Array) -> Any:
+        return self.answer(query, context, block, *args)
+
+
+def _saturating(leaves: int, nll: Traced, *args: jax.Array) -> jax.Array:
+    """A row that is fitted with certainty has no slope left, though autodiff may make it 0 × ∞."""
+    params, row = args[:leaves], args[leaves:]
+    frozen = lax.stop_gradient(params)
+    certain = jnp.all(nll(*frozen, *row) == 0)
+    gated = (jnp.where(certain, *pair) for pair in zip(frozen, params))
+    return jnp.where(certain, 0, nll(*gated, *row))

@@ -1,0 +1,64 @@
+"""The terms of the loss that do not depend on the rows."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ..common import Array
+from ..tracing.traced import Traced
+from . import kinks
+from .formula import Context, Formula, differentiating
+from .queries import Evaluation, Focus, Query
+
+
+@dataclass(eq=False)
+class Prior(Formula[Array]):
+    """−strength × log_prior. Its L1 terms are reported apart from its smooth gradient."""
+
+    log_prior: Traced
+
+    def loss(
+        self, context: Context, strength: Array, x: jax.Array, focus: Focus | None = None
+    ) -> tuple[jax.Array, jax.Array]:
+        return _with_magnitude(-self.log_prior(*self.leaves(context, x, focus)) * strength)
+
+    def answer(self, query: Query, context: Context, strength: Array, *args: jax.Array) -> Any:
+        answer, x = super().answer(query, context, strength, *args), args[0]
+        if context.kinked is None or not isinstance(answer, Evaluation):
+            return answer
+        plain = Context(context.anchor)
+        l1 = kinks.l1_weights(lambda x: self.loss(plain, strength, x)[0], x, context.kinked)
+        return answer._replace(gradient=answer.gradient - jnp.where(x < 0, -l1, l1), l1=l1)
+
+    def find_kinks(self, context: Context, x: jax.Array) -> jax.Array:
+        """A mask of the coordinates that have an L1 term."""
+        with differentiating():
+            return kinks.find_kinks(
+                lambda x: self.loss(context, jnp.ones(()), x)[0], x, ~self.layout.constrained
+            )
+
+
+class Spring(NamedTuple):
+    """½ stiffness (θ[entry] − centre)², on one of the user's parameters."""
+
+    entry: Array
+    centre: Array
+    stiffness: Array
+
+
+@dataclass(eq=False)
+class QuadraticPenalty(Formula[Spring]):
+    """What holds a parameter near a chosen value while a profile is traced."""
+
+    def loss(
+        self, context: Context, spring: Spring, x: jax.Array, focus: Focus | None = None
+    ) -> tuple[jax.Array, jax.Array]:
+        theta = jnp.concatenate([leaf.ravel() for leaf in self.leaves(context, x, focus)])
+        return _with_magnitude((theta[spring.entry] - spring.centre) ** 2 * spring.stiffness / 2)
+
+
+def _with_magnitude(value: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return value, jnp.abs(lax.stop_gradient(value))

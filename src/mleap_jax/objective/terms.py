@@ -1,0 +1,181 @@
+"""The terms of a loss: each a formula, the numbers that it is evaluated on, and an engine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..common import Floats, Indices, PyTree
+from ..execution import xla
+from ..execution.blocks import Block
+from ..execution.kernels import NotDifferentiable
+from ..execution.rows import Rows
+from ..plan import Engine, Plan
+from . import differences, queries
+from .formula import Context, Formula
+from .likelihood import Likelihood
+from .queries import Evaluation, Query
+
+Arguments = tuple[np.ndarray, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Term(ABC):
+    """Its answers are NumPy float64."""
+
+    formula: Formula[Any]
+    context: Context
+
+    @property
+    @abstractmethod
+    def operand(self) -> PyTree:
+        """What the formula takes, for use inside a compiled loop."""
+
+    @abstractmethod
+    def ask_each(self, query: Query, arguments: Sequence[Arguments]) -> list[Any]:
+        """The answer for each set of arguments."""
+
+    def ask(self, query: Query, *args: np.ndarray) -> Any:
+        return self.ask_each(query, [args])[0]
+
+    def values(self, points: Sequence[Floats], index: Indices | None = None) -> list[Floats]:
+        if index is None:
+            return self.ask_each(queries.value, [(x,) for x in points])
+        return self.ask_each(queries.value_within, [(x, index) for x in points])
+
+    def gradient(self, x: Floats) -> Evaluation[Floats]:
+        return self.ask(queries.gradient, x)
+
+    def products(self, x: Floats, directions: Floats) -> Evaluation[Floats]:
+        exact = self._if_differentiable(queries.products, x, directions)
+        return exact or differences.products(self.gradient, x, directions)
+
+    def hessian(self, x: Floats) -> Evaluation[Floats]:
+        return self._if_differentiable(queries.hessian, x) or self.products(x, np.eye(len(x)))
+
+    def submatrix(self, x: Floats, index: Indices) -> Floats:
+        exact = self._if_differentiable(queries.submatrix, x, index)
+        if exact is not None:
+            return exact
+        directions = (np.arange(len(x))[:, None] == index) * 1.0
+        return directions.T @ self.products(x, directions).hessian
+
+    def _if_differentiable(self, query: Query, *args: np.ndarray) -> Any:
+        """The answer to a second-order query, or None once JAX has proved unable to give one."""
+        if not self.formula.by_differences:
+            try:
+                return self.ask(query, *args)
+            except NotDifferentiable:
+                self.formula.by_differences = True
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class Penalty(Term):
+    """A term with no rows."""
+
+    numbers: PyTree
+    engine: Engine
+
+    @property
+    def operand(self) -> PyTree:
+        return self.numbers
+
+    def ask_each(self, query: Query, arguments: Sequence[Arguments]) -> list[Any]:
+        formula, given = self.formula, (self.context, self.numbers)
+        answers = [
+            formula.kernels.run(self.engine, formula.answer, (query,), *given, *args)
+            for args in arguments
+        ]
+        return answers if self.engine is Engine.HOST else jax.tree.map(np.asarray, answers)
+
+
+@dataclass(frozen=True, eq=False)
+class DataTerm(Term):
+    """A likelihood on its rows, which the plan says how to pass over."""
+
+    formula: Likelihood
+    rows: Rows
+    plan: Plan
+    # The last gradient and submatrix, with which the next fit on a path begins.
+    latest: dict[Query, tuple[Arguments, Any]] = field(default_factory=dict, init=False)
+
+    @property
+    def operand(self) -> Block:
+        return self.rows.resident
+
+    def ask(self, query: Query, *args: np.ndarray) -> Any:
+        if query is not queries.gradient and query is not queries.submatrix:
+            return super().ask(query, *args)
+        if query in self.latest:
+            asked, answer = self.latest[query]
+            anywhere = query is queries.submatrix and self.formula.is_quadratic
+            if all(map(np.array_equal, args[anywhere:], asked[anywhere:])):
+                return answer
+        answer = super().ask(query, *args)
+        self.latest[query] = tuple(map(np.array, args)), answer
+        return answer
+
+    def ask_each(self, query: Query, arguments: Sequence[Arguments]) -> list[Any]:
+        """In one pass over the rows."""
+        formula, plan = self.formula, self.plan
+        on_host = plan.engine is Engine.HOST
+        function = formula.answer if on_host else formula.total
+        option = xla.QUICK_TO_COMPILE if plan.one_kernel else None
+
+        def answers(block: Block) -> list[Any]:
+            run, given = formula.kernels.run, (plan.engine, function, (query,), self.context, block)
+            return [run(*given, *args, option=option) for args in arguments]
+
+        if on_host:
+            chunks = self.rows.chunks(formula.host_chunk(formula.directions(query, *arguments[0])))
+            parts = (answers(block) for _, block in chunks)
+        elif plan.streamed:
+            parts = self.rows.over_loads(answers)
+        else:
+            return jax.tree.map(np.asarray, answers(self.rows.resident))
+        return reduce(lambda totals, part: list(map(queries.add, totals, part)), parts)
+
+    def by_row(
+        self, function: Callable[..., jax.Array], *args: np.ndarray, directions: int = 1
+    ) -> Iterator[tuple[slice, np.ndarray]]:
+        """`function(context, block, *args)` once for this process's rows, in stretches."""
+        run, engine = self.formula.kernels.run, self.plan.single_pass_engine
+        for rows, block in self.rows.chunks(self.formula.host_chunk(directions)):
+            results = np.asarray(run(engine, function, (), self.context, block, *args))
+            yield rows, results if rows.stop is None else results[: rows.stop - rows.start]
+
+    def scores(self, x: Floats, basis: Floats) -> Iterator[tuple[slice, Floats]]:
+        """The slope of each row's `nll` along each column of `basis`."""
+        try:
+            yield from self.by_row(self.formula.scores, x, basis, directions=basis.shape[1])
+        except NotDifferentiable:
+            yield from ((rows, gradients @ basis) for rows, gradients in self.gradients(x))
+
+    def gradients(self, x: Floats) -> Iterator[tuple[slice, Floats]]:
+        """The gradient of each row's `nll`."""
+        return self.by_row(self.formula.gradients, x, directions=len(x))
+
+
+class OneKernelTerm(DataTerm):
+    """Every answer comes from the kernel for the most that JAX can differentiate."""
+
+    def values(self, points: Sequence[Floats], index: Indices | None = None) -> list[Floats]:
+        return [self.gradient(x).value for x in points]
+
+    def gradient(self, x: Floats) -> Evaluation[Floats]:
+        if self.formula.by_differences:
+            return super().gradient(x)
+        return self.products(x, np.empty((len(x), 0)))
+
+    def products(self, x: Floats, directions: Floats) -> Evaluation[Floats]:
+        used = directions.shape[1]
+        here = super().products(x, np.hstack([directions, np.zeros((len(x), len(x) - used))]))
+        return here._replace(hessian=here.hessian[:, :used])
+
+    def hessian(self, x: Floats) -> Evaluation[Floats]:
+        return self.products(x, np.eye(len(x)))

@@ -1,0 +1,194 @@
+"""Every choice of route, as one pure function of a problem's structure and sizes.
+
+Nothing here reads a clock or remembers an earlier fit, so the same call gives the same bits.
+Work is counted in elementwise operations on one number, which take about a nanosecond each.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+# The work in one Hessian at which a fit by NumPy takes about as long as compiling for it would.
+HOST_WORK = 1e7
+# One operation in a loop, as work. NumPy pays for each call in every turn, and XLA for none.
+LOOP_OPERATION = 1e4
+# Reading a number for a matrix product, as work. BLAS does that nearly as well as XLA.
+PRODUCT_OPERATION = 0.25
+# The passes in a typical fit. A single pass may be this much dearer before compiling pays.
+PASSES = 20
+# With no Hessian there are many more passes. They cost as much as this many directions in each.
+MATRIX_FREE_DIRECTIONS = 30
+
+# Parameters. Up to here the Hessian costs no more than estimating its diagonal, or a part of it.
+CHEAP_HESSIAN = 200
+# Parameters. Up to here Newton's method may look ahead of a gradient method, to name its trouble.
+LOOK_AHEAD_LIMIT = 300
+# Parameters. The eigenvalues of a larger Hessian take seconds, so none is formed unasked.
+DENSE_LIMIT = 2000
+# Parameters. A dense matrix of this order takes 800 MB, and a larger one is refused.
+MATRIX_LIMIT = 10_000
+# Parameters. Beyond this one fit's linear algebra fills a core, so stacking fits gains nothing.
+STACK_LIMIT = 64
+
+# Work in one Hessian. Below this, second opinions on a doubtful fit take under a second.
+THOROUGH_WORK = 1e7
+# Work in one Hessian. Above this, a sample saves more than it costs to draw and fit.
+SAMPLING_WORK = 1e8
+# Work in one Hessian. Above this, L-BFGS's first steps cost less than one more of Newton's.
+QUASI_NEWTON_WORK = 1e9
+# Rows for each parameter, so that a tenth of them still pins each one down.
+SAMPLING_ROWS = 300
+# The work that a row's own arithmetic is taken to add to a gradient, beyond reading the row.
+ROW_OVERHEAD = 20
+# Newton's default limit: the steps that this much work buys, within these bounds.
+NEWTON_WORK, NEWTON_STEPS = 2e10, (300, 20_000)
+
+# Larger data are streamed on a CPU too: in place, and with a load on each core.
+CPU_RESIDENT_BYTES = 2**25
+# Of a device's free memory. The rest is for what is computed from the data.
+DEVICE_RESIDENT_SHARE = 0.6
+
+
+class Engine(Enum):
+    """What runs a jaxpr."""
+
+    HOST = auto()  # NumPy, at once
+    XLA = auto()  # compiled code, after a wait
+
+
+class Method(Enum):
+    """What `solver=None` does."""
+
+    NEWTON = auto()
+    SAMPLE_THEN_NEWTON = auto()
+    LBFGS_THEN_NEWTON = auto()
+    LBFGS = auto()
+
+
+class Cost(NamedTuple):
+    """One evaluation of a traced function, as its jaxpr shows it."""
+
+    per_row: float  # numbers computed from each row
+    shared: float  # numbers computed once
+    looped: float  # operations that loops repeat; infinite if that is not known beforehand
+    width: int  # the most numbers that one row holds at once
+    depth: int  # the most of those that also have derivatives
+
+
+class Facts(NamedTuple):
+    """All that a plan depends on."""
+
+    likelihood: Cost
+    parameters: int
+    rows: int  # 1 for a joint model, whose data are one indivisible row
+    prior: Cost | None = None
+    kinked: int = 0  # parameters with an L1 term
+    predictors: int | None = None  # the few values through which all parameters reach a row
+    fits: int = 1
+    bytes_per_device: int = 0
+    device_memory: float | None = None  # free bytes on an accelerator; None on a CPU
+    on_disk: bool = False
+    on_device: bool = False  # the data are JAX arrays, which stay where they are
+    indivisible: bool = False
+    devices_chosen: bool = False  # the user named several devices, or an accelerator
+
+
+class Plan(NamedTuple):
+    """The route of one fit, or of one stack of fits."""
+
+    engine: Engine  # for the likelihood
+    single_pass_engine: Engine  # for what is asked of the likelihood only once
+    prior_engine: Engine
+    one_kernel: bool  # compiling is dear and running cheap, so one kernel answers every query
+    streamed: bool  # XLA sees the rows a load at a time
+    linear: bool  # the Hessian is XᵀWX, from the linear predictors
+    method: Method
+    dense_limit: int  # above this many active parameters, the verdict is matrix-free
+    thorough: bool  # a doubtful fit gets every second opinion
+    look_ahead_limit: int
+    newton_steps: int
+    stacked: bool  # many such fits run side by side
+    gradient_work: float
+
+
+_forced: ContextVar[dict[str, Any] | None] = ContextVar("forced", default=None)
+
+
+@contextmanager
+def forced(**choices: Any) -> Iterator[None]:
+    """Overrule these fields of every plan made within the block, to test a route against others."""
+    token = _forced.set(choices)
+    try:
+        yield
+    finally:
+        _forced.reset(token)
+
+
+def plan_for(facts: Facts) -> Plan:
+    """`choose`, except for what is `forced`."""
+    plan, overruled = choose(facts), _forced.get()
+    return plan._replace(**overruled) if overruled else plan
+
+
+def choose(facts: Facts) -> Plan:
+    """The route that answers soonest on a first call, without being slow on later ones."""
+    cost, size = facts.likelihood, facts.parameters
+    gradient_work = facts.rows * (cost.width + ROW_OVERHEAD)
+    hessian_work = gradient_work * size
+    dense = size - facts.kinked <= DENSE_LIMIT
+    directions = MATRIX_FREE_DIRECTIONS
+    if dense:
+        directions = min(size, CHEAP_HESSIAN) if facts.kinked else size
+    # Each row's Hessian in its predictors is formed, which must not cost more than it saves.
+    linear = facts.predictors is not None and facts.predictors**2 <= 4 * cost.depth * size
+    per_row = facts.predictors if linear and dense and not facts.kinked else None
+    rows = facts.rows * facts.fits
+
+    def engine(cost: Cost, directions: int, passes: int = PASSES) -> Engine:
+        return Engine.XLA if facts.devices_chosen else engine_for(cost, rows, directions, passes)
+
+    chosen = engine(cost, per_row or directions)
+    only_for_loops = engine(cost._replace(looped=0), size) is Engine.HOST and chosen is Engine.XLA
+    affordable = NEWTON_WORK / max(hessian_work + 10 * size**3, 1)  # eigenvalues take about 10p³
+    return Plan(
+        engine=chosen,
+        single_pass_engine=engine(cost, directions, PASSES if facts.on_device else 1),
+        prior_engine=engine_for(facts.prior, 0, directions) if facts.prior else Engine.HOST,
+        one_kernel=only_for_loops and 0 < size <= CHEAP_HESSIAN,
+        streamed=_streamed(facts),
+        linear=linear,
+        method=_method(facts, hessian_work) if dense else Method.LBFGS,
+        dense_limit=DENSE_LIMIT,
+        thorough=hessian_work < THOROUGH_WORK,
+        look_ahead_limit=LOOK_AHEAD_LIMIT,
+        newton_steps=int(min(max(affordable, NEWTON_STEPS[0]), NEWTON_STEPS[1])),
+        stacked=0 < size <= STACK_LIMIT and not facts.kinked,
+        gradient_work=gradient_work,
+    )
+
+
+def engine_for(cost: Cost, rows: int, directions: int, passes: int = PASSES) -> Engine:
+    """The host, unless so many `passes` with these derivatives would pay for compiling."""
+    computed = (rows * cost.per_row + cost.shared) * (1 + directions)
+    work = computed + rows * cost.width * PRODUCT_OPERATION + cost.looped * LOOP_OPERATION
+    return Engine.HOST if work * passes <= HOST_WORK * PASSES else Engine.XLA
+
+
+def _method(facts: Facts, hessian_work: float) -> Method:
+    if facts.kinked:  # the proximal form of Newton's method never needs the whole Hessian
+        return Method.NEWTON
+    if hessian_work >= SAMPLING_WORK and facts.rows >= SAMPLING_ROWS * facts.parameters:
+        return Method.SAMPLE_THEN_NEWTON
+    if hessian_work + facts.parameters**3 >= QUASI_NEWTON_WORK:
+        return Method.LBFGS_THEN_NEWTON
+    return Method.NEWTON
+
+
+def _streamed(facts: Facts) -> bool:
+    if facts.indivisible or facts.on_disk or facts.on_device:
+        return facts.on_disk and not facts.indivisible
+    if facts.device_memory is None:
+        return facts.bytes_per_device > CPU_RESIDENT_BYTES
+    return facts.bytes_per_device > DEVICE_RESIDENT_SHARE * facts.device_memory

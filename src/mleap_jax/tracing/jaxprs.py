@@ -1,0 +1,65 @@
+"""Walking a jaxpr, and evaluating it under a trace with some operations replaced."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+
+from ..common import Array
+
+# Given an equation and its inputs, returns its outputs, or None to leave it as it is.
+Rule = Callable[[JaxprEqn, list[jax.Array]], list[jax.Array] | None]
+
+
+def interpret(
+    jaxpr: Jaxpr, consts: Sequence[Array], args: Sequence[Array], rule: Rule
+) -> list[jax.Array]:
+    """`jax.core.eval_jaxpr`, with each equation offered to `rule` first."""
+    values: dict[Var, Any] = dict(
+        zip([*jaxpr.constvars, *jaxpr.invars], [*map(_copy, consts), *args])
+    )
+
+    def read(atom: Var | Literal) -> Any:
+        return _copy(atom.val) if isinstance(atom, Literal) else values[atom]
+
+    for eqn in jaxpr.eqns:
+        inputs = [read(atom) for atom in eqn.invars]
+        values.update(zip(eqn.outvars, rule(eqn, inputs) or bind(eqn, inputs, eqn.params)))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def bind(eqn: JaxprEqn, inputs: Sequence[Array], params: dict[str, Any]) -> list[jax.Array]:
+    """The outputs of `eqn`'s primitive on other inputs and parameters."""
+    result = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(params))
+    return result if eqn.primitive.multiple_results else [result]
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Every equation, those in the bodies of calls and loops included."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from equations(inner)
+
+
+def dependants(jaxpr: Jaxpr, sources: Sequence[Var]) -> set[Var]:
+    """The variables that are computed from any of `sources`, and those themselves."""
+    found = set(sources)
+    for eqn in jaxpr.eqns:
+        if any(not isinstance(atom, Literal) and atom in found for atom in eqn.invars):
+            found.update(eqn.outvars)
+    return found
+
+
+def aval(atom: Var | Literal) -> jax.core.ShapedArray:
+    """The shape and dtype of a variable. Only arrays pass between the equations that we read."""
+    return atom.aval  # type: ignore[return-value]
+
+
+def _copy(constant: Any) -> Any:
+    """JAX pins a NumPy array to the precision of any live trace of it, so leave the user's be."""
+    if isinstance(constant, jax.Array | int | float) or getattr(constant, "weak_type", False):
+        return constant
+    return np.array(constant)
