@@ -1,7 +1,5 @@
 """The speed benchmarks. Each races the library against its peers and checks that they agree."""
 
-import subprocess
-import sys
 import warnings
 from functools import partial
 from typing import NamedTuple
@@ -10,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import optimistix
 import pandas as pd
 import problems
 import scipy.optimize
@@ -17,8 +16,10 @@ from glum import GeneralizedLinearRegressor
 from harness import PeakMemory, race
 from iminuit import Minuit
 from lifelines import WeibullAFTFitter
+from minuit import minuit_normal, minuit_weibull
 from skglm import Lasso as SkglmLasso
 from sklearn import linear_model
+from sklearn.datasets import load_digits
 from sklearn.naive_bayes import CategoricalNB
 
 import mleap_jax as ml
@@ -27,16 +28,14 @@ OURS = "mleap_jax"
 
 
 class Result(NamedTuple):
-    seconds: float
-    peer: str
-    peer_seconds: float
-    compiling: float
+    first: dict  # seconds by rival, for the first call
+    warm: dict
     memory: float
     note: str
 
 
 def contest(ours, peers, error, tolerance, turns=5, note=lambda seconds: ""):
-    """Race, and compare with the fastest peer. `error` is how far a peer's result is from ours."""
+    """Race, and check the results. `error` is how far a peer's result is from ours."""
     watched = []
 
     def first_watched():
@@ -46,21 +45,18 @@ def contest(ours, peers, error, tolerance, turns=5, note=lambda seconds: ""):
         with watched[0]:
             return ours()
 
-    results, times, extra = race({OURS: first_watched} | peers, turns)
+    results, times, first = race({OURS: first_watched} | peers, turns)
     errors = {name: error(results[OURS], results[name]) for name in peers}
     assert max(errors.values()) < tolerance, f"the rivals disagree: {errors}"
-    best = min(peers, key=times.get)
-    others = [f"{name} {times[name]:.3g} s" for name in peers if name != best]
-    notes = "; ".join(filter(None, [*others, note(times[OURS])]))
-    return Result(times[OURS], best, times[best], extra[OURS], watched[0].extra, notes)
+    return Result(first, times, watched[0].extra, note(times[OURS]))
 
 
 def in_standard_errors(ours, theirs):
     return np.max(np.abs(ours[0] - theirs) / ours[1])
 
 
-def fitted(model, init, data):
-    fit = ml.fit(model, init, data)
+def fitted(model, init, data, **options):
+    fit = ml.fit(model, init, data, **options)
     assert fit.converged
     return [
         np.concatenate([np.ravel(x) for x in jax.tree.leaves(v)]) for v in (fit.params, fit.stderr)
@@ -218,28 +214,6 @@ def sgd(rows=100_000, columns=20, batch=100, epochs=100):
     )
 
 
-def minuit_fit(nll, start, limits):
-    minuit = Minuit(nll, **start)
-    minuit.errordef, minuit.limits = Minuit.LIKELIHOOD, limits
-    minuit.migrad().hesse()
-    return np.array(minuit.values)
-
-
-def minuit_weibull(time, event):
-    def nll(scale, shape):
-        z = shape * (np.log(time) - np.log(scale))
-        return np.sum(np.exp(z) - event * (np.log(shape) - np.log(time) + z))
-
-    return minuit_fit(nll, problems.SMALL_START, (1e-9, None))
-
-
-def minuit_normal(y):
-    def nll(mu, sigma):
-        return np.sum(((y - mu) / sigma) ** 2) / 2 + len(y) * np.log(sigma)
-
-    return minuit_fit(nll, problems.NORMAL_START, [None, (1e-9, None)])
-
-
 def refit(normal, repeats=200):
     if normal:  # the cheapest likelihood, and so the hardest to beat iminuit on
         model, start, peer = problems.NORMAL, problems.NORMAL_START, minuit_normal
@@ -256,9 +230,8 @@ def refit(normal, repeats=200):
 
     peers = {"iminuit": lambda: np.array([peer(*data) for data in sets])}
     result = contest(ours, peers, in_standard_errors, 0.05)
-    return result._replace(
-        seconds=result.seconds / repeats, peer_seconds=result.peer_seconds / repeats
-    )
+    first, warm = ({name: s / repeats for name, s in times.items()} for times in result[:2])
+    return result._replace(first=first, warm=warm)
 
 
 def many_fits():
@@ -269,43 +242,40 @@ def many_fits():
         assert fits.converged.all()
         return [np.column_stack(list(tree.values())) for tree in (fits.params, fits.stderr)]
 
-    peers = {"iminuit loop": lambda: np.array([minuit_weibull(*each) for each in zip(*data)])}
+    def loss(v, rows):
+        return problems.plain_weibull(dict(zip(problems.SMALL_START, jnp.exp(v))), *rows).sum()
+
+    @jax.jit
+    @jax.vmap
+    def solve(*rows):
+        found = optimistix.minimise(loss, optimistix.BFGS(1e-6, 1e-6), jnp.zeros(2), rows).value
+        covariance = jnp.linalg.inv(jax.hessian(loss)(found, rows))
+        return jnp.exp(found), jnp.exp(found) * jnp.sqrt(jnp.diag(covariance))
+
+    peers = {
+        "iminuit loop": lambda: np.array([minuit_weibull(*each) for each in zip(*data)]),
+        "vmapped Optimistix": jax.enable_x64(True)(lambda: np.array(solve(*data))[0]),
+    }
     return contest(ours, peers, in_standard_errors, 0.05, 3)
 
 
-FIRST_FIT = """
-import numpy as np, jax, jax.numpy as jnp
-rng = np.random.default_rng(0)
-X, y = rng.normal(size=(300, 3)), rng.integers(2, size=300) * 1.0
-def nll(beta, x, y):
-    return jnp.logaddexp(0, x @ beta) - y * (x @ beta)
-"""
-BY_US = """
-import mleap_jax as ml
-fit = ml.fit(ml.Model(nll), np.zeros(3), (X, y))
-print(fit.history[0], *fit.stderr)
-"""
-BY_JAX = """
-import optax
-jax.config.update("jax_enable_x64", True)
-def loss(beta, X, y):
-    return jax.vmap(nll, (None, 0, 0))(beta, X, y).sum()
-both = jax.jit(lambda *args: (jax.value_and_grad(loss)(*args), jax.hessian(loss)(*args)))
-print(both(np.zeros(3), X, y)[0][0])
-"""
+def softmax():
+    """Beside scikit-learn with no standard errors, and beside our own `Newton()`."""
+    digits = load_digits()
+    X, y = np.column_stack([np.ones(len(digits.data)), digits.data]), digits.target
+    model = ml.Model(lambda W, x, y: -jax.nn.log_softmax(x @ W)[y], ml.priors.normal(1.0))
+    ours = partial(fitted, model, np.zeros((65, 10)), (X, y))
 
+    def by_sklearn(solver):
+        options = {"fit_intercept": False, "tol": 1e-7, "max_iter": 10**5}
+        return linear_model.LogisticRegression(solver=solver, **options).fit(X, y).coef_.T.ravel()
 
-def first_fit():
-    def run(code):
-        return float(subprocess.check_output([sys.executable, "-c", FIRST_FIT + code]).split()[0])
+    def newton(_):
+        times = race({"default": ours, "Newton": partial(ours, solver=ml.Newton())})[1]
+        return f"{times['Newton'] / times['default']:.2f}× the speed of `Newton()`"
 
-    peers = {"import and compile": partial(run, BY_JAX)}
-    result = contest(partial(run, BY_US), peers, lambda a, b: abs(a - b), 1e-9)
-    return result._replace(
-        compiling=np.nan,
-        memory=np.nan,
-        note=f"{result.seconds / result.peer_seconds:.2f}× the time",
-    )
+    peers = {f"scikit-learn {s}": partial(by_sklearn, s) for s in ("newton-cholesky", "newton-cg")}
+    return contest(ours, peers, in_standard_errors, 0.01, note=newton)
 
 
 def naive_bayes():
@@ -320,26 +290,25 @@ def naive_bayes():
     return contest(ours, {"scikit-learn": peer}, lambda a, b: np.abs(a - b).max(), 1e-10, 3)
 
 
-# name: the case, and the ratio that it has to reach
 CASES = {
-    "logistic": (partial(glm, problems.logistic), 2.5),
-    "logistic, sorted": (partial(glm, problems.logistic, "sorted"), 2.5),
-    "logistic, rare dummy": (partial(glm, problems.logistic, "rare dummy"), 2.5),
-    "logistic, raw units": (partial(glm, problems.logistic, "raw units"), 2.5),
-    "Poisson": (partial(glm, problems.poisson), 2.5),
-    "Poisson, sorted": (partial(glm, problems.poisson, "sorted"), 2.5),
-    "Poisson, rare dummy": (partial(glm, problems.poisson, "rare dummy"), 2.5),
-    "Poisson, raw units": (partial(glm, problems.poisson, "raw units"), 2.5),
-    "Weibull regression": (weibull_regression, 5),
-    "LASSO": (partial(lasso, path=False), 0.5),
-    "LASSO path": (partial(lasso, path=True), 0.5),
-    "SGD steps": (sgd, 0.9),
-    "SGD steps, short epochs": (partial(sgd, 1024, 5, 32, 3000), 0.9),
-    "SGD steps, large batches": (partial(sgd, batch=1000), 0.9),
-    "SGD steps, many rows": (partial(sgd, 1_000_000, 20, 250, 10), 0.9),
-    "small refit": (partial(refit, normal=False), 1),
-    "small refit, Normal": (partial(refit, normal=True), 1),
-    "first fit": (first_fit, 0.5),
-    "10,000 fits": (many_fits, 30),
-    "Naive Bayes": (naive_bayes, 1),
+    "logistic": partial(glm, problems.logistic),
+    "logistic, sorted": partial(glm, problems.logistic, "sorted"),
+    "logistic, rare dummy": partial(glm, problems.logistic, "rare dummy"),
+    "logistic, raw units": partial(glm, problems.logistic, "raw units"),
+    "Poisson": partial(glm, problems.poisson),
+    "Poisson, sorted": partial(glm, problems.poisson, "sorted"),
+    "Poisson, rare dummy": partial(glm, problems.poisson, "rare dummy"),
+    "Poisson, raw units": partial(glm, problems.poisson, "raw units"),
+    "Weibull regression": weibull_regression,
+    "softmax": softmax,
+    "LASSO": partial(lasso, path=False),
+    "LASSO path": partial(lasso, path=True),
+    "SGD steps": sgd,
+    "SGD steps, short epochs": partial(sgd, 1024, 5, 32, 3000),
+    "SGD steps, large batches": partial(sgd, batch=1000),
+    "SGD steps, many rows": partial(sgd, 1_000_000, 20, 250, 10),
+    "small refit": partial(refit, normal=False),
+    "small refit, Normal": partial(refit, normal=True),
+    "10,000 fits": many_fits,
+    "Naive Bayes": naive_bayes,
 }

@@ -12,7 +12,7 @@ import jax
 
 
 def race(rivals, turns=5):
-    """For each rival: its result, its median time, and what more its first call took."""
+    """For each rival: its result, its median time when warm, and the time of its first call."""
     results, first = {}, {}
     for name, run in rivals.items():
         began = time.perf_counter()
@@ -26,7 +26,7 @@ def race(rivals, turns=5):
             run()
             times[name].append(time.perf_counter() - began)
     medians = {name: statistics.median(taken) for name, taken in times.items()}
-    return results, medians, {name: max(first[name] - medians[name], 0) for name in rivals}
+    return results, medians, first
 
 
 def private_memory():
@@ -35,6 +35,11 @@ def private_memory():
     if not status.exists():
         return float("nan")
     return 1024 * int(status.read_text().split("RssAnon:")[1].split()[0])
+
+
+def memory_maps():
+    maps = Path("/proc/self/maps")
+    return len(maps.read_text().splitlines()) if maps.exists() else float("nan")
 
 
 class PeakMemory:

@@ -20,8 +20,14 @@ import mleap_jax as ml
 STEPS = 20_000
 
 
-def solvers(nll, x, y):
+def solvers(curve, x, y):
     """Each returns its estimate and whether it reports success. All get exact derivatives."""
+
+    def nll(b, x, y):
+        return (y - curve(b, x)) ** 2 / 2
+
+    def residuals(b):
+        return y - jax.vmap(curve, (None, 0))(b, x)
 
     def total(b, _=None):
         return jax.vmap(nll, (None, 0, 0))(b, x, y).sum()
@@ -40,6 +46,13 @@ def solvers(nll, x, y):
     def by_scipy(start, **method):
         options = {"gtol": 1e-8, "maxiter": STEPS}
         found = scipy.optimize.minimize(loss, start, jac=gradient, options=options, **method)
+        return found.x, found.success
+
+    misfit, jacobian = for_numpy(residuals), for_numpy(jax.jacfwd(residuals))
+
+    def by_residuals(start, method):
+        options = {"ftol": 1e-15, "xtol": 1e-15, "gtol": 1e-15, "max_nfev": STEPS}
+        found = scipy.optimize.least_squares(misfit, start, jacobian, method=method, **options)
         return found.x, found.success
 
     def by_minuit(start):
@@ -70,6 +83,8 @@ def solvers(nll, x, y):
 
     return {
         "mleap_jax, default": ours,
+        "SciPy `least_squares`, trf": lambda start: by_residuals(start, "trf"),
+        "SciPy `least_squares`, lm": lambda start: by_residuals(start, "lm"),
         "SciPy BFGS": lambda start: by_scipy(start, method="BFGS"),
         "SciPy trust-exact": lambda start: by_scipy(start, method="trust-exact", hess=hessian),
         "iminuit": by_minuit,
@@ -97,9 +112,9 @@ def main():
     names = {name: getattr(jnp, name) for name in ("exp", "log", "sin", "cos", "arctan", "pi")}
     scores = {}
     for case in (case for case in cases if case["kind"] == "nonlinear"):
-        nll = eval(f"lambda b, x, y: (y - ({case['model']})) ** 2 / 2", names)
+        curve = eval(f"lambda b, x: {case['model']}", names)
         y = np.log(case["y"]) if case["response"] == "log(y)" else np.array(case["y"])
-        for name, solve in solvers(nll, np.array(case["x"], float).T, y).items():
+        for name, solve in solvers(curve, np.array(case["x"], float).T, y).items():
             for start in case["starts"]:
                 try:
                     estimate, claimed = solve(np.array(start, float))

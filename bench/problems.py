@@ -1,5 +1,6 @@
 """The likelihoods and simulated data of the benchmarks."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy import stats
@@ -69,3 +70,55 @@ def censored(scale, rng):
 
 def small_sets(fits, rows=200):
     return censored(np.full((fits, rows), 2.0), np.random.default_rng(0))
+
+
+def small_logistic():
+    return ml.Model(logistic), np.zeros(6), glm_data(logistic, 400, 6)
+
+
+def growth(solve):
+    """Logistic growth seen at 11 times, with `solve(slope, start, times)` for the ODE."""
+
+    def nll(p, times, y):
+        path = solve(lambda u: p["rate"] * u * (1 - u / p["limit"]), p["start"], times)
+        return -stats.norm.logpdf(y, path, p["sigma"])
+
+    times = np.arange(11.0)
+    y = 10 / (1 + 9 * np.exp(-0.8 * times)) + np.random.default_rng(0).normal(0, 0.2, 11)
+    init = {"limit": 8.0, "rate": 1.0, "sigma": 1.0, "start": 1.0}
+    return ml.Model(nll, constraints=ml.positive, joint=True), init, (times, y)
+
+
+def ode_by_scan(steps=20):
+    def runge_kutta(slope, start, times):
+        def step(u, _, h=1 / steps):
+            second = slope(u + h / 2 * slope(u))
+            third = slope(u + h / 2 * second)
+            return u + h / 6 * (slope(u) + 2 * second + 2 * third + slope(u + h * third)), u
+
+        return jax.lax.scan(step, start, length=steps * len(times))[1][::steps]
+
+    return growth(runge_kutta)
+
+
+def ode_by_diffrax(adjoint="DirectAdjoint"):
+    import diffrax
+
+    def adaptive(slope, start, times):
+        return diffrax.diffeqsolve(
+            diffrax.ODETerm(lambda t, u, _: slope(u)),
+            diffrax.Tsit5(),
+            t0=0.0,
+            t1=10.0,
+            dt0=0.1,
+            y0=start,
+            saveat=diffrax.SaveAt(ts=times),
+            stepsize_controller=diffrax.PIDController(1e-10, 1e-10),
+            adjoint=getattr(diffrax, adjoint)(),
+        ).ys
+
+    return growth(adaptive)
+
+
+def ode_by_checkpoints():
+    return ode_by_diffrax("RecursiveCheckpointAdjoint")

@@ -4,37 +4,45 @@ import argparse
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
-from cases import CASES
+from cases import CASES, OURS
 from harness import machine, table
-from matplotlib import pyplot
+from matplotlib import pyplot, ticker
 
 
 def measure(name):
-    return CASES[name][0]()
+    return CASES[name]()
+
+
+def ratio(times):
+    """The fastest peer's time over ours."""
+    return min(seconds for name, seconds in times.items() if name != OURS) / times[OURS]
 
 
 def row(name, result):
-    ratio, target = result.peer_seconds / result.seconds, CASES[name][1]
+    first, warm, memory, note = result
+    peers = [f"{peer} {first[peer]:.3g}, {warm[peer]:.3g}" for peer in warm if peer != OURS]
     return [
         name,
-        f"{result.seconds:.3g}",
-        f"{result.peer} {result.peer_seconds:.3g}",
-        f"**{ratio:.3g}×**",
-        f"{target:g}×" + ("" if ratio >= target else " (missed)"),
-        f"{result.compiling:.1f}".replace("nan", ""),
-        f"{result.memory:.0f}".replace("nan", ""),
-        result.note,
+        f"**{ratio(first):.3g}×**",
+        f"**{ratio(warm):.3g}×**",
+        f"{first[OURS]:.3g}, {warm[OURS]:.3g}",
+        "; ".join(peers),
+        f"{memory:.0f}",
+        note,
     ]
 
 
 def draw(results, path):
-    ax = pyplot.subplots(figsize=(7, 1 + 0.3 * len(results)), layout="constrained")[1]
-    ratios = [result.peer_seconds / result.seconds for result in results.values()]
-    ax.barh(list(results), [ratio - 1 for ratio in ratios], left=1, label="measured")
-    ax.plot([CASES[name][1] for name in results], list(results), "k|", ms=12, label="target")
+    ax = pyplot.subplots(figsize=(7, 1 + 0.35 * len(results)), layout="constrained")[1]
+    for offset, field, label in ((-0.2, "first", "first call"), (0.2, "warm", "warm")):
+        lengths = [ratio(getattr(result, field)) - 1 for result in results.values()]
+        ax.barh([k + offset for k in range(len(results))], lengths, 0.4, left=1, label=label)
     ax.axvline(1, color="0.5")
+    ax.set_yticks(range(len(results)), list(results))
     ax.set(xscale="log", xlabel="times as fast as the fastest peer")
+    ax.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
     ax.xaxis.set_major_formatter("{x:g}")
+    ax.xaxis.set_minor_formatter(ticker.NullFormatter())
     ax.invert_yaxis()
     ax.legend()
     ax.figure.savefig(path, dpi=110)
@@ -54,19 +62,8 @@ def main():
             yield row(name, results[name])
 
     print(machine())
-    table(
-        [
-            "case",
-            "ours (s)",
-            "fastest peer (s)",
-            "ratio",
-            "target",
-            "compiling (s)",
-            "memory (MiB)",
-            "notes",
-        ],
-        rows(),
-    )
+    seconds = ["our seconds: first, warm", "the peers' seconds"]
+    table(["case", "first call", "warm", *seconds, "memory (MiB)", "notes"], rows())
     draw(results, options.chart)
 
 

@@ -135,10 +135,16 @@ def arrays(tree):
     return {key: np.array(value, float) for key, value in tree.items()}
 
 
-@cache
-def fitted(name):
+def problem(name):
+    """The model, its start and its data, then what R found and the whole frame."""
     case, frame = load(name)
     model, columns, start = CASES[name]
     init = {key: 0 * value for key, value in arrays(case["params"]).items()} | arrays(start)
     data = tuple(frame[case["columns"][column]] for column in columns.split())
-    return ml.fit(model, init, data), case, frame
+    return model, init, data, case, frame
+
+
+@cache
+def fitted(name):
+    *arguments, case, frame = problem(name)
+    return ml.fit(*arguments), case, frame

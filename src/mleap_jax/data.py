@@ -39,11 +39,11 @@ class Table:
     text: tuple[Hashable, ...] = ()  # columns left out, an error only if `nll` asks for one
     weights: Floats | None = None
 
-    @property
+    @cached_property
     def rows(self) -> int:
         return next((column.shape[0] for column in self.columns if column.shape), 1)
 
-    @property
+    @cached_property
     def width(self) -> int:
         return max(1, sum(prod(column.shape[1:]) for column in self.columns))
 
@@ -55,7 +55,7 @@ class Table:
     def on_disk(self) -> bool:
         return any(isinstance(c, np.memmap) or not _in_memory(c) for c in self.columns)
 
-    @property
+    @cached_property
     def on_device(self) -> bool:
         return any(isinstance(column, jax.Array) for column in self.columns)
 

@@ -1,9 +1,10 @@
 """Every choice of route, as one pure function of a problem's structure and sizes.
 
-Nothing here reads a clock or remembers an earlier fit, so the same call gives the same bits.
+Nothing here reads a clock, so the same program gives the same bits each time that it is run.
 Work is counted in elementwise operations on one number, which take about a nanosecond each.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -18,6 +19,8 @@ LOOP_OPERATION = 1e4
 PRODUCT_OPERATION = 0.25
 # The passes in a typical fit. A single pass may be this much dearer before compiling pays.
 PASSES = 20
+# Newton's steps on the host that take about as long as compiling its whole loop does.
+STEPS_BEFORE_COMPILING = 3000
 # With no Hessian there are many more passes. They cost as much as this many directions in each.
 MATRIX_FREE_DIRECTIONS = 30
 
@@ -109,6 +112,7 @@ class Plan(NamedTuple):
     thorough: bool  # a doubtful fit gets every second opinion
     look_ahead_limit: int
     newton_steps: int
+    steps_before_compiling: float  # Newton's loop, counted over all fits of this model and size
     stacked: bool  # many such fits run side by side
     gradient_work: float
 
@@ -152,18 +156,21 @@ def choose(facts: Facts) -> Plan:
     chosen = engine(cost, per_row or directions)
     only_for_loops = engine(cost._replace(looped=0), size) is Engine.HOST and chosen is Engine.XLA
     affordable = NEWTON_WORK / max(hessian_work + 10 * size**3, 1)  # eigenvalues take about 10p³
+    streamed = _streamed(facts)
+    fusible = size <= CHEAP_HESSIAN and not streamed  # otherwise Python's part in a step is small
     return Plan(
         engine=chosen,
         single_pass_engine=engine(cost, directions, PASSES if facts.on_device else 1),
         prior_engine=engine_for(facts.prior, 0, directions) if facts.prior else Engine.HOST,
         one_kernel=only_for_loops and 0 < size <= CHEAP_HESSIAN,
-        streamed=_streamed(facts),
+        streamed=streamed,
         linear=linear,
         method=_method(facts, hessian_work) if dense else Method.LBFGS,
         dense_limit=DENSE_LIMIT,
         thorough=hessian_work < THOROUGH_WORK,
         look_ahead_limit=LOOK_AHEAD_LIMIT,
         newton_steps=int(min(max(affordable, NEWTON_STEPS[0]), NEWTON_STEPS[1])),
+        steps_before_compiling=STEPS_BEFORE_COMPILING if fusible else math.inf,
         stacked=0 < size <= STACK_LIMIT and not facts.kinked,
         gradient_work=gradient_work,
     )

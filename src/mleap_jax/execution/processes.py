@@ -62,10 +62,10 @@ class Team:
         """Split this process's rows evenly over its devices."""
         if self.distributed:
             return jax.make_array_from_process_local_data(self.sharding, rows)
-        return jax.device_put(
-            jax.tree.map(aligned, rows) if self.on_cpu else rows,
-            self.sharding if self.size > 1 else self.devices and self.first,
-        )
+        rows = jax.tree.map(aligned, rows) if self.on_cpu else rows
+        if self.devices is None:  # on a CPU, XLA reads NumPy's memory as it is
+            return rows if self.on_cpu else jax.device_put(rows)
+        return jax.device_put(rows, self.sharding if self.size > 1 else self.first)
 
     def gather(self, value: np.ndarray | float) -> np.ndarray:
         """`value` from the process of every device, stacked."""

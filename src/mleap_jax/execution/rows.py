@@ -69,12 +69,15 @@ class Rows:
         size = min(size, self._load_size) if self.on_disk else size
         for start in range(0, table.rows, size):
             rows = slice(start, min(start + size, table.rows))
-            block = self._chunks.get((start, size))
-            if block is None:
-                block = Block(*table.read(rows, size, self.dtype))
-                if self._has_room(size * self._row_bytes):
-                    self._chunks[start, size] = block
-            yield rows, block
+            yield rows, self._chunk(rows, size)
+
+    def _chunk(self, rows: slice, size: int) -> Block:
+        block = self._chunks.get((rows.start, size))
+        if block is None:
+            block = Block(*self.table.read(rows, size, self.dtype))
+            if self._has_room(size * self._row_bytes):
+                self._chunks[rows.start, size] = block
+        return block
 
     @cached_property
     def resident(self) -> Block:
@@ -84,7 +87,7 @@ class Rows:
         exact = self.on_device or team.distributed
         size = (self._per_device if exact else bucket(self._per_device, ROW_STEP)) * team.local
         if team.distributed or size > table.rows or not self.on_device:
-            return team.place(Block(*table.read(slice(None), size, self.dtype)))
+            return team.place(self._chunk(slice(0, table.rows), size))
         columns = tuple(convert(column, self.dtype) for column in table.columns)
         if table.weights is not None and not table.weights.all():
             counted = table.weights > 0

@@ -105,6 +105,9 @@ class Retries:
                 objective, x, min(steps - run.steps, stage), self.progress, settings
             ).after(run)
             before, verdict = verdict, judge(objective, run.x, start, run.evaluation, run.basis)
+            if before.cause is Cause.KINK and verdict.cause is Cause.SHORT:
+                # Steps zigzag across a kink, and may well end just beside it.
+                verdict = verdict._replace(cause=Cause.KINK)
             if not (verdict.value < before.value - noise or verdict.distance < before.distance / 2):
                 break
         history = np.append(run.history[:-1], verdict.value) if run.steps else run.history

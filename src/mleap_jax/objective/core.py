@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Self, TypeVar
 import jax
 import numpy as np
 
-from ..common import Floats, Indices, Mask, PyTree, power_of_two
+from ..common import Floats, Indices, Mask, PyTree, bucket, power_of_two
 from ..constraints import Exit
-from ..execution.rows import Rows
+from ..execution.rows import ROW_STEP, Rows
 from ..plan import CHEAP_HESSIAN, Engine, Facts, Plan, plan_for
 from . import queries
 from .formula import Context, Formula
@@ -168,6 +168,18 @@ class Objective:
         """`function(ask, *static, ...)` in one compiled program, on rows that are not streamed."""
         given = Engine.XLA, _with_ask, (self.formulas, function, static)
         return partial(self.program.kernels.run, *given, self.operands(self.data.operand))
+
+    def count_steps(self, loop: Hashable, steps: int) -> None:
+        """Note that a solver's `loop` has taken more steps on this model and size of data."""
+        self.program.steps_taken[self._loop_key(loop)] += steps
+
+    def has_earned_compiling(self, loop: Hashable) -> bool:
+        """Whether those steps would by now have paid for compiling the loop."""
+        taken = self.program.steps_taken[self._loop_key(loop)]
+        return taken >= self.plan.steps_before_compiling and not self.by_differences
+
+    def _loop_key(self, loop: Hashable) -> Hashable:
+        return loop, self.formulas, bucket(self.facts.rows, ROW_STEP)
 
     def value(self, x: Floats) -> float:
         return float(_total(term.values([x])[0] for term in self.terms))

@@ -1,5 +1,7 @@
 """A model, traced for one layout of parameters and one shape of row."""
 
+from collections import Counter
+from collections.abc import Hashable
 from functools import cached_property
 
 import jax
@@ -31,6 +33,7 @@ class Program:
         self, model: Model, layout: Layout, table: Table, dtype: np.dtype, team: Team
     ) -> None:
         self.layout, self.dtype, self.kernels = layout, dtype, Kernels()
+        self.steps_taken: Counter[Hashable] = Counter()
         leaves = len(layout.shapes)
 
         def nll(*args: jax.Array) -> jax.Array:

@@ -1,29 +1,26 @@
-"""Gradient steps in compiled code, in blocks between which Python can hear Ctrl-C."""
+"""Steps in compiled code, in blocks between which Python can hear Ctrl-C."""
 
 import time
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..common import Array, Floats
-from ..objective import queries
+from ..common import PyTree
 from ..objective.core import Ask, Objective
-from ..objective.queries import Evaluation
-from ..plan import Engine
-from .loop import Advance, S, one_at_a_time
+from .loop import Advance, S
+from .packing import Packed, unpacked
 
 _FIRST_BLOCK, _FIRST_BLOCK_WORK = 32, 3e7  # at most, before the cost of a step is known
 _LONGEST_BLOCK = 1024
 _BLOCK_SECONDS = 0.2
 _BLOCK_GROWTH = 8  # from one to the next, in case the clock was misleading
 
-# A step. Its last argument evaluates the loss elsewhere, for a line search.
-Tell = Callable[[S, Evaluation[Any], Callable[[Array], Evaluation[Any]]], S]
+# One step, given a way to ask the loss, the solver's settings and its state.
+Step = Callable[[Ask, PyTree, S], S]
 
 
 class Pace:
@@ -44,42 +41,41 @@ class Pace:
         self._since = now
 
 
-def stepping(objective: Objective, tell: Tell[S], searches: bool = False) -> Advance[S]:
-    """Steps by `tell`, which `searches` if it may use its last argument."""
-    if objective.plan.streamed:
-        return one_at_a_time(objective.gradient, partial(_streamed_step, objective, tell, searches))
+def in_blocks(
+    objective: Objective, step: Step[S], settings: PyTree = None, packed: bool = False
+) -> Advance[S]:
+    """For rows that are not streamed. An equal `step` finds the same compiled code.
+
+    The settings and the state may travel `packed` if float64 can hold all their numbers.
+    """
     pace = Pace(objective.plan.gradient_work, objective.lockstep)
-    block = objective.compiled(_block, tell)
+    block = objective.compiled(_block, step)
 
     def advance(state: S, most: int) -> tuple[S, list[float]]:
-        state, losses, taken = block(state, min(most, pace.steps, _LONGEST_BLOCK))
-        pace.took(int(taken))
-        return state, np.asarray(losses)[: int(taken)].tolist()
+        given = Packed.of((settings, state)) if packed else (settings, state)
+        ended, losses, taken = block(given, np.int64(min(most, pace.steps, _LONGEST_BLOCK)))
+        history = np.asarray(losses)[: np.asarray(taken)].tolist()
+        pace.took(len(history))
+        return unpacked(ended)[1], history
 
     return advance
 
 
-def _block(ask: Ask, tell: Tell[S], state: S, count: jax.Array) -> tuple[S, jax.Array, jax.Array]:
-    evaluate = partial(ask, queries.gradient)
-
-    def step(carry: tuple[S, jax.Array, jax.Array]) -> tuple[S, jax.Array, jax.Array]:
-        state, losses, taken = carry
-        state = tell(state, evaluate(state.candidate), evaluate)
-        return state, losses.at[taken].set(state.loss), taken + 1
-
-    start = state, jnp.zeros(_LONGEST_BLOCK), jnp.zeros((), int)
-    return lax.while_loop(lambda carry: (carry[2] < count) & ~carry[0].done, step, start)
+class _Carry(NamedTuple):
+    given: PyTree  # the settings and the state
+    losses: jax.Array
+    taken: jax.Array
 
 
-def _streamed_step(
-    objective: Objective, tell: Tell[S], searches: bool, state: S, new: Evaluation[Floats]
-) -> S:
-    if not searches:
-        return objective.program.kernels.run(Engine.XLA, tell, (), state, new, None)
+def _block(ask: Ask, step: Step[S], given: PyTree, count: jax.Array) -> _Carry:
+    def turn(carry: _Carry) -> _Carry:
+        settings, state = unpacked(carry.given)
+        state = step(ask, settings, state)
+        onward = Packed.of((settings, state)) if isinstance(given, Packed) else (settings, state)
+        return _Carry(onward, carry.losses.at[carry.taken].set(state.loss), carry.taken + 1)
 
-    def evaluate(x: Array) -> Evaluation[Floats]:
-        with jax.disable_jit(False):
-            return objective.gradient(np.asarray(x))
+    def unfinished(carry: _Carry) -> jax.Array:
+        return (carry.taken < count) & ~unpacked(carry.given)[1].done
 
-    with jax.disable_jit():  # a line search must see real numbers to stream the rows
-        return tell(state, new, evaluate)
+    start = _Carry(given, jnp.zeros(_LONGEST_BLOCK), jnp.zeros((), int))
+    return lax.while_loop(unfinished, turn, start)

@@ -2,18 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import Any, Generic, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ..common import Array, Floats, PyTree
-from ..objective import rounding, scaling
+from ..objective import queries, rounding, scaling
 from ..objective.active_set import least_subgradient
-from ..objective.core import Objective
+from ..objective.core import Ask, Objective
 from ..objective.queries import Evaluation
+from ..plan import Engine
 from ..progress import Progress
 from . import compiled, loop
+from .loop import S
 from .optimizers import Optimizer, Transformation
 
 GIVEN_STEPS, UNTUNED_STEPS = 1000, 100_000  # by default
@@ -21,7 +25,35 @@ _FIRST_STAGE = 5  # steps before the units are first measured again
 _RATE = 0.9  # of the longest stable step, since power iteration understates the curvature
 _MOMENTUM_DELAY = 3  # Nesterov's k / (k + 3)
 
-Evaluate = Callable[[Array], Evaluation[Array]]
+Evaluate = Callable[[Any], Evaluation[Any]]  # the loss and its gradient at a point
+
+
+@dataclass(frozen=True)
+class _Stepper(Generic[S]):
+    """Compiled steps by `tell`, which `searches` if it evaluates the loss for itself too."""
+
+    tell: Callable[[S, Evaluation[Any], Evaluate], S]
+    searches: bool = False
+
+    def on(self, objective: Objective) -> loop.Advance[S]:
+        if objective.plan.streamed:
+            return loop.one_at_a_time(objective.gradient, partial(self._streamed, objective))
+        return compiled.in_blocks(objective, self)
+
+    def __call__(self, ask: Ask, _: None, state: S) -> S:
+        evaluate = partial(ask, queries.gradient)
+        return self.tell(state, evaluate(state.candidate), evaluate)
+
+    def _streamed(self, objective: Objective, state: S, new: Evaluation[Floats]) -> S:
+        if not self.searches:
+            return objective.program.kernels.run(Engine.XLA, self.tell, (), state, new, None)
+
+        def evaluate(x: Array) -> Evaluation[Floats]:
+            with jax.disable_jit(False):
+                return objective.gradient(np.asarray(x))
+
+        with jax.disable_jit():  # a line search must see real numbers to stream the rows
+            return self.tell(state, new, evaluate)
 
 
 class Given(NamedTuple):
@@ -51,7 +83,7 @@ def follow(
     objective: Objective, x: Floats, optimizer: Transformation, steps: int, progress: Progress
 ) -> loop.Run:
     adapted = Optimizer(optimizer, objective.program.layout.split)
-    advance = compiled.stepping(objective, _GivenStep(adapted), searches=True)
+    advance = _Stepper(_GivenStep(adapted), searches=True).on(objective)
     state = Given(x, np.float64(np.inf), x, adapted.init(x), np.False_)
     _, run = loop.run(advance, state, steps, progress)
     if run.stop is loop.Stop.FINISHED:
@@ -111,6 +143,6 @@ def solve(objective: Objective, x: Floats, steps: int, progress: Progress) -> lo
         here = loop.unevaluated(len(x), l1=objective.kinked is not None)
         rates, epsilon = _RATE * unit**2 / steepest, np.float64(objective.epsilon)
         state = Accelerated(rates, epsilon, x, here, x, x, np.float64(0), np.False_)
-        return loop.run(compiled.stepping(objective, _tell), state, steps, progress)[1]
+        return loop.run(_Stepper(_tell).on(objective), state, steps, progress)[1]
 
     return loop.in_stages(stage, x, steps, _FIRST_STAGE)

@@ -128,11 +128,11 @@ def loss_change(
     return choose((abs(measured) < margin) & (abs(integrated) < margin), integrated, measured)
 
 
-def unevaluated(size: int, directions: int = 0, l1: bool = False) -> Evaluation[Floats]:
+def unevaluated(size: int, hessian: bool = False, l1: bool = False) -> Evaluation[Floats]:
     """A placeholder that any finite evaluation improves on."""
     value, magnitude = np.array([np.inf, 0])
-    hessian = np.zeros((directions or size, directions))
-    return Evaluation(value, magnitude, np.zeros(size), hessian, np.zeros(size) if l1 else None)
+    zeros, matrix = np.zeros(size), np.zeros((size, size * hessian))
+    return Evaluation(value, magnitude, zeros, matrix, zeros if l1 else None)
 
 
 def in_stages(stage: Callable[[Floats, int], Run], x: Floats, steps: int, first: int) -> Run:

@@ -12,11 +12,12 @@ import numpy as np
 
 from .. import linalg
 from ..common import Array, Floats, namespace
-from ..objective import rounding
+from ..objective import queries, rounding
 from ..objective.active_set import Smooth
+from ..objective.core import Ask, Objective
 from ..objective.queries import Evaluation
 from ..progress import Progress
-from . import loop
+from . import compiled, loop
 from .loop import choose
 
 # The actual gain over the predicted: enough to accept a step, to keep the radius, and to widen it.
@@ -58,7 +59,7 @@ class Settings(NamedTuple):
 
     reach: Floats  # the longest step in each coordinate
     epsilon: float
-    basis: Floats | None = None  # its columns span the moves allowed
+    basis: Floats | None = None  # its columns span the moves allowed; a zero one allows none
     noise: float = 0.0  # the measured error in the loss
     enough: float = 0.0  # stop so many standard errors from the minimum, or else at rounding level
     rule: StepRule = STEP_RULES[0]
@@ -86,10 +87,9 @@ class State(NamedTuple):
         return self.here.value
 
 
-def init(settings: Settings, x: Floats) -> State:
-    directions = len(x) if settings.basis is None else settings.basis.shape[1]
-    (zero,), (false,) = np.zeros(1), np.zeros(1, bool)
-    here, scale = loop.unevaluated(len(x), directions), np.zeros(directions)
+def init(x: Floats) -> State:
+    zero, false = np.float64(0), np.False_
+    here, scale = loop.unevaluated(len(x), hessian=True), np.zeros(len(x))
     return State(x, here, x, scale, zero, zero, zero, zero, zero, zero, false)
 
 
@@ -111,11 +111,11 @@ def tell(settings: Settings, state: State, new: Evaluation[Array]) -> State:
 
     sharpness = xp.sqrt(abs(here.hessian.diagonal(axis1=-2, axis2=-1)))
     resolution = state.resolution
-    if basis is None and not settings.noise:  # otherwise `noise` stands for it
-        resolution = rounding.resolution(x, sharpness, epsilon)
-        resolution = xp.minimum(resolution, rounding.COARSEST_RESOLUTION)
+    if basis is None:  # otherwise, or if it has been measured, `noise` stands for it
+        found = xp.minimum(rounding.resolution(x, sharpness, epsilon), rounding.COARSEST_RESOLUTION)
+        resolution = choose(settings.noise > 0, resolution, found)
     scale = xp.maximum(state.scale, xp.where(sharpness > LEAST_SCALE, sharpness, 0))
-    unit = xp.where(scale > 0, scale, 1) if rule.scaled else xp.ones_like(scale)
+    unit = xp.where((scale > 0) & rule.scaled, scale, 1)
 
     # The quadratic model, along its own axes.
     curvature, axes = linalg.eigh(here.hessian / unit[..., None, :] / unit[..., None])
@@ -124,16 +124,16 @@ def tell(settings: Settings, state: State, new: Evaluation[Array]) -> State:
     largest = xp.maximum(-curvature[..., :1], curvature[..., -1:])
     floor = xp.maximum(_EIGENVALUE_ERROR * epsilon * largest, _NOT_ZERO)
     negative = curvature < -_CLEARLY_NEGATIVE * floor
-    nonconvex, bend = negative.T[0], xp.maximum(abs(curvature), floor)
+    nonconvex, bend = negative.any(-1), xp.maximum(abs(curvature), floor)
     descending = nonconvex & rule.follows_negative_curvature
-    curvature = xp.where(negative, curvature, bend) if rule.follows_negative_curvature else bend
+    curvature = xp.where(negative & descending[..., None], curvature, bend)
 
     natural = _norm(slope / xp.maximum(bend, largest / _FIRST_CONDITION))
     natural = natural * choose(nonconvex, rule.first_step, 1.0)
     radius = choose(agreement > _KEPT, state.radius, state.length / _NARROWING)
     radius = choose(agreement > _WIDENED, xp.maximum(radius, _WIDENING * state.length), radius)
     radius = choose(first, choose(natural < _LONGEST_FIRST_STEP, natural, 1.0), radius)
-    step = _trust_step(curvature, slope, xp.maximum(radius, _NOT_ZERO), rule)
+    step = _trust_step(curvature, slope, xp.maximum(radius, _NOT_ZERO))
     move = _times(axes, step) / unit
     move = move if basis is None else move @ basis.T
     shortening = (settings.reach / abs(move)).min(-1, initial=1, keepdims=True)
@@ -172,11 +172,10 @@ class _Shifted(NamedTuple):
     length: Array
 
 
-def _trust_step(curvature: Array, slope: Array, radius: Array, rule: StepRule) -> Array:
+def _trust_step(curvature: Array, slope: Array, radius: Array) -> Array:
     """Minimise a diagonal quadratic within `radius`, by Moré and Sorensen's iteration."""
-    xp, lifted = namespace(slope), curvature
-    if rule.follows_negative_curvature:  # the lowest eigenvalue comes first
-        lifted = curvature - xp.minimum(curvature[..., :1], 0)
+    xp = namespace(slope)
+    lifted = curvature - xp.minimum(curvature[..., :1], 0)  # a negative eigenvalue comes first
 
     def shifted(iterations: int, shift: Array) -> _Shifted:
         step = -slope / (lifted + shift[..., None])
@@ -193,8 +192,6 @@ def _trust_step(curvature: Array, slope: Array, radius: Array, rule: StepRule) -
 
     least = (abs(slope) / radius[..., None] - lifted).max(-1, initial=_NOT_ZERO**2)
     _, _, step, length = loop.repeat_while(too_long, refine, shifted(0, least))
-    if not rule.follows_negative_curvature:
-        return step
     # At a saddle the slope may have no part along the way down, so go there with what is left.
     spare = xp.sqrt(xp.maximum(radius**2 - length**2, 0)[..., None] + step**2)
     lowest = (np.arange(step.shape[-1]) == 0) & (curvature < 0)
@@ -216,25 +213,36 @@ def settings_for(
     enough: float = 0.0,
     rule: StepRule = STEP_RULES[0],
 ) -> Settings:
-    if basis is not None and not basis.size:  # a zero column allows no move either
-        basis = np.zeros((objective.size, 1))
+    if basis is not None:  # square, so that the verdict sees no curvature in what was left out
+        basis = np.hstack([basis, np.zeros((objective.size, objective.size - basis.shape[1]))])
     plain = Settings.of(objective.constrained, objective.epsilon)
-    return plain._replace(basis=basis, noise=noise, enough=enough, rule=rule)
+    return plain._replace(basis=basis, noise=float(noise), enough=float(enough), rule=rule)
 
 
 def solve(
     objective: Smooth, x: Floats, steps: int, progress: Progress, settings: Settings
 ) -> loop.Run:
-    """Up to `steps` steps for one problem, on the host."""
+    """Up to `steps` steps for one problem: on the host, until the model has earned compiling."""
     basis = settings.basis
     evaluate = objective.hessian if basis is None else partial(objective.curvature, basis=basis)
     advance = loop.one_at_a_time(evaluate, partial(tell, settings))
-    state, run = loop.run(advance, init(settings, x), steps, progress)
+    if isinstance(objective, Objective) and objective.has_earned_compiling(basis is None):
+        advance = compiled.in_blocks(objective, _compiled_step, settings, packed=True)
+    state, run = loop.run(advance, init(x), steps, progress)
+    if isinstance(objective, Objective):
+        objective.count_steps(basis is None, len(run.history))
     return run._replace(
         evaluation=state.here,
         basis=np.eye(len(x)) if basis is None else basis,
         nonconvex_steps=int(state.nonconvex_steps),
     )
+
+
+def _compiled_step(ask: Ask, settings: Settings, state: State) -> State:
+    if settings.basis is None:
+        return tell(settings, state, ask(queries.hessian, state.candidate))
+    new = ask(queries.products, state.candidate, settings.basis)
+    return tell(settings, state, new._replace(hessian=new.hessian.T @ settings.basis))
 
 
 def solve_stacked(
@@ -252,7 +260,7 @@ def solve_stacked(
         told = tell(settings, states, hessian(states.candidate))
         return choose(states.done, states, told), taken + 1
 
-    one = init(settings, x)
+    one = init(x)
     states = jax.tree.map(lambda leaf: xp.broadcast_to(leaf, wanted.shape + leaf.shape), one)
     start = states._replace(done=~wanted), 0
     return loop.repeat_while(lambda c: ~c[0].done.all() & (c[1] <= steps), step, start)[0]
