@@ -3,26 +3,27 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from . import closed_form, plot, priors
+from . import priors
 from .common import ConvergenceWarning
 from .constraints import interval, ordered, positive, positive_definite, simplex, unit_interval
-from .fitting.many import fit_many
-from .fitting.path import fit_path
 from .fitting.result import Fit
 from .fitting.single import fit
-from .inference.comparison import log_evidence, lr_test
-from .inference.profiles import profile_interval
-from .inference.resampling import bootstrap
-from .inference.wald import delta, sandwich
 from .model import Model
 from .solvers.options import GD, LBFGS, SGD, Newton
 from .verdict.status import Status
-from .verification import verify
 
 if TYPE_CHECKING:
+    from . import closed_form, plot
     from .estimators.degrees import error_curve
     from .estimators.naive_bayes import NaiveBayes
     from .estimators.polynomial import PolynomialRegression
+    from .fitting.many import fit_many
+    from .fitting.path import fit_path
+    from .inference.comparison import log_evidence, lr_test
+    from .inference.profiles import profile_interval
+    from .inference.resampling import bootstrap
+    from .inference.wald import delta, sandwich
+    from .verification import verify
 
 __all__ = [
     "GD",
@@ -57,15 +58,31 @@ __all__ = [
     "verify",
 ]
 
-# Loaded on first use. The classes import scikit-learn, which takes as long as JAX does.
-_ESTIMATORS = {
-    "NaiveBayes": "naive_bayes",
-    "PolynomialRegression": "polynomial",
-    "error_curve": "degrees",
+# What a plain fit does not need is imported on first use, from these modules.
+_MODULES = "closed_form", "plot"
+_HOMES = {
+    "NaiveBayes": "estimators.naive_bayes",
+    "PolynomialRegression": "estimators.polynomial",
+    "bootstrap": "inference.resampling",
+    "delta": "inference.wald",
+    "error_curve": "estimators.degrees",
+    "fit_many": "fitting.many",
+    "fit_path": "fitting.path",
+    "log_evidence": "inference.comparison",
+    "lr_test": "inference.comparison",
+    "profile_interval": "inference.profiles",
+    "sandwich": "inference.wald",
+    "verify": "verification",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _ESTIMATORS:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f".estimators.{_ESTIMATORS[name]}", __name__), name)
+    if name in _MODULES:
+        return import_module(f".{name}", __name__)
+    if name in _HOMES:
+        return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

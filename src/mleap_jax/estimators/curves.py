@@ -62,6 +62,9 @@ class CurveFitter:
     lam: float = 0.0
     penalize_intercept: bool = True
     solver: Solver | Literal["closed_form"] | None = None
+    # The default solver gets a multiple of this many coefficients, so that degrees share a kernel.
+    # The spare ones are 0, and show only in the `Fit`.
+    _step: int = 1
 
     def __post_init__(self) -> None:
         whole_number("degree", self.degree, least=0)
@@ -93,9 +96,15 @@ class CurveFitter:
         if self.solver == "closed_form":
             return closed_form.least_squares(orthonormal, y), None
         scale = np.sqrt(len(y))  # entries of order one, as a hand-picked step size expects
-        start = np.zeros(orthonormal.shape[1])
-        result = fit(_SMOOTH, start, (orthonormal * scale, y), solver=self.solver)
-        return result.params * scale, result
+        terms, spare = orthonormal.shape[1], self._spare(orthonormal)
+        design = np.pad(orthonormal, (0, spare))
+        design[len(y) :, terms:] = np.eye(spare)
+        data = design * scale, np.pad(y, (0, spare))
+        result = fit(_SMOOTH, np.zeros(terms + spare), data, solver=self.solver)
+        return result.params[:terms] * scale, result
+
+    def _spare(self, design: Floats) -> int:
+        return -design.shape[1] % self._step if self.solver is None else 0
 
     def _least_squares(self, basis: Chebyshev, design: Floats, y: Floats) -> Curve:
         _, singular, axes = np.linalg.svd(design, full_matrices=False)
@@ -131,8 +140,9 @@ class CurveFitter:
         assert self.solver != "closed_form"
         means = np.average(design, axis=0, weights=weights) * (not self.penalize_intercept)
         means[0] = 0
-        model, data = _LASSO[bool(self.penalize_intercept)], ((design - means) / self.lam, y)
-        result = fit(model, np.zeros(len(means)), data, weights=weights, solver=self.solver)
-        coef = result.params / self.lam
+        design = np.pad((design - means) / self.lam, ((0, 0), (0, self._spare(design))))
+        model, start = _LASSO[bool(self.penalize_intercept)], np.zeros(design.shape[1])
+        result = fit(model, start, (design, y), weights=weights, solver=self.solver)
+        coef = result.params[: len(means)] / self.lam
         coef[0] -= means @ coef
         return Curve(basis, coef, None, result)

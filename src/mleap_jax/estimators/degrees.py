@@ -11,6 +11,8 @@ from ..common import Floats, Indices
 from ..data import as_floats
 from .curves import CurveFitter
 
+_TERMS_STEP = 16  # tracing for another number of terms takes longer than fitting this many
+
 
 @dataclass(frozen=True, eq=False)
 class ErrorCurve:
@@ -34,7 +36,7 @@ def error_curve(
     **options: Any,
 ) -> ErrorCurve:
     """Mean squared training and test error by degree; `options` are `PolynomialRegression`'s."""
-    fitters = [CurveFitter(degree, **options) for degree in degrees]
+    fitters = [CurveFitter(degree, **options, _step=_TERMS_STEP) for degree in degrees]
     if not fitters:
         raise ValueError("`degrees` is empty.")
     train, test = _checked(x=x, y=y), _checked(x_test=x_test, y_test=y_test)

@@ -93,6 +93,7 @@ def _gather(
         if fill is not None and outside.any():
             outside = outside.reshape(batch + (1,) * len(window))
             result = np.where(outside, np.array(fill, x.dtype), result)
-        return np.moveaxis(result, range(len(batch), result.ndim), numbers.offset_dims)
+        result = np.moveaxis(result, range(len(batch), result.ndim), numbers.offset_dims)
+        return np.asarray(result, order="C")  # NumPy is slow on operands of mixed layouts
 
     return read

@@ -93,10 +93,6 @@ class Likelihood(Formula[Block]):
 
         return jax.vmap(gradient)(*block.columns)
 
-    def directions(self, query: Query, *args: Any) -> int:
-        """How many derivatives of each number a query carries at once."""
-        return args[-1].shape[-1] if query in queries.SECOND_ORDER else 1
-
     def host_chunk(self, directions: int) -> int:
         """The rows to give NumPy at once."""
         rows = min(
@@ -112,7 +108,7 @@ class Likelihood(Formula[Block]):
 
     def total(self, query: Query, context: Context, block: Block, *args: jax.Array) -> Any:
         """In chunks: enough rows to repay adding up their answers, and else few enough to cache."""
-        directions, shards = Likelihood.directions(self, query, *args), self.team.size
+        directions, shards = queries.directions(query, *args), self.team.size
         budget, to_repay = (
             CPU_CHUNK if self.team.on_cpu else DEVICE_CHUNK,
             self._to_repay(directions),
@@ -160,11 +156,6 @@ class LinearLikelihood(Likelihood):
             return super().answer(query, context, block, *args)
         with differentiating():
             return self.linear.hessian(context, block, *args)
-
-    def directions(self, query: Query, *args: Any) -> int:
-        if query is queries.hessian and self.rewrite is None:
-            return self.linear.inner_size
-        return super().directions(query, *args)
 
 
 class JointLikelihood(Likelihood):

@@ -108,7 +108,7 @@ class Linear:
 
         def pair(j: int, k: int) -> jax.Array:
             weights = bends[k][edges[j] : edges[j + 1]]
-            block = _weighted_products(features[j], weights, features[k])
+            block = _weighted_products(features[j], weights, features[k], symmetric=j == k)
             return _as_coordinates(self._inner[k], _as_coordinates(self._inner[j], block), 1)
 
         def slope(j: int) -> jax.Array:
@@ -161,14 +161,27 @@ def _operands(
     return inputs[side], inputs[1 - side]
 
 
-def _weighted_products(left: jax.Array, weights: jax.Array, right: jax.Array) -> jax.Array:
-    """Σₙ left[n, a] weights[j, k, n] right[n, b], with axes (j, a, k, b)."""
+def _weighted_products(
+    left: jax.Array, weights: jax.Array, right: jax.Array, symmetric: bool = False
+) -> jax.Array:
+    """Σₙ left[n, a] weights[j, k, n] right[n, b], with axes (j, a, k, b).
+
+    Weights that are `symmetric` in j and k take half the work.
+    """
     if left.shape[1] > right.shape[1]:  # the narrower side is the one to copy
         return _weighted_products(right, weights.swapaxes(0, 1), left).transpose(2, 3, 0, 1)
-    scaled = weights.astype(right.dtype)[:, :, None, :] * left.T.astype(right.dtype)
+    *outputs, rows = weights.shape
+    flat, places = weights.reshape(-1, rows).T, None
+    if symmetric and flat.shape[1] > 1:
+        numbers = np.arange(flat.shape[1]).reshape(outputs)
+        needed, places = np.unique(np.minimum(numbers, numbers.T), return_inverse=True)
+        flat = flat[:, needed]
+    scaled = flat.astype(right.dtype)[:, :, None] * left.astype(right.dtype)[:, None, :]
     # Left to itself, XLA folds the transpose into a slower product.
-    product = lax.optimization_barrier(scaled.reshape(-1, len(right))) @ right
-    return product.reshape(*scaled.shape[:3], -1).swapaxes(1, 2).astype(float)
+    product = lax.optimization_barrier(scaled.reshape(rows, -1).T) @ right
+    product = product.reshape(flat.shape[1], left.shape[1], -1)
+    product = product if places is None else product[places]
+    return product.reshape(*outputs, left.shape[1], -1).swapaxes(1, 2).astype(float)
 
 
 def _as_coordinates(inner: _Inner, array: jax.Array, axis: int = 0) -> jax.Array:

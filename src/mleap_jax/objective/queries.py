@@ -85,4 +85,6 @@ def submatrix(loss: Loss, x: jax.Array, index: jax.Array) -> jax.Array:
     return jax.hessian(lambda move: loss(x, Focus(index, move))[0])(jnp.zeros(len(index)))
 
 
-SECOND_ORDER = products, hessian, submatrix
+def directions(query: Query, *args: Array) -> int:
+    """How many derivatives of each number a query carries at once."""
+    return args[-1].shape[-1] if query in (products, hessian, submatrix) else 1

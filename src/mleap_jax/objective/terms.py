@@ -125,14 +125,14 @@ class DataTerm(Term):
         formula, plan = self.formula, self.plan
         on_host = plan.engine is Engine.HOST
         function = formula.answer if on_host else formula.total
-        option = xla.QUICK_TO_COMPILE if plan.one_kernel else None
+        options = xla.QUICK_TO_COMPILE if self.rows.team.on_cpu else ()
 
         def answers(block: Block) -> list[Any]:
             run, given = formula.kernels.run, (plan.engine, function, (query,), self.context, block)
-            return [run(*given, *args, option=option) for args in arguments]
+            return [run(*given, *args, options=options) for args in arguments]
 
         if on_host:
-            chunks = self.rows.chunks(formula.host_chunk(formula.directions(query, *arguments[0])))
+            chunks = self.rows.chunks(formula.host_chunk(queries.directions(query, *arguments[0])))
             parts = (answers(block) for _, block in chunks)
         elif plan.streamed:
             parts = self.rows.over_loads(answers)

@@ -42,6 +42,6 @@ def unpacked(tree: PyTree) -> PyTree:
     for shape, dtype in tree.kinds:
         stop = start + prod(shape)
         leaf = numbers[start:stop].reshape(shape) if shape else numbers[start]
-        leaves.append(leaf if dtype == float else leaf.astype(dtype))
+        leaves.append(leaf if dtype == numbers.dtype else leaf.astype(dtype))
         start = stop
     return tree.structure.unflatten(leaves)
