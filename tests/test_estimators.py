@@ -128,6 +128,33 @@ def test_bad_options(estimator, message):
         estimator.fit(NUMBERS, LABEL)
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"penalty": "ridge", "lam": 2}, {"penalty": "lasso", "lam": 2}]
+)
+def test_the_error_curve_is_that_of_the_estimator(options):
+    curve = ml.error_curve(NUMBERS[:99], LABEL[:99], NUMBERS, LABEL, [0, 2, 5], **options)
+    for degree, error in zip(curve.degrees, curve.test):
+        regression = ml.PolynomialRegression(degree, **options).fit(NUMBERS[:99], LABEL[:99])
+        assert error == pytest.approx(np.mean((regression.predict(NUMBERS) - LABEL) ** 2))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"y": [1, np.nan, 3]}, "`y` must be finite.*row 1"),
+        ({"y_test": [1, 2]}, "`y_test` must have one value for each row of `x_test`"),
+        ({"x": list("abc")}, "`x` is not numeric"),
+        ({"x_test": pd.DataFrame({"b": [1, 2, 3], "a": [4, 5, 7]})}, "in the same order"),
+        ({"degrees": []}, "empty"),
+    ],
+)
+def test_bad_input_to_the_error_curve(changes, message):
+    frame, y = pd.DataFrame({"a": [1, 2, 3], "b": [4, 5, 7]}), [1, 2, 3]
+    given = {"x": frame, "y": y, "x_test": frame, "y_test": y, "degrees": [1]}
+    with pytest.raises(ValueError, match=message):
+        ml.error_curve(**given | changes)
+
+
 def test_a_degree_that_the_data_cannot_determine():
     with pytest.warns(ml.ConvergenceWarning, match="cannot determine degree 3"):
         regression = ml.PolynomialRegression(3).fit([[0], [1], [1], [2]], [0, 1, 3, 0])

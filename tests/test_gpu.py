@@ -61,11 +61,11 @@ def test_arrays_on_the_gpu_and_many_fits():
 def test_what_is_lowered_for_cuda(dtype, monkeypatch):
     modules, compile_kernel = [], kernels._compile
 
-    def lowering(function, args, options):  # options are for the CPU alone
+    def lowering(function, args, option):  # options are for the CPU alone
         leaves, structure = jax.tree.flatten(args)
         flat = jax.jit(lambda *leaves: jax.tree.leaves(function(*structure.unflatten(leaves))))
         modules.append(jax.export.export(flat, platforms=["cuda"])(*leaves).mlir_module())
-        return compile_kernel(function, args, options)
+        return compile_kernel(function, args, option)
 
     monkeypatch.setattr(kernels, "_compile", lowering)
     model, (X, y) = ml.Model(logistic_nll), classes(5000)

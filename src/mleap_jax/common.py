@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from statistics import NormalDist
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,9 @@ PyTree: TypeAlias = Any  # as in JAX, which has no type for it
 Floats: TypeAlias = NDArray[np.floating[Any]]
 Indices: TypeAlias = NDArray[np.integer[Any]]
 Mask: TypeAlias = NDArray[np.bool_]
-Array: TypeAlias = np.ndarray | jax.Array  # in code that runs both on the host and under a trace
+# In code that runs both on the host and under a trace.
+Array: TypeAlias = np.ndarray | jax.Array
+X = TypeVar("X", bound=Array)  # the same, where what comes out is of the kind that went in
 Shape: TypeAlias = tuple[int, ...]
 
 

@@ -59,17 +59,6 @@ class Table:
     def on_device(self) -> bool:
         return any(isinstance(column, jax.Array) for column in self.columns)
 
-    def off_the_cpu_device(self) -> "Table":
-        """With NumPy's views of JAX arrays on a CPU, which can be sliced with no compiling."""
-
-        def view(column: Column) -> Column:
-            devices = column.devices() if isinstance(column, jax.Array) else ()
-            return np.asarray(column) if [d.platform for d in devices] == ["cpu"] else column
-
-        return (
-            self.holding(tuple(map(view, self.columns)), self.weights) if self.on_device else self
-        )
-
     @cached_property
     def real_row(self) -> tuple[Array, ...]:
         """A row that counts, to stand in for those that do not: 0 × NaN would be NaN."""
@@ -188,7 +177,7 @@ def as_weights(weights: ArrayLike, shape: Shape) -> Floats:
     if array.shape != shape:
         raise ValueError(f"`weights` must have one value per row, {shape}, not {array.shape}.")
     if isinstance(array, jax.core.Tracer):
-        return array
+        return array  # type: ignore[return-value]  # only `Model.loss` is ever traced
     array = np.asarray(array, float)
     bad = np.argwhere(~(np.isfinite(array) & (array >= 0)))
     if len(bad):
@@ -286,7 +275,11 @@ def _is_number(value: Any) -> bool:
 def _take(column: Column, index: Selection) -> Array:
     if isinstance(column, jax.Array):  # it stays on its device
         return column[index]
-    if isinstance(column, np.ndarray) and column.flags.c_contiguous and np.ndim(index):
+    if (
+        isinstance(column, np.ndarray)
+        and column.flags.c_contiguous
+        and not isinstance(index, slice)
+    ):
         rows = aligned_empty((len(index), *column.shape[1:]), column.dtype)
         # Several times as fast as indexing; in its default mode it would copy twice.
         return np.asarray(column).take(index, axis=0, out=rows, mode="wrap")
@@ -309,7 +302,11 @@ def _numeric(value: Any, label: str) -> Column | None:
     if isinstance(value, np.ma.MaskedArray):
         return np.ma.filled(value.astype(float), np.nan) if value.dtype.kind in "biuf" else None
     if isinstance(value, jax.Array):
-        return None if value.dtype.kind == "c" else value
+        if value.dtype.kind == "c":
+            return None
+        # On a CPU, NumPy's view of it can be sliced and padded with no compiling.
+        devices = () if isinstance(value, jax.core.Tracer) else value.devices()
+        return np.asarray(value) if [d.platform for d in devices] == ["cpu"] else value
     if not isinstance(value, np.ndarray):
         sparse = sys.modules.get("scipy.sparse")  # slow to import, and loaded if it is in use
         if sparse and sparse.issparse(value):

@@ -1,7 +1,7 @@
 """Every choice of route, as one pure function of a problem's structure and sizes.
 
 Nothing here reads a clock, so the same program gives the same bits each time that it is run.
-Work is counted in elementwise operations on one number, which take about a nanosecond each.
+Work is counted in elementwise operations on one number, each a few nanoseconds with its derivative.
 """
 
 import math
@@ -19,8 +19,8 @@ LOOP_OPERATION = 1e4
 PRODUCT_OPERATION = 0.25
 # The passes in a typical fit. A single pass may be this much dearer before compiling pays.
 PASSES = 20
-# Newton's steps on the host that take about as long as compiling its whole loop does.
-STEPS_BEFORE_COMPILING = 3000
+# As work: compiling Newton's whole loop, and Python's part in one step of it on the host.
+LOOP_COMPILING_WORK, STEP_OVERHEAD = 7.5e8, 2.5e5
 # With no Hessian there are many more passes. They cost as much as this many directions in each.
 MATRIX_FREE_DIRECTIONS = 30
 
@@ -156,6 +156,7 @@ def choose(facts: Facts) -> Plan:
     chosen = engine(cost, per_row or directions)
     only_for_loops = engine(cost._replace(looped=0), size) is Engine.HOST and chosen is Engine.XLA
     affordable = NEWTON_WORK / max(hessian_work + 10 * size**3, 1)  # eigenvalues take about 10p³
+    step_work = STEP_OVERHEAD + (chosen is Engine.HOST) * _work(cost, rows, per_row or directions)
     streamed = _streamed(facts)
     fusible = size <= CHEAP_HESSIAN and not streamed  # otherwise Python's part in a step is small
     return Plan(
@@ -170,7 +171,7 @@ def choose(facts: Facts) -> Plan:
         thorough=hessian_work < THOROUGH_WORK,
         look_ahead_limit=LOOK_AHEAD_LIMIT,
         newton_steps=int(min(max(affordable, NEWTON_STEPS[0]), NEWTON_STEPS[1])),
-        steps_before_compiling=STEPS_BEFORE_COMPILING if fusible else math.inf,
+        steps_before_compiling=LOOP_COMPILING_WORK / step_work if fusible else math.inf,
         stacked=0 < size <= STACK_LIMIT and not facts.kinked,
         gradient_work=gradient_work,
     )
@@ -178,9 +179,14 @@ def choose(facts: Facts) -> Plan:
 
 def engine_for(cost: Cost, rows: int, directions: int, passes: int = PASSES) -> Engine:
     """The host, unless so many `passes` with these derivatives would pay for compiling."""
+    affordable = _work(cost, rows, directions) * passes <= HOST_WORK * PASSES
+    return Engine.HOST if affordable else Engine.XLA
+
+
+def _work(cost: Cost, rows: int, directions: int) -> float:
+    """That of one pass on the host."""
     computed = (rows * cost.per_row + cost.shared) * (1 + directions)
-    work = computed + rows * cost.width * PRODUCT_OPERATION + cost.looped * LOOP_OPERATION
-    return Engine.HOST if work * passes <= HOST_WORK * PASSES else Engine.XLA
+    return computed + rows * cost.width * PRODUCT_OPERATION + cost.looped * LOOP_OPERATION
 
 
 def _method(facts: Facts, hessian_work: float) -> Method:

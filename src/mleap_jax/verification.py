@@ -44,6 +44,7 @@ def verify(fit: Fit, reference: PyTree = None, *, tol: float | None = None) -> R
         raise ValueError(f"`tol` must not be negative, but is {tol!r}.")
     results: dict[str, tuple[bool, str]] = {}
     theta, error = fit._solution.theta, np.nan
+    expected: Floats | None
     with full_precision():
         if reference is not None:
             name, expected = "reference", _flat_reference(fit, reference)

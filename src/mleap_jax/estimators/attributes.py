@@ -67,7 +67,7 @@ class Gaussian:
         weights = np.ones(len(column)) if weights is None else weights[present]
         self._low, self._high = column.min(initial=self._low), column.max(initial=self._high)
 
-        def total(values: Floats | float) -> Floats:
+        def total(values: Floats | float) -> np.ndarray:
             return np.bincount(label, weights * values, len(self.weight))
 
         # Chan's formula joins two batches' squared deviations with no cancellation.

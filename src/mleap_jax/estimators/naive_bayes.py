@@ -87,7 +87,7 @@ class NaiveBayes(ClassifierMixin, BaseEstimator):
     def _learn(
         self,
         X: Any,
-        y: ArrayLike,
+        target: ArrayLike,
         classes: ArrayLike | None,
         weights: ArrayLike | None,
         first: bool,
@@ -95,9 +95,9 @@ class NaiveBayes(ClassifierMixin, BaseEstimator):
         if not 0 <= self.alpha < math.inf:
             raise ValueError(f"`alpha` must be finite and not negative, but is {self.alpha!r}.")
         columns, textual = self._columns(X, reset=first)
-        if y is None:
+        if target is None:
             raise ValueError("NaiveBayes requires y to be passed, but the target y is None.")
-        y = column_or_1d(y, warn=True)
+        y = column_or_1d(target, warn=True)
         check_consistent_length(columns[0], y)
         if (missing := is_missing(y)).any():
             raise ValueError(f"`y` has no class (NaN or None) in row {missing.argmax()}.")

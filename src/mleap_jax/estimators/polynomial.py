@@ -59,7 +59,7 @@ class PolynomialRegression(RegressorMixin, BaseEstimator):
             self.degree, self.penalty, self.lam, self.penalize_intercept, self.solver
         )
         design, response = validate_data(self, X, y, dtype=np.float64, y_numeric=True)
-        weights = np.ones(len(design))
+        weights: Floats = np.ones(len(design))
         if sample_weight is not None:
             weights = as_weights(np.asarray(sample_weight), response.shape)
         self._basis, self.coef_, self._in_basis, self.fit_ = fitter.fit(design, response, weights)

@@ -53,7 +53,11 @@ class Block(NamedTuple):
 
     def gather(self, index: Array, scale: Array) -> "Block":
         def pick(column: Array) -> Array:
-            return column.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            return (
+                jnp.asarray(column)
+                .at[index]
+                .get(mode="promise_in_bounds", wrap_negative_indices=False)
+            )
 
         weights = scale if self.weights is None else scale * pick(self.weights)
         return Block(jax.tree.map(pick, self.columns), weights)

@@ -1,4 +1,4 @@
-"""JAX's elementwise primitives in NumPy and SciPy. Their operands broadcast as NumPy's do."""
+"""JAX's elementwise primitives in NumPy. Their operands broadcast as NumPy's do."""
 
 import operator
 from collections.abc import Callable
@@ -6,11 +6,11 @@ from functools import partial, reduce
 from typing import Any
 
 import numpy as np
-import scipy
 from jax import lax
 from jax.extend.core import JaxprEqn
 
 from ..tracing.jaxprs import aval
+from .special import SPECIAL
 
 Operation = Callable[..., Any]
 
@@ -18,9 +18,8 @@ Operation = Callable[..., Any]
 def elementwise(eqn: JaxprEqn) -> Operation | None:
     """The function that does what `eqn` does, or None if there is no elementwise one."""
     name, dtype = eqn.primitive.name, aval(eqn.outvars[0]).dtype
-    if name in _SPECIAL:  # SciPy imports `special` here, on first use
-        special = getattr(scipy.special, _SPECIAL[name])
-        return special if dtype == np.float64 else lambda *x: special(*x).astype(dtype)
+    if name in SPECIAL:
+        return lambda *operands: np.asarray(SPECIAL[name](*operands), dtype)
     if name in _BY_EQUATION:
         return _BY_EQUATION[name](eqn, dtype)
     return _PLAIN.get(name)
@@ -76,6 +75,11 @@ def _round(eqn: JaxprEqn, dtype: np.dtype) -> Operation | None:
     return np.rint if to_even else None
 
 
+def _sinpi(x: np.ndarray) -> np.ndarray:
+    nearest = np.rint(x)
+    return np.sin(np.pi * (x - nearest)) * (1 - 2 * (nearest % 2))
+
+
 def _polynomial(x: np.ndarray, *coefficients: np.ndarray) -> np.ndarray:
     *lower, leading = coefficients
     return reduce(lambda total, c: total * x + c, lower[::-1], leading + np.zeros_like(x))
@@ -104,6 +108,7 @@ _PLAIN: dict[str, Operation] = {
     "and": operator.and_,
     "or": operator.or_,
     "not": operator.invert,
+    "shift_left": operator.lshift,
     "shift_right_arithmetic": operator.rshift,
     "rem": np.fmod,
     "max": np.maximum,
@@ -114,22 +119,9 @@ _PLAIN: dict[str, Operation] = {
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
     "one_minus_square": lambda x: (1 - x) * (1 + x),
     "polynomial": _polynomial,
+    "sinpi": _sinpi,
+    "cospi": lambda x: _sinpi(0.5 - abs(x - 2 * np.rint(x / 2))),
     # The total order that sorting uses, in which NaN comes last.
     "lt_to": lambda a, b: (a < b) | ((a == a) & (b != b)),
     "le_to": lambda a, b: (a <= b) | (b != b),
-}
-
-_SPECIAL = {
-    "erf": "erf",
-    "erfc": "erfc",
-    "erf_inv": "erfinv",
-    "lgamma": "gammaln",
-    "digamma": "digamma",
-    "polygamma": "polygamma",
-    "zeta": "zeta",
-    "igamma": "gammainc",
-    "igammac": "gammaincc",
-    "regularized_incomplete_beta": "betainc",
-    "bessel_i0e": "i0e",
-    "bessel_i1e": "i1e",
 }

@@ -42,15 +42,16 @@ class Kernels:
         function: Callable[..., PyTree],
         static: tuple[Hashable, ...],
         *args: PyTree,
-        options: xla.Options = (),
+        option: xla.Option | None = None,
     ) -> PyTree:
         """`function(*static, *args)`: NumPy arrays from the host, and JAX arrays from XLA."""
         leaves, structure = jax.tree.flatten(args)
         shapes = [(getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in leaves]
-        key, bound = (function, static, structure, *shapes), partial(function, *static)
+        key: tuple[Any, ...] = (function, static, structure, *shapes)
+        bound = partial(function, *static)
         if engine is Engine.HOST:
             return self._lowered.get(key, lambda: _lower(bound, args))(*leaves)
-        return self._compiled.get(key, lambda: _compile(bound, args, options))(*args)
+        return self._compiled.get(key, lambda: _compile(bound, args, option))(*args)
 
 
 def _lower(function: Callable[..., PyTree], args: tuple[PyTree, ...]) -> Callable[..., PyTree]:
@@ -59,14 +60,14 @@ def _lower(function: Callable[..., PyTree], args: tuple[PyTree, ...]) -> Callabl
     _check_derivatives(closed.jaxpr)
     lowered = interpreter.lower(closed, partial(_compiled_alone, Kernels()))
     structure = jax.tree.structure(results)
-    return lambda *leaves: structure.unflatten(lowered(*map(np.asarray, leaves)))
+    return lambda *leaves: jax.tree.unflatten(structure, lowered(*map(np.asarray, leaves)))
 
 
 def _compile(
-    function: Callable[..., PyTree], args: tuple[PyTree, ...], options: xla.Options
+    function: Callable[..., PyTree], args: tuple[PyTree, ...], option: xla.Option | None
 ) -> Callable[..., PyTree]:
     """A jitted function for these shapes alone, so that dropping it frees its code."""
-    jitted = jax.jit(function, compiler_options=xla.known(options))
+    jitted = jax.jit(function, compiler_options=xla.if_known(option) if option else None)
     traced = jitted.trace(*args)
     _check_derivatives(traced.jaxpr.jaxpr)
     traced.lower().compile()  # now, while other threads wait; JAX keeps it for the calls

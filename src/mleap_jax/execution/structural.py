@@ -26,10 +26,11 @@ def _shape(eqn: JaxprEqn) -> Shape:
     return aval(eqn.outvars[0]).shape
 
 
-def _reshape(eqn: JaxprEqn) -> Operation | None:
-    if eqn.primitive.name == "reshape" and eqn.params["dimensions"] is not None:
-        return None
-    return methodcaller("reshape", _shape(eqn))
+def _reshape(eqn: JaxprEqn) -> Operation:
+    shape, order = _shape(eqn), eqn.params["dimensions"]
+    if eqn.primitive.name == "reshape" and order is not None:
+        return lambda x: x.transpose(order).reshape(shape)
+    return methodcaller("reshape", shape)
 
 
 def _slice(eqn: JaxprEqn) -> Operation:
@@ -120,21 +121,43 @@ def _dot_general(eqn: JaxprEqn) -> Operation | None:
 
 
 def _triangular_solve(eqn: JaxprEqn) -> Operation | None:
-    """By substitution, which serves a whole stack at once. Each form is turned into L x = b."""
+    """Each form is turned into U x = b, for which `np.linalg.solve` is back substitution."""
     left, unit = eqn.params["left_side"], eqn.params["unit_diagonal"]
     transposed = eqn.params["transpose_a"] == left
-    order = slice(None, None, 1 if eqn.params["lower"] != transposed else -1)
+    order = slice(None, None, 1 if eqn.params["lower"] == transposed else -1)
 
     def solve(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        a = np.ascontiguousarray((a.mT if transposed else a)[..., order, order])
-        x = np.array((b if left else b.mT)[..., order, :], order="C")
-        for k in range(a.shape[-1]):
-            x[..., k : k + 1, :] -= a[..., k : k + 1, :k] @ x[..., :k, :]
-            if not unit:
-                x[..., k, :] /= a[..., k, k, None]
-        return x[..., order, :] if left else x[..., order, :].mT
+        upper = np.triu((a.mT if transposed else a)[..., order, order])
+        diagonal = np.einsum("...ii->...i", upper)
+        diagonal[...] = (
+            1 if unit else np.where(diagonal == 0, np.nan, diagonal)
+        )  # or it would raise
+        x = np.linalg.solve(upper, (b if left else b.mT)[..., order, :])[..., order, :]
+        return x if left else x.mT
 
     return None if aval(eqn.outvars[0]).dtype.kind == "c" else solve
+
+
+def _convolution(eqn: JaxprEqn) -> Operation | None:
+    """Without groups or dilation, as `jnp.convolve` and `toeplitz` use it."""
+    params, (left, right, out) = eqn.params, eqn.params["dimension_numbers"]
+    groups = params["feature_group_count"], params["batch_group_count"]
+    if {*groups, *params["lhs_dilation"], *params["rhs_dilation"], *params["window_strides"]} != {
+        1
+    }:
+        return None
+    if np.min(params["padding"], initial=0) < 0:
+        return None
+    space = tuple(range(2, len(left)))
+
+    def convolve(x: np.ndarray, kernel: np.ndarray) -> np.ndarray:
+        x, kernel = x.transpose(left), kernel.transpose(right)
+        x = np.pad(x, [(0, 0), (0, 0), *params["padding"]])
+        windows = np.lib.stride_tricks.sliding_window_view(x, kernel.shape[2:], space)
+        result = np.tensordot(windows, kernel, ([1, *range(x.ndim, windows.ndim)], [1, *space]))
+        return np.moveaxis(result, -1, 1).transpose(np.argsort(out))
+
+    return convolve
 
 
 def _lu(eqn: JaxprEqn) -> Operation:
@@ -192,6 +215,7 @@ STRUCTURAL: dict[str, Rule] = {
     "cumlogsumexp": partial(_cumulative, np.logaddexp),
     "sort": _sort,
     "dot_general": _dot_general,
+    "conv_general_dilated": _convolution,
     "cholesky": lambda eqn: linalg.cholesky,
     "triangular_solve": _triangular_solve,
     "lu": _lu,

@@ -4,28 +4,19 @@ from functools import cache
 
 import jax
 
-Options = tuple[tuple[str, str | int], ...]
+Option = tuple[str, str | int]
 
 # XLA hands sums over many short rows to a library that is slower than its own loops.
-OWN_SUMS: Options = (
-    ("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"),
-)
-# The older code generator and fewer passes of LLVM take a third less time, for code as quick.
-QUICK_TO_COMPILE: Options = (
-    ("xla_cpu_use_fusion_emitters", False),
-    ("xla_backend_optimization_level", 1),
-)
-
-
-def known(options: Options) -> dict[str, str | int]:
-    """Those of `options` that this version of XLA takes."""
-    return dict(filter(_is_known, options))
+OWN_SUMS = "xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+# Fewer of LLVM's passes take less time, and leave a pass over the rows no slower.
+QUICK_TO_COMPILE = "xla_backend_optimization_level", 1
 
 
 @cache
-def _is_known(option: tuple[str, str | int]) -> bool:
+def if_known(option: Option) -> dict[str, str | int]:
+    """`option` as `jax.jit` takes it, or nothing if this version of XLA lacks it."""
     try:
-        jax.jit(lambda: 0).lower().compile(dict([option]))
+        jax.jit(lambda: 0).lower().compile(dict([option]))  # type: ignore[list-item]
     except jax.errors.JaxRuntimeError:
-        return False
-    return True
+        return {}
+    return dict([option])

@@ -77,7 +77,7 @@ def fit_many(
     }
     with full_precision():
         if by is None:
-            sets = as_table(data).off_the_cpu_device()
+            sets = as_table(data)
             groups, first = np.arange(sets.rows), _first_set(sets, model.joint)
             frequencies = None
             if weights is not None:
@@ -86,7 +86,7 @@ def fit_many(
             problem = Problem.on_table(model, init, first, **options)
             packing: stacks.Packing = stacks.EqualSets(sets, frequencies, problem.objective)
         else:
-            table = as_table(data).off_the_cpu_device().weighted(weights, model.joint)
+            table = as_table(data).weighted(weights, model.joint)
             groups, group = as_labels(by, table.rows, "by")
             sample = table.take(np.flatnonzero(group == 0) if model.joint else slice(0, 1))
             problem = Problem.on_table(model, init, replace(sample, weights=None), **options)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -132,7 +133,7 @@ def _likelihood(objective: Objective, x: Floats) -> float:
 
 
 def _folds(
-    problem: Problem, table: Table, folds: ArrayLike | None, seed: int
+    problem: Problem, table: Table, folds: ArrayLike, seed: int
 ) -> list[Callable[[], Floats]]:
     """For each fold, a function that gives the weights held out; so nothing is copied."""
     if problem.model.joint:
@@ -144,11 +145,11 @@ def _folds(
     if np.ndim(folds):
         label = as_labels(folds, table.rows, "folds")[1]
     else:
-        if whole_number("folds", folds, least=2) > len(counted):
-            raise ValueError(f"`folds` is {folds}, but there are only {len(counted)} rows.")
+        if (count := whole_number("folds", folds, least=2)) > len(counted):
+            raise ValueError(f"`folds` is {count}, but there are only {len(counted)} rows.")
         label = np.zeros(table.rows, int)
-        label[counted] = np.random.default_rng(seed).permutation(len(counted)) % folds
+        label[counted] = np.random.default_rng(seed).permutation(len(counted)) % count
     present = np.unique(label[counted])
     if len(present) < 2:
         raise ValueError("`folds` must label at least two folds.")
-    return [lambda fold=fold: weights * (label == fold) for fold in present]
+    return [partial(lambda fold: weights * (label == fold), fold) for fold in present]

@@ -69,7 +69,7 @@ class Problem:
             start = program.layout.unconstrain(theta)
             context = program.context_at(theta, start)
         team.check_agreement(start, table.width)
-        rows = (Whole if model.joint else Rows)(table.off_the_cpu_device(), team, dtype)
+        rows = (Whole if model.joint else Rows)(table, team, dtype)
         return cls(
             model, data, weights, options, Objective.of(program, context, rows), start, theta
         )

@@ -25,7 +25,7 @@ def report(problem: Problem, solver: Solver | None, outcome: Outcome) -> Fit:
     def moved(directions: Floats) -> Mask:
         free = in_full(directions)
         return layout.entries_of(
-            free.any(axis=1), lambda: program.push(objective.context, run.x, free)[1]
+            np.any(free, axis=1), lambda: program.push(objective.context, run.x, free)[1]
         )
 
     held, zeros = np.zeros((2, len(layout.fixed)), bool)

@@ -58,7 +58,7 @@ class Search:
                 run = descent.solve(
                     objective, x, descent.UNTUNED_STEPS if steps is None else steps, progress
                 )
-            case GD(optimizer=optimizer, steps=steps):
+            case GD(optimizer=optimizer, steps=steps) if optimizer is not None:
                 run = descent.follow(
                     objective,
                     x,

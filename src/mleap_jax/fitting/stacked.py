@@ -58,7 +58,7 @@ def solve_stacks(
             if team.devices:
                 stack = jax.device_put(stack, team.devices[number % team.size])
             given = (_inline, program, formulas), objective.operands(stack), start, counts
-            answer = program.kernels.run(Engine.XLA, _settle, *given, options=xla.OWN_SUMS)
+            answer = program.kernels.run(Engine.XLA, _settle, *given, option=xla.OWN_SUMS)
         settled, estimates = jax.tree.map(np.asarray, answer)
         kept = np.flatnonzero(settled)
         return fits[kept], Estimates(*(part[kept] for part in estimates))

@@ -80,7 +80,10 @@ def _same_rows(first: Table, second: Table) -> bool:
     def vectors(table: Table) -> list[set[bytes]]:
         kept = (c for c in table.columns if c.shape[:1] == (table.rows,))
         parts = table.holding(tuple(kept), None).take(rows).columns
-        return [{v.tobytes() for v in c.reshape(len(rows), -1).T.astype(np.float32)} for c in parts]
+        return [
+            {v.tobytes() for v in np.asarray(c).reshape(len(rows), -1).T.astype(np.float32)}
+            for c in parts
+        ]
 
     mine, theirs = vectors(first), vectors(second)
     known = set().union(*theirs)

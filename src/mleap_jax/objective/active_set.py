@@ -1,21 +1,23 @@
 """The smooth problem that is left when an L1 prior's zeros and signs are settled."""
 
+from typing import Any
+
 import numpy as np
 
-from ..common import Floats
+from ..common import Floats, X
 from .core import Objective
-from .queries import A, Evaluation
+from .queries import Evaluation, HostEvaluation
 
 
-def least_subgradient(x: A, evaluation: Evaluation[A]) -> A:
+def least_subgradient(x: X, evaluation: Evaluation[X, Any]) -> X:
     """The slope that optimality must bring to zero. It works on NumPy and JAX arrays alike."""
     gradient, l1 = evaluation.gradient, evaluation.l1
     if l1 is None:
         return gradient
-    return gradient + l1 * (x > 0) - l1 * (x < 0) - (x == 0) * gradient.clip(-l1, l1)
+    return gradient + l1 * (x > 0) - l1 * (x < 0) - (x == 0) * gradient.clip(-l1, l1)  # type: ignore[return-value]
 
 
-def l1_of(evaluation: Evaluation[Floats]) -> Floats:
+def l1_of(evaluation: HostEvaluation) -> Floats:
     """The weight of each |x_j| in the loss."""
     return np.zeros_like(evaluation.gradient) if evaluation.l1 is None else evaluation.l1
 
@@ -26,7 +28,7 @@ class ActiveSet:
     Each |x_j| is continued straight through zero, so that probes find no kink.
     """
 
-    def __init__(self, whole: Objective, x: Floats, evaluation: Evaluation[Floats]) -> None:
+    def __init__(self, whole: Objective, x: Floats, evaluation: HostEvaluation) -> None:
         slope, l1 = least_subgradient(x, evaluation), l1_of(evaluation)
         self.whole, self.plan = whole, whole.plan
         self.index = np.flatnonzero((x != 0) | (slope != 0) | (l1 == 0))
@@ -45,15 +47,15 @@ class ActiveSet:
         whole[self.index] = part
         return whole
 
-    def restrict(self, z: Floats, evaluation: Evaluation[Floats]) -> Evaluation[Floats]:
+    def restrict(self, z: Floats, evaluation: HostEvaluation) -> HostEvaluation:
         return evaluation._replace(
             value=evaluation.value + self._straightening(z),
             gradient=evaluation.gradient[self.index] + l1_of(evaluation)[self.index] * self.signs,
             l1=None,
         )
 
-    def _straightening(self, z: Floats) -> Floats:
-        return self.l1 @ (self.signs * z - np.abs(z))
+    def _straightening(self, z: Floats) -> float:
+        return float(self.l1 @ (self.signs * z - np.abs(z)))
 
     def values(self, first: Floats, second: Floats) -> Floats:
         values = self.whole.values(self.embed(first), self.embed(second), self.index)
@@ -62,16 +64,16 @@ class ActiveSet:
     def value(self, z: Floats) -> float:
         return float(self.values(z, z)[0])
 
-    def gradient(self, z: Floats) -> Evaluation[Floats]:
+    def gradient(self, z: Floats) -> HostEvaluation:
         return self.restrict(z, self.whole.gradient(self.embed(z)))
 
     def product(self, z: Floats, direction: Floats) -> Floats:
         return self.whole.product(self.embed(z), self.embed(direction))[self.index]
 
-    def curvature(self, z: Floats, basis: Floats) -> Evaluation[Floats]:
+    def curvature(self, z: Floats, basis: Floats) -> HostEvaluation:
         return self.restrict(z, self.whole.curvature(self.embed(z), self.embed(basis)))
 
-    def hessian(self, z: Floats) -> Evaluation[Floats]:
+    def hessian(self, z: Floats) -> HostEvaluation:
         return self.curvature(z, np.eye(self.size))
 
 

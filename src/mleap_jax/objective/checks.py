@@ -85,13 +85,15 @@ def _first_bad_row(
         bad = ~np.isfinite(results) & (True if weights is None else weights[rows] > 0)
         if bad.any():
             first = int(np.argmax(bad))
-            return (first + (rows.start or 0) if bad.ndim else None), results.flat[first]
+            return (first + (rows.start or 0) if bad.ndim else None), float(results.flat[first])
     return None
 
 
 def _first_gap(objective: Objective) -> int | None:
     """In a joint model one bad row spoils the others' terms, so look at the data themselves."""
-    gaps = (np.argwhere(np.isnan(np.atleast_1d(c))) for c in objective.rows.table.columns)
+    gaps = (
+        np.argwhere(np.isnan(np.atleast_1d(np.asarray(c)))) for c in objective.rows.table.columns
+    )
     return min((int(gap[0, 0]) for gap in gaps if len(gap)), default=None)
 
 

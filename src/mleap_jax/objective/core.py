@@ -14,9 +14,10 @@ from ..execution.rows import ROW_STEP, Rows
 from ..plan import CHEAP_HESSIAN, Engine, Facts, Plan, plan_for
 from . import queries
 from .formula import Context, Formula
+from .likelihood import Likelihood
 from .penalties import Spring
 from .program import Program
-from .queries import Evaluation, Query
+from .queries import HostEvaluation, Query
 from .terms import DataTerm, OneKernelTerm, Penalty, Term
 
 T = TypeVar("T")
@@ -84,7 +85,7 @@ class Objective:
         plan = self.plan._replace(engine=self.plan.single_pass_engine, one_kernel=False)
         return replace(self, data=DataTerm(self.data.formula, self.context, self.rows, plan))
 
-    def with_likelihood(self, formula: Formula[Any]) -> Self:
+    def with_likelihood(self, formula: Likelihood) -> Self:
         return replace(self, data=replace(self.data, formula=formula))
 
     def with_strength(self, strength: float) -> Self:
@@ -98,8 +99,9 @@ class Objective:
 
     def ignoring_kinks(self) -> Self:
         """With any L1 terms left to autodiff, as an optimiser of the user's expects."""
-        data, *penalties = (replace(t, context=Context(self.context.anchor)) for t in self.terms)
-        return replace(self, data=data, penalties=tuple(penalties))
+        context = Context(self.context.anchor)
+        penalties = tuple(replace(term, context=context) for term in self.penalties)
+        return replace(self, data=replace(self.data, context=context), penalties=penalties)
 
     @property
     def terms(self) -> tuple[Term, ...]:
@@ -193,17 +195,17 @@ class Objective:
         """The part of the loss that does not depend on the rows."""
         return float(sum(term.values([x])[0] for term in self.penalties))
 
-    def gradient(self, x: Floats) -> Evaluation[Floats]:
+    def gradient(self, x: Floats) -> HostEvaluation:
         return _total(term.gradient(x) for term in self.terms)
 
-    def hessian(self, x: Floats) -> Evaluation[Floats]:
+    def hessian(self, x: Floats) -> HostEvaluation:
         return _total(term.hessian(x) for term in self.terms)
 
     def product(self, x: Floats, direction: Floats) -> Floats:
         """The Hessian times `direction`."""
         return _total(term.products(x, direction[:, None]).hessian[:, 0] for term in self.terms)
 
-    def curvature(self, x: Floats, basis: Floats) -> Evaluation[Floats]:
+    def curvature(self, x: Floats, basis: Floats) -> HostEvaluation:
         """With the Hessian in a basis, BᵀHB."""
         # Zero columns keep the shape, and so the kernel, whatever is held.
         used = basis.shape[1]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ..common import Floats
-from .queries import Evaluation
+from .queries import HostEvaluation
 
 _LONGEST_STEP = 1e-4  # relative to the coordinates, so that a flat direction stays nearby
 _TRIAL_STEP = 1e-4  # relative to the longest; it only has to give the curvature roughly
@@ -13,8 +13,8 @@ _STEP = 1e-3  # in standard errors, which balances truncation against rounding
 
 
 def products(
-    evaluate: Callable[[Floats], Evaluation[Floats]], x: Floats, directions: Floats
-) -> Evaluation[Floats]:
+    evaluate: Callable[[Floats], HostEvaluation], x: Floats, directions: Floats
+) -> HostEvaluation:
     """As `queries.products`, by central differences."""
 
     def difference(direction: Floats, step: float) -> Floats:

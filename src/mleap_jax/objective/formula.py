@@ -57,7 +57,9 @@ class Formula(ABC, Generic[Operand]):
         for leaf in self.layout.leaves:
             free = x[leaf.coordinates]
             if focus is not None and len(free):
-                free = free.at[within(focus.index, leaf.coordinates)].add(focus.move, mode="drop")
+                free = free.at[within(focus.coordinates, leaf.coordinates)].add(
+                    focus.move, mode="drop"
+                )
             leaves.append(leaf.constrain(free, context.anchor))
         return leaves
 

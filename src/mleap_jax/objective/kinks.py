@@ -1,20 +1,18 @@
 """Finding |x_j| terms in any prior, from the jump in its slope across zero."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..common import Array, Floats, Mask
+from ..common import Array, Floats, Mask, X
 
 TINY = 1e-30  # far too small to change a loss, yet not zero in float32
 _GOLDEN_RATIO = 0.6180339887498949  # its multiples fill the unit interval most evenly
 _APPROACHES = 8  # random ways to zero; a group penalty would have to look alike on all of them
 _SAME_JUMP = 1e-9  # relative; an L1 term's differs by rounding alone
 
-X = TypeVar("X", Floats, jax.Array)
 Scalar = Callable[[jax.Array], jax.Array]
 
 
@@ -25,7 +23,7 @@ def generic(size: int) -> Floats:
 
 def off_zero(x: X) -> X:
     """Just to the right of zero. At zero itself `abs` and `max` give misleading derivatives."""
-    return x + (x == 0) * (TINY * generic(len(x)))
+    return x + (x == 0) * (TINY * generic(len(x)))  # type: ignore[return-value]
 
 
 def _jump(penalty: Scalar, x: jax.Array, across: Array, offset: Array | float) -> jax.Array:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..common import power_of_two
+from ..common import Array, power_of_two
 from ..execution.blocks import Block
 from ..execution.processes import Team
 from ..plan import Cost
@@ -87,7 +87,7 @@ class Likelihood(Formula[Block]):
     def gradients(self, context: Context, block: Block, x: jax.Array) -> jax.Array:
         """The gradient of each row's `nll`, with no forward mode, which a `custom_vjp` lacks."""
 
-        def gradient(*row: jax.Array) -> jax.Array:
+        def gradient(*row: Array) -> jax.Array:
             one = Block(tuple(column[None] for column in row))
             return jax.grad(lambda x: self.terms(context, one, x).sum())(x)
 

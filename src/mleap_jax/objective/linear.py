@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from ..common import Array, PyTree
 from ..constraints import real
 from ..execution.blocks import Block
 from ..parameters import Layout, Leaf
@@ -18,7 +19,7 @@ from ..tracing.predictors import Predictor, find_predictors
 from ..tracing.traced import Traced
 from .formula import Context, within
 from .kinks import off_zero
-from .queries import Evaluation, Focus
+from .queries import ArrayEvaluation, Evaluation, Focus
 
 
 class _Inner(NamedTuple):
@@ -72,14 +73,14 @@ class Linear:
             row, vector = _operands(each, eqn, inputs)
             if vector.ndim > 1:
                 return None
-            column = within(focus.index, self._layout.leaves[each.leaf].coordinates)
+            column = within(focus.coordinates, self._layout.leaves[each.leaf].coordinates)
             moved = lax.stop_gradient(vector).at[column].get(mode="clip") + focus.move
             weights = jnp.where(column < len(vector), moved, 0).astype(vector.dtype)
             return row.at[column].get(mode="clip") @ weights
 
         return self._run(args, product)
 
-    def hessian(self, context: Context, block: Block, x: jax.Array) -> Evaluation[jax.Array]:
+    def hessian(self, context: Context, block: Block, x: jax.Array) -> ArrayEvaluation[jax.Array]:
         """XᵀWX, with W each row's Hessian in the inner variables. Rows lie on the last axis."""
         x = x if context.kinked is None else off_zero(x)
 
@@ -89,12 +90,12 @@ class Linear:
             value, magnitude = block.weighted_sum(terms)
             return value, (magnitude, features)
 
-        def bend(direction: list[jax.Array]) -> tuple[object, list[jax.Array]]:
+        def bend(direction: Sequence[Array]) -> tuple[PyTree, list[jax.Array]]:
             slope = jax.value_and_grad(loss, has_aux=True)
             here, (_, change) = jax.jvp(slope, (zeros,), (list(map(spread, direction)),))
             return here, change
 
-        def spread(direction: jax.Array) -> jax.Array:
+        def spread(direction: Array) -> jax.Array:
             return jnp.broadcast_to(direction[:, None], (len(direction), block.rows))
 
         edges = np.cumsum([0] + [inner.size for inner in self._inner])
@@ -120,7 +121,7 @@ class Linear:
             for number, rows in enumerate(groups)
         ]
         blocks = [
-            row + [below[number].T for below in lower[number + 1 :]]
+            row + [jnp.transpose(below[number]) for below in lower[number + 1 :]]
             for number, row in enumerate(lower)
         ]
         gradient = jnp.concatenate([sum(map(slope, group)) for group in groups])

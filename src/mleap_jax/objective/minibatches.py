@@ -15,11 +15,11 @@ from ..memory import aligned_empty
 from ..plan import Engine
 from . import queries
 from .core import Formulas, Objective, Operands
-from .queries import Evaluation
+from .queries import ArrayEvaluation
 
 # Takes a function that evaluates one batch, x and its own memory, and returns the last two.
 Step = Callable[
-    [Callable[[jax.Array], Evaluation[jax.Array]], jax.Array, PyTree], tuple[jax.Array, PyTree]
+    [Callable[[Array], ArrayEvaluation[jax.Array]], Array, PyTree], tuple[Array, PyTree]
 ]
 
 # Batches are fetched in groups, since each fetch has a fixed cost. Before 0.12, JAX shares a large
@@ -109,9 +109,7 @@ def _fold(
         wanted = _prefetched(block, at(index, number)) if prefetch else at(index, number)
         fetched = block.gather(wanted, (jnp.arange(size) < taken) * (all_rows / taken))
 
-        def over_batch(
-            place: jax.Array, state: tuple[jax.Array, PyTree]
-        ) -> tuple[jax.Array, PyTree]:
+        def over_batch(place: jax.Array, state: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
             batch = jax.tree.map(lambda column: at(column, place), fetched)
             return step(
                 partial(formulas.ask, operands._replace(data=batch), queries.gradient), *state
@@ -132,7 +130,7 @@ def _prefetched(block: Block, index: jax.Array) -> jax.Array:
     """
     seen = jnp.zeros(index.shape, bool)
     for column in block.columns:
-        cells = column.reshape(len(column), -1)
+        cells = jnp.asarray(column).reshape(len(column), -1)
         for k in range(0, cells.shape[1], _CACHE_LINE // column.dtype.itemsize):
             seen ^= (
                 cells.at[index, k].get(mode="promise_in_bounds", wrap_negative_indices=False) > 0

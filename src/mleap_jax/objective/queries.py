@@ -7,16 +7,17 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 import jax
 import jax.numpy as jnp
 
-from ..common import Array
+from ..common import Array, Floats
 
 A = TypeVar("A", bound=Array, covariant=True)
+N = TypeVar("N", bound=Array | float, covariant=True)
 T = TypeVar("T")
 
 
 class Focus(NamedTuple):
-    """A promise that x is zero outside `index`, and a displacement of the entries there."""
+    """A promise that x is zero outside `coordinates`, and a displacement of the entries there."""
 
-    index: jax.Array  # one past the end stands for none
+    coordinates: jax.Array  # one past the end stands for none
     move: jax.Array
 
 
@@ -29,20 +30,24 @@ class Loss(Protocol):
 Query = Callable[..., Any]  # of a `Loss` and some arrays
 
 
-class Evaluation(NamedTuple, Generic[A]):
+class Evaluation(NamedTuple, Generic[A, N]):
     """The loss at one point, with its derivatives."""
 
-    value: A
-    magnitude: A  # what rounding error in the value is relative to
+    value: N
+    magnitude: N  # what rounding error in the value is relative to
     gradient: A  # without the L1 terms, where `l1` gives them
     hessian: A  # times the directions that were asked for, so with no columns if none were
     l1: A | None = None  # the weight of |x_j| in the loss
 
 
+HostEvaluation = Evaluation[Floats, float]
+ArrayEvaluation = Evaluation[A, A]  # under a trace, or with a leading axis of problems
+
+
 def add(first: T, second: T) -> T:
     """The answer for the sum of two losses."""
     if isinstance(first, Evaluation) and isinstance(second, Evaluation):
-        parts = (b if a is None else a if b is None else a + b for a, b in zip(first, second))
+        parts: Any = (b if a is None else a if b is None else a + b for a, b in zip(first, second))
         return Evaluation(*parts)  # type: ignore[return-value]
     return first + second  # type: ignore[operator]
 
@@ -56,19 +61,19 @@ def value_within(loss: Loss, x: jax.Array, index: jax.Array) -> jax.Array:
     return loss(x, Focus(index, jnp.zeros(len(index))))[0]
 
 
-def gradient(loss: Loss, x: jax.Array) -> Evaluation[jax.Array]:
+def gradient(loss: Loss, x: jax.Array) -> ArrayEvaluation[jax.Array]:
     (total, magnitude), slope = jax.value_and_grad(loss, has_aux=True)(x)
     return Evaluation(total, magnitude, slope, jnp.zeros((len(x), 0)))
 
 
-def products(loss: Loss, x: jax.Array, directions: jax.Array) -> Evaluation[jax.Array]:
+def products(loss: Loss, x: jax.Array, directions: jax.Array) -> ArrayEvaluation[jax.Array]:
     """With the Hessian times each column of `directions`.
 
     They pass through the user's function before anything is squared, so in a whitened basis the
     error grows with the design's condition number and not with its square.
     """
 
-    def product(direction: jax.Array) -> tuple[Evaluation[jax.Array], jax.Array]:
+    def product(direction: jax.Array) -> tuple[ArrayEvaluation[jax.Array], jax.Array]:
         here, change = jax.jvp(partial(gradient, loss), (x,), (direction,))
         return here, change.gradient
 
@@ -76,7 +81,7 @@ def products(loss: Loss, x: jax.Array, directions: jax.Array) -> Evaluation[jax.
     return here._replace(hessian=columns)
 
 
-def hessian(loss: Loss, x: jax.Array) -> Evaluation[jax.Array]:
+def hessian(loss: Loss, x: jax.Array) -> ArrayEvaluation[jax.Array]:
     return products(loss, x, jnp.eye(len(x)))
 
 

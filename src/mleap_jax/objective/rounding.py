@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from ..common import Array
 
-A = TypeVar("A", bound=Array)
+N = TypeVar("N", bound=Array | float)  # one number for each problem
 
 RUNAWAY = -1e40  # no proper likelihood has a loss below this
 LEAST_LOSS = 1e-45  # keeps a target that is relative to the loss above zero at a perfect fit
@@ -13,9 +13,9 @@ _GAIN_EXPONENT = 1.7  # 2 would be the rounding in a squared gradient, which is 
 SAFETY = 30  # an effect this many times its estimated rounding error is real
 
 
-def resolution(x: A, sharpness: A, epsilon: float) -> A:
+def resolution(x: Array, sharpness: Array, epsilon: float) -> Any:
     """How far rounding `x` moves it, in standard errors; `sharpness` is √diag(H)."""
-    scaled: Any = x * sharpness
+    scaled = x * sharpness
     return epsilon * (scaled * scaled).sum(-1) ** 0.5
 
 
@@ -29,7 +29,7 @@ def gradient_error(resolution: float, condition: float, epsilon: float) -> float
     return float(min(resolution * min(condition, epsilon**-0.25), epsilon**0.5))
 
 
-def margin(magnitude: A, epsilon: float, resolution: A | float = 0.0) -> A:
+def margin(magnitude: N, epsilon: Array | float, resolution: N | float = 0.0) -> N:
     """A change in the loss that is safely larger than its rounding error.
 
     Cancellation inside a term is hidden from us, so this allows for losing a third of the digits.
@@ -38,7 +38,7 @@ def margin(magnitude: A, epsilon: float, resolution: A | float = 0.0) -> A:
     return epsilon ** (2 / 3) * size + SAFETY * resolution * (resolution + size**0.5)
 
 
-def least_gain(magnitude: A, epsilon: float) -> A:
+def least_gain(magnitude: N, epsilon: Array | float) -> N:
     """The predicted gain at which a gradient method stops, a little above rounding level."""
     size: Any = magnitude
     return epsilon**_GAIN_EXPONENT * size + LEAST_LOSS

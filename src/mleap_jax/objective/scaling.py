@@ -23,7 +23,8 @@ def units(objective: Smooth, x: Floats) -> Floats:
         hessian = objective.hessian(x).hessian
         return _usable(np.abs(np.diag(hessian)) ** -0.5)
     # Ruiz's equilibration, with the norms of the rows estimated from random signs.
-    rng, unit = np.random.default_rng(0), np.ones(objective.size)
+    rng = np.random.default_rng(0)
+    unit: Floats = np.ones(objective.size)
     for probes in _PROBES:
         signs = rng.choice([-1.0, 1.0], (probes, objective.size))
         rows = [unit * objective.product(x, unit * sign) for sign in signs]
@@ -48,7 +49,7 @@ def whitening(hessian: Floats, epsilon: float) -> tuple[Floats, bool]:
 
 def steepest_curvature(product: Callable[[Floats], Floats], size: int) -> float:
     """The largest eigenvalue in magnitude, by power iteration, and at least 1."""
-    direction, norm = np.random.default_rng(0).normal(size=size), 1.0
+    direction: Floats = np.random.default_rng(0).normal(size=size)
     for _ in range(_POWER_STEPS):
         direction = product(direction / np.linalg.norm(direction))
         norm = float(np.linalg.norm(direction))

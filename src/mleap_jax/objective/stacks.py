@@ -121,7 +121,7 @@ class Groups(Packing):
         self._order = counted[np.argsort(group[counted], kind="stable")]
         self._sizes = np.bincount(group[counted], minlength=groups)
         self._starts = np.cumsum(self._sizes) - self._sizes
-        self.counts = np.bincount(group, self._weights, groups)
+        self.counts = np.bincount(group, self._weights, groups).astype(float)
         self._tile = min(power_of_two(np.median(self._sizes) / _TILES_A_GROUP), _LARGEST_TILE)
         self._needs = -(-self._sizes // self._tile)
         self._tiles = bucket(np.clip(_room(objective) / self._tile, 1, self._needs.sum()))

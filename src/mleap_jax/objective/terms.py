@@ -18,7 +18,7 @@ from ..plan import Engine, Plan
 from . import differences, queries
 from .formula import Context, Formula
 from .likelihood import Likelihood
-from .queries import Evaluation, Query
+from .queries import HostEvaluation, Query
 
 Arguments = tuple[np.ndarray, ...]
 
@@ -42,19 +42,19 @@ class Term(ABC):
     def ask(self, query: Query, *args: np.ndarray) -> Any:
         return self.ask_each(query, [args])[0]
 
-    def values(self, points: Sequence[Floats], index: Indices | None = None) -> list[Floats]:
+    def values(self, points: Sequence[Floats], index: Indices | None = None) -> list[float]:
         if index is None:
             return self.ask_each(queries.value, [(x,) for x in points])
         return self.ask_each(queries.value_within, [(x, index) for x in points])
 
-    def gradient(self, x: Floats) -> Evaluation[Floats]:
+    def gradient(self, x: Floats) -> HostEvaluation:
         return self.ask(queries.gradient, x)
 
-    def products(self, x: Floats, directions: Floats) -> Evaluation[Floats]:
+    def products(self, x: Floats, directions: Floats) -> HostEvaluation:
         exact = self._if_differentiable(queries.products, x, directions)
         return exact or differences.products(self.gradient, x, directions)
 
-    def hessian(self, x: Floats) -> Evaluation[Floats]:
+    def hessian(self, x: Floats) -> HostEvaluation:
         return self._if_differentiable(queries.hessian, x) or self.products(x, np.eye(len(x)))
 
     def submatrix(self, x: Floats, index: Indices) -> Floats:
@@ -125,12 +125,11 @@ class DataTerm(Term):
         formula, plan = self.formula, self.plan
         on_host = plan.engine is Engine.HOST
         function = formula.answer if on_host else formula.total
-        options = xla.QUICK_TO_COMPILE if self.rows.team.on_cpu else ()
 
         def answers(block: Block) -> list[Any]:
-            run, given = formula.kernels.run, (plan.engine, function, (query,), self.context, block)
-            return [run(*given, *args, options=options) for args in arguments]
+            return [self._run(plan.engine, function, (query,), block, *args) for args in arguments]
 
+        parts: Iterator[list[Any]]
         if on_host:
             chunks = self.rows.chunks(formula.host_chunk(queries.directions(query, *arguments[0])))
             parts = (answers(block) for _, block in chunks)
@@ -140,13 +139,22 @@ class DataTerm(Term):
             return jax.tree.map(np.asarray, answers(self.rows.resident))
         return reduce(lambda totals, part: list(map(queries.add, totals, part)), parts)
 
+    def _run(
+        self, engine: Engine, function: Callable[..., Any], static: tuple[Query, ...], *args: PyTree
+    ) -> Any:
+        option = xla.QUICK_TO_COMPILE if self.rows.team.on_cpu else None
+        return self.formula.kernels.run(
+            engine, function, static, self.context, *args, option=option
+        )
+
     def by_row(
         self, function: Callable[..., jax.Array], *args: np.ndarray, directions: int = 1
     ) -> Iterator[tuple[slice, np.ndarray]]:
         """`function(context, block, *args)` once for this process's rows, in stretches."""
-        run, engine = self.formula.kernels.run, self.plan.single_pass_engine
         for rows, block in self.rows.chunks(self.formula.host_chunk(directions)):
-            results = np.asarray(run(engine, function, (), self.context, block, *args))
+            results = np.asarray(
+                self._run(self.plan.single_pass_engine, function, (), block, *args)
+            )
             yield rows, results if rows.stop is None else results[: rows.stop - rows.start]
 
     def scores(self, x: Floats, basis: Floats) -> Iterator[tuple[slice, Floats]]:
@@ -164,18 +172,18 @@ class DataTerm(Term):
 class OneKernelTerm(DataTerm):
     """Every answer comes from the kernel for the most that JAX can differentiate."""
 
-    def values(self, points: Sequence[Floats], index: Indices | None = None) -> list[Floats]:
+    def values(self, points: Sequence[Floats], index: Indices | None = None) -> list[float]:
         return [self.gradient(x).value for x in points]
 
-    def gradient(self, x: Floats) -> Evaluation[Floats]:
+    def gradient(self, x: Floats) -> HostEvaluation:
         if self.formula.by_differences:
             return super().gradient(x)
         return self.products(x, np.empty((len(x), 0)))
 
-    def products(self, x: Floats, directions: Floats) -> Evaluation[Floats]:
+    def products(self, x: Floats, directions: Floats) -> HostEvaluation:
         used = directions.shape[1]
         here = super().products(x, np.hstack([directions, np.zeros((len(x), len(x) - used))]))
         return here._replace(hessian=here.hessian[:, :used])
 
-    def hessian(self, x: Floats) -> Evaluation[Floats]:
+    def hessian(self, x: Floats) -> HostEvaluation:
         return self.products(x, np.eye(len(x)))

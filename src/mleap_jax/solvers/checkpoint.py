@@ -11,7 +11,7 @@ import numpy as np
 
 from ..common import Array, Floats, PyTree
 from ..objective.core import Objective
-from ..objective.queries import Evaluation
+from ..objective.queries import ArrayEvaluation, Evaluation
 from .loop import Stop
 from .optimizers import Optimizer, Transformation
 from .options import SGD
@@ -115,7 +115,7 @@ def _behaviour(transformation: Transformation | None, objective: Objective) -> A
         return np.empty(0)
     optimizer = Optimizer(transformation, objective.program.layout.split)
 
-    def bowl(x: Array) -> Evaluation[Array]:
+    def bowl(x: Array) -> ArrayEvaluation[Array]:
         return Evaluation(5 * x @ x, 5 * x @ x, 10 * x, x[:, None][:, :0])
 
     def wound_on(leaf: Array, steps: int) -> Array:
@@ -140,7 +140,7 @@ def _plain(leaf: Array) -> Array:
     return np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
 
 
-def _restored(saved: Array, like: Array) -> Array:
+def _restored(saved: Any, like: Array) -> Array:
     if _is_key(like):
         return jax.random.wrap_key_data(saved, impl=jax.random.key_impl(like))
     return saved.view(np.asarray(like).dtype)

@@ -13,7 +13,7 @@ from ..common import Array, Floats, PyTree
 from ..objective import queries, rounding, scaling
 from ..objective.active_set import least_subgradient
 from ..objective.core import Ask, Objective
-from ..objective.queries import Evaluation
+from ..objective.queries import ArrayEvaluation, Evaluation, HostEvaluation
 from ..plan import Engine
 from ..progress import Progress
 from . import compiled, loop
@@ -25,14 +25,14 @@ _FIRST_STAGE = 5  # steps before the units are first measured again
 _RATE = 0.9  # of the longest stable step, since power iteration understates the curvature
 _MOMENTUM_DELAY = 3  # Nesterov's k / (k + 3)
 
-Evaluate = Callable[[Any], Evaluation[Any]]  # the loss and its gradient at a point
+Evaluate = Callable[[Any], Evaluation[Any, Any]]  # the loss and its gradient at a point
 
 
 @dataclass(frozen=True)
 class _Stepper(Generic[S]):
     """Compiled steps by `tell`, which `searches` if it evaluates the loss for itself too."""
 
-    tell: Callable[[S, Evaluation[Any], Evaluate], S]
+    tell: Callable[[S, Evaluation[Any, Any], Evaluate], S]
     searches: bool = False
 
     def on(self, objective: Objective) -> loop.Advance[S]:
@@ -44,11 +44,11 @@ class _Stepper(Generic[S]):
         evaluate = partial(ask, queries.gradient)
         return self.tell(state, evaluate(state.candidate), evaluate)
 
-    def _streamed(self, objective: Objective, state: S, new: Evaluation[Floats]) -> S:
+    def _streamed(self, objective: Objective, state: S, new: HostEvaluation) -> S:
         if not self.searches:
             return objective.program.kernels.run(Engine.XLA, self.tell, (), state, new, None)
 
-        def evaluate(x: Array) -> Evaluation[Floats]:
+        def evaluate(x: Array) -> HostEvaluation:
             with jax.disable_jit(False):
                 return objective.gradient(np.asarray(x))
 
@@ -72,7 +72,7 @@ class _GivenStep:
 
     optimizer: Optimizer
 
-    def __call__(self, state: Given, new: Evaluation[Array], evaluate: Evaluate) -> Given:
+    def __call__(self, state: Given, new: ArrayEvaluation[Array], evaluate: Evaluate) -> Given:
         finite = loop.all_finite((state.candidate, new.value))
         x, loss = loop.choose(finite, (state.candidate, new.value), (state.x, state.loss))
         candidate, memory = self.optimizer.step(x, state.memory, new, evaluate)
@@ -84,7 +84,7 @@ def follow(
 ) -> loop.Run:
     adapted = Optimizer(optimizer, objective.program.layout.split)
     advance = _Stepper(_GivenStep(adapted), searches=True).on(objective)
-    state = Given(x, np.float64(np.inf), x, adapted.init(x), np.False_)
+    state = Given(x, np.array(np.inf), x, adapted.init(x), np.False_)
     _, run = loop.run(advance, state, steps, progress)
     if run.stop is loop.Stop.FINISHED:
         return run._replace(history=run.history[:-1], stop=loop.Stop.BLEW_UP)
@@ -97,7 +97,7 @@ class Accelerated(NamedTuple):
     rates: Array  # a step size for each coordinate
     epsilon: Array
     x: Array
-    here: Evaluation[Array]
+    here: ArrayEvaluation[Array]
     candidate: Array
     landing: Array  # where the last plain step ended
     streak: Array  # steps since the last restart
@@ -113,7 +113,7 @@ def shrink(x: Array, amount: Array) -> Array:
     return x - jnp.clip(x, -amount, amount)
 
 
-def _tell(state: Accelerated, new: Evaluation[Array], _: Evaluate) -> Accelerated:
+def _tell(state: Accelerated, new: ArrayEvaluation[Array], _: Evaluate) -> Accelerated:
     margin = rounding.margin(state.here.magnitude, state.epsilon)
     change = loop.loss_change(state.here, new, state.x, state.candidate, margin)
     accept = jnp.isinf(state.here.value) | (loop.all_finite(new) & (change <= 0))
@@ -141,8 +141,8 @@ def solve(objective: Objective, x: Floats, steps: int, progress: Progress) -> lo
             lambda v: unit * objective.product(x, unit * v), len(x)
         )
         here = loop.unevaluated(len(x), l1=objective.kinked is not None)
-        rates, epsilon = _RATE * unit**2 / steepest, np.float64(objective.epsilon)
-        state = Accelerated(rates, epsilon, x, here, x, x, np.float64(0), np.False_)
+        rates, epsilon = _RATE * unit**2 / steepest, np.array(objective.epsilon)
+        state = Accelerated(rates, epsilon, x, here, x, x, np.zeros(()), np.False_)
         return loop.run(_Stepper(_tell).on(objective), state, steps, progress)[1]
 
     return loop.in_stages(stage, x, steps, _FIRST_STAGE)

@@ -9,7 +9,7 @@ from ..common import Floats
 from ..objective import rounding, scaling
 from ..objective.active_set import least_subgradient
 from ..objective.core import Objective
-from ..objective.queries import Evaluation
+from ..objective.queries import HostEvaluation
 from ..progress import Progress
 from . import loop
 
@@ -40,22 +40,22 @@ class Pair(NamedTuple):
 
 class State(NamedTuple):
     x: Floats
-    here: Evaluation[Floats]
+    here: HostEvaluation
     candidate: Floats
     pairs: tuple[Pair, ...] = ()  # newest first
     fraction: float = 1.0  # of the quasi-Newton step
     done: np.bool_ = np.False_
 
     @property
-    def loss(self) -> Floats:
+    def loss(self) -> float:
         return self.here.value
 
 
-def tell(settings: Settings, state: State, new: Evaluation[Floats]) -> State:
+def tell(settings: Settings, state: State, new: HostEvaluation) -> State:
     """Accept or reject the candidate, given the loss there, and propose the next."""
     x, here, _, pairs, fraction, _ = state
     move, turn = state.candidate - x, new.gradient - here.gradient
-    promised = least_subgradient(x, here) @ move
+    promised = float(least_subgradient(x, here) @ move)
     margin = rounding.margin(here.magnitude, settings.epsilon)
     change = loop.loss_change(here, new, x, state.candidate, margin)
     if np.isinf(here.value):

@@ -6,13 +6,13 @@ next and whether it is done. A step may run on the host, or many at once in comp
 
 from collections.abc import Callable
 from enum import Enum, auto
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 import numpy as np
 
 from ..common import Array, Floats, PyTree, namespace
-from ..objective.queries import Evaluation
+from ..objective.queries import Evaluation, HostEvaluation
 from ..progress import Progress
 
 _SETTLED_GAIN = 1e-3  # a stage that lowers the loss by less has confirmed the one before
@@ -32,7 +32,7 @@ class Run(NamedTuple):
     x: Floats
     history: Floats  # the starting loss, then one per step
     stop: Stop
-    evaluation: Evaluation[Floats] | None = None  # at x, with the Hessian, if the solver has it
+    evaluation: HostEvaluation | None = None  # at x, with the Hessian, if the solver has it
     basis: np.ndarray | None = None  # of that Hessian: directions, or the coordinates' indices
     nonconvex_steps: int = 0  # those taken where the Hessian was not positive definite
 
@@ -55,7 +55,7 @@ class State(Protocol):
     @property
     def candidate(self) -> Array: ...
     @property
-    def loss(self) -> Array: ...
+    def loss(self) -> Array | float: ...
     @property
     def done(self) -> Array | np.bool_: ...
 
@@ -78,7 +78,7 @@ def run(advance: Advance[S], state: S, steps: int, progress: Progress) -> tuple[
 
 
 def one_at_a_time(
-    evaluate: Callable[[Floats], Evaluation[Floats]], tell: Callable[[S, Evaluation[Floats]], S]
+    evaluate: Callable[[Floats], HostEvaluation], tell: Callable[[S, HostEvaluation], S]
 ) -> Advance[S]:
     """Steps that return to the host for each evaluation."""
 
@@ -89,7 +89,7 @@ def one_at_a_time(
     return advance
 
 
-def choose(condition: Array | np.bool_ | bool, yes: T, no: T) -> T:
+def choose(condition: Array | np.bool_ | bool, yes: PyTree, no: PyTree) -> PyTree:
     """`yes` or `no` for each problem. `condition` has the leading axes of their leaves."""
     if isinstance(condition, (np.bool_, bool)):
         return yes if condition else no
@@ -102,7 +102,7 @@ def choose(condition: Array | np.bool_ | bool, yes: T, no: T) -> T:
     return jax.tree.map(pick, yes, no)
 
 
-def repeat_while(condition: Callable[[T], Array], body: Callable[[T], T], state: T) -> T:
+def repeat_while(condition: Callable[[T], Any], body: Callable[[T], T], state: T) -> T:
     """`lax.while_loop` for JAX's arrays, and Python's loop for NumPy's."""
     while namespace(wanted := condition(state)) is np:
         if not wanted:
@@ -113,22 +113,26 @@ def repeat_while(condition: Callable[[T], Array], body: Callable[[T], T], state:
 
 def all_finite(tree: PyTree) -> Array:
     """Whether every number of one problem is finite."""
-    total = sum((0 * leaf).sum() for leaf in jax.tree.leaves(tree))
+    total: Any = sum((0 * leaf).sum() for leaf in jax.tree.leaves(tree))
     return total == total
 
 
 def loss_change(
-    old: Evaluation[Array], new: Evaluation[Array], x: Array, y: Array, margin: Array | float
+    old: Evaluation[Any, Any],
+    new: Evaluation[Any, Any],
+    x: Array,
+    y: Array,
+    margin: Array | float,
 ) -> Array:
     """The change from x to y. Where rounding hides it in the values, the gradients still tell."""
     xp, measured = namespace(y), new.value - old.value
     integrated = xp.vecdot(old.gradient + new.gradient, y - x) / 2
     if old.l1 is not None and new.l1 is not None:
-        integrated += xp.vecdot(old.l1 + new.l1, abs(y) - abs(x)) / 2
+        integrated += xp.vecdot(old.l1 + new.l1, xp.abs(y) - xp.abs(x)) / 2
     return choose((abs(measured) < margin) & (abs(integrated) < margin), integrated, measured)
 
 
-def unevaluated(size: int, hessian: bool = False, l1: bool = False) -> Evaluation[Floats]:
+def unevaluated(size: int, hessian: bool = False, l1: bool = False) -> Evaluation[Floats, Any]:
     """A placeholder that any finite evaluation improves on."""
     value, magnitude = np.array([np.inf, 0])
     zeros, matrix = np.zeros(size), np.zeros((size, size * hessian))

@@ -5,7 +5,7 @@ Its step takes NumPy or JAX arrays, for one problem or with leading axes for a s
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,7 +15,7 @@ from ..common import Array, Floats, namespace
 from ..objective import queries, rounding
 from ..objective.active_set import Smooth
 from ..objective.core import Ask, Objective
-from ..objective.queries import Evaluation
+from ..objective.queries import ArrayEvaluation, Evaluation
 from ..progress import Progress
 from . import compiled, loop
 from .loop import choose
@@ -70,8 +70,10 @@ class Settings(NamedTuple):
 
 
 class State(NamedTuple):
+    """The best point so far, and the step proposed from it."""
+
     x: Array
-    here: Evaluation[Array]
+    here: Evaluation[Any, Any]
     candidate: Array
     scale: Array  # the largest √|H_jj| so far
     resolution: Array  # how far rounding moves x, in standard errors
@@ -87,13 +89,13 @@ class State(NamedTuple):
         return self.here.value
 
 
-def init(x: Floats) -> State:
-    zero, false = np.float64(0), np.False_
+def init(x: Array) -> State:
+    zero, false = np.zeros(())[()], np.zeros((), bool)[()]
     here, scale = loop.unevaluated(len(x), hessian=True), np.zeros(len(x))
     return State(x, here, x, scale, zero, zero, zero, zero, zero, zero, false)
 
 
-def tell(settings: Settings, state: State, new: Evaluation[Array]) -> State:
+def tell(settings: Settings, state: State, new: ArrayEvaluation[Array]) -> State:
     """Accept or reject the candidate, given the loss there, and propose the next."""
     xp, epsilon, rule, basis = (
         namespace(new.gradient),
@@ -187,10 +189,10 @@ def _trust_step(curvature: Array, slope: Array, radius: Array) -> Array:
         shift = last.shift + (last.length / radius - 1) / rate
         return shifted(last.iterations + 1, choose(last.length > radius, shift, last.shift))
 
-    def too_long(last: _Shifted) -> Array:
+    def too_long(last: _Shifted) -> Array | np.bool_:
         return (last.length > radius).any() & (last.iterations < _SHIFT_ITERATIONS)
 
-    least = (abs(slope) / radius[..., None] - lifted).max(-1, initial=_NOT_ZERO**2)
+    least = (xp.abs(slope) / radius[..., None] - lifted).max(-1, initial=_NOT_ZERO**2)
     _, _, step, length = loop.repeat_while(too_long, refine, shifted(0, least))
     # At a saddle the slope may have no part along the way down, so go there with what is left.
     spare = xp.sqrt(xp.maximum(radius**2 - length**2, 0)[..., None] + step**2)
@@ -246,7 +248,7 @@ def _compiled_step(ask: Ask, settings: Settings, state: State) -> State:
 
 
 def solve_stacked(
-    hessian: Callable[[Array], Evaluation[Array]],
+    hessian: Callable[[Array], ArrayEvaluation[Array]],
     settings: Settings,
     x: Array,
     wanted: Array,

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from ..common import Array, PyTree
-from ..objective.queries import Evaluation
+from ..objective.queries import ArrayEvaluation
 
 
 class Transformation(Protocol):
@@ -31,8 +31,8 @@ class Optimizer(NamedTuple):
         self,
         x: Array,
         memory: PyTree,
-        here: Evaluation[Array],
-        evaluate: Callable[[Any], Evaluation[Array]],
+        here: ArrayEvaluation[Array],
+        evaluate: Callable[[Any], ArrayEvaluation[Array]],
     ) -> tuple[Array, PyTree]:
         import optax  # the default solver does without it, and so without its import time
 

@@ -7,7 +7,7 @@ from ..common import Floats, Indices
 from ..objective import rounding
 from ..objective.active_set import l1_of
 from ..objective.core import Objective
-from ..objective.queries import Evaluation
+from ..objective.queries import HostEvaluation
 from ..progress import Progress
 from . import loop, newton
 
@@ -30,7 +30,8 @@ _PASSES, _PASSES_A_COORDINATE = (
 def solve(objective: Objective, x: Floats, steps: int, progress: Progress) -> loop.Run:
     here = objective.gradient(x)
     history, damping, stop = [here.value], 0.0, loop.Stop.OUT_OF_STEPS
-    index, hessian, fresh, previous = np.empty(0, int), np.empty((0, 0)), False, np.inf
+    hessian: Floats = np.empty((0, 0))
+    index, fresh, previous = np.empty(0, int), False, np.inf
     while np.isfinite(here.gradient).all() and here.value > rounding.RUNAWAY:
         if not fresh:
             index, likely = _working_set(x, here)
@@ -68,7 +69,7 @@ def solve(objective: Objective, x: Floats, steps: int, progress: Progress) -> lo
     return loop.Run(x, np.array(history), loop.Stop.FINISHED, here._replace(hessian=hessian), index)
 
 
-def _working_set(x: Floats, here: Evaluation[Floats]) -> tuple[Indices, Indices]:
+def _working_set(x: Floats, here: HostEvaluation) -> tuple[Indices, Indices]:
     """What is not zero with the zeros that most want to leave, and the zeros next in line."""
     l1 = l1_of(here)
     wanted = (x != 0) | (l1 == 0)
@@ -81,7 +82,7 @@ def _working_set(x: Floats, here: Evaluation[Floats]) -> tuple[Indices, Indices]
 def _proposal(
     objective: Objective,
     x: Floats,
-    here: Evaluation[Floats],
+    here: HostEvaluation,
     index: Indices,
     hessian: Floats,
     damping: float,
@@ -105,7 +106,7 @@ def _proposal(
     growth = np.where(
         start * (start + move) > 0, np.sign(start) * move, np.abs(start + move) - np.abs(start)
     )
-    return candidate, -(move @ (slope + matrix @ move / 2) + l1 @ growth), damping
+    return candidate, -float(move @ (slope + matrix @ move / 2) + l1 @ growth), damping
 
 
 def quadratic_lasso(matrix: Floats, slope: Floats, l1: Floats, start: Floats) -> Floats:

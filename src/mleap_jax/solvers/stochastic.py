@@ -246,7 +246,7 @@ def _retune(epochs: _Epochs, state: _Tuned, number: int) -> _Tuned:
         if sample is not objective and not np.diag(hessian).all():  # it missed a rare column
             hessian = objective.hessian(x).hessian
         root = scaling.whitening(hessian, objective.epsilon)[0]
-        metric = root @ root.T
+        metric: Floats = root @ root.T
     else:
         root = scaling.units(objective, x)
         metric = root**2

@@ -4,7 +4,7 @@ import numpy as np
 
 from ..common import Floats
 from ..objective.active_set import Smooth
-from ..objective.queries import Evaluation
+from ..objective.queries import HostEvaluation
 from . import dense, matrix_free
 from .plain import plain_minimum
 from .status import Cause, Verdict
@@ -14,7 +14,7 @@ def judge(
     objective: Smooth,
     x: Floats,
     start: Floats,
-    here: Evaluation[Floats] | None = None,
+    here: HostEvaluation | None = None,
     basis: Floats | None = None,
     allowed: float = 0.0,
     thorough: bool = True,
@@ -41,10 +41,9 @@ def judge(
         objective.epsilon,
         allowed,
     )
+    found = x, here.value, float(plain.distance), np.asarray(plain.factor)
     if plain.confirmed:
-        return Verdict(
-            Cause.MINIMUM, x, here.value, float(plain.distance), plain.factor, margin=plain.margin
-        )
+        return Verdict(Cause.MINIMUM, *found, margin=float(plain.margin))
     if not thorough and plain.conditioned and plain.distance > max(allowed, 0.01):
-        return Verdict(Cause.SHORT, x, here.value, float(plain.distance), plain.factor)
+        return Verdict(Cause.SHORT, *found)
     return dense.diagnose(objective, x, start, allowed)

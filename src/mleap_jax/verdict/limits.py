@@ -7,7 +7,7 @@ import numpy as np
 from ..common import Floats
 from ..constraints import Exit
 from ..objective.active_set import Smooth
-from ..objective.queries import Evaluation
+from ..objective.queries import HostEvaluation
 from .probes import LOG_STEP, noise, values_at
 
 _RUN = 4  # this many drops in constant ratio are not chance
@@ -27,8 +27,9 @@ class Scan(NamedTuple):
     uphill: list[Floats]  # the ways out along which the loss turns up, however little
 
 
-def find_limits(objective: Smooth, x: Floats, start: Floats, here: Evaluation[Floats]) -> Scan:
-    limits, lower, uphill = [], None, []
+def find_limits(objective: Smooth, x: Floats, start: Floats, here: HostEvaluation) -> Scan:
+    limits, lower = [], None
+    uphill: list[Floats] = []
     slight = max(1e-2, 1e-5 * objective.count)  # each row adds its own rounding error
     for exit in objective.exits:
         direction = np.zeros(len(x))

@@ -10,6 +10,7 @@ from ..common import Array, Mask, namespace
 from ..objective import rounding
 from ..objective.kinks import generic
 from ..objective.queries import Evaluation
+from ..objective.rounding import N
 
 
 class Plain(NamedTuple):
@@ -22,7 +23,7 @@ class Plain(NamedTuple):
     margin: Array  # a difference in the loss that is more than rounding error
 
 
-def tolerance(magnitude: Array, count: Array | float, epsilon: float, resolution: Array) -> Array:
+def tolerance(magnitude: N, count: Array | float, epsilon: float, resolution: N) -> N:
     """The distance, in standard errors, that counts as negligible.
 
     It shrinks where the terms are tiny, as they are when ½r² overstates the real noise.
@@ -32,7 +33,9 @@ def tolerance(magnitude: Array, count: Array | float, epsilon: float, resolution
     return xp.maximum(negligible, 8 * resolution) + 1e-20
 
 
-def rises_as_predicted(values: Array, value: Array, slope: Array, length: Array) -> Array:
+def rises_as_predicted(
+    values: Array, value: Array | float, slope: Array | float, length: Array | float
+) -> Array:
     """Whether the loss at ±`length` standard errors along a direction is the quadratic's."""
     ahead, behind = values - value - length**2 / 2
     allowed = 0.1 * length**2
@@ -42,7 +45,7 @@ def rises_as_predicted(values: Array, value: Array, slope: Array, length: Array)
 def plain_minimum(
     values: Callable[[Any, Any], Array],
     x: Array,
-    here: Evaluation[Array],
+    here: Evaluation[Array, Any],
     basis: Array | None,
     constrained: Mask,
     count: Array | float,

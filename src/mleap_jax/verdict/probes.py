@@ -6,7 +6,7 @@ from ..common import Floats, Mask
 from ..objective import rounding
 from ..objective.active_set import Smooth
 from ..objective.kinks import generic
-from ..objective.queries import Evaluation
+from ..objective.queries import HostEvaluation
 from .plain import rises_as_predicted
 from .status import Cause
 
@@ -33,7 +33,7 @@ class Probe:
     """Evaluates the loss near `x`, and remembers the lowest point that it comes across."""
 
     def __init__(
-        self, objective: Smooth, x: Floats, here: Evaluation[Floats], sharpness: Floats, free: Mask
+        self, objective: Smooth, x: Floats, here: HostEvaluation, sharpness: Floats, free: Mask
     ):
         self.objective, self.x, self.here, self.sharpness = objective, x, here, sharpness
         self.free, self.lowest, self.lowest_value = free, x, float(here.value)

@@ -1,0 +1,26 @@
+"""Counting what XLA compiles, on any thread."""
+
+from contextlib import contextmanager
+
+import jax
+
+_WATCHERS = []
+
+
+def _note(event, seconds, **details):
+    if event == "/jax/core/compile/backend_compile_duration":
+        for names in _WATCHERS:
+            names.append(details.get("fun_name"))
+
+
+jax.monitoring.register_event_duration_secs_listener(_note)
+
+
+@contextmanager
+def counted():
+    """A list that gains a name for each program compiled within the block."""
+    _WATCHERS.append(names := [])
+    try:
+        yield names
+    finally:
+        _WATCHERS.pop()
