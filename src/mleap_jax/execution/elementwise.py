@@ -64,6 +64,11 @@ def _bitcast(eqn: JaxprEqn, dtype: np.dtype) -> Operation | None:
     return operator.methodcaller("view", dtype) if same_width else None
 
 
+def _shift_right(eqn: JaxprEqn, dtype: np.dtype) -> Operation | None:
+    unsigned = f"u{dtype.itemsize}"
+    return lambda x, bits: (x.view(unsigned) >> bits.view(unsigned)).view(dtype)
+
+
 def _select(eqn: JaxprEqn, dtype: np.dtype) -> Operation | None:
     if len(eqn.invars) == 3:
         return lambda which, no, yes: np.where(which, yes, no)
@@ -91,6 +96,7 @@ _BY_EQUATION: dict[str, Callable[[JaxprEqn, np.dtype], Operation | None]] = {
     "integer_pow": _integer_power,
     "convert_element_type": _convert,
     "bitcast_convert_type": _bitcast,
+    "shift_right_logical": _shift_right,
     "select_n": _select,
     "round": _round,
 }
