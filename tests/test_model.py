@@ -83,6 +83,14 @@ def test_names_and_structure_follow_the_pytree():
     assert ml.fit(ml.Model(nll), 0, [1, 3], fixed="theta").loss == 10
 
 
+def test_nothing_to_estimate_is_no_error():
+    X, y = cubic()
+    model = ml.Model(lambda p, x, y: squares_nll(p["beta"], x, y - x[:0] @ p["none"]))
+    init = {"beta": np.zeros(4), "none": np.zeros(0)}
+    assert_allclose(ml.fit(model, init, (X, y)).params["beta"], np.linalg.lstsq(X, y)[0])
+    assert not ml.sandwich(ml.fit(model, init, (X, y), fixed="beta")).stderr["beta"].any()
+
+
 def read_only(array):
     array = array.copy()
     array.flags.writeable = False

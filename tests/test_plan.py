@@ -99,6 +99,7 @@ PROBLEMS = {
 OTHER_ROUTES = {name: route for name, route in ROUTES.items() if name != "host"} | {
     "compiled loop": {"steps_before_compiling": 0},
     "general Hessian": {"linear": False},
+    "estimated diagonal": {"cheap_hessian": 0, "method": Method.LBFGS_THEN_NEWTON},
     "L-BFGS first": {"method": Method.LBFGS_THEN_NEWTON},
     "sample first": {"method": Method.SAMPLE_THEN_NEWTON},
 }

@@ -12,6 +12,8 @@ import numpy as np
 
 from .common import Floats, Indices, Mask, Shape
 
+_SLACK = 1e-6  # in a start's sum or symmetry, which may have been rounded to float32
+
 
 class Exit(NamedTuple):
     """A ray in free coordinates along which a parameter approaches an end of its range."""
@@ -93,7 +95,7 @@ class Simplex(Constraint):
         return jax.nn.softmax(jnp.concatenate([free, jnp.zeros_like(free[..., :1])], axis=-1))
 
     def unconstrain(self, value: Floats) -> Floats:
-        sums_to_one = np.abs(value.sum(-1, keepdims=True) - 1) < 1e-6
+        sums_to_one = np.abs(value.sum(-1, keepdims=True) - 1) < _SLACK
         return np.where(sums_to_one, np.log(value[..., :-1]) - np.log(value[..., -1:]), np.nan)
 
     def exits(self, coordinates: Indices, entries: Indices) -> Iterator[Exit]:
@@ -154,7 +156,7 @@ class PositiveDefinite(Constraint):
     def unconstrain(self, value: Floats) -> Floats:
         row, column = np.tril_indices(value.shape[-1])
         outside = np.full(self.free_shape(value.shape), np.nan)
-        if np.abs(value - value.mT).max() > 1e-6 * np.abs(value).max():
+        if np.abs(value - value.mT).max() > _SLACK * np.abs(value).max():
             return outside
         try:
             packed = np.linalg.cholesky(value)[..., row, column]

@@ -14,6 +14,10 @@ from numpy.typing import ArrayLike
 from .common import Array, Floats, Indices, Mask, PyTree, Shape, listing
 from .memory import aligned_empty
 
+# Scattered rows on disk are read in stretches of at most so many numbers, and this share of the
+# file. Rows less than the same share of a stretch apart are read together.
+_STRETCH_NUMBERS, _STRETCH_PARTS = 2**20, 8
+
 
 class Stored(Protocol):
     """An array on disk, such as HDF5's or Zarr's. All that is asked of it is slicing."""
@@ -109,14 +113,15 @@ class Table:
     ) -> tuple[tuple[Array, ...], Floats]:
         """Those rows and their weights, padded to `size` rows at weight 0."""
         weights = self.read_weights(index, size)
+        uncounted = np.flatnonzero(weights == 0)
 
         def read_column(number: int) -> Array:
             column = self.columns[number]
             wanted = working_dtype(column.dtype.kind, dtype)
-            if weights.all() and (column.dtype == wanted or isinstance(column, jax.Array)):
+            if not len(uncounted) and (column.dtype == wanted or isinstance(column, jax.Array)):
                 return convert(_take(column, index), dtype)
             target = aligned_empty((size, *column.shape[1:]), wanted)
-            self.read_into(target, number, index, weights)
+            self.read_into(target, number, index, uncounted)
             return target
 
         return tuple(map(read_column, range(len(self.columns)))), weights
@@ -127,13 +132,15 @@ class Table:
         weights[:count] = 1.0 if self.weights is None else self.weights[index]
         return weights
 
-    def read_into(self, target: np.ndarray, number: int, index: Selection, weights: Floats) -> None:
+    def read_into(
+        self, target: np.ndarray, number: int, index: Selection, uncounted: Indices
+    ) -> None:
         """One column of what `read` returns, converted and padded in a single copy."""
         part = _take(self.columns[number], index)
         _check_range(part, target.dtype)
         target[: len(part)] = part
-        if not weights.all():
-            target[np.flatnonzero(weights == 0)] = self.real_row[number]
+        if len(uncounted):
+            target[uncounted] = self.real_row[number]
 
 
 def as_table(data: PyTree, weights: ArrayLike | None = None, *, joint: bool = False) -> Table:
@@ -288,8 +295,13 @@ def _take(column: Column, index: Selection) -> Array:
     # All that is asked of an array on disk is slicing, so read the stretches that are wanted.
     order = np.argsort(index, kind="stable")
     wanted = index[order]
-    stretch = max(1, min(2**20 // max(1, prod(column.shape[1:])), column.shape[0] // 8))
-    breaks = np.flatnonzero((np.diff(wanted // stretch) > 0) | (np.diff(wanted) > stretch // 8))
+    stretch = max(
+        1,
+        min(_STRETCH_NUMBERS // max(1, prod(column.shape[1:])), column.shape[0] // _STRETCH_PARTS),
+    )
+    breaks = np.flatnonzero(
+        (np.diff(wanted // stretch) > 0) | (np.diff(wanted) > stretch // _STRETCH_PARTS)
+    )
     rows = np.empty((len(index), *column.shape[1:]), column.dtype)
     for places, run in zip(np.split(order, breaks + 1), np.split(wanted, breaks + 1)):
         if len(run):

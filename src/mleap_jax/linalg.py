@@ -1,10 +1,25 @@
-"""Factorisations of a matrix or a stack, in NumPy or JAX, that give NaN where they fail."""
+"""Linear algebra on one problem or a stack, in NumPy or JAX. What fails gives NaN."""
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from .common import Array
+
+
+def dot(first: Array, second: Array) -> Array:
+    """Along the last axis. XLA fuses a sum of products, and not a stack of tiny matrix products."""
+    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
+        return np.vecdot(first, second)
+    return (first * second).sum(-1)
+
+
+def norm(vector: Array) -> Array:
+    return dot(vector, vector) ** 0.5
+
+
+def times(matrix: Array, vector: Array) -> Array:
+    return dot(matrix, vector[..., None, :])
 
 
 def cholesky(matrix: np.ndarray) -> np.ndarray:

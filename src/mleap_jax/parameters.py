@@ -14,6 +14,8 @@ from . import names as naming
 from .common import Array, Floats, Indices, Mask, PyTree, Shape, listing
 from .constraints import Constraint, Exit, real
 
+_MOVES = 1e-6  # an entry that moves less than this share of the most is still
+
 
 @dataclass(frozen=True, eq=False)
 class Leaf:
@@ -167,7 +169,7 @@ class Layout:
             part = coordinates[leaf.coordinates]
             if not leaf.constraint.elementwise and moves is not None and part.any():
                 size = np.abs(moves()[leaf.entries])
-                mask[leaf.entries] = (size > 1e-6 * size.max(axis=0)).any(axis=1)
+                mask[leaf.entries] = (size > _MOVES * size.max(axis=0)).any(axis=1)
             else:
                 mask[leaf.free_entries.ravel()] = (
                     part if leaf.constraint.elementwise else part.any()

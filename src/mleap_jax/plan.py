@@ -108,6 +108,7 @@ class Plan(NamedTuple):
     streamed: bool  # XLA sees the rows a load at a time
     linear: bool  # the Hessian is XᵀWX, from the linear predictors
     method: Method
+    cheap_hessian: int  # up to this many parameters, the Hessian stands in for estimates of it
     dense_limit: int  # above this many active parameters, the verdict is matrix-free
     thorough: bool  # a doubtful fit gets every second opinion
     look_ahead_limit: int
@@ -167,6 +168,7 @@ def choose(facts: Facts) -> Plan:
         streamed=streamed,
         linear=linear,
         method=_method(facts, hessian_work) if dense else Method.LBFGS,
+        cheap_hessian=CHEAP_HESSIAN,
         dense_limit=DENSE_LIMIT,
         thorough=hessian_work < THOROUGH_WORK,
         look_ahead_limit=LOOK_AHEAD_LIMIT,

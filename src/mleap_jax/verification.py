@@ -18,9 +18,23 @@ from .plan import DENSE_LIMIT
 from .solvers.options import GD, SGD
 from .verdict.frames import whiten
 
+_TOLERANCE = 1e-6  # relative, by default
+# In standard errors: how far off the optimum the gradient is checked, drawn in until the loss is
+# finite; and the steps of the differences, of which the best counts.
+_OFFSETS = 0.3 * 0.1 ** np.arange(8)
+_DIFFERENCE_STEPS = (1e-1, 1e-2, 1e-3, 1e-4)
+_EACH_COORDINATE, _RANDOM_DIRECTIONS = 20, 8  # are checked up to so many, and else so many of these
+_LEAST_SLOPE = 0.1  # against which a miss is measured
+_AGREEMENT, _AGREEMENT_ROUNDING = 1e-5, 1e3  # relative, and in units of epsilon
+# A quadratic's Hessian changes by no more than so many epsilons over so many standard errors.
+_QUADRATIC_ROUNDING, _QUADRATIC_MOVE = 1e4, 3
+_REFINEMENTS = 3  # the first step solves the normal equations; the others refine away rounding
+
 
 @dataclass(frozen=True, repr=False)
 class Report:
+    """What `verify` found. It is true if every check passed."""
+
     ok: bool
     max_error: float  # max|θ − ref| / max|ref|; NaN with nothing to compare
     checks: tuple[str, ...]  # what ran
@@ -88,9 +102,9 @@ def _flat_reference(fit: Fit, reference: PyTree) -> Floats:
 
 def _default_tolerance(fit: Fit, compared: Mask, size: float) -> float:
     if not isinstance(fit.solver, SGD) or len(compared) > DENSE_LIMIT:
-        return 1e-6
+        return _TOLERANCE
     stderr = np.nan_to_num(fit._solution.covariance.stderr()[compared])
-    return float(max(SGD_DISTANCE * stderr.max() / size, 1e-6))
+    return float(max(SGD_DISTANCE * stderr.max() / size, _TOLERANCE))
 
 
 def _gradient_agrees(objective: Smooth, x: Floats) -> tuple[bool, str]:
@@ -98,15 +112,15 @@ def _gradient_agrees(objective: Smooth, x: Floats) -> tuple[bool, str]:
     if not len(x):
         return True, "nothing is free"
     unit = np.minimum(scaling.units(objective, x), 1 + np.abs(x))
-    for share in 0.3 * 0.1 ** np.arange(8):
+    for share in _OFFSETS:
         point = x + share * unit * generic(len(x)) / np.sqrt(len(x))
         here = objective.gradient(point)
         if np.isfinite(here.value):
             break
     directions = (
         np.eye(len(x))
-        if len(x) <= 20
-        else np.random.default_rng(0).normal(size=(8, len(x))) / len(x) ** 0.5
+        if len(x) <= _EACH_COORDINATE
+        else np.random.default_rng(0).normal(size=(_RANDOM_DIRECTIONS, len(x))) / len(x) ** 0.5
     )
     margin = rounding.margin(
         here.magnitude, objective.epsilon, rounding.resolution(x, 1 / unit, objective.epsilon)
@@ -114,15 +128,15 @@ def _gradient_agrees(objective: Smooth, x: Floats) -> tuple[bool, str]:
     worst = 0.0
     for direction in directions * unit:
         slope, misses = here.gradient @ direction, []
-        for step in (1e-1, 1e-2, 1e-3, 1e-4):
+        for step in _DIFFERENCE_STEPS:
             near, far = (
                 np.subtract(*objective.values(point + h * direction, point - h * direction))
                 for h in (step, 2 * step)
             )
-            miss = abs((8 * near - far) / (12 * step) - slope) - margin / step / 30
-            misses.append(miss / (abs(slope) + 0.1))
+            miss = abs((8 * near - far) / (12 * step) - slope) - margin / step / rounding.SAFETY
+            misses.append(miss / (abs(slope) + _LEAST_SLOPE))
         worst = max(worst, np.nan_to_num(misses, nan=np.inf).min())
-    if worst <= max(1e-5, 1e3 * objective.epsilon):
+    if worst <= max(_AGREEMENT, _AGREEMENT_ROUNDING * objective.epsilon):
         return True, "autodiff agrees with finite differences"
     return (
         False,
@@ -142,9 +156,12 @@ def _normal_equations(whole: Objective, active: ActiveSet | None, x: Floats) -> 
     sharpness = np.where(sharpness > 0, sharpness, 1.0)
 
     def is_quadratic(chosen: Mask) -> bool:
-        move, block = chosen * generic(len(z)) * (np.abs(z) + 3 / sharpness), np.ix_(chosen, chosen)
+        move, block = (
+            chosen * generic(len(z)) * (np.abs(z) + _QUADRATIC_MOVE / sharpness),
+            np.ix_(chosen, chosen),
+        )
         changes = (objective.hessian(z + side).hessian - here.hessian for side in (move, -move))
-        scale = 1e4 * objective.epsilon * np.outer(sharpness, sharpness)
+        scale = _QUADRATIC_ROUNDING * objective.epsilon * np.outer(sharpness, sharpness)
         return all((np.abs(change) <= scale)[block].all() for change in changes)
 
     quadratic = np.zeros(len(x), bool)
@@ -158,7 +175,7 @@ def _normal_equations(whole: Objective, active: ActiveSet | None, x: Floats) -> 
     root = whiten(objective, z, here.hessian, identity[:, quadratic[index]], sharpness).rising
     if not root.size:
         return None
-    for _ in range(3):  # the first step solves them; the others refine away rounding
+    for _ in range(_REFINEMENTS):
         z = z - root @ (objective.gradient(z).gradient @ root)
     theta = whole.program.push(
         whole.context, z if active is None else active.embed(z), np.empty((len(x), 0))

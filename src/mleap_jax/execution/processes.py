@@ -40,7 +40,7 @@ class Team:
         chosen = self.devices[0] if self.devices else jax.default_device.value
         return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
-    @property
+    @cached_property
     def on_cpu(self) -> bool:
         return bool(self.first.platform == "cpu")
 

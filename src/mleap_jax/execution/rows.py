@@ -58,7 +58,7 @@ class Rows:
         self.bytes_per_device = self._per_device * self._row_bytes
         self.on_disk = bool(team.largest(table.on_disk))
         self.on_device = bool(team.largest(table.on_device))
-        self._room = 0 if self.on_disk or not team.on_cpu else KEPT_COPY_BYTES
+        self._room = 0 if self.on_disk else KEPT_COPY_BYTES
         self._loads: dict[int, Block] = {}
         self._chunks: dict[tuple[int, int], Block] = {}
 
@@ -83,8 +83,8 @@ class Rows:
     def resident(self) -> Block:
         """All the rows, on the devices."""
         table, team = self.table, self.team
-        # JAX arrays are not copied to pad them, and across processes SGD visits the padding.
-        exact = self.on_device or team.distributed
+        # Padding takes a copy, which is too dear for these; and across processes SGD visits it.
+        exact = self.on_device or self.bytes_per_device > KEPT_COPY_BYTES or team.distributed
         size = (self._per_device if exact else bucket(self._per_device, ROW_STEP)) * team.local
         if team.distributed or size > table.rows or not self.on_device:
             return team.place(self._chunk(slice(0, table.rows), size))
@@ -130,7 +130,7 @@ class Rows:
             usable = column.dtype == dtype and all_count
             if not (view := window(column, rows.start, size) if usable else None):
                 flat, target = empty_window((size, *column.shape[1:]), dtype)
-                table.read_into(target, k, rows, weights)
+                table.read_into(target, k, rows, np.flatnonzero(weights == 0))
                 view, copied = (flat, 0), copied + flat.nbytes
             windows.append(view)
         flats, skews = zip(*windows)

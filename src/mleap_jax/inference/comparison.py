@@ -14,8 +14,15 @@ from ..objective.core import Objective
 from ..objective.kinks import generic
 from .guards import require_converged
 
+_SHORTFALL, _SHORTFALL_ROUNDING = 1e-4, 1e-9  # absolute and relative; two fits may tie this loosely
+_ON_LIMIT = 1e-8  # a value fixed this near a limit is meant to be on it
+_COMPARED_NUMBERS = 2**24  # of larger data, evenly spaced rows are compared
+_NEARBY = 1e-3  # relative; a prior's slope may vanish at the mode itself
+
 
 class LRTest(NamedTuple):
+    """A likelihood-ratio statistic, referred to chi-squared."""
+
     statistic: float
     df: int
     pvalue: float
@@ -39,7 +46,7 @@ def lr_test(restricted: Fit, full: Fit) -> LRTest:
             "`restricted` must have fewer free parameters than `full`, and come first."
         )
     statistic = 2 * (full.loglik - restricted.loglik)
-    if statistic < -1e-4 - 1e-9 * abs(full.loglik):
+    if statistic < -_SHORTFALL - _SHORTFALL_ROUNDING * abs(full.loglik):
         raise ValueError(
             "`restricted` has the higher likelihood, so the models are not nested or `full` is at "
             "a poor local optimum. Refit it from the restricted estimates."
@@ -60,7 +67,7 @@ def _fixed_at_limit(restricted: Fit, full: Fit) -> list[str]:
     return [
         name
         for name, limits in zip(large.named(~large.fixed), large.limits.T[~large.fixed])
-        if name in values and np.abs(limits - values[name]).min() <= 1e-8
+        if name in values and np.abs(limits - values[name]).min() <= _ON_LIMIT
     ]
 
 
@@ -75,7 +82,7 @@ def _same_rows(first: Table, second: Table) -> bool:
     if all(any(column is other for other in second.columns) for column in first.columns):
         return True
     rows = np.flatnonzero(weights[0])
-    rows = rows[:: max(1, len(rows) * max(first.width, second.width) // 2**24)]
+    rows = rows[:: max(1, len(rows) * max(first.width, second.width) // _COMPARED_NUMBERS)]
 
     def vectors(table: Table) -> list[set[bytes]]:
         kept = (c for c in table.columns if c.shape[:1] == (table.rows,))
@@ -127,6 +134,6 @@ def _has_prior(objective: Objective, x: Floats) -> Mask:
     layout = objective.program.layout
     if not objective.penalties:
         return np.zeros_like(layout.fixed)
-    nearby = x + 1e-3 * generic(len(x)) * (1 + np.abs(x))
+    nearby = x + _NEARBY * generic(len(x)) * (1 + np.abs(x))
     slope = objective.penalties[0].gradient(nearby).gradient
     return layout.entries_of(slope != 0) | np.isfinite(layout.limits).all(axis=0)

@@ -32,9 +32,24 @@ from ..verdict.status import Status
 from .guards import require_converged
 
 _STIFFNESS = 400.0  # the loss that the spring holds when stretched by its whole reach
+_GUESSED_SCALE = 1e-2  # of the estimate's size, where there is no standard error
+_STEPS = 1000  # Newton's, for one point
+_POINTS = 60  # at most, to pass a height and again to find where
+_ROUGH = 1e-2  # in standard errors: near enough to a limit, an optimum or a height to count
+_CROSSED, _NARROWEST = 1e-7, 1e-10  # in standard errors: the miss in height, and the bracket
+_INSIDE = 1e-9  # of the bracket, by which a trial stays off its ends
+_TOWARDS_A_LIMIT = 8  # the factor by which one step may close the gap
+_LEVEL = 1e-4  # of the rise still needed; a step that gains less has met a plateau
+# In standard errors: where a lagging spring means a wall, where steps grow faster, and infinity.
+_WALL, _FAR, _ENDLESS = 10, 30, 1e4
+_OVERSHOOT, _LEAST_GROWTH, _NEAR_GROWTH, _FAR_GROWTH = 1.1, 1.5, 2, 4  # of the step outwards
+_BETTER = 1e-3  # a loss lower by this much is another optimum
+_PLOTTED_POINTS, _PLOTTED_REACH = 25, 5  # a side; in standard errors, if the profile never closes
 
 
 class Point(NamedTuple):
+    """One point of a profile."""
+
     theta: float
     root: float  # √(2 × the rise in the loss), which is linear in θ for a quadratic loss
     x: Floats
@@ -52,7 +67,8 @@ class Profile:
         self.scale = (
             stderr
             if stderr > 0
-            else 1e-2 * max(abs(self.centre.theta), abs(solution.init[entry]), 1e-2)
+            else _GUESSED_SCALE
+            * max(abs(self.centre.theta), abs(solution.init[entry]), _GUESSED_SCALE)
         )
         self.lowest = self.centre.theta, fit.loss
         self.failed = False
@@ -67,7 +83,7 @@ class Profile:
             run, verdict, _ = Search(held, start, held.value(start), Progress()).by(None)
         else:
             start = off_zero(start) if objective.kinked is None else start
-            run, verdict, _ = Retries(held, self.centre.x, Progress()).locally(start, 1000)
+            run, verdict, _ = Retries(held, self.centre.x, Progress()).locally(start, _STEPS)
         x = run.x
         theta, loss = (
             float(
@@ -75,7 +91,7 @@ class Profile:
             ),
             objective.value(x),
         )
-        self.failed = verdict.status is Status.NOT_CONVERGED and verdict.distance > 1e-2
+        self.failed = verdict.status is Status.NOT_CONVERGED and verdict.distance > _ROUGH
         self.lowest = min(self.lowest, (theta, loss), key=lambda pair: pair[1])
         return Point(theta, float(np.sqrt(2 * max(loss - self._fit.loss, 0))), x)
 
@@ -85,25 +101,27 @@ class Profile:
         inner, inner_target, step = self.centre, origin, height * self.scale / 2
         if (
             self._fit.names[self._entry] in self._fit.flagged
-            and abs(limit - origin) < 1e-2 * self.scale
+            and abs(limit - origin) < _ROUGH * self.scale
         ):
             return float(limit)
-        for _ in range(60):
+        for _ in range(_POINTS):
             target = origin + side * step
-            if side * (limit - target) < abs(limit - inner_target) / 8:
-                target = limit + (inner_target - limit) / 8
+            if side * (limit - target) < abs(limit - inner_target) / _TOWARDS_A_LIMIT:
+                target = limit + (inner_target - limit) / _TOWARDS_A_LIMIT
             point = self.near(target, inner.x)
             if point.root >= height:
                 return self._crossing(inner_target, inner, target, point, height)
-            level = abs(point.root**2 - inner.root**2) < 1e-4 * (height**2 - point.root**2)
-            pressed = abs(target - limit) < 1e-2 * abs(origin - limit)
-            if abs(point.theta - target) > abs(target - origin) / 2 > 10 * self.scale:
+            level = abs(point.root**2 - inner.root**2) < _LEVEL * (height**2 - point.root**2)
+            pressed = abs(target - limit) < _ROUGH * abs(origin - limit)
+            if abs(point.theta - target) > abs(target - origin) / 2 > _WALL * self.scale:
                 return point.theta  # a wall in the likelihood holds it back
-            if level and (pressed or (step > 1e4 * max(self.scale, abs(origin)))):
+            if level and (pressed or (step > _ENDLESS * max(self.scale, abs(origin)))):
                 return float(limit)
             inner, inner_target = point, target
             step *= np.clip(
-                1.1 * height / max(point.root, 1e-9), 1.5, 2 if step < 30 * self.scale else 4
+                _OVERSHOOT * height / max(point.root, _INSIDE),
+                _LEAST_GROWTH,
+                _NEAR_GROWTH if step < _FAR * self.scale else _FAR_GROWTH,
             )
         return float(limit)
 
@@ -112,9 +130,9 @@ class Profile:
     ) -> float:
         """The Illinois method on the spring's target."""
         weights, last = [1.0, 1.0], None
-        for _ in range(60):
+        for _ in range(_POINTS):
             short, over = weights[0] * (height - below.root), weights[1] * (above.root - height)
-            target = low + (high - low) * np.clip(short / (short + over), 1e-9, 1 - 1e-9)
+            target = low + (high - low) * np.clip(short / (short + over), _INSIDE, 1 - _INSIDE)
             point = self.near(target, below.x)
             side = int(point.root >= height)
             (low, below), (high, above) = (
@@ -122,9 +140,9 @@ class Profile:
             )
             weights[side], weights[1 - side] = 1.0, weights[1 - side] / (2 if side == last else 1)
             last = side
-            if abs(point.root - height) < 1e-7 or abs(high - low) < 1e-10 * self.scale:
+            if abs(point.root - height) < _CROSSED or abs(high - low) < _NARROWEST * self.scale:
                 break
-        if self.failed or abs(point.root - height) > 1e-2:
+        if self.failed or abs(point.root - height) > _ROUGH:
             return np.nan
         return point.theta
 
@@ -147,7 +165,7 @@ def profile_interval(
         for entry in np.flatnonzero(wanted & ~layout.fixed).tolist():
             profile = Profile(fit, entry)
             ends[:, entry] = [profile.end(side, height) for side in (-1, 1)]
-            if profile.lowest[1] < fit.loss - 1e-3 - fit._solution.distance**2:
+            if profile.lowest[1] < fit.loss - _BETTER - fit._solution.distance**2:
                 better.append((profile.lowest[1], f"{fit.names[entry]} = {profile.lowest[0]:.6g}"))
             bar.advance(1)
     if better:
@@ -171,10 +189,10 @@ def traced_profile(fit: Fit, entry: int, height: float) -> tuple[Floats, Floats]
         points, origin = [profile.centre], profile.centre.theta
         for side in (-1, 1):
             end, point = profile.end(side, height), profile.centre
-            end = end if np.isfinite(end) else origin + side * 5 * profile.scale
+            end = end if np.isfinite(end) else origin + side * _PLOTTED_REACH * profile.scale
             for target in (
-                np.linspace(origin, end, 25)[1:-1]
-                if abs(end - origin) > 1e-2 * profile.scale
+                np.linspace(origin, end, _PLOTTED_POINTS)[1:-1]
+                if abs(end - origin) > _ROUGH * profile.scale
                 else ()
             ):
                 points.append(point := profile.near(target, point.x))

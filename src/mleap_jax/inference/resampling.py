@@ -24,9 +24,13 @@ from ..fitting.solving import problem_behind
 from ..objective.stacks import Resamples
 from .guards import cluster_codes, require_converged
 
+_HEAVY = 20  # a mean weight above which drawing each repeated row would be slow
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Bootstrap:
+    """The estimates from each resample."""
+
     params: PyTree  # a leading axis of replicates, the failed ones included
     converged: Mask
 
@@ -86,7 +90,7 @@ def bootstrap(
                 return (
                     weights * np.bincount(rng.integers(count, size=count), minlength=count)[codes]
                 )
-            if ends[-1] > 20 * len(ends):
+            if ends[-1] > _HEAVY * len(ends):
                 return rng.multinomial(int(ends[-1]), weights / ends[-1])
             # The very draws that the repeated rows would get.
             picks = rng.integers(int(ends[-1]), size=int(ends[-1]))

@@ -11,7 +11,7 @@ import numpy as np
 from ..common import Floats, Indices, Mask, PyTree, bucket, power_of_two
 from ..constraints import Exit
 from ..execution.rows import ROW_STEP, Rows
-from ..plan import CHEAP_HESSIAN, Engine, Facts, Plan, plan_for
+from ..plan import Engine, Facts, Plan, plan_for
 from . import queries
 from .formula import Context, Formula
 from .likelihood import Likelihood
@@ -188,7 +188,9 @@ class Objective:
 
     def values(self, first: Floats, second: Floats, index: Indices | None = None) -> Floats:
         """The loss at two points in one pass, which is quicker if they are zero outside `index`."""
-        index = None if index is None or self.size <= CHEAP_HESSIAN else self._padded(index)
+        index = (
+            None if index is None or self.size <= self.plan.cheap_hessian else self._padded(index)
+        )
         return _total(np.array(term.values([first, second], index)) for term in self.terms)
 
     def penalty(self, x: Floats) -> float:
@@ -219,7 +221,7 @@ class Objective:
 
         `likely` ranks those that may be wanted next. They fill the padding, which can save a pass.
         """
-        if self.size <= CHEAP_HESSIAN:
+        if self.size <= self.plan.cheap_hessian:
             return self.hessian(x).hessian[np.ix_(index, index)]
         (_, fetched), _ = self.data.latest.get(queries.submatrix, ((x, index[:0]), None))
         needed = self._padded(index)

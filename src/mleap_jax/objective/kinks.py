@@ -1,6 +1,7 @@
 """Finding |x_j| terms in any prior, from the jump in its slope across zero."""
 
 from collections.abc import Callable
+from functools import lru_cache
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +17,9 @@ _SAME_JUMP = 1e-9  # relative; an L1 term's differs by rounding alone
 Scalar = Callable[[jax.Array], jax.Array]
 
 
+@lru_cache(maxsize=8)
 def generic(size: int) -> Floats:
-    """Numbers in [1, 2) with no pattern for a model to line up with."""
+    """Numbers in [1, 2) with no pattern for a model to line up with. Do not write to them."""
     return 1 + np.arange(1, size + 1) * _GOLDEN_RATIO % 1
 
 

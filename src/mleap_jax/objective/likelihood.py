@@ -95,6 +95,7 @@ class Likelihood(Formula[Block]):
 
     def host_chunk(self, directions: int) -> int:
         """The rows to give NumPy at once."""
+        directions = max(directions, 1)
         rows = min(
             HOST_CHUNK / (directions * self.cost.depth), HOST_CHUNK_OF_DATA / self.cost.width
         )

@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 from ..common import Array
+from ..linalg import norm
 
 N = TypeVar("N", bound=Array | float)  # one number for each problem
 
@@ -15,8 +16,7 @@ SAFETY = 30  # an effect this many times its estimated rounding error is real
 
 def resolution(x: Array, sharpness: Array, epsilon: float) -> Any:
     """How far rounding `x` moves it, in standard errors; `sharpness` is √diag(H)."""
-    scaled = x * sharpness
-    return epsilon * (scaled * scaled).sum(-1) ** 0.5
+    return epsilon * norm(x * sharpness)
 
 
 def gradient_error(resolution: float, condition: float, epsilon: float) -> float:

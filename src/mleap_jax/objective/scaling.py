@@ -5,7 +5,6 @@ from collections.abc import Callable
 import numpy as np
 
 from ..common import Floats
-from ..plan import CHEAP_HESSIAN
 from .active_set import Smooth
 
 _PROBES = (1, 1, 1, 2, 2, 2, 4)  # in each round of equilibration; the early ones may be rough
@@ -19,7 +18,7 @@ _CONJUGATE_TARGET, _CONJUGATE_ACCEPTED = 1e-16, 1e-6
 
 def units(objective: Smooth, x: Floats) -> Floats:
     """About 1/√H_jj: each coordinate's standard error with the others held."""
-    if objective.size <= CHEAP_HESSIAN:
+    if objective.size <= objective.plan.cheap_hessian:
         hessian = objective.hessian(x).hessian
         return _usable(np.abs(np.diag(hessian)) ** -0.5)
     # Ruiz's equilibration, with the norms of the rows estimated from random signs.

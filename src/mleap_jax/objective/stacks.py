@@ -15,7 +15,7 @@ from ..execution.rows import ROW_STEP
 from .core import Formulas, Objective, Operands
 from .queries import Query
 
-_CPU_NUMBERS = 2**18  # in one stack, derivatives included, so that it stays in cache
+_CPU_NUMBERS = 2**17  # in one stack, derivatives included, so that it stays in cache
 _DEVICE_NUMBERS = 2**27
 _CPU_FITS = 2048  # in one stack, since all of them wait for the slowest
 _TILES_A_GROUP = 4  # for the median group, so that about an eighth of the rows are padding

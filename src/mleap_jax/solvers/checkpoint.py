@@ -18,6 +18,9 @@ from .options import SGD
 
 FORMAT_VERSION = 1
 _SHARE_OF_TIME = 0.1  # the most of a run that goes on writing
+# Format 1 fixes these: the step counts at which an optimiser is tried, and a second point's offset.
+_STEP_COUNTS, _OFFSET = (0, 0, 0, 100, 10_000, 1_000_000), 0.01
+_AGREEMENT, _AGREEMENT_NEAR_ZERO = 1e-9, 1e-13  # another machine may round differently
 
 
 class Checkpoint:
@@ -36,7 +39,9 @@ class Checkpoint:
             "batch size or seed": np.array([options.batch_size, seed]),
             "optimiser": _behaviour(options.optimizer, objective),
             "start": start,
-            "model or data": np.append(here.gradient, [here.value, objective.value(start + 0.01)]),
+            "model or data": np.append(
+                here.gradient, [here.value, objective.value(start + _OFFSET)]
+            ),
         }
 
     def resume(
@@ -124,7 +129,7 @@ def _behaviour(transformation: Transformation | None, objective: Objective) -> A
     x = np.linspace(1, 2, objective.size)
     memory, step = optimizer.init(x), jax.jit(lambda x, m: optimizer.step(x, m, bowl(x), bowl))
     path = []
-    for steps in (0, 0, 0, 100, 10_000, 1_000_000):
+    for steps in _STEP_COUNTS:
         x, memory = step(
             x, jax.tree.map(lambda leaf, k=steps: wound_on(jax.numpy.asarray(leaf), k), memory)
         )
@@ -151,6 +156,9 @@ def _agree(stored: Array | None, expected: Array) -> bool:
         return False
     if expected.dtype.kind != "f":
         return bool(np.array_equal(stored, expected))
-    # Another machine may round differently.
     largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    return bool(np.allclose(stored, expected, rtol=1e-9, atol=1e-13 * largest, equal_nan=True))
+    return bool(
+        np.allclose(
+            stored, expected, rtol=_AGREEMENT, atol=_AGREEMENT_NEAR_ZERO * largest, equal_nan=True
+        )
+    )

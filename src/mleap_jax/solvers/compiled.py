@@ -53,10 +53,11 @@ def in_blocks(
 
     def advance(state: S, most: int) -> tuple[S, list[float]]:
         given = Packed.of((settings, state)) if packed else (settings, state)
-        ended, losses, taken = block(given, np.int64(min(most, pace.steps, _LONGEST_BLOCK)))
-        history = np.asarray(losses)[: np.asarray(taken)].tolist()
-        pace.took(len(history))
-        return unpacked(ended)[1], history
+        state, losses, taken = unpacked(
+            block(given, np.int64(min(most, pace.steps, _LONGEST_BLOCK)))
+        )
+        pace.took(int(taken))
+        return state, np.asarray(losses)[: int(taken)].tolist()
 
     return advance
 
@@ -67,15 +68,20 @@ class _Carry(NamedTuple):
     taken: jax.Array
 
 
-def _block(ask: Ask, step: Step[S], given: PyTree, count: jax.Array) -> _Carry:
+def _block(ask: Ask, step: Step[S], given: PyTree, count: jax.Array) -> PyTree:
+    """The state after up to `count` steps, the losses on the way, and their number."""
+    pack: Callable[[PyTree], PyTree] = Packed.of if isinstance(given, Packed) else tuple
+
     def turn(carry: _Carry) -> _Carry:
         settings, state = unpacked(carry.given)
         state = step(ask, settings, state)
-        onward = Packed.of((settings, state)) if isinstance(given, Packed) else (settings, state)
-        return _Carry(onward, carry.losses.at[carry.taken].set(state.loss), carry.taken + 1)
+        return _Carry(
+            pack((settings, state)), carry.losses.at[carry.taken].set(state.loss), carry.taken + 1
+        )
 
     def unfinished(carry: _Carry) -> jax.Array:
         return (carry.taken < count) & ~unpacked(carry.given)[1].done
 
     start = _Carry(given, jnp.zeros(_LONGEST_BLOCK), jnp.zeros((), int))
-    return lax.while_loop(unfinished, turn, start)
+    ended, losses, taken = lax.while_loop(unfinished, turn, start)
+    return pack((unpacked(ended)[1], losses, taken))

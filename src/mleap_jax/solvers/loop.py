@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from ..common import Array, Floats, PyTree, namespace
+from ..linalg import dot
 from ..objective.queries import Evaluation, HostEvaluation
 from ..progress import Progress
 
@@ -126,10 +127,10 @@ def loss_change(
 ) -> Array:
     """The change from x to y. Where rounding hides it in the values, the gradients still tell."""
     xp, measured = namespace(y), new.value - old.value
-    integrated = xp.vecdot(old.gradient + new.gradient, y - x) / 2
+    integrated = dot(old.gradient + new.gradient, y - x) / 2
     if old.l1 is not None and new.l1 is not None:
-        integrated += xp.vecdot(old.l1 + new.l1, xp.abs(y) - xp.abs(x)) / 2
-    return choose((abs(measured) < margin) & (abs(integrated) < margin), integrated, measured)
+        integrated += dot(old.l1 + new.l1, xp.abs(y) - xp.abs(x)) / 2
+    return choose((abs(measured) < margin) & (xp.abs(integrated) < margin), integrated, measured)
 
 
 def unevaluated(size: int, hessian: bool = False, l1: bool = False) -> Evaluation[Floats, Any]:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .. import linalg
 from ..common import Array, Floats, namespace
+from ..linalg import dot, eigh, norm, times
 from ..objective import queries, rounding
 from ..objective.active_set import Smooth
 from ..objective.core import Ask, Objective
@@ -120,9 +120,9 @@ def tell(settings: Settings, state: State, new: ArrayEvaluation[Array]) -> State
     unit = xp.where((scale > 0) & rule.scaled, scale, 1)
 
     # The quadratic model, along its own axes.
-    curvature, axes = linalg.eigh(here.hessian / unit[..., None, :] / unit[..., None])
+    curvature, axes = eigh(here.hessian / unit[..., None, :] / unit[..., None])
     gradient = here.gradient if basis is None else here.gradient @ basis
-    slope = _times(axes.mT, gradient / unit)
+    slope = times(axes.mT, gradient / unit)
     largest = xp.maximum(-curvature[..., :1], curvature[..., -1:])
     floor = xp.maximum(_EIGENVALUE_ERROR * epsilon * largest, _NOT_ZERO)
     negative = curvature < -_CLEARLY_NEGATIVE * floor
@@ -130,28 +130,28 @@ def tell(settings: Settings, state: State, new: ArrayEvaluation[Array]) -> State
     descending = nonconvex & rule.follows_negative_curvature
     curvature = xp.where(negative & descending[..., None], curvature, bend)
 
-    natural = _norm(slope / xp.maximum(bend, largest / _FIRST_CONDITION))
+    natural = norm(slope / xp.maximum(bend, largest / _FIRST_CONDITION))
     natural = natural * choose(nonconvex, rule.first_step, 1.0)
     radius = choose(agreement > _KEPT, state.radius, state.length / _NARROWING)
     radius = choose(agreement > _WIDENED, xp.maximum(radius, _WIDENING * state.length), radius)
     radius = choose(first, choose(natural < _LONGEST_FIRST_STEP, natural, 1.0), radius)
     step = _trust_step(curvature, slope, xp.maximum(radius, _NOT_ZERO))
-    move = _times(axes, step) / unit
+    move = times(axes, step) / unit
     move = move if basis is None else move @ basis.T
     shortening = (settings.reach / abs(move)).min(-1, initial=1, keepdims=True)
     step, candidate = step * shortening, x + move * shortening
-    gain = -xp.vecdot(step, slope + curvature * step / 2)
+    gain = -dot(step, slope + curvature * step / 2)
 
     rounded = epsilon * here.magnitude + rounding.LEAST_LOSS
     stalls = state.stalls + (gain > state.gain / _STALL_FACTOR)
     stalls = choose(gain > STALL_ROUNDING * rounded, 0 * stalls, stalls)
-    distance = xp.vecdot(slope, slope / bend) ** 0.5
+    distance = dot(slope, slope / bend) ** 0.5
     arrived = ~descending & (
         (distance <= settings.enough)
         | (distance <= rounding.SAFETY * (epsilon * rounded) ** 0.5)
         | (distance <= resolution / 2)
     )
-    stuck = (stalls > _MOST_STALLS) | (candidate == x).all(-1) | ~(abs(gain) < np.inf)
+    stuck = (stalls > _MOST_STALLS) | (candidate == x).all(-1) | ~xp.isfinite(gain)
     return State(
         x=x,
         here=here,
@@ -159,7 +159,7 @@ def tell(settings: Settings, state: State, new: ArrayEvaluation[Array]) -> State
         scale=scale,
         resolution=resolution,
         radius=radius,
-        length=_norm(step),
+        length=norm(step),
         gain=gain,
         stalls=stalls,
         nonconvex_steps=state.nonconvex_steps + nonconvex,
@@ -181,11 +181,11 @@ def _trust_step(curvature: Array, slope: Array, radius: Array) -> Array:
 
     def shifted(iterations: int, shift: Array) -> _Shifted:
         step = -slope / (lifted + shift[..., None])
-        return _Shifted(iterations, shift, step, _norm(step))
+        return _Shifted(iterations, shift, step, norm(step))
 
     def refine(last: _Shifted) -> _Shifted:
         unit = last.step / last.length[..., None]
-        rate = xp.vecdot(unit, unit / (lifted + last.shift[..., None]))
+        rate = dot(unit, unit / (lifted + last.shift[..., None]))
         shift = last.shift + (last.length / radius - 1) / rate
         return shifted(last.iterations + 1, choose(last.length > radius, shift, last.shift))
 
@@ -198,14 +198,6 @@ def _trust_step(curvature: Array, slope: Array, radius: Array) -> Array:
     spare = xp.sqrt(xp.maximum(radius**2 - length**2, 0)[..., None] + step**2)
     lowest = (np.arange(step.shape[-1]) == 0) & (curvature < 0)
     return xp.where(lowest, xp.where(slope > 0, -spare, spare), step)
-
-
-def _norm(vector: Array) -> Array:
-    return namespace(vector).vecdot(vector, vector) ** 0.5
-
-
-def _times(matrix: Array, vector: Array) -> Array:
-    return (matrix @ vector[..., None])[..., 0]
 
 
 def settings_for(

@@ -16,7 +16,6 @@ from ..objective import queries, rounding, scaling
 from ..objective.active_set import least_subgradient
 from ..objective.core import Ask, Objective
 from ..objective.minibatches import Step, Walk, minibatches
-from ..plan import CHEAP_HESSIAN
 from ..progress import Progress
 from . import loop
 from .checkpoint import Checkpoint
@@ -116,7 +115,7 @@ def solve(
     epochs = _Epochs(objective, options.batch_size, seed, grouped=unbroken)
     state: Any
     if options.optimizer is None:
-        dense = objective.kinked is None and len(x) <= CHEAP_HESSIAN
+        dense = objective.kinked is None and len(x) <= objective.plan.cheap_hessian
         metric, one = np.zeros((len(x),) * (1 + dense)), np.float64(1)
         state = _Tuned(x, objective.gradient(x).gradient, metric, one, one, 0 * x, 0 * one)
         proceed, limit = partial(_tuned_epochs, epochs), _UNTUNED_EPOCHS

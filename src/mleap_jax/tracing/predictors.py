@@ -27,7 +27,8 @@ def find_predictors(jaxpr: Jaxpr, eligible: Sequence[bool]) -> list[Predictor]:
     varying = dependants(jaxpr, leaves)
     predictors: list[Predictor] = []
     for number, leaf in enumerate(leaves):
-        if not eligible[number] or aval(leaf).ndim > 2 or leaf in _variables(jaxpr.outvars):
+        usable = eligible[number] and aval(leaf).size and aval(leaf).ndim <= 2
+        if not usable or leaf in _variables(jaxpr.outvars):
             continue
         uses: dict[tuple[int, Var] | None, list[JaxprEqn]] = {}
         for eqn in jaxpr.eqns:

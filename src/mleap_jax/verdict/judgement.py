@@ -9,6 +9,8 @@ from . import dense, matrix_free
 from .plain import plain_minimum
 from .status import Cause, Verdict
 
+_PLAINLY_SHORT = 0.01  # standard errors; rounding never leaves a solver so far off
+
 
 def judge(
     objective: Smooth,
@@ -44,6 +46,6 @@ def judge(
     found = x, here.value, float(plain.distance), np.asarray(plain.factor)
     if plain.confirmed:
         return Verdict(Cause.MINIMUM, *found, margin=float(plain.margin))
-    if not thorough and plain.conditioned and plain.distance > max(allowed, 0.01):
+    if not thorough and plain.conditioned and plain.distance > max(allowed, _PLAINLY_SHORT):
         return Verdict(Cause.SHORT, *found)
     return dense.diagnose(objective, x, start, allowed)

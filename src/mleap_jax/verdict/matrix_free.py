@@ -8,7 +8,7 @@ from ..common import Floats
 from ..objective import rounding, scaling
 from ..objective.active_set import Smooth
 from .dense import runaway
-from .plain import rises_as_predicted, tolerance
+from .plain import PROBE_DISTANCES, PROBE_MARGINS, rises_as_predicted, tolerance
 from .status import Cause, Verdict
 
 
@@ -38,7 +38,8 @@ def diagnose(objective: Smooth, x: Floats, start: Floats, allowed: float) -> Ver
         return verdict(Cause.SHORT, distance=distance)
 
     length = max(
-        4 * distance, np.sqrt(8 * rounding.margin(here.magnitude, objective.epsilon, resolution))
+        PROBE_DISTANCES * distance,
+        np.sqrt(2 * PROBE_MARGINS * rounding.margin(here.magnitude, objective.epsilon, resolution)),
     )
     direction = (
         step / unit / (distance + 1e-300)

@@ -5,12 +5,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import linalg
 from ..common import Array, Mask, namespace
+from ..linalg import dot, inverse_root, norm, times
 from ..objective import rounding
 from ..objective.kinks import generic
 from ..objective.queries import Evaluation
 from ..objective.rounding import N
+
+# The distance, in standard errors, that counts as negligible in float64; and as a multiple of the
+# rounding in the parameters, below which no solver could come.
+_NEGLIGIBLE, _RESOLUTIONS = 1e-4, 8
+_LEAST_TOLERANCE = 1e-20  # for a perfect fit, where every term vanishes
+_MISFIT = 0.1  # of the squared length of a probe, by which the loss may miss the quadratic
+_CONDITION_EXPONENT = -0.45  # of epsilon; a larger variance inflation leaves under half the digits
+_NEAR_A_LIMIT = 0.1  # standard errors, within which rounding can pass for a minimum
+_COARSEST = 0.01  # standard errors of rounding in x, beyond which a probe proves nothing
+# A probe is so many times the distance left, and raises the loss by so many rounding margins.
+PROBE_DISTANCES, PROBE_MARGINS = 4, 4
+LEAST_MARGIN = 1e-40
+_NOT_ZERO = 1e-300
 
 
 class Plain(NamedTuple):
@@ -29,8 +42,10 @@ def tolerance(magnitude: N, count: Array | float, epsilon: float, resolution: N)
     It shrinks where the terms are tiny, as they are when ½r² overstates the real noise.
     """
     xp = namespace(magnitude)
-    negligible = max(1e-4, 30 * epsilon**0.5) * xp.sqrt(xp.minimum(magnitude / count, 1))
-    return xp.maximum(negligible, 8 * resolution) + 1e-20
+    negligible = max(_NEGLIGIBLE, rounding.SAFETY * epsilon**0.5) * xp.sqrt(
+        xp.minimum(magnitude / count, 1)
+    )
+    return xp.maximum(negligible, _RESOLUTIONS * resolution) + _LEAST_TOLERANCE
 
 
 def rises_as_predicted(
@@ -38,7 +53,7 @@ def rises_as_predicted(
 ) -> Array:
     """Whether the loss at ±`length` standard errors along a direction is the quadratic's."""
     ahead, behind = values - value - length**2 / 2
-    allowed = 0.1 * length**2
+    allowed = _MISFIT * length**2
     return (abs(ahead - slope * length) < allowed) & (abs(behind + slope * length) < allowed)
 
 
@@ -57,31 +72,32 @@ def plain_minimum(
     The distance alone is tiny under separation too, but there the loss does not rise both ways.
     """
     xp = namespace(x)
-    sharpness = xp.sqrt(xp.diagonal(here.hessian, axis1=-2, axis2=-1))
-    root = linalg.inverse_root(here.hessian / sharpness[..., None] / sharpness[..., None, :])
-    conditioned = (root**2).sum(-1).max(-1) < epsilon**-0.45
+    sharpness = xp.sqrt(here.hessian.diagonal(axis1=-2, axis2=-1))
+    root = inverse_root(here.hessian / sharpness[..., None] / sharpness[..., None, :])
+    conditioned = dot(root, root).max(-1) < epsilon**_CONDITION_EXPONENT
     factor = root / sharpness[..., None]
     if basis is not None:
         factor = basis @ factor
-        sharpness = (factor**2).sum(-1) ** -0.5
-    # Within a tenth of a standard error of a limit, rounding can pass for a minimum.
-    inside = ~(constrained & (sharpness < 0.1)).any(-1)
-    slope = xp.einsum("...j,...jk->...k", here.gradient, factor)
-    distance = xp.sqrt((slope**2).sum(-1))
+        sharpness = 1 / norm(factor)
+    inside = ~(constrained & (sharpness < _NEAR_A_LIMIT)).any(-1)
+    slope = times(factor.mT, here.gradient)
+    distance = norm(slope)
     resolution = rounding.resolution(x, sharpness, epsilon)
     near = distance <= xp.maximum(allowed, tolerance(here.magnitude, count, epsilon, resolution))
-    hopeful = conditioned & inside & near & (resolution < 0.01)
+    hopeful = conditioned & inside & near & (resolution < _COARSEST)
     margin = rounding.margin(here.magnitude, epsilon, resolution)
     if xp is np and not hopeful.any():
         return Plain(hopeful, conditioned, distance, factor, margin)
 
     # Newton's direction is the one that separation leads along; the other part checks the rest.
-    rest = generic(slope.shape[-1]) * xp.where(slope < 0, -1, 1) / xp.sqrt(slope.shape[-1])
-    direction = slope / (distance[..., None] + 1e-300) + rest
-    direction /= xp.sqrt((direction**2).sum(-1, keepdims=True))
-    length = xp.maximum(4 * distance, xp.sqrt(8 * margin + 1e-40))
-    move = xp.einsum("...jk,...k->...j", factor, direction) * length[..., None]
+    rest = xp.copysign(generic(slope.shape[-1]) / slope.shape[-1] ** 0.5, slope)
+    direction = slope / (distance[..., None] + _NOT_ZERO) + rest
+    direction /= norm(direction)[..., None]
+    length = xp.maximum(
+        PROBE_DISTANCES * distance, xp.sqrt(2 * PROBE_MARGINS * margin + LEAST_MARGIN)
+    )
+    move = times(factor, direction) * length[..., None]
     rises = rises_as_predicted(
-        values(x + move, x - move), here.value, (slope * direction).sum(-1), length
+        values(x + move, x - move), here.value, dot(slope, direction), length
     )
     return Plain(hopeful & rises, conditioned, distance, factor, margin)

@@ -7,7 +7,7 @@ from ..objective import rounding
 from ..objective.active_set import Smooth
 from ..objective.kinks import generic
 from ..objective.queries import HostEvaluation
-from .plain import rises_as_predicted
+from .plain import LEAST_MARGIN, PROBE_DISTANCES, PROBE_MARGINS, rises_as_predicted
 from .status import Cause
 
 # Rounding makes the loss a staircase, which evenly spaced points can climb as if it were a ramp.
@@ -43,7 +43,7 @@ class Probe:
             free * signs * generic(len(x)) * np.minimum(1 / sharpness, 100 * (1 + np.abs(x)))
         )
         margin = rounding.margin(here.magnitude, objective.epsilon, self.resolution)
-        self.margin = float(margin + 30 * self._noise() + 1e-40)
+        self.margin = float(margin + rounding.SAFETY * self._noise() + LEAST_MARGIN)
 
     def _noise(self) -> float:
         objective = self.objective
@@ -68,7 +68,9 @@ class Probe:
         far = rounding.resolution(move, self.sharpness, self.objective.epsilon)
         doubt = rounding.margin(self.here.magnitude, 0.0, far)
         if (e_folds := np.abs(move * self.objective.constrained).max()) > 1:
-            doubt += 30 * noise(self.objective, self.x + move, LOG_STEP * move / e_folds)
+            doubt += rounding.SAFETY * noise(
+                self.objective, self.x + move, LOG_STEP * move / e_folds
+            )
         return float(doubt)
 
     def around(self, move: Floats) -> Floats:
@@ -82,8 +84,10 @@ class Probe:
     def is_quadratic(self, direction: Floats) -> bool:
         """Whether, at some measurable length, the loss follows its curvature along `direction`."""
         slope = self.here.gradient @ direction
-        measurable = np.sqrt(8 * self.margin)
-        lengths = np.unique(np.maximum(measurable * np.array([1, 1 / 30]), 4 * abs(slope)))
+        measurable = np.sqrt(2 * PROBE_MARGINS * self.margin)
+        lengths = np.unique(
+            np.maximum(measurable * np.array([1, 1 / 30]), PROBE_DISTANCES * abs(slope))
+        )
         return any(
             rises_as_predicted(self.around(t * direction), 0.0, slope, t) for t in lengths[::-1]
         )
@@ -110,7 +114,7 @@ class Probe:
             rise = self.around(length * direction).sum()
             if not np.isfinite(rise):
                 return Cause.EDGE if length < 1e-6 else None
-            rises = [*rises, rise] if rise > 30 * self.margin else []
+            rises = [*rises, rise] if rise > rounding.SAFETY * self.margin else []
             if len(rises) == 3 or length > 1e3:
                 break
         growth = np.divide(rises[1:], rises[:-1])
