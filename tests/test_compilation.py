@@ -172,6 +172,14 @@ def test_an_ordinary_fit_leaves_the_caches_of_jax_alone(dtype, monkeypatch):
         ml.fit(ml.Model(lambda mu, y: jnp.sum(mu * jnp.ones(3))), np.zeros(2), [1])
 
 
+def test_the_loss_in_float32_does_not_disturb_a_later_fit(monkeypatch):
+    monkeypatch.delattr(jax, "clear_caches")
+    offset = np.full(2, 0.1)
+    model = ml.Model(lambda mu, y: jnp.sum((y - mu - offset) ** 2))
+    assert model.loss(0.0, [1.0]).dtype == np.float32
+    assert ml.fit(model, 0, [1.0, 2.0]).params == pytest.approx(1.4, abs=1e-13)
+
+
 def test_a_first_fit_imports_nothing_heavy():
     code = """
 import sys, numpy as np, jax.numpy as jnp, mleap_jax as ml

@@ -84,7 +84,13 @@ class Model:
             terms = jax.vmap(partial(self._terms, params))(*data)
             return (terms if weights is None else weights * terms).sum() - self._log_prior(params)
 
-        return jax.jit(loss)
+        def unpinned(*args: PyTree) -> jax.Array:
+            # JAX would pin the user's NumPy arrays to this precision, which may not be `fit`'s.
+            closed = jax.make_jaxpr(partial(loss))(*args)
+            consts = [np.array(c) if isinstance(c, np.ndarray) else c for c in closed.consts]
+            return jax.core.eval_jaxpr(closed.jaxpr, consts, *jax.tree.leaves(args))[0]
+
+        return jax.jit(unpinned)
 
     @property
     def _priors(self) -> tuple[Any, ...]:

@@ -45,6 +45,11 @@ QUASI_NEWTON_WORK = 1e9
 SAMPLING_ROWS = 300
 # The work that a row's own arithmetic is taken to add to a gradient, beyond reading the row.
 ROW_OVERHEAD = 20
+# The work in finding eigenvalues, for each cubed parameter.
+EIGENVALUE_WORK = 10
+# XᵀWX needs each row's Hessian in its predictors. That may be this many times the numbers that
+# differentiating in every direction would hold, since far fewer operations pass over them.
+LINEAR_COST = 4
 # Newton's default limit: the steps that this much work buys, within these bounds.
 NEWTON_WORK, NEWTON_STEPS = 2e10, (300, 20_000)
 
@@ -146,8 +151,7 @@ def choose(facts: Facts) -> Plan:
     directions = MATRIX_FREE_DIRECTIONS
     if dense:
         directions = min(size, CHEAP_HESSIAN) if facts.kinked else size
-    # Each row's Hessian in its predictors is formed, which must not cost more than it saves.
-    linear = facts.predictors is not None and facts.predictors**2 <= 4 * cost.depth * size
+    linear = facts.predictors is not None and facts.predictors**2 <= LINEAR_COST * cost.depth * size
     per_row = facts.predictors if linear and dense and not facts.kinked else None
     rows = facts.rows * facts.fits
 
@@ -156,10 +160,12 @@ def choose(facts: Facts) -> Plan:
 
     chosen = engine(cost, per_row or directions)
     only_for_loops = engine(cost._replace(looped=0), size) is Engine.HOST and chosen is Engine.XLA
-    affordable = NEWTON_WORK / max(hessian_work + 10 * size**3, 1)  # eigenvalues take about 10p³
-    step_work = STEP_OVERHEAD + (chosen is Engine.HOST) * _work(cost, rows, per_row or directions)
-    streamed = _streamed(facts)
-    fusible = size <= CHEAP_HESSIAN and not streamed  # otherwise Python's part in a step is small
+    affordable = NEWTON_WORK / max(hessian_work + EIGENVALUE_WORK * size**3, 1)
+    streamed, step_work = _streamed(facts), STEP_OVERHEAD
+    if chosen is Engine.HOST:
+        step_work += _work(cost, rows, per_row or directions)
+    # Otherwise Python's part in a step is small, or the model itself is slow to compile.
+    fusible = size <= CHEAP_HESSIAN and not streamed and math.isfinite(cost.looped)
     return Plan(
         engine=chosen,
         single_pass_engine=engine(cost, directions, PASSES if facts.on_device else 1),
