@@ -163,7 +163,9 @@ class Rows:
         part = table.take(index)
         weights = np.ones(len(index)) if part.weights is None else part.weights
         part = replace(part, weights=weights * (table.total_weight / weights.sum()))
-        return Rows(part, self.team, self.dtype)
+        sample = Rows(part, self.team, self.dtype)
+        sample._load_size = self._load_size  # so that the same kernels serve
+        return sample
 
     def epoch_rows(self, streamed: bool) -> int:
         """The rows that one epoch visits; across processes that includes the padding."""

@@ -80,10 +80,12 @@ class Objective:
         """A cheap likeness of this objective, from about `size` observations per process."""
         return self.on(self.rows.sample(size, np.random.default_rng(seed)))
 
-    def for_one_pass(self) -> Self:
-        """The same, on the engine that suits a single query."""
-        plan = self.plan._replace(engine=self.plan.single_pass_engine, one_kernel=False)
-        return replace(self, data=DataTerm(self.data.formula, self.context, self.rows, plan))
+    def sample_for_one_pass(self, size: int, seed: int) -> Self:
+        """A sample for a single query. Streamed, it shares this objective's kernels."""
+        sample, plan = self.sample(size, seed), self.plan
+        if plan.engine is Engine.HOST or not plan.streamed:
+            plan = sample.plan._replace(engine=sample.plan.single_pass_engine, one_kernel=False)
+        return replace(sample, data=DataTerm(self.data.formula, self.context, sample.rows, plan))
 
     def with_likelihood(self, formula: Likelihood) -> Self:
         return replace(self, data=replace(self.data, formula=formula))

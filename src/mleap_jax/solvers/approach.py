@@ -48,7 +48,7 @@ def by_sampling(
     assert rough.evaluation is not None
     evidence = (rough.x - x) ** 2 * np.abs(np.diag(rough.evaluation.hessian)) * smaller / rows
     x = np.where(evidence < 1, x, rough.x)
-    here = objective.sample(larger, seed + 1).for_one_pass().hessian(x)
+    here = objective.sample_for_one_pass(larger, seed + 1).hessian(x)
     basis, complete = scaling.whitening(here.hessian, objective.epsilon)
     if not complete:  # it missed a rare column, or there is a flat direction
         here = objective.hessian(x)
