@@ -38,8 +38,8 @@ X, Y = cubic()
 @pytest.fixture(autouse=True, scope="module")
 def _options_are_known():
     """Asking XLA about an option compiles a trivial program, once in a process."""
-    for option in (xla.OWN_SUMS, xla.QUICK_TO_COMPILE):
-        xla.if_known(option)
+    for options in (xla.SHORT_SUMS, xla.QUICK_TO_COMPILE):
+        xla.if_known(options)
 
 
 def autoregression(p, y):

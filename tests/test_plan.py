@@ -49,7 +49,8 @@ GIB = 2**30
         ),
         (GLM._replace(bytes_per_device=GIB, device_memory=80 * GIB), {"streamed": False}),
         (GLM._replace(bytes_per_device=60 * GIB, device_memory=80 * GIB), {"streamed": True}),
-        (GLM._replace(on_disk=True), {"engine": Engine.HOST, "streamed": True}),
+        (GLM._replace(on_disk=True), {"engine": Engine.HOST, "streamed": True, "stacked": False}),
+        (GLM._replace(sharded=True), {"stacked": False}),
         (GLM._replace(parameters=1500), {"method": Method.LBFGS_THEN_NEWTON, "stacked": False}),
         (GLM._replace(parameters=5000), {"method": Method.LBFGS}),
         (GLM._replace(parameters=5000, kinked=4999), {"method": Method.NEWTON}),
@@ -151,7 +152,7 @@ def two_matrices(p, x, y):
     return (y - hidden.prod()) ** 2 * p["s"] + jax.nn.logsumexp(p["C"] @ x[1:] * hidden[0])
 
 
-@pytest.mark.parametrize("route", ["host", "resident"])
+@pytest.mark.parametrize("route", ["host", "resident", "streamed"])
 @pytest.mark.parametrize(
     ("nll", "shapes", "predictors"),
     [
@@ -159,7 +160,7 @@ def two_matrices(p, x, y):
         (two_matrices, {"A": (4, 3), "C": (2, 3), "b": (3,), "s": ()}, 12),
     ],
 )
-def test_the_linear_hessian_is_the_general_one(nll, shapes, predictors, route):
+def test_the_linear_derivatives_are_the_general_ones(nll, shapes, predictors, route):
     rng = np.random.default_rng(0)
     init = {name: rng.uniform(0.1, 1, shape) for name, shape in shapes.items()}
     model = ml.Model(nll, ml.priors.normal(1, on="s"), constraints={"s": ml.positive})
@@ -167,6 +168,31 @@ def test_the_linear_hessian_is_the_general_one(nll, shapes, predictors, route):
         objective = objective_of(model, init, cubic(3001), np.arange(3001) % 3)
         assert objective.plan.linear and objective.facts.predictors == predictors
         x = flat(init)
-        for fast, general in zip(objective.hessian(x)[:4], objective.curvature(x, np.eye(len(x)))):
-            assert_allclose(fast, general, rtol=1e-10)
+        general = objective.curvature(x, np.eye(len(x)))
+        for answer in objective.gradient(x)[:3], objective.hessian(x)[:4]:
+            for fast, expected in zip(answer, general):
+                assert_allclose(fast, expected, rtol=1e-10)
         assert not objective.by_differences
+
+
+@pytest.mark.parametrize("route", ["host", "resident", "streamed"])
+def test_a_sample_for_one_pass_holds_the_rows_of_any_other(route):
+    weights, x = np.arange(200) % 3, np.full(4, 0.1)
+    design = np.where(weights[:, None] > 0, DESIGN, np.nan)
+    with full_precision(), plan.forced(**ROUTES[route]):
+        objective = objective_of(LOGISTIC, x, (design, LABELS), weights)
+        sample = objective.sample(70, 0).rows.table
+        found = objective.sample_for_one_pass(70, 0).hessian(x).hessian
+    rows = sample.columns[0]
+    variance = sample.weights / (2 + 2 * np.cosh(rows @ x))
+    assert_allclose(found, rows.T * variance @ rows, rtol=1e-12)
+
+
+@pytest.mark.parametrize("joint", [False, True])
+def test_long_sums_stay_accurate_in_float32(joint):
+    y = np.random.default_rng(0).uniform(1, 2, 2**22).astype(np.float32)
+    model = ml.Model(lambda mu, y: ((y - mu) ** 2 / 2).sum(), joint=joint)
+    with plan.forced(**ROUTES["resident"]):
+        fit = ml.fit(model, 0.0, y, dtype="float32")
+    assert_allclose(fit.history[0], (y.astype(float) ** 2).sum() / 2, rtol=1e-6)
+    assert abs(fit.params - y.mean(dtype=float)) < 0.01 * fit.stderr

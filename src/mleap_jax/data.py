@@ -34,6 +34,25 @@ Selection: TypeAlias = slice | Indices  # of rows
 
 
 @dataclass(frozen=True, eq=False)
+class _Picked:
+    """Some rows of a column. Like those on disk, they are read only when they are asked for."""
+
+    column: Column
+    index: Indices
+
+    @property
+    def shape(self) -> Shape:
+        return len(self.index), *self.column.shape[1:]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.column.dtype
+
+    def __getitem__(self, rows: slice, /) -> Array:
+        return _take(self.column, self.index[rows])
+
+
+@dataclass(frozen=True, eq=False)
 class Table:
     """The arguments of `nll` after the parameters, flattened. Nothing is copied or loaded."""
 
@@ -107,6 +126,11 @@ class Table:
         columns = tuple(_take(column, index) for column in self.columns)
         weights = None if self.weights is None else self.weights[index]
         return self.holding(columns, weights)
+
+    def pick(self, index: Indices) -> "Table":
+        """The rows at these positions, left where they are."""
+        columns = tuple(_Picked(column, index) for column in self.columns)
+        return self.holding(columns, None if self.weights is None else self.weights[index])
 
     def read(
         self, index: Selection, size: int, dtype: np.dtype

@@ -1,7 +1,9 @@
-"""Host arrays that XLA on the CPU can read in place."""
+"""Host arrays in the forms that suit JAX: aligned for XLA to read in place, or copied."""
 
 from math import prod
+from typing import Any
 
+import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -29,6 +31,13 @@ def aligned(array: Array) -> Array:
     copy = aligned_empty(array.shape, array.dtype)
     copy[...] = array
     return copy
+
+
+def unpinned(constant: Any) -> Any:
+    """JAX pins a NumPy array to the precision of any live trace of it, so leave the user's be."""
+    if isinstance(constant, jax.Array | int | float) or getattr(constant, "weak_type", False):
+        return constant
+    return np.array(constant)
 
 
 def window(column: object, start: int, size: int) -> tuple[np.ndarray, int] | None:

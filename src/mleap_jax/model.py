@@ -14,6 +14,7 @@ from .caches import EXECUTABLES, Budget, Cache
 from .common import Array, PyTree
 from .constraints import Constraint
 from .data import as_table, convert
+from .memory import unpinned
 
 LogPrior = Callable[[PyTree], Array]
 
@@ -84,13 +85,12 @@ class Model:
             terms = jax.vmap(partial(self._terms, params))(*data)
             return (terms if weights is None else weights * terms).sum() - self._log_prior(params)
 
-        def unpinned(*args: PyTree) -> jax.Array:
-            # JAX would pin the user's NumPy arrays to this precision, which may not be `fit`'s.
+        def on_copies(*args: PyTree) -> jax.Array:
             closed = jax.make_jaxpr(partial(loss))(*args)
-            consts = [np.array(c) if isinstance(c, np.ndarray) else c for c in closed.consts]
+            consts = list(map(unpinned, closed.consts))
             return jax.core.eval_jaxpr(closed.jaxpr, consts, *jax.tree.leaves(args))[0]
 
-        return jax.jit(unpinned)
+        return jax.jit(on_copies)
 
     @property
     def _priors(self) -> tuple[Any, ...]:

@@ -100,6 +100,7 @@ class Facts(NamedTuple):
     on_disk: bool = False
     on_device: bool = False  # the data are JAX arrays, which stay where they are
     indivisible: bool = False
+    sharded: bool = False  # one fit's rows are spread over several devices
     devices_chosen: bool = False  # the user named several devices, or an accelerator
 
 
@@ -142,6 +143,14 @@ def plan_for(facts: Facts) -> Plan:
     return plan._replace(**overruled) if overruled else plan
 
 
+def for_one_pass(sample: Facts, whole: Plan) -> Plan:
+    """For a sample that is asked one question. Streamed, it shares the kernels of the `whole`."""
+    if whole.streamed:
+        return whole
+    plan = plan_for(sample)
+    return plan._replace(engine=plan.single_pass_engine, one_kernel=False)
+
+
 def choose(facts: Facts) -> Plan:
     """The route that answers soonest on a first call, without being slow on later ones."""
     cost, size = facts.likelihood, facts.parameters
@@ -180,7 +189,7 @@ def choose(facts: Facts) -> Plan:
         look_ahead_limit=LOOK_AHEAD_LIMIT,
         newton_steps=int(min(max(affordable, NEWTON_STEPS[0]), NEWTON_STEPS[1])),
         steps_before_compiling=LOOP_COMPILING_WORK / step_work if fusible else math.inf,
-        stacked=0 < size <= STACK_LIMIT and not facts.kinked,
+        stacked=0 < size <= STACK_LIMIT and not (facts.kinked or streamed or facts.sharded),
         gradient_work=gradient_work,
     )
 

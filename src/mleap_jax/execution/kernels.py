@@ -42,7 +42,7 @@ class Kernels:
         function: Callable[..., PyTree],
         static: tuple[Hashable, ...],
         *args: PyTree,
-        option: xla.Option | None = None,
+        options: xla.Options = (),
     ) -> PyTree:
         """`function(*static, *args)`: NumPy arrays from the host, and JAX arrays from XLA."""
         leaves, structure = jax.tree.flatten(args)
@@ -51,7 +51,7 @@ class Kernels:
         bound = partial(function, *static)
         if engine is Engine.HOST:
             return self._lowered.get(key, lambda: _lower(bound, args))(*leaves)
-        return self._compiled.get(key, lambda: _compile(bound, args, option))(*args)
+        return self._compiled.get(key, lambda: _compile(bound, args, options))(*args)
 
 
 def _lower(function: Callable[..., PyTree], args: tuple[PyTree, ...]) -> Callable[..., PyTree]:
@@ -64,10 +64,10 @@ def _lower(function: Callable[..., PyTree], args: tuple[PyTree, ...]) -> Callabl
 
 
 def _compile(
-    function: Callable[..., PyTree], args: tuple[PyTree, ...], option: xla.Option | None
+    function: Callable[..., PyTree], args: tuple[PyTree, ...], options: xla.Options
 ) -> Callable[..., PyTree]:
     """A jitted function for these shapes alone, so that dropping it frees its code."""
-    jitted = jax.jit(function, compiler_options=xla.if_known(option) if option else None)
+    jitted = jax.jit(function, compiler_options=xla.if_known(options) if options else None)
     traced = jitted.trace(*args)
     _check_derivatives(traced.jaxpr.jaxpr)
     traced.lower().compile()  # now, while other threads wait; JAX keeps it for the calls

@@ -152,7 +152,7 @@ class Rows:
         weights.fill(1)
         return weights
 
-    def sample(self, size: int, rng: np.random.Generator) -> "Rows":
+    def sample(self, size: int, rng: np.random.Generator, copy: bool = True) -> "Rows":
         """A random row from each of `size` stretches, weighted to stand for all the rows."""
         table = self.table
         counted = None if table.weights is None else np.flatnonzero(table.weights)
@@ -160,7 +160,7 @@ class Rows:
         edges = np.linspace(0, available, min(size, available) + 1).astype(int)
         index = rng.integers(edges[:-1], edges[1:])
         index = index if counted is None else counted[index]
-        part = table.take(index)
+        part = table.take(index) if copy else table.pick(index)
         weights = np.ones(len(index)) if part.weights is None else part.weights
         part = replace(part, weights=weights * (table.total_weight / weights.sum()))
         sample = Rows(part, self.team, self.dtype)

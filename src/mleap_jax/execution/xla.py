@@ -4,19 +4,25 @@ from functools import cache
 
 import jax
 
-Option = tuple[str, str | int]
+Options = tuple[tuple[str, str | int], ...]
 
-# XLA hands sums over many short rows to a library that is slower than its own loops.
-OWN_SUMS = "xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
 # Fewer of LLVM's passes take less time, and leave a pass over the rows no slower.
-QUICK_TO_COMPILE = "xla_backend_optimization_level", 1
+QUICK_TO_COMPILE: Options = (("xla_backend_optimization_level", 1),)
+# For sums over chunks, which are too short to need a tree for accuracy. XLA's plain loops fuse
+# with what they add up; its trees, its library's sums and its rewritten `X @ beta` do not.
+SHORT_SUMS: Options = (
+    *QUICK_TO_COMPILE,
+    ("xla_disable_hlo_passes", "tree_reduction_rewriter,gemv-rewriter"),
+    ("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"),
+    ("xla_cpu_prefer_vector_width", 512),
+)
 
 
 @cache
-def if_known(option: Option) -> dict[str, str | int]:
-    """`option` as `jax.jit` takes it, or nothing if this version of XLA lacks it."""
+def if_known(options: Options) -> dict[str, str | int]:
+    """`options` as `jax.jit` takes them, or nothing if this version of XLA lacks one."""
     try:
-        jax.jit(lambda: 0).lower().compile(dict([option]))  # type: ignore[list-item]
+        jax.jit(lambda: 0).lower().compile(dict(options))  # type: ignore[arg-type]
     except jax.errors.JaxRuntimeError:
         return {}
-    return dict([option])
+    return dict(options)

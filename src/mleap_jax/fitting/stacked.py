@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..common import Array, Floats, Indices, namespace
-from ..execution import xla
 from ..execution.kernels import NotDifferentiable
 from ..execution.processes import Team
 from ..execution.rows import in_parallel
@@ -58,7 +57,8 @@ def solve_stacks(
             if team.devices:
                 stack = jax.device_put(stack, team.devices[number % team.size])
             given = (_inline, program, formulas), objective.operands(stack), start, counts
-            answer = program.kernels.run(Engine.XLA, _settle, *given, option=xla.OWN_SUMS)
+            options = program.likelihood.xla_options
+            answer = program.kernels.run(Engine.XLA, _settle, *given, options=options)
         settled, estimates = jax.tree.map(np.asarray, answer)
         kept = np.flatnonzero(settled)
         return fits[kept], Estimates(*(part[kept] for part in estimates))
@@ -87,7 +87,7 @@ def _settle(
     def values(first: Array, second: Array) -> Array:
         return xp.stack([ask(queries.value, first), ask(queries.value, second)])
 
-    settings = newton.Settings.of(constrained, float(np.finfo(program.dtype).eps))
+    settings = newton.Settings.of(constrained, program.epsilon)
     hessian = partial(ask, queries.hessian)
     states = newton.solve_stacked(hessian, settings, off_zero(x), counts > 0, _STEPS)
     plain = plain_minimum(

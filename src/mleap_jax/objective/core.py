@@ -11,7 +11,7 @@ import numpy as np
 from ..common import Floats, Indices, Mask, PyTree, bucket, power_of_two
 from ..constraints import Exit
 from ..execution.rows import ROW_STEP, Rows
-from ..plan import Engine, Facts, Plan, plan_for
+from ..plan import Engine, Facts, Plan, for_one_pass, plan_for
 from . import queries
 from .formula import Context, Formula
 from .likelihood import Likelihood
@@ -81,11 +81,11 @@ class Objective:
         return self.on(self.rows.sample(size, np.random.default_rng(seed)))
 
     def sample_for_one_pass(self, size: int, seed: int) -> Self:
-        """A sample for a single query. Streamed, it shares this objective's kernels."""
-        sample, plan = self.sample(size, seed), self.plan
-        if plan.engine is Engine.HOST or not plan.streamed:
-            plan = sample.plan._replace(engine=sample.plan.single_pass_engine, one_kernel=False)
-        return replace(sample, data=DataTerm(self.data.formula, self.context, sample.rows, plan))
+        """The same for a single query, for which streamed rows are not worth copying."""
+        rows = self.rows.sample(size, np.random.default_rng(seed), copy=not self.plan.streamed)
+        facts = _facts(self.program, self.context, rows)
+        data = _data_term(self.program, self.context, rows, for_one_pass(facts, self.plan))
+        return replace(self, facts=facts, data=data)
 
     def with_likelihood(self, formula: Likelihood) -> Self:
         return replace(self, data=replace(self.data, formula=formula))
@@ -127,7 +127,7 @@ class Objective:
 
     @property
     def epsilon(self) -> float:
-        return float(np.finfo(self.program.dtype).eps)
+        return self.program.epsilon
 
     @property
     def count(self) -> float:
@@ -171,7 +171,8 @@ class Objective:
     def compiled(self, function: Callable[..., T], *static: Hashable) -> Callable[..., T]:
         """`function(ask, *static, ...)` in one compiled program, on rows that are not streamed."""
         given = Engine.XLA, _with_ask, (self.formulas, function, static)
-        return partial(self.program.kernels.run, *given, self.operands(self.data.operand))
+        operands, options = self.operands(self.data.operand), self.data.formula.xla_options
+        return partial(self.program.kernels.run, *given, operands, options=options)
 
     def count_steps(self, loop: Hashable, steps: int) -> None:
         """Note that a solver's `loop` has taken more steps on this model and size of data."""
@@ -267,6 +268,7 @@ def _facts(program: Program, context: Context, rows: Rows) -> Facts:
         on_disk=rows.on_disk,
         on_device=rows.on_device,
         indivisible=rows.indivisible,
+        sharded=team.size > 1,
         devices_chosen=team.devices is not None and (team.size > 1 or not team.on_cpu),
     )
 

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from ..common import Array, power_of_two
+from ..execution import xla
 from ..execution.blocks import Block
 from ..execution.processes import Team
 from ..plan import Cost
@@ -19,7 +20,7 @@ from ..tracing.jaxprs import aval, dependants
 from ..tracing.traced import Traced
 from . import queries
 from .formula import Context, Formula, differentiating
-from .linear import Linear
+from .linear import Linear, row_sums
 from .queries import Focus, Query
 
 # Numbers in one chunk's largest array: a CPU wants them in cache, a GPU wants few launches.
@@ -54,6 +55,13 @@ class Likelihood(Formula[Block]):
     def saturating(self) -> Self:
         """The same, but a row whose term is exactly 0 has no derivatives."""
         return replace(self, rewrite=partial(_saturating, len(self.layout.leaves)))
+
+    @property
+    def xla_options(self) -> xla.Options:
+        """A row that is wider than a chunk, as a joint model's may be, has long sums of its own."""
+        if not self.team.on_cpu:
+            return ()
+        return xla.SHORT_SUMS if self.cost.width <= CPU_CHUNK else xla.QUICK_TO_COMPILE
 
     def params(self, context: Context, x: jax.Array, focus: Focus | None = None) -> list[jax.Array]:
         return [leaf.astype(self.dtype) for leaf in self.leaves(context, x, focus)]
@@ -125,11 +133,14 @@ class Likelihood(Formula[Block]):
 
         @jax.jit  # traced once, for its shape and for the loop
         def part(number: jax.Array) -> Any:
-            return self.answer(query, context, block.chunk(number, size, shapes, shards), *args)
+            return self._on_chunk(query, context, block.chunk(number, size, shapes, shards), *args)
 
         zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(part, 0))
         chunks = -(-block.rows // shards // size)
         return lax.fori_loop(0, chunks, lambda k, total: queries.add(total, part(k)), zero)
+
+    def _on_chunk(self, query: Query, context: Context, block: Block, *args: jax.Array) -> Any:
+        return self.answer(query, context, block, *args)
 
     @cached_property
     def is_quadratic(self) -> bool:
@@ -156,7 +167,15 @@ class LinearLikelihood(Likelihood):
         if query is not queries.hessian or self.rewrite is not None:
             return super().answer(query, context, block, *args)
         with differentiating():
-            return self.linear.hessian(context, block, *args)
+            return self.linear.hessian(context, block, args[0], jnp.matmul)
+
+    def _on_chunk(self, query: Query, context: Context, block: Block, *args: jax.Array) -> Any:
+        by_hand = {queries.gradient: self.linear.gradient, queries.hessian: self.linear.hessian}
+        one_cpu = self.team.on_cpu and self.team.size == 1
+        if query not in by_hand or self.rewrite is not None or not one_cpu:
+            return self.answer(query, context, block, *args)
+        with differentiating():
+            return by_hand[query](context, block, args[0], row_sums)
 
 
 class JointLikelihood(Likelihood):

@@ -1,7 +1,9 @@
 """Quicker derivatives where parameters reach a row only through linear predictors."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import groupby
+from math import gcd
 from typing import NamedTuple
 
 import jax
@@ -10,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from ..common import Array, PyTree
+from ..common import Array
 from ..constraints import real
 from ..execution.blocks import Block
 from ..parameters import Layout, Leaf
@@ -20,6 +22,10 @@ from ..tracing.traced import Traced
 from .formula import Context, within
 from .kinks import off_zero
 from .queries import ArrayEvaluation, Evaluation, Focus
+
+_ROWS_AT_ONCE = 8  # added up in registers; more would take longer to compile, and gain nothing
+
+Product = Callable[[jax.Array, jax.Array], jax.Array]  # of two matrices
 
 
 class _Inner(NamedTuple):
@@ -31,6 +37,15 @@ class _Inner(NamedTuple):
     coordinates: slice
     size: int
     predictor: Predictor | None = None
+
+
+class _Slopes(NamedTuple):
+    """The loss, and for each `_Inner` what makes up its gradient."""
+
+    value: jax.Array
+    magnitude: jax.Array
+    slopes: list[jax.Array]  # (inner variable, row)
+    features: list[jax.Array]  # (row, feature)
 
 
 class Linear:
@@ -51,6 +66,9 @@ class Linear:
                 self._inner.append(_Inner(slice(spans[0].start, spans[-1].stop), size))
         self._inner.sort(key=lambda inner: inner.coordinates.start)
         self.inner_size = sum(inner.size for inner in self._inner)
+        # Inner variables that share their coordinates are different predictors of one leaf.
+        starts = [inner.coordinates.start for inner in self._inner]
+        self._groups = [list(run) for _, run in groupby(range(len(starts)), starts.__getitem__)]
 
     def _run(
         self,
@@ -80,42 +98,35 @@ class Linear:
 
         return self._run(args, product)
 
-    def hessian(self, context: Context, block: Block, x: jax.Array) -> ArrayEvaluation[jax.Array]:
-        """XᵀWX, with W each row's Hessian in the inner variables. Rows lie on the last axis."""
-        x = x if context.kinked is None else off_zero(x)
+    def gradient(
+        self, context: Context, block: Block, x: jax.Array, times: Product
+    ) -> ArrayEvaluation[jax.Array]:
+        """Xᵀr, with r each row's slopes in the inner variables, and `times` for that product."""
+        return self._evaluation(self._slopes(context, block, x, self._zeros(block)), times)
 
-        def loss(shifts: list[jax.Array]) -> tuple[jax.Array, tuple[jax.Array, list[jax.Array]]]:
-            by_row = jax.vmap(lambda *each: self._term(context, x, *each), (-1, 0))
-            terms, features = by_row(shifts, block.columns)
-            value, magnitude = block.weighted_sum(terms)
-            return value, (magnitude, features)
+    def hessian(
+        self, context: Context, block: Block, x: jax.Array, times: Product
+    ) -> ArrayEvaluation[jax.Array]:
+        """With XᵀWX too, where W is each row's Hessian in the inner variables."""
 
-        def bend(direction: Sequence[Array]) -> tuple[PyTree, list[jax.Array]]:
-            slope = jax.value_and_grad(loss, has_aux=True)
-            here, (_, change) = jax.jvp(slope, (zeros,), (list(map(spread, direction)),))
-            return here, change
+        def bend(direction: Sequence[Array]) -> tuple[_Slopes, list[jax.Array]]:
+            slopes = partial(self._slopes, context, block, x)
+            here, change = jax.jvp(slopes, (self._zeros(block),), (list(map(spread, direction)),))
+            return here, change.slopes
 
         def spread(direction: Array) -> jax.Array:
             return jnp.broadcast_to(direction[:, None], (len(direction), block.rows))
 
         edges = np.cumsum([0] + [inner.size for inner in self._inner])
-        zeros = [jnp.zeros((inner.size, block.rows)) for inner in self._inner]
         units = np.split(np.eye(self.inner_size), edges[1:-1], axis=1)
-        ((value, (magnitude, features)), slopes), bends = jax.vmap(bend, out_axes=(None, 0))(units)
-
-        # Inner variables that share their coordinates are different predictors of one leaf.
-        starts = [inner.coordinates.start for inner in self._inner]
-        groups = [list(group) for _, group in groupby(range(len(starts)), starts.__getitem__)]
+        here, bends = jax.vmap(bend, out_axes=(None, 0))(units)
 
         def pair(j: int, k: int) -> jax.Array:
             weights = bends[k][edges[j] : edges[j + 1]]
-            block = _weighted_products(features[j], weights, features[k], symmetric=j == k)
+            block = _weighted_products(here.features[j], weights, here.features[k], j == k)
             return _as_coordinates(self._inner[k], _as_coordinates(self._inner[j], block), 1)
 
-        def slope(j: int) -> jax.Array:
-            product = slopes[j].astype(features[j].dtype) @ features[j]
-            return _as_coordinates(self._inner[j], product).astype(float)
-
+        groups = self._groups
         lower = [
             [sum(pair(j, k) for j in rows for k in columns) for columns in groups[: number + 1]]
             for number, rows in enumerate(groups)
@@ -124,8 +135,32 @@ class Linear:
             row + [jnp.transpose(below[number]) for below in lower[number + 1 :]]
             for number, row in enumerate(lower)
         ]
-        gradient = jnp.concatenate([sum(map(slope, group)) for group in groups])
-        return Evaluation(value, magnitude, gradient, jnp.block(blocks))
+        return self._evaluation(here, times)._replace(hessian=jnp.block(blocks))
+
+    def _zeros(self, block: Block) -> list[jax.Array]:
+        return [jnp.zeros((inner.size, block.rows)) for inner in self._inner]
+
+    def _slopes(
+        self, context: Context, block: Block, x: jax.Array, shifts: list[jax.Array]
+    ) -> _Slopes:
+        x = x if context.kinked is None else off_zero(x)
+
+        def loss(shifts: list[jax.Array]) -> tuple[jax.Array, tuple[jax.Array, list[jax.Array]]]:
+            by_row = jax.vmap(lambda *each: self._term(context, x, *each), (-1, 0))
+            terms, features = by_row(shifts, block.columns)
+            value, magnitude = block.weighted_sum(terms)
+            return value, (magnitude, features)
+
+        (value, (magnitude, features)), slopes = jax.value_and_grad(loss, has_aux=True)(shifts)
+        return _Slopes(value, magnitude, slopes, features)
+
+    def _evaluation(self, here: _Slopes, times: Product) -> ArrayEvaluation[jax.Array]:
+        def slope(j: int) -> jax.Array:
+            product = times(here.slopes[j].astype(here.features[j].dtype), here.features[j])
+            return _as_coordinates(self._inner[j], product).astype(float)
+
+        gradient = jnp.concatenate([sum(map(slope, group)) for group in self._groups])
+        return Evaluation(here.value, here.magnitude, gradient, jnp.zeros((len(gradient), 0)))
 
     def _term(
         self, context: Context, x: jax.Array, shifts: list[jax.Array], row: tuple[jax.Array, ...]
@@ -160,6 +195,15 @@ def _operands(
     """The data and the parameter, whichever way round they were written."""
     side = int(eqn.invars[1] is predictor.features)
     return inputs[side], inputs[1 - side]
+
+
+def row_sums(slopes: jax.Array, features: jax.Array) -> jax.Array:
+    """`slopes @ features` in a form that XLA vectorises on a CPU, as it may not for one slope."""
+    if len(slopes) > 1:
+        return slopes @ features
+    parts = gcd(len(features), _ROWS_AT_ONCE)
+    pairs = zip(slopes.reshape(parts, -1, 1), features.reshape(parts, -1, features.shape[1]))
+    return lax.optimization_barrier(sum(a * b for a, b in pairs)).sum(0, keepdims=True)
 
 
 def _weighted_products(

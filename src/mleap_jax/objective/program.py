@@ -33,6 +33,7 @@ class Program:
         self, model: Model, layout: Layout, table: Table, dtype: np.dtype, team: Team
     ) -> None:
         self.layout, self.dtype, self.kernels = layout, dtype, Kernels()
+        self.epsilon = float(np.finfo(dtype).eps)
         self.steps_taken: Counter[Hashable] = Counter()
         leaves = len(layout.shapes)
 

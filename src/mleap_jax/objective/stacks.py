@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +12,7 @@ from ..common import Array, Floats, Indices, bucket, power_of_two
 from ..data import Table, convert
 from ..execution.blocks import Block
 from ..execution.rows import ROW_STEP
+from ..memory import aligned_empty
 from .core import Formulas, Objective, Operands
 from .queries import Query
 
@@ -97,10 +98,16 @@ class EqualSets(Packing):
             return Stack(Block(columns))
         weights = np.zeros((len(fits), bucket(self.rows)))
         weights[:, : self.rows] = 1 if self._weights is None else self._weights[fits]
-        real = np.where(weights > 0, np.arange(weights.shape[1]), weights.argmax(1)[:, None])
-        real += self.rows * np.arange(len(fits))[:, None]
-        tiles = (c.reshape(-1, *c.shape[2:]).take(real, axis=0) for c in columns)
-        return Stack(Block(tuple(tiles), weights))
+        owners, uncounted = np.nonzero(weights == 0)
+        real = weights.argmax(1)[owners]
+
+        def padded(column: Array) -> np.ndarray:
+            tiles = aligned_empty(weights.shape + column.shape[2:], column.dtype)
+            tiles[:, : self.rows] = column
+            tiles[owners, uncounted] = tiles[owners, real]
+            return tiles
+
+        return Stack(Block(tuple(map(padded, columns)), weights))
 
     def alone(self, fit: int) -> Table:
         columns = tuple(column[0] for column in self._sets.take(slice(fit, fit + 1)).columns)
@@ -173,10 +180,11 @@ class Resamples(Packing):
         self._size = bucket(self.rows, ROW_STEP)
         self._split_evenly(fits, self._size, objective)
         self.counts = np.full(fits, self._table.total_weight)
-        if objective.plan.streamed or objective.rows.team.size > 1:
-            self.members = []
-        else:
-            self._columns, _ = self._table.read(slice(None), self._size, objective.program.dtype)
+        self._dtype = objective.program.dtype
+
+    @cached_property
+    def _columns(self) -> tuple[Array, ...]:
+        return self._table.read(slice(None), self._size, self._dtype)[0]
 
     def stack(self, number: int) -> Stack:
         weights = np.zeros((self.slots, self._size))

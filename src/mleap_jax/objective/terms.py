@@ -10,7 +10,6 @@ import jax
 import numpy as np
 
 from ..common import Floats, Indices, PyTree
-from ..execution import xla
 from ..execution.blocks import Block
 from ..execution.kernels import NotDifferentiable
 from ..execution.rows import Rows
@@ -142,10 +141,8 @@ class DataTerm(Term):
     def _run(
         self, engine: Engine, function: Callable[..., Any], static: tuple[Query, ...], *args: PyTree
     ) -> Any:
-        option = xla.QUICK_TO_COMPILE if self.rows.team.on_cpu else None
-        return self.formula.kernels.run(
-            engine, function, static, self.context, *args, option=option
-        )
+        kernels, options = self.formula.kernels, self.formula.xla_options
+        return kernels.run(engine, function, static, self.context, *args, options=options)
 
     def by_row(
         self, function: Callable[..., jax.Array], *args: np.ndarray, directions: int = 1

@@ -23,7 +23,7 @@ from .optimizers import Optimizer, Transformation
 GIVEN_STEPS, UNTUNED_STEPS = 1000, 100_000  # by default
 _FIRST_STAGE = 5  # steps before the units are first measured again
 _RATE = 0.9  # of the longest stable step, since power iteration understates the curvature
-_MOMENTUM_DELAY = 3  # Nesterov's k / (k + 3)
+MOMENTUM_DELAY = 3  # Nesterov's k / (k + 3)
 
 Evaluate = Callable[[Any], Evaluation[Any, Any]]  # the loss and its gradient at a point
 
@@ -124,7 +124,7 @@ def _tell(state: Accelerated, new: ArrayEvaluation[Array], _: Evaluate) -> Accel
     landing = x - rates * here.gradient
     if here.l1 is not None:
         landing = shrink(landing, rates * here.l1)
-    candidate = landing + streak / (streak + _MOMENTUM_DELAY) * (landing - state.landing)
+    candidate = landing + streak / (streak + MOMENTUM_DELAY) * (landing - state.landing)
     if here.l1 is not None:
         candidate = jnp.where((here.l1 > 0) & (candidate * landing <= 0), landing, candidate)
 

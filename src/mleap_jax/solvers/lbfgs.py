@@ -20,7 +20,6 @@ _SUFFICIENT_DECREASE = 1e-4  # Armijo's constant
 _CLEARLY_CONVEX = 1e-3  # the curvature along a move, beside its slope, for the pair to be kept
 _LENGTHENING, _SHORTENING = 3, 4  # of a step that met no curvature, and of one that failed
 _SHORTEST = 1e-30  # of the quasi-Newton step
-_LONGEST_LOG_STEP = 2.0  # a longer one could leap onto the plateau beside a constraint's limit
 
 
 class Settings(NamedTuple):
@@ -109,7 +108,7 @@ def descend(
     enough: float = 0.0,
 ) -> tuple[State, loop.Run]:
     """One stage, with this first guess at the inverse Hessian."""
-    reach = np.where(objective.constrained, _LONGEST_LOG_STEP, np.inf)
+    reach = np.where(objective.constrained, loop.LONGEST_LOG_STEP, np.inf)
     settings = Settings(metric, reach, objective.epsilon, enough)
     state = State(x, loop.unevaluated(len(x), l1=objective.kinked is not None), x)
     advance = loop.one_at_a_time(objective.gradient, partial(tell, settings))

@@ -16,6 +16,7 @@ from ..linalg import dot
 from ..objective.queries import Evaluation, HostEvaluation
 from ..progress import Progress
 
+LONGEST_LOG_STEP = 2.0  # a longer one could leap onto the plateau beside a constraint's limit
 _SETTLED_GAIN = 1e-3  # a stage that lowers the loss by less has confirmed the one before
 
 

@@ -23,7 +23,7 @@ from .loop import choose
 # The actual gain over the predicted: enough to accept a step, to keep the radius, and to widen it.
 ACCEPTED, _KEPT, _WIDENED = 1e-4, 0.25, 0.75
 _WIDENING, _NARROWING = 2, 3  # factors on the last step's length
-_LONGEST_LOG_STEP = 8.0  # a longer one could leap onto the plateau beside a constraint's limit
+_LONGEST_LOG_STEP = 4 * loop.LONGEST_LOG_STEP  # the trust region is a second guard
 LEAST_SCALE = 1e-20  # a coordinate with less curvature has no units of its own
 _EIGENVALUE_ERROR = 4  # in units of the largest one's rounding
 _CLEARLY_NEGATIVE = 1e3  # times that error

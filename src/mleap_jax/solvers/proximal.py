@@ -11,7 +11,6 @@ from ..objective.queries import HostEvaluation
 from ..progress import Progress
 from . import loop, newton
 
-_LONGEST_LOG_STEP = 2.0  # a longer one could leap onto the plateau beside a constraint's limit
 _ENTERING = 128  # zeros that may join the working set in one step, or else as many as are in it
 _SETTLED = 1e3  # times the rounding error in a squared gradient
 _STALL_FACTOR = 4  # a gain at rounding level that has not fallen by this much will not fall further
@@ -98,7 +97,7 @@ def _proposal(
         damped = matrix + (damping + _JITTER * objective.epsilon) * np.eye(len(index))
         if not scipy.linalg.lapack.dpotrf(damped, lower=True)[1]:
             move = quadratic_lasso(damped, slope, l1, start)
-            if np.all(np.abs(move / scale)[objective.constrained[index]] <= _LONGEST_LOG_STEP):
+            if np.all(np.abs(move / scale)[objective.constrained[index]] <= loop.LONGEST_LOG_STEP):
                 break
         damping = max(_MENDING_FACTOR * damping, _MENDING * objective.epsilon)
     candidate = x.copy()

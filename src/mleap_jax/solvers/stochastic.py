@@ -20,7 +20,7 @@ from ..progress import Progress
 from . import loop
 from .checkpoint import Checkpoint
 from .compiled import Pace
-from .descent import Evaluate, shrink
+from .descent import MOMENTUM_DELAY, Evaluate, shrink
 from .optimizers import Optimizer
 from .options import SGD
 
@@ -29,7 +29,6 @@ _SHORTEST_EPOCH = 4096  # rows; a shorter one counts as this, so that a group st
 _GIVEN_EPOCHS, _UNTUNED_EPOCHS = 100, 5000  # by default
 _TUNING_ROWS = 20_000  # enough for a Hessian that only has to precondition
 _RETUNING = 16  # each of the first so many epochs, and then one in so many
-_MOMENTUM_DELAY = 3  # Nesterov's k / (k + 3)
 # Factors on the step size after an epoch that fails and one that succeeds, and its least share.
 _BACKING_OFF, _RECOVERY, _LEAST_CAUTION = 3, 1.2, 1e-20
 _CLOSE_ENOUGH = 1e-5  # the squared distance left, in standard errors
@@ -208,7 +207,7 @@ def _tuned_epoch(
         state = _retune(epochs, state, number)
     # Momentum from epoch to epoch makes up for what a diagonal metric leaves ill-conditioned.
     push = (
-        state.velocity * state.streak / (state.streak + _MOMENTUM_DELAY) * (state.metric.ndim == 1)
+        state.velocity * state.streak / (state.streak + MOMENTUM_DELAY) * (state.metric.ndim == 1)
     )
     x = np.asarray(epochs.run([number], _reduced_step, state.x + push, state).x)
     new = objective.gradient(x)

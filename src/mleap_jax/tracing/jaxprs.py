@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from ..common import Array
+from ..memory import unpinned
 
 # Given an equation and its inputs, returns its outputs, or None to leave it as it is.
 Rule = Callable[[JaxprEqn, list[jax.Array]], list[jax.Array] | None]
@@ -18,11 +18,11 @@ def interpret(
 ) -> list[jax.Array]:
     """`jax.core.eval_jaxpr`, with each equation offered to `rule` first."""
     values: dict[Var, Any] = dict(
-        zip([*jaxpr.constvars, *jaxpr.invars], [*map(_copy, consts), *args])
+        zip([*jaxpr.constvars, *jaxpr.invars], [*map(unpinned, consts), *args])
     )
 
     def read(atom: Var | Literal) -> Any:
-        return _copy(atom.val) if isinstance(atom, Literal) else values[atom]
+        return unpinned(atom.val) if isinstance(atom, Literal) else values[atom]
 
     for eqn in jaxpr.eqns:
         inputs = [read(atom) for atom in eqn.invars]
@@ -56,10 +56,3 @@ def dependants(jaxpr: Jaxpr, sources: Sequence[Var]) -> set[Var]:
 def aval(atom: Var | Literal) -> jax.core.ShapedArray:
     """The shape and dtype of a variable. Only arrays pass between the equations that we read."""
     return atom.aval  # type: ignore[return-value]
-
-
-def _copy(constant: Any) -> Any:
-    """JAX pins a NumPy array to the precision of any live trace of it, so leave the user's be."""
-    if isinstance(constant, jax.Array | int | float) or getattr(constant, "weak_type", False):
-        return constant
-    return np.array(constant)
