@@ -72,6 +72,13 @@ def test_a_plan_can_be_read_and_forced():
     assert engine() is Engine.HOST
 
 
+def test_a_convolution_costs_a_window_for_each_result():
+    model = ml.Model(lambda taps, y: jnp.convolve(y, taps, "valid") ** 2, joint=True)
+    with full_precision():
+        cost = objective_of(model, np.ones(100), np.ones(1099)).facts.likelihood
+    assert 100 * 1000 < cost.per_row < 110 * 1000
+
+
 def test_softmax_on_the_digits_goes_straight_to_newton():
     model = ml.Model(lambda W, x, y: -jax.nn.log_softmax(x @ W)[y], ml.priors.normal(1.0))
     with full_precision():

@@ -28,11 +28,20 @@ def cost_of(jaxpr: Jaxpr, parameters: int) -> Cost:
     return Cost(per_row, shared, looped, width, depth)
 
 
+def _numbers(eqn: JaxprEqn) -> float:
+    """Those that NumPy writes for one operation."""
+    results = sum(getattr(variable.aval, "size", 0) for variable in eqn.outvars)
+    if eqn.primitive.name != "conv_general_dilated":
+        return results
+    kernel = aval(eqn.invars[1])  # each result needs a copy of its window
+    return results * kernel.size / max(kernel.shape[eqn.params["dimension_numbers"].rhs_spec[0]], 1)
+
+
 def _count(eqn: JaxprEqn) -> tuple[float, float, float]:
     """The numbers that `eqn` computes, its operations, and those of them that are in loops."""
     inner = [_count(each) for body in jaxprs_in_params(eqn.params) for each in body.eqns]
     if not inner:
-        return sum(getattr(variable.aval, "size", 0) for variable in eqn.outvars), 1, 0
+        return _numbers(eqn), 1, 0
     numbers, operations, looped = map(sum, zip(*inner))
     if eqn.primitive.name == "while":
         return numbers, math.inf, math.inf
