@@ -3,6 +3,7 @@
 import argparse
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from statistics import median
 
 from cases import CASES, OURS
 from harness import machine, table
@@ -11,6 +12,22 @@ from matplotlib import pyplot, ticker
 
 def measure(name):
     return CASES[name]()
+
+
+def in_new_process(name):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(measure, name).result()
+
+
+def typical(results):
+    """Each rival's median times over several processes, beside the rest of the middle one."""
+
+    def medians(times):
+        return {name: median(each[name] for each in times) for name in times[0]}
+
+    middle = sorted(results, key=lambda result: result.warm[OURS])[len(results) // 2]
+    first, warm, *_ = zip(*results)
+    return middle._replace(first=medians(first), warm=medians(warm))
 
 
 def ratio(times):
@@ -52,13 +69,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"by default all of: {'; '.join(CASES)}")
     parser.add_argument("--chart", default="speed.png", help="where to save the chart")
+    parser.add_argument("--processes", type=int, default=1, help="how many to take medians over")
     options, results = parser.parse_args(), {}
 
     def rows():
-        spawn = multiprocessing.get_context("spawn")
         for name in options.cases or CASES:
-            with ProcessPoolExecutor(1, spawn) as process:
-                results[name] = process.submit(measure, name).result()
+            results[name] = typical([in_new_process(name) for _ in range(options.processes)])
             yield row(name, results[name])
 
     print(machine())

@@ -49,7 +49,7 @@ class _Picked:
         return self.column.dtype
 
     def __getitem__(self, rows: slice, /) -> Array:
-        return _take(self.column, self.index[rows])
+        return _take(self, rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,9 +160,9 @@ class Table:
         self, target: np.ndarray, number: int, index: Selection, uncounted: Indices
     ) -> None:
         """One column of what `read` returns, converted and padded in a single copy."""
-        part = _take(self.columns[number], index)
+        part = _take(self.columns[number], index, target)
         _check_range(part, target.dtype)
-        target[: len(part)] = part
+        target[: len(part)] = part  # NumPy copies nothing if it is there already
         if len(uncounted):
             target[uncounted] = self.real_row[number]
 
@@ -303,7 +303,10 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float | np.number)
 
 
-def _take(column: Column, index: Selection) -> Array:
+def _take(column: Column, index: Selection, spare: np.ndarray | None = None) -> Array:
+    """Those rows. If they must be gathered, it is into the start of `spare` where that suits."""
+    if isinstance(column, _Picked):
+        return _take(column.column, column.index[index], spare)
     if isinstance(column, jax.Array):  # it stays on its device
         return column[index]
     if (
@@ -311,9 +314,10 @@ def _take(column: Column, index: Selection) -> Array:
         and column.flags.c_contiguous
         and not isinstance(index, slice)
     ):
-        rows = aligned_empty((len(index), *column.shape[1:]), column.dtype)
+        if spare is None or spare.dtype != column.dtype:
+            spare = aligned_empty((len(index), *column.shape[1:]), column.dtype)
         # Several times as fast as indexing; in its default mode it would copy twice.
-        return np.asarray(column).take(index, axis=0, out=rows, mode="wrap")
+        return np.asarray(column).take(index, axis=0, out=spare[: len(index)], mode="wrap")
     if isinstance(index, slice) or _in_memory(column):
         return np.asarray(column[index])
     # All that is asked of an array on disk is slicing, so read the stretches that are wanted.

@@ -45,13 +45,24 @@ class Kernels:
         options: xla.Options = (),
     ) -> PyTree:
         """`function(*static, *args)`: NumPy arrays from the host, and JAX arrays from XLA."""
+        return self.ready(engine, function, static, *args, options=options)()
+
+    def ready(
+        self,
+        engine: Engine,
+        function: Callable[..., PyTree],
+        static: tuple[Hashable, ...],
+        *args: PyTree,
+        options: xla.Options = (),
+    ) -> Callable[[], PyTree]:
+        """That call, with its kernel built, and yet to be made."""
         leaves, structure = jax.tree.flatten(args)
         shapes = [(getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in leaves]
         key: tuple[Any, ...] = (function, static, structure, *shapes)
         bound = partial(function, *static)
         if engine is Engine.HOST:
-            return self._lowered.get(key, lambda: _lower(bound, args))(*leaves)
-        return self._compiled.get(key, lambda: _compile(bound, args, options))(*args)
+            return partial(self._lowered.get(key, lambda: _lower(bound, args)), *leaves)
+        return partial(self._compiled.get(key, lambda: _compile(bound, args, options)), *args)
 
 
 def _lower(function: Callable[..., PyTree], args: tuple[PyTree, ...]) -> Callable[..., PyTree]:

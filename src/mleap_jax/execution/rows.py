@@ -109,13 +109,13 @@ class Rows:
         """`kernel` of each load, fetched to the host."""
 
         def task(number: int) -> T:
-            return jax.tree.map(np.asarray, kernel(self._load(number)))
+            return jax.tree.map(np.asarray, kernel(self.load(number)))
 
         if self.team.size > 1:  # collectives must keep their order
             return map(task, range(self._load_count))
         return in_parallel(task, self._load_count, self.team)
 
-    def _load(self, number: int) -> Block:
+    def load(self, number: int) -> Block:
         if number in self._loads:
             return self._loads[number]
         table, size = self.table, self._load_size

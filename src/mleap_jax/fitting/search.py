@@ -87,8 +87,9 @@ class Search:
             case Method.LBFGS_THEN_NEWTON:
                 run = approach.by_lbfgs(objective, x, self.progress)
             case Method.SAMPLE_THEN_NEWTON:
-                value = self.start_value
-                run, basis = approach.by_sampling(objective, x, value, self.seed, self.progress)
+                run, basis = approach.by_sampling(
+                    objective, x, self.start_value, _LAST_STEP, self.seed, self.progress
+                )
         here = objective.hessian(run.x)
         verdict = judge(objective, run.x, self.start, here, allowed=_LAST_STEP, thorough=False)
         if verdict.cause is Cause.MINIMUM and verdict.factor is not None:

@@ -7,7 +7,8 @@ import numpy as np
 
 from ..common import Floats, whole_number
 from ..model import Model
-from ..objective import checks, scaling
+from ..objective import checks, queries, scaling
+from ..plan import Method
 from ..progress import Progress
 from ..solvers.options import SGD, Solver
 from ..verdict.status import Cause
@@ -20,6 +21,7 @@ from .search import Search
 _AT_LIMIT = 8  # a constrained coordinate that has moved so far on its log scale is beside a limit
 _NEAR, _FAR = 2, 3  # further starts: in one row's standard errors, and in the whole spread
 _HALVINGS = 30  # of the move to a further start, until the loss there is finite
+_BY_WAY_OF_GRADIENTS = Method.SAMPLE_THEN_NEWTON, Method.LBFGS_THEN_NEWTON
 
 
 def solve(
@@ -28,6 +30,8 @@ def solve(
     """Check the start, search from it and from any further ones, and report the best."""
     check_solver(problem.model, solver, repeated=whole_number("starts", starts) > 1)
     objective, seed = problem.objective, whole_number("seed", seed, least=0)
+    if solver is None and objective.plan.method in _BY_WAY_OF_GRADIENTS:
+        objective.data.compile((queries.hessian, queries.gradient, queries.value), problem.start)
     value = checks.check_start(objective, problem.start, solver is not None and objective.size > 0)
     best = Search(objective, problem.start, value, progress, seed).by(solver)
     if not best.run.steps and best.verdict.cause is Cause.EDGE:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from ..common import Floats, Indices, PyTree
 from ..execution.blocks import Block
 from ..execution.kernels import NotDifferentiable
-from ..execution.rows import Rows
+from ..execution.rows import Rows, in_parallel
 from ..plan import Engine, Plan
 from . import differences, queries
 from .formula import Context, Formula
@@ -137,6 +138,20 @@ class DataTerm(Term):
         else:
             return jax.tree.map(np.asarray, answers(self.rows.resident))
         return reduce(lambda totals, part: list(map(queries.add, totals, part)), parts)
+
+    def compile(self, wanted: Sequence[Query], x: Floats) -> None:
+        """The kernels for these queries side by side, since one alone leaves cores idle."""
+        formula, rows = self.formula, self.rows
+        if self.plan.engine is Engine.HOST or self.plan.one_kernel:
+            return
+        args = self.context, rows.load(0) if self.plan.streamed else rows.resident, x
+
+        def build(number: int) -> None:
+            with suppress(NotDifferentiable):  # that is dealt with when the query is asked
+                kernel = Engine.XLA, formula.total, (wanted[number],)
+                formula.kernels.ready(*kernel, *args, options=formula.xla_options)
+
+        list(in_parallel(build, len(wanted), rows.team))
 
     def _run(
         self, engine: Engine, function: Callable[..., Any], static: tuple[Query, ...], *args: PyTree

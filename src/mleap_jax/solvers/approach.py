@@ -16,7 +16,9 @@ _HESSIAN_SHARE, _HESSIAN_NUMBERS = 0.1, 2**24
 _WHOLE_PARTS = 8  # that sample is a multiple of an eighth of its size, so little is padded
 _SAMPLE_STEPS = 100
 # From a sample's Hessian BFGS needs a handful of steps; if it does not, Newton's method takes over.
-_BFGS_STEPS, _BFGS_DISTANCE = 25, 2e-3
+_BFGS_STEPS = 25
+# A Hessian from m rows errs by about 2√(p/m), and so does a step. This allows for twice that.
+_STEP_ERROR = 4
 # Without one, L-BFGS gets about the work of a few Hessians.
 _LBFGS_STEPS, _LBFGS_DISTANCE = 200, 1e-5
 
@@ -27,11 +29,12 @@ def by_lbfgs(objective: Objective, x: Floats, progress: Progress) -> Run:
 
 
 def by_sampling(
-    objective: Objective, x: Floats, value: float, seed: int, progress: Progress
+    objective: Objective, x: Floats, value: float, within: float, seed: int, progress: Progress
 ) -> tuple[Run, Floats | None]:
     """Newton on a sample, then BFGS on all the rows from a sample's Hessian.
 
-    It returns the run from `x`, whose loss is `value`, and a basis in which to finish.
+    It returns the run from `x`, whose loss is `value`, and a basis in which to finish. The run's
+    last step is not checked, and should end `within` so many standard errors of the optimum.
     """
     rows, width = objective.rows.length, objective.facts.likelihood.width
     larger = max(int(min(rows * _HESSIAN_SHARE, _HESSIAN_NUMBERS / width)), 1)
@@ -54,7 +57,8 @@ def by_sampling(
         here = objective.hessian(x)
         basis, _ = scaling.whitening(here.hessian, objective.epsilon)
     x, metric = x - basis @ (here.gradient @ basis), basis @ basis.T
-    state, run = lbfgs.descend(objective, x, metric, _BFGS_STEPS, progress, _BFGS_DISTANCE)
+    enough = within / (_STEP_ERROR * np.sqrt(objective.size / larger))
+    state, run = lbfgs.descend(objective, x, metric, _BFGS_STEPS, progress, enough)
     if not run.history[-1] <= value:
         return nowhere
     onward = state.candidate if run.stop is Stop.FINISHED else run.x
