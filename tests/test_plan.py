@@ -129,6 +129,22 @@ def test_every_route_gives_the_same_fit(name, route):
     assert "differences" not in str(fit.summary())
 
 
+@pytest.mark.parametrize("route", ["resident", "streamed"])
+def test_kernels_compiled_ahead_may_lack_a_second_derivative(route):
+    @jax.custom_vjp
+    def softplus(eta):
+        return jnp.logaddexp(0, eta)
+
+    softplus.defvjp(
+        lambda eta: (softplus(eta), eta), lambda eta, change: (change * jax.nn.sigmoid(eta),)
+    )
+    model = ml.Model(lambda beta, x, y: softplus(x @ beta) - y * (x @ beta))
+    with plan.forced(**ROUTES[route], method=Method.LBFGS_THEN_NEWTON):
+        fit = ml.fit(model, np.zeros(4), (DESIGN, LABELS))
+    assert "differences" in str(fit.summary())
+    assert_allclose([fit.params, fit.stderr], irls(DESIGN, LABELS), rtol=1e-5)
+
+
 def test_the_matrix_free_route_agrees_and_pickles():
     with plan.forced(method=Method.LBFGS, dense_limit=0):
         fit = ml.fit(ml.Model(logistic_nll), np.zeros(4), (DESIGN, LABELS))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from .common import Floats, Indices, Mask, Shape
 
@@ -60,7 +61,8 @@ class Interval(Constraint):
 
     def constrain(self, free: jax.Array, shape: Shape) -> jax.Array:
         if math.isinf(self.hi):
-            return free if math.isinf(self.lo) else self.lo + jnp.exp(free)
+            # The commonest case, in `lax` because that is quicker to differentiate.
+            return free if math.isinf(self.lo) else lax.add(lax.exp(free), float(self.lo))
         if math.isinf(self.lo):
             return self.hi - jnp.exp(-free)
         return self.lo + (self.hi - self.lo) * jax.nn.sigmoid(free)

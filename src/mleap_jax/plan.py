@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum, auto
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 # The work in one Hessian at which a fit by NumPy takes about as long as compiling for it would.
@@ -151,6 +152,7 @@ def for_one_pass(sample: Facts, whole: Plan) -> Plan:
     return plan._replace(engine=plan.single_pass_engine, one_kernel=False)
 
 
+@lru_cache
 def choose(facts: Facts) -> Plan:
     """The route that answers soonest on a first call, without being slow on later ones."""
     cost, size = facts.likelihood, facts.parameters

@@ -173,14 +173,14 @@ class Linear:
             first, last = leaf.coordinates.start, leaf.coordinates.stop
             for (span, _, predictor), shift in zip(self._inner, shifts):
                 if predictor is None and span.start <= first < span.stop:
-                    return x[first:last] + shift[first - span.start : last - span.start]
+                    return lax.add(x[first:last], shift[first - span.start : last - span.start])
             return x[first:last]
 
         def product(each: Predictor, eqn: JaxprEqn, inputs: list[jax.Array]) -> jax.Array:
             data, number = _operands(each, eqn, inputs)[0], numbers[id(each)]
             (result,) = bind(eqn, inputs, eqn.params)
             features[number] = data.astype(result.dtype)
-            return result + shifts[number].reshape(result.shape).astype(result.dtype)
+            return lax.add(result, shifts[number].reshape(result.shape).astype(result.dtype))
 
         params = [
             leaf.constrain(free(leaf), context.anchor).astype(aval(variable).dtype)

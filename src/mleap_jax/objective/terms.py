@@ -142,7 +142,7 @@ class DataTerm(Term):
     def compile(self, wanted: Sequence[Query], x: Floats) -> None:
         """The kernels for these queries side by side, since one alone leaves cores idle."""
         formula, rows = self.formula, self.rows
-        if self.plan.engine is Engine.HOST or self.plan.one_kernel:
+        if self.plan.engine is Engine.HOST or self.plan.one_kernel or formula.by_differences:
             return
         args = self.context, rows.load(0) if self.plan.streamed else rows.resident, x
 

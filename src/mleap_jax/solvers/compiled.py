@@ -52,10 +52,8 @@ def in_blocks(
     block = objective.compiled(_block, step)
 
     def advance(state: S, most: int) -> tuple[S, list[float]]:
-        given = Packed.of((settings, state)) if packed else (settings, state)
-        state, losses, taken = unpacked(
-            block(given, np.int64(min(most, pace.steps, _LONGEST_BLOCK)))
-        )
+        given = np.int64(min(most, pace.steps, _LONGEST_BLOCK)), settings, state
+        state, losses, taken = unpacked(block(Packed.of(given) if packed else given))
         pace.took(int(taken))
         return state, np.asarray(losses)[: int(taken)].tolist()
 
@@ -63,25 +61,25 @@ def in_blocks(
 
 
 class _Carry(NamedTuple):
-    given: PyTree  # the settings and the state
+    given: PyTree  # the most steps to take, the settings and the state
     losses: jax.Array
     taken: jax.Array
 
 
-def _block(ask: Ask, step: Step[S], given: PyTree, count: jax.Array) -> PyTree:
-    """The state after up to `count` steps, the losses on the way, and their number."""
+def _block(ask: Ask, step: Step[S], given: PyTree) -> PyTree:
+    """The state after the steps, the losses on the way, and their number."""
     pack: Callable[[PyTree], PyTree] = Packed.of if isinstance(given, Packed) else tuple
 
     def turn(carry: _Carry) -> _Carry:
-        settings, state = unpacked(carry.given)
+        most, settings, state = unpacked(carry.given)
         state = step(ask, settings, state)
-        return _Carry(
-            pack((settings, state)), carry.losses.at[carry.taken].set(state.loss), carry.taken + 1
-        )
+        losses = carry.losses.at[carry.taken].set(state.loss)
+        return _Carry(pack((most, settings, state)), losses, carry.taken + 1)
 
     def unfinished(carry: _Carry) -> jax.Array:
-        return (carry.taken < count) & ~unpacked(carry.given)[1].done
+        most, _, state = unpacked(carry.given)
+        return (carry.taken < most) & ~state.done
 
     start = _Carry(given, jnp.zeros(_LONGEST_BLOCK), jnp.zeros((), int))
     ended, losses, taken = lax.while_loop(unfinished, turn, start)
-    return pack((unpacked(ended)[1], losses, taken))
+    return pack((unpacked(ended)[-1], losses, taken))
