@@ -229,7 +229,8 @@ def refit(normal, repeats=200):
         ).swapaxes(0, 1)
 
     peers = {"iminuit": lambda: np.array([peer(*data) for data in sets])}
-    result = contest(ours, peers, in_standard_errors, 0.05)
+    # Many turns, since they are short and one of them compiles Newton's loop.
+    result = contest(ours, peers, in_standard_errors, 0.05, turns=21)
     first, warm = ({name: s / repeats for name, s in times.items()} for times in result[:2])
     return result._replace(first=first, warm=warm)
 

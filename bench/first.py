@@ -5,6 +5,7 @@ clock starts once the user's own imports are done, so what the library imports l
 """
 
 import argparse
+import gc
 import importlib
 import json
 import os
@@ -19,6 +20,7 @@ TESTS = Path(__file__).parents[1] / "tests"
 
 
 def timed(run):
+    gc.collect()  # or the collection that the imports have made due falls on one side, by chance
     began = time.perf_counter()
     result = run()
     return time.perf_counter() - began, result
