@@ -137,7 +137,7 @@ class Table:
     ) -> tuple[tuple[Array, ...], Floats]:
         """Those rows and their weights, padded to `size` rows at weight 0."""
         weights = self.read_weights(index, size)
-        uncounted = np.flatnonzero(weights == 0)
+        (uncounted,) = (weights == 0).nonzero()
 
         def read_column(number: int) -> Array:
             column = self.columns[number]

@@ -177,4 +177,4 @@ class Layout:
         return mask
 
     def named(self, entries: Mask) -> tuple[str, ...]:
-        return tuple(self.names[k] for k in np.flatnonzero(entries))
+        return tuple(self.names[k] for k in entries.nonzero()[0])

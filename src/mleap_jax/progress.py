@@ -11,8 +11,7 @@ class Progress:
     """`show=None` means on a terminal or in a notebook, once `PATIENCE` has run out."""
 
     def __init__(self, show: bool | None = False, unit: str = "step", total: int | None = None):
-        wanted = show or (show is None and ("ipykernel" in sys.modules or _on_terminal()))
-        self._wait = (0 if show else PATIENCE) if wanted else float("inf")
+        self._show = show
         self._began = 0.0
         self._options: dict[str, Any] = {"unit": unit, "total": total, "leave": bool(show)}
         self._done = 0
@@ -28,7 +27,7 @@ class Progress:
     def advance(self, count: int, loss: float | None = None) -> None:
         if not self._done:  # from here, so that compiling alone does not flash a bar
             self._began = time.monotonic()
-        if self._bar is None and time.monotonic() - self._began >= self._wait:
+        if self._bar is None and self._is_due():
             from tqdm import tqdm
 
             self._bar = tqdm(desc="fitting", initial=self._done, **self._options)
@@ -37,6 +36,12 @@ class Progress:
             if loss is not None:
                 self._bar.set_postfix_str(f"loss {loss:.8g}", refresh=False)
             self._bar.update(count)
+
+    def _is_due(self) -> bool:
+        if self._show is not None:
+            return self._show
+        waited = time.monotonic() - self._began >= PATIENCE
+        return waited and ("ipykernel" in sys.modules or _on_terminal())
 
 
 def _on_terminal() -> bool:

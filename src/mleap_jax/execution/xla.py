@@ -15,6 +15,8 @@ SHORT_SUMS: Options = (
     ("xla_disable_hlo_passes", "tree_reduction_rewriter,gemv-rewriter"),
     ("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"),
     ("xla_cpu_prefer_vector_width", 512),
+    # One operation after another: each is too brief to repay handing it to another thread.
+    ("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"),
 )
 
 

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from ..common import Floats, Indices, Mask, TooLargeError, full_precision
+from ..linalg import norm
 from ..objective import scaling
 from ..objective.active_set import ActiveSet, Smooth
 from ..objective.core import Objective
@@ -43,11 +44,11 @@ class Factored:
         return np.where(self.missing | self.missing[:, None], np.nan, self.root @ self.root.T)
 
     def stderr(self, entries: Indices | slice = slice(None)) -> Floats:
-        return np.where(self.missing[entries], np.nan, np.linalg.norm(self.root[entries], axis=1))
+        return np.where(self.missing[entries], np.nan, norm(self.root[entries]))
 
     def stderr_of(self, jacobian: Floats) -> Floats:
         undefined = jacobian[:, self.missing].any(axis=1)
-        return np.where(undefined, np.nan, np.linalg.norm(jacobian @ self.root, axis=1))
+        return np.where(undefined, np.nan, norm(jacobian @ self.root))
 
 
 @dataclass(eq=False)

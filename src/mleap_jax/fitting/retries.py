@@ -110,7 +110,7 @@ class Retries:
                 verdict = verdict._replace(cause=Cause.KINK)
             if not (verdict.value < before.value - noise or verdict.distance < before.distance / 2):
                 break
-        history = np.append(run.history[:-1], verdict.value) if run.steps else run.history
+        history = np.array([*run.history[:-1], verdict.value]) if run.steps else run.history
         return Outcome(run._replace(x=verdict.x, history=history), explained(verdict, run))
 
     def _nudged(self, x: Floats, length: float, rng: np.random.Generator) -> Floats:
