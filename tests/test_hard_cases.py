@@ -120,7 +120,8 @@ def test_separation_in_a_likelihood_that_overflows(nll):
 
 def test_a_wall_is_not_an_unbounded_loss():
     model = ml.Model(lambda top, y: -stats.uniform.logpdf(y, 0, top), constraints=ml.positive)
-    assert failing("not_converged", model, 10, [1, 2, 6], match="edge").params == pytest.approx(6)
+    fit = ml.fit(model, 10, [1, 2, 6])
+    assert (fit.status, fit.params) == ("boundary", pytest.approx(6))
 
 
 def test_a_flat_direction_is_not_drifted_along():

@@ -15,6 +15,7 @@ LAYERS = [
     "tracing",
     "execution",
     "objective",
+    "curvature",
     "solvers verdict",
     "fitting",
     "inference verification",

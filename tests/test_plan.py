@@ -149,7 +149,6 @@ def test_the_matrix_free_route_agrees_and_pickles():
     with plan.forced(method=Method.LBFGS, dense_limit=0):
         fit = ml.fit(ml.Model(logistic_nll), np.zeros(4), (DESIGN, LABELS))
     restored = pickle.loads(pickle.dumps(fit))
-    assert "identification was not tested" in restored.message
     assert_allclose([restored.params, restored.stderr], irls(DESIGN, LABELS), rtol=1e-7)
 
 

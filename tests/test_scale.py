@@ -51,7 +51,6 @@ def test_an_effect_for_each_of_100_000_groups():
         [within @ y / (within @ within), (within @ within) ** -0.5],
         rtol=1e-6,
     )
-    assert "identification was not tested" in fit.message
     assert len(str(fit.summary()).splitlines()) < 40
     with pytest.raises(MemoryError, match=r"ml\.delta"):
         _ = fit.cov

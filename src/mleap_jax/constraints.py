@@ -24,9 +24,18 @@ class Exit(NamedTuple):
     entries: Indices  # the flat parameter entries that reach the limit
     finite: bool = True
 
+    def ray(self, size: int) -> Floats:
+        direction = np.zeros(size)
+        direction[self.coordinates] = self.sign
+        return direction
+
 
 class Constraint(ABC):
-    elementwise = False
+    tied_axes = 1  # the last so many axes hold entries that depend on each other
+
+    @property
+    def elementwise(self) -> bool:
+        return not self.tied_axes
 
     def free_shape(self, shape: Shape) -> Shape:
         return shape
@@ -54,7 +63,7 @@ class Constraint(ABC):
 class Interval(Constraint):
     lo: float
     hi: float
-    elementwise = True
+    tied_axes = 0
 
     def __repr__(self) -> str:
         return f"interval({self.lo:g}, {self.hi:g})"
@@ -139,6 +148,8 @@ class Ordered(Constraint):
 
 class PositiveDefinite(Constraint):
     """The lower triangle of the Cholesky factor, with the logarithm of its diagonal."""
+
+    tied_axes = 2
 
     def __repr__(self) -> str:
         return "positive_definite"

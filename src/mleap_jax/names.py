@@ -1,6 +1,7 @@
 """Names for the leaves and entries of a parameter pytree, and selection by name."""
 
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import jax
@@ -25,7 +26,8 @@ def leaf_name(path: Sequence[Any]) -> str:
 def entry_names(leaf: str, shape: tuple[int, ...]) -> list[str]:
     if not shape:
         return [leaf]
-    return [f"{leaf}[{','.join(map(str, index))}]" for index in np.ndindex(shape)]
+    axes = (map(str, range(length)) for length in shape)
+    return [f"{leaf}[{','.join(index)}]" for index in product(*axes)]
 
 
 def covers(prefix: str, name: str) -> bool:

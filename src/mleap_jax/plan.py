@@ -33,6 +33,10 @@ LOOK_AHEAD_LIMIT = 300
 DENSE_LIMIT = 2000
 # Parameters. A dense matrix of this order takes 800 MB, and a larger one is refused.
 MATRIX_LIMIT = 10_000
+# Numbers in the blocks and border of a Hessian, of which a few copies are held: 400 MB each.
+BORDERED_NUMBERS = 5e7
+# Work in one such Hessian. Above this, the dozen that a fit needs cost more than L-BFGS would.
+BORDERED_WORK = 1e10
 # Parameters. Beyond this one fit's linear algebra fills a core, so stacking fits gains nothing.
 STACK_LIMIT = 64
 
@@ -95,6 +99,7 @@ class Facts(NamedTuple):
     prior: Cost | None = None
     kinked: int = 0  # parameters with an L1 term
     predictors: int | None = None  # the few values through which all parameters reach a row
+    bordered_width: int | None = None  # the products that reveal a block-and-border Hessian
     fits: int = 1
     bytes_per_device: int = 0
     device_memory: float | None = None  # free bytes on an accelerator; None on a CPU
@@ -114,6 +119,7 @@ class Plan(NamedTuple):
     one_kernel: bool  # compiling is dear and running cheap, so one kernel answers every query
     streamed: bool  # XLA sees the rows a load at a time
     linear: bool  # the Hessian is XᵀWX, from the linear predictors
+    bordered: bool  # the Hessian is held as blocks and a border
     method: Method
     cheap_hessian: int  # up to this many parameters, the Hessian stands in for estimates of it
     dense_limit: int  # above this many active parameters, the verdict is matrix-free
@@ -157,9 +163,10 @@ def choose(facts: Facts) -> Plan:
     """The route that answers soonest on a first call, without being slow on later ones."""
     cost, size = facts.likelihood, facts.parameters
     gradient_work = facts.rows * (cost.width + ROW_OVERHEAD)
-    hessian_work = gradient_work * size
-    dense = size - facts.kinked <= DENSE_LIMIT
-    directions = MATRIX_FREE_DIRECTIONS
+    width = _bordered_width(facts, gradient_work)
+    hessian_work = gradient_work * (width or size)
+    dense = size - facts.kinked <= DENSE_LIMIT and not width
+    directions = width or MATRIX_FREE_DIRECTIONS
     if dense:
         directions = min(size, CHEAP_HESSIAN) if facts.kinked else size
     linear = facts.predictors is not None and facts.predictors**2 <= LINEAR_COST * cost.depth * size
@@ -171,7 +178,7 @@ def choose(facts: Facts) -> Plan:
 
     chosen = engine(cost, per_row or directions)
     only_for_loops = engine(cost._replace(looped=0), size) is Engine.HOST and chosen is Engine.XLA
-    affordable = NEWTON_WORK / max(hessian_work + EIGENVALUE_WORK * size**3, 1)
+    affordable = NEWTON_WORK / max(hessian_work + EIGENVALUE_WORK * (width or size) ** 3, 1)
     streamed, step_work = _streamed(facts), STEP_OVERHEAD
     if chosen is Engine.HOST:
         step_work += _work(cost, rows, per_row or directions)
@@ -184,7 +191,8 @@ def choose(facts: Facts) -> Plan:
         one_kernel=only_for_loops and 0 < size <= CHEAP_HESSIAN,
         streamed=streamed,
         linear=linear,
-        method=_method(facts, hessian_work) if dense else Method.LBFGS,
+        bordered=bool(width),
+        method=_method(facts, hessian_work) if dense else Method.NEWTON if width else Method.LBFGS,
         cheap_hessian=CHEAP_HESSIAN,
         dense_limit=DENSE_LIMIT,
         thorough=hessian_work < THOROUGH_WORK,
@@ -206,6 +214,17 @@ def _work(cost: Cost, rows: int, directions: int) -> float:
     """That of one pass on the host."""
     computed = (rows * cost.per_row + cost.shared) * (1 + directions)
     return computed + rows * cost.width * PRODUCT_OPERATION + cost.looped * LOOP_OPERATION
+
+
+def _bordered_width(facts: Facts, gradient_work: float) -> int | None:
+    """None unless blocks and a border are both affordable, and much less than the whole matrix."""
+    size, width = facts.parameters, facts.bordered_width
+    if width is None or facts.kinked or 2 * width > size or width > DENSE_LIMIT:
+        return None
+    affordable = width <= MATRIX_FREE_DIRECTIONS or gradient_work * width <= BORDERED_WORK
+    return (
+        width if (affordable or size <= DENSE_LIMIT) and size * width <= BORDERED_NUMBERS else None
+    )
 
 
 def _method(facts: Facts, hessian_work: float) -> Method:

@@ -7,6 +7,7 @@ import numpy as np
 
 from .common import Floats, Mask, PyTree, full_precision
 from .constraints import real
+from .curvature.interface import Remainder
 from .fitting.result import Fit
 from .fitting.search import SGD_DISTANCE
 from .fitting.solving import problem_behind
@@ -172,7 +173,9 @@ def _normal_equations(whole: Objective, active: ActiveSet | None, x: Floats) -> 
             quadratic = wider
     if not quadratic.any():
         return None
-    root = whiten(objective, z, here.hessian, identity[:, quadratic[index]], sharpness).rising
+    chosen = quadratic[index]
+    part = Remainder(identity[:, chosen], here.hessian[np.ix_(chosen, chosen)], objective.epsilon)
+    root = whiten(objective, z, part, sharpness).rising
     if not root.size:
         return None
     for _ in range(_REFINEMENTS):
@@ -186,7 +189,7 @@ def _normal_equations(whole: Objective, active: ActiveSet | None, x: Floats) -> 
 def _likely_cause(fit: Fit) -> str:
     if np.dtype(fit._solution.options["dtype"]) == np.float32:
         return "; float32 holds only about 7 digits, so use float64 or a wider `tol`"
-    root = None if len(fit.names) > DENSE_LIMIT else fit._solution.covariance.dense.free_root
+    root = None if len(fit.names) > DENSE_LIMIT else fit._solution.covariance.factored.free_root
     if isinstance(fit.solver, GD | SGD) and root is not None and root.size:
         condition = np.linalg.cond(root) ** 2
         return f"; {fit.steps} steps may be too few for a condition number of {condition:.1e}"

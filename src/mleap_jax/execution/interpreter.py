@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from ..common import Shape
-from ..tracing.jaxprs import aval
+from ..tracing.jaxprs import CALLS, aval
 from .elementwise import Operation, elementwise
 from .structural import STRUCTURAL
 
@@ -21,15 +21,6 @@ from .structural import STRUCTURAL
 Fallback = Callable[[JaxprEqn], Operation]
 Lowered = Callable[..., list[np.ndarray]]
 
-# Primitives that only call a jaxpr, and the parameter that holds it.
-_CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "checkpoint": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-}
 _IDENTITIES = {"copy", "stop_gradient", "optimization_barrier", "name"}
 
 
@@ -100,8 +91,8 @@ class _Graph:
 
     def _equation(self, eqn: JaxprEqn, inputs: list[_Value]) -> list[_Value]:
         name = eqn.primitive.name
-        if name in _CALLS:
-            return self.call(eqn.params[_CALLS[name]], inputs)
+        if name in CALLS:
+            return self.call(eqn.params[CALLS[name]], inputs)
         if name == "custom_linear_solve":
             lengths = eqn.params["const_lengths"]
             own = inputs[lengths.matvec + lengths.vecmat :][: lengths.solve]

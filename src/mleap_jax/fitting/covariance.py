@@ -1,17 +1,28 @@
 """The covariance of the estimates on the user's scale."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import scipy
 
 from ..common import Floats, Indices, Mask, TooLargeError, full_precision
+from ..curvature.products import Products
+from ..curvature.undetermined import Undetermined
 from ..linalg import norm
 from ..objective import scaling
 from ..objective.active_set import ActiveSet, Smooth
 from ..objective.core import Objective
 from ..plan import MATRIX_LIMIT
-from .problem import Recipe
+from .problem import Fingerprint, Recipe
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+
+Combination = Callable[[Any], Any]  # of the rows of a matrix, dense or sparse
 
 
 def refuse_if_huge(size: int, what: str) -> None:
@@ -22,80 +33,155 @@ def refuse_if_huge(size: int, what: str) -> None:
         )
 
 
+def by_blocks(columns: Floats, block: Indices) -> "csr_array":
+    """A sparse matrix in which each block has a copy of these columns for its own rows."""
+    rows, width = np.nonzero(columns), columns.shape[1]
+    places = rows[0], block[rows[0]] * width + rows[1]
+    shape = len(columns), (block.max() + 1) * width
+    return scipy.sparse.csr_array((columns[rows], places), shape=shape)
+
+
+class Estimability(NamedTuple):
+    """Entries that have no standard error, though some combinations of them do."""
+
+    entries: Mask
+    undetermined: Undetermined
+
+
+class Local(NamedTuple):
+    """The part of a covariance that comes from each group's own rows."""
+
+    root: "csr_array"  # it adds root @ root.T
+    model_root: "csr_array"  # the same from the Hessian, if `root` is a robust one
+    free_root: Floats  # that in free coordinates, with a column for each place in a block
+    overlap: Floats | None = None  # O adds O Rᵀ + R Oᵀ, for the dense root R from the Hessian
+
+
+class _Covariance:
+    missing: Mask  # the entries that have no standard error
+    estimability: Estimability | None
+
+    def estimable(self, jacobian: Floats) -> Mask:
+        """Whether the data determine each function, whose gradient is a row."""
+        if self.estimability is None:
+            return np.ones(len(jacobian), bool)
+        return self.estimability.undetermined.estimable(jacobian)
+
+    def _has_stderr(self, jacobian: Floats) -> Mask:
+        lost = self.missing & (self.estimability is None or ~self.estimability.entries)
+        return ~jacobian[:, lost].any(axis=1) & self.estimable(jacobian)
+
+
 @dataclass(frozen=True, eq=False)
-class Factored:
-    """`root @ root.T`, except for the entries that have no standard error."""
+class Factored(_Covariance):
+    """`root @ root.T` plus any `local` part, except for the entries that are `missing`."""
 
     root: Floats
-    missing: Mask  # a mask of those entries
+    missing: Mask
     free_root: Floats  # a root of the inverse Hessian, in free coordinates
     model_root: Floats | None = None  # the same on the user's scale, if `root` is a robust one
+    local: Local | None = None
+    estimability: Estimability | None = None
 
     @property
-    def dense(self) -> "Factored":
+    def factored(self) -> "Factored":
         return self
 
     @property
     def hessian_root(self) -> Floats:
         return self.root if self.model_root is None else self.model_root
 
+    def with_no_blocks(self, block: Indices) -> "Factored":
+        """The inverse Hessian with one dense root, given each free coordinate's `block`."""
+        if self.local is None:
+            return self
+        refuse_if_huge(len(self.root), "The covariance")
+        free_root = by_blocks(self.local.free_root, block).toarray()
+        used = free_root.any(axis=0)
+        root = np.hstack([self.hessian_root, self.local.model_root.toarray()[:, used]])
+        free_root = np.hstack([self.free_root, free_root[:, used]])
+        return replace(self, root=root, free_root=free_root, model_root=None, local=None)
+
     def matrix(self) -> Floats:
         refuse_if_huge(len(self.root), "The covariance")
-        return np.where(self.missing | self.missing[:, None], np.nan, self.root @ self.root.T)
+        matrix, local = self.root @ self.root.T, self.local
+        if local is not None:
+            matrix += (local.root @ local.root.T).toarray()
+        if local is not None and local.overlap is not None:
+            shared = local.overlap @ self.hessian_root.T
+            matrix += shared + shared.T
+        return np.where(self.missing | self.missing[:, None], np.nan, matrix)
 
     def stderr(self, entries: Indices | slice = slice(None)) -> Floats:
-        return np.where(self.missing[entries], np.nan, norm(self.root[entries]))
+        return np.where(self.missing[entries], np.nan, self._spread(lambda rows: rows[entries]))
 
     def stderr_of(self, jacobian: Floats) -> Floats:
-        undefined = jacobian[:, self.missing].any(axis=1)
-        return np.where(undefined, np.nan, norm(jacobian @ self.root))
+        sparse = jacobian if self.local is None else scipy.sparse.csr_array(jacobian)
+        return np.where(self._has_stderr(jacobian), self._spread(sparse.__matmul__), np.nan)
+
+    def _spread(self, combined: Combination) -> Floats:
+        """The standard deviation of each of some combinations of the entries."""
+        dense, local = np.asarray(norm(combined(self.root))), self.local
+        if local is None:
+            return dense
+        variance = dense**2 + (combined(local.root) ** 2).sum(axis=1)
+        if local.overlap is not None:
+            variance += 2 * np.vecdot(combined(local.overlap), combined(self.hessian_root))
+        return np.sqrt(variance.clip(0))
 
 
 @dataclass(eq=False)
-class Implicit:
+class Implicit(_Covariance):
     """H⁻¹ applied on demand by conjugate gradients, for a model too large to factor unasked."""
 
     recipe: Recipe
     x: Floats
     missing: Mask
+    solvable: Mask | None = None  # the free coordinates that are not held; None for all
+    estimability: Estimability | None = None
+    fingerprint: Fingerprint | None = None
 
-    def _restored(self) -> tuple[Objective, Smooth, Indices]:
-        """The objective, its smooth part, and the coordinates of that."""
+    def _restored(self) -> tuple[Objective, Smooth, Indices, Mask]:
+        """The objective, its smooth part, the coordinates of that, and which of them may move."""
         whole = self.recipe.objective()
+        if self.fingerprint is not None:
+            self.fingerprint.check(whole, self.x)
+        free = np.ones(whole.size, bool) if self.solvable is None else self.solvable
         if whole.kinked is None:
-            return whole, whole, np.arange(whole.size)
+            return whole, whole, np.arange(whole.size), free
         active = ActiveSet(whole, self.x, whole.gradient(self.x))
-        return whole, active, active.index
+        return whole, active, active.index, free[active.index]
 
     @cached_property
-    def dense(self) -> Factored:
+    def factored(self) -> Factored:
         refuse_if_huge(len(self.missing), "The covariance, or every standard error,")
         with full_precision():
-            whole, smooth, index = self._restored()
-            units = (np.eye(1, len(index), k)[0] for k in range(len(index)))
-            hessian = np.array([smooth.product(self.x[index], unit) for unit in units])
-            factor, complete = scaling.whitening(hessian, whole.epsilon)
-            free_root = np.zeros((whole.size, len(index)))
-            free_root[index] = factor if complete else np.nan
+            whole, smooth, index, free = self._restored()
+            units = (np.eye(1, len(index), k)[0] for k in np.flatnonzero(free).tolist())
+            hessian = np.array([smooth.product(self.x[index], unit)[free] for unit in units])
+            factor, curved = scaling.whitening(hessian.reshape(2 * (free.sum(),)), whole.epsilon)
+            free_root = np.zeros((whole.size, curved.sum()))
+            known = curved.all() or self.estimability is not None
+            free_root[index[free]] = factor[:, curved] if known else np.nan
             root = whole.program.push(whole.context, self.x, free_root)[1]
-        return Factored(root, self.missing, free_root)
+        return Factored(root, self.missing, free_root, estimability=self.estimability)
 
     def matrix(self) -> Floats:
-        return self.dense.matrix()
+        return self.factored.matrix()
 
     def stderr(self, entries: Indices | slice = slice(None)) -> Floats:
-        if isinstance(entries, slice) or "dense" in vars(self):
-            return self.dense.stderr(entries)
-        return self.stderr_of((entries[:, None] == np.arange(len(self.missing))) * 1.0)
+        if isinstance(entries, slice) or "factored" in vars(self):
+            return self.factored.stderr(entries)
+        stderr = self.stderr_of((entries[:, None] == np.arange(len(self.missing))) * 1.0)
+        return np.where(self.missing[entries], np.nan, stderr)
 
     def stderr_of(self, jacobian: Floats) -> Floats:
         stderr = np.full(len(jacobian), np.nan)
         with full_precision():
-            whole, smooth, index = self._restored()
-            z = self.x[index]
-            unit = scaling.units(smooth, z)
-            for k in np.flatnonzero(~jacobian[:, self.missing].any(axis=1)):
+            whole, smooth, index, free = self._restored()
+            hessian = Products(smooth.gradient(self.x[index]), smooth, self.x[index])
+            for k in np.flatnonzero(self._has_stderr(jacobian)):
                 right = whole.program.pull(whole.context, self.x, jacobian[k])[index]
-                solution = scaling.conjugate_gradients(lambda v: smooth.product(z, v), right, unit)
+                solution = hessian.solve(right, free)
                 stderr[k] = np.nan if solution is None else np.sqrt(right @ solution)
         return stderr

@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
         """Flat as a repeated column is, and not as a plateau that the solver has strayed onto."""
         verdict = self.verdict
         straight = verdict.cause is Cause.FLAT and not verdict.curved
-        return straight and verdict.held is None and self.run.nonconvex_steps < _STRAYED
+        return straight and len(verdict.findings) == 1 and self.run.nonconvex_steps < _STRAYED
 
     def flips(self, start: Floats) -> int:
         return int(np.sum(self.run.x * start < 0))
@@ -45,16 +45,22 @@ class Outcome(NamedTuple):
         mine, theirs = self.verdict, other.verdict
         if not mine.status.proper or theirs.status.proper:
             return False
-        overshot = any(way @ (theirs.x - mine.x) > 0 for way in mine.unstable)
+        overshot = any(way.ray(len(mine.x)) @ (theirs.x - mine.x) > 0 for way in mine.unstable)
         return theirs.cause is Cause.COLLAPSES or (overshot and theirs.held is None)
 
-    def improves_on(self, other: "Outcome", start: Floats) -> bool:
+    def improves_on(self, other: "Outcome", start: Floats, proper_first: bool = False) -> bool:
+        """The one ranking: by loss, with ties going to the verdict that tells more.
+
+        Where the user has asked for several starts, any proper optimum beats any other outcome.
+        """
 
         def rank(outcome: Outcome) -> tuple[int, int]:
             # Of two mirror images, the user means the one with the start's signs.
             status = outcome.verdict.status
             return _TELLS_LESS.get(status, 0), outcome.flips(start)
 
+        if proper_first and self.verdict.status.proper != other.verdict.status.proper:
+            return self.verdict.status.proper
         if self.ties_with(other):
             return rank(self) < rank(other)
         if self.discredits(other) or other.discredits(self):
@@ -82,5 +88,5 @@ def judged(
 
 def explained(verdict: Verdict, run: Run) -> Verdict:
     if verdict.cause is Cause.SHORT and run.stop is Stop.OUT_OF_STEPS:
-        return verdict._replace(cause=Cause.OUT_OF_STEPS)
+        return verdict.also(Cause.OUT_OF_STEPS)
     return verdict

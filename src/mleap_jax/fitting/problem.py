@@ -13,8 +13,10 @@ from ..execution.processes import Device, Team
 from ..execution.rows import Rows, Whole
 from ..model import Model
 from ..names import Names
+from ..objective import rounding
 from ..objective.core import Objective
 from ..objective.program import Program
+from ..verdict.status import Status, Verdict
 
 
 class Options(TypedDict):
@@ -107,6 +109,28 @@ class Recipe(NamedTuple):
     def objective(self) -> Objective:
         problem = Problem.on_table(self.model, self.init, self.table, **self.options)
         return problem.with_strength(self.strength).objective
+
+
+class Fingerprint(NamedTuple):
+    """The loss at a solution. A `Fit` does not copy its data, and this shows if they change."""
+
+    loss: float
+    margin: float
+
+    @classmethod
+    def of(cls, verdict: Verdict) -> "Fingerprint | None":
+        if verdict.status is Status.NOT_CONVERGED or not verdict.margin:
+            return None  # the loss may be wild there, and is not asked about
+        # The solution may lie one last step beyond the point that was judged.
+        return cls(verdict.value, verdict.margin + verdict.distance**2)
+
+    def check(self, objective: Objective, x: Floats) -> None:
+        if not abs((loss := objective.value(x)) - self.loss) <= rounding.SAFETY * self.margin:
+            raise ValueError(
+                f"The data, the weights or the model have changed since the fit: its loss was "
+                f"{self.loss:.10g} and is now {loss:.10g}. A fit refers to its data and does not "
+                "copy them. Fit again, or give it a copy."
+            )
 
 
 def check_model(model: Model) -> None:

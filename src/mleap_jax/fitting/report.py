@@ -3,48 +3,78 @@
 import numpy as np
 
 from ..common import Floats, Mask, listing
+from ..curvature.undetermined import Undetermined
+from ..objective import checks
 from ..objective.core import Objective
+from ..objective.kinks import generic
 from ..solvers.options import Solver
-from ..verdict.status import Cause, Verdict
-from .covariance import Factored, Implicit
+from ..verdict.status import Cause, Status, Verdict
+from .covariance import Estimability, Factored, Implicit, Local, by_blocks
 from .outcome import Outcome
-from .problem import Problem
+from .problem import Fingerprint, Problem
 from .result import Fit, Solution
+
+
+class _UserScale:
+    """Carries directions from the coordinates that the verdict saw to the user's entries."""
+
+    def __init__(self, objective: Objective, outcome: Outcome) -> None:
+        self._objective, self._x, self._active = objective, outcome.run.x, outcome.active
+
+    def in_full(self, directions: np.ndarray | None) -> np.ndarray:
+        if directions is None:
+            return np.empty((self._objective.size, 0))
+        return directions if self._active is None else self._active.embed(directions)
+
+    def push(self, directions: Floats | None) -> tuple[Floats, Floats]:
+        objective = self._objective
+        return objective.program.push(objective.context, self._x, self.in_full(directions))
+
+    def moved(self, directions: Floats) -> Mask:
+        coordinates = np.any(self.in_full(directions), axis=1)
+        layout = self._objective.program.layout
+        return layout.entries_of(coordinates, lambda: self.push(directions)[1])
+
+    def undetermined(self, free: Undetermined) -> Undetermined:
+        unit = self.push((free.unit * generic(len(free.unit)))[:, None])[1][:, 0]
+        return Undetermined(self.push(free.directions)[1], np.abs(unit), free.tolerance)
 
 
 def report(problem: Problem, solver: Solver | None, outcome: Outcome) -> Fit:
     """`outcome` as the user is to see it."""
-    objective, (run, verdict, active) = problem.objective, outcome
-    program, layout = objective.program, objective.program.layout
-
-    def in_full(directions: Floats | None) -> Floats:
-        if directions is None:
-            return np.empty((objective.size, 0))
-        return directions if active is None else active.embed(directions)
-
-    def moved(directions: Floats) -> Mask:
-        free = in_full(directions)
-        return layout.entries_of(
-            np.any(free, axis=1), lambda: program.push(objective.context, run.x, free)[1]
-        )
+    objective, (run, verdict, _) = problem.objective, outcome
+    layout, scale = objective.program.layout, _UserScale(objective, outcome)
 
     held, zeros = np.zeros((2, len(layout.fixed)), bool)
     if verdict.held is not None:
         held[verdict.held] = True
+    if (walls := verdict.findings.get(Cause.AT_WALL)) is not None:
+        held |= scale.moved(walls)
     if objective.kinked is not None:
         zeros = layout.entries_of(objective.kinked & (run.x == 0))
-    flagged = held if verdict.blamed is None else moved(verdict.blamed)
-    missing = held | flagged | zeros
+    blamed = verdict.findings.get(verdict.cause)
+    flagged = held if blamed is None or verdict.status.proper else scale.moved(blamed)
+    missing, estimability = held | flagged | zeros, None
     if verdict.undetermined is not None:
-        missing |= moved(verdict.undetermined)
+        missing |= scale.moved(verdict.undetermined.cleaned)
+        undetermined = scale.undetermined(verdict.undetermined)
+        estimability = Estimability(missing & ~held & ~zeros, undetermined)
 
-    free_root = in_full(verdict.factor)
-    theta, root = program.push(objective.context, run.x, free_root)
+    theta, root = scale.push(verdict.factor)
+    fingerprint = Fingerprint.of(verdict)
     covariance: Factored | Implicit
-    if verdict.matrix_free and verdict.cause is Cause.MINIMUM:
-        covariance = Implicit(problem.recipe, run.x, missing)
+    if verdict.solvable is not None and verdict.status is not Status.NOT_CONVERGED:
+        solvable = scale.in_full(verdict.solvable)
+        covariance = Implicit(problem.recipe, run.x, missing, solvable, estimability, fingerprint)
+    elif verdict.factor is None:
+        covariance = Factored(root, ~layout.fixed, scale.in_full(None))
     else:
-        covariance = Factored(root, ~layout.fixed if verdict.factor is None else missing, free_root)
+        local = None
+        if verdict.local is not None and objective.effects is not None:
+            own = by_blocks(scale.push(verdict.local)[1], objective.effects.of_entry)
+            local = Local(own, own, verdict.local)
+        free_root = scale.in_full(verdict.factor)
+        covariance = Factored(root, missing, free_root, None, local, estimability)
 
     names = layout.named(flagged)
     run.history.flags.writeable = False
@@ -57,7 +87,7 @@ def report(problem: Problem, solver: Solver | None, outcome: Outcome) -> Fit:
         loglik=objective.penalty(run.x) - float(verdict.value),
         history=run.history,
         status=verdict.status,
-        message=_message(objective, verdict, names),
+        message=_message(objective, verdict, names, scale),
         flagged=names,
         _solution=Solution(
             layout=layout,
@@ -71,16 +101,25 @@ def report(problem: Problem, solver: Solver | None, outcome: Outcome) -> Fit:
             distance=verdict.distance,
             covariance=covariance,
             covariance_kind=_covariance_kind(objective),
+            fingerprint=fingerprint,
         ),
     )
 
 
-def _message(objective: Objective, verdict: Verdict, flagged: tuple[str, ...]) -> str:
+def _message(
+    objective: Objective, verdict: Verdict, flagged: tuple[str, ...], scale: _UserScale
+) -> str:
     known = 0 < verdict.distance < np.inf
     distance = f"about {verdict.distance:.2g} standard errors" if known else "some way"
-    message = verdict.cause.explanation.format(names=listing(flagged), distance=distance)
-    if verdict.matrix_free:
-        message += " With so many parameters, identification was not tested."
+    row = ""
+    if verdict.outside is not None:
+        row = checks.impossible_row(objective, scale.in_full(verdict.outside))
+    message = verdict.cause.explanation.format(names=listing(flagged), distance=distance, row=row)
+    if not verdict.complete and verdict.status is not Status.NOT_CONVERGED:
+        message += (
+            " The Hessian is too large to form and too ill-conditioned to search, so "
+            "identification was not tested."
+        )
     rounded = objective.program.dtype == np.float32
     if rounded and not verdict.status.proper and "float32" not in message:
         message += " float32 may be unable to confirm the answer: try dtype='float64'."

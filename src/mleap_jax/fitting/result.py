@@ -13,7 +13,7 @@ from ..parameters import Layout
 from ..solvers.options import Solver
 from ..verdict.status import Status
 from .covariance import Factored, Implicit
-from .problem import Options
+from .problem import Fingerprint, Options
 from .summary import Summary, summarise
 
 
@@ -31,6 +31,7 @@ class Solution(NamedTuple):
     distance: float
     covariance: Factored | Implicit
     covariance_kind: str
+    fingerprint: Fingerprint | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -5,14 +5,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..common import Floats
+from ..curvature.forms import curvature_at, is_dense
 from ..objective import scaling
 from ..objective.active_set import Smooth
 from ..objective.core import Objective
 from ..progress import Progress
-from ..solvers import newton, proximal
+from ..solvers import bordered, newton, proximal
 from ..solvers.loop import Run, Stop
 from ..verdict.judgement import judge
-from ..verdict.status import Cause, Status
+from ..verdict.status import Cause, Restart, Status
 from .outcome import Outcome, explained, judged
 
 PLAIN_JOURNEY = 12  # steps over ground that is not convex; after more, another way may lead lower
@@ -41,7 +42,9 @@ class Retries:
         best = self.locally(x, steps, basis)
         plain = best.verdict.status.proper and best.run.nonconvex_steps <= PLAIN_JOURNEY
         hopeless = best.verdict.cause is Cause.EDGE and not best.run.steps
-        if plain or hopeless or objective.kinked is not None:
+        # On convex ground every rule for steps takes the same way.
+        inevitable = best.verdict.status is Status.UNBOUNDED and not best.run.nonconvex_steps
+        if plain or hopeless or inevitable or objective.kinked is not None:
             return best
         thorough = objective.plan.thorough
 
@@ -61,9 +64,7 @@ class Retries:
         for rule in newton.STEP_RULES[1 : None if thorough else 2]:
             if steps_left() <= 0 or (best.verdict.status.proper and not thorough):
                 break
-            rival = self._settled(
-                objective, x, self.start, steps_left(), newton.settings_for(objective, rule=rule)
-            )
+            rival = self._settled(objective, Restart(x), self.start, steps_left(), rule)
             agree = rival.ties_with(best) and rival.verdict.cause is best.verdict.cause
             best = rival if rival.improves_on(best, self.start) else best
             status = best.verdict.status
@@ -85,30 +86,41 @@ class Retries:
         """The bottom of the basin that `x` is in."""
         if self.objective.kinked is not None:
             return self._sparse(x, steps)
-        return self._settled(
-            self.objective, x, self.start, steps, newton.settings_for(self.objective, basis)
-        )
+        return self._settled(self.objective, Restart(x, basis), self.start, steps)
+
+    def _run(self, objective: Smooth, restart: Restart, steps: int, rule: newton.StepRule) -> Run:
+        x, basis, noise, free = restart
+        settings = newton.settings_for(objective, basis, noise, rule=rule)
+        if isinstance(objective, Objective) and objective.effects is not None:
+            return bordered.solve(objective, x, steps, self.progress, settings, free)
+        return newton.solve(objective, x, steps, self.progress, settings)
 
     def _settled(
-        self, objective: Smooth, x: Floats, start: Floats, steps: int, settings: newton.Settings
+        self,
+        objective: Smooth,
+        first: Restart,
+        start: Floats,
+        steps: int,
+        rule: newton.StepRule = newton.STEP_RULES[0],
     ) -> Outcome:
+        """The one restart policy: go on as the verdict advises, for as long as that helps."""
         stage = _FIRST_STAGE
-        run = newton.solve(objective, x, min(steps, stage), self.progress, settings)
+        run = self._run(objective, first, min(steps, stage), rule)
         verdict = judge(objective, run.x, start, run.evaluation, run.basis)
         for _ in range(_RESTARTS):
             if verdict.restart is None or run.steps >= steps:
                 break
-            x, basis, noise = verdict.restart
             stage *= 2 if run.stop is Stop.OUT_OF_STEPS else 1
-            settings = newton.settings_for(objective, basis, noise)
-            run = newton.solve(
-                objective, x, min(steps - run.steps, stage), self.progress, settings
-            ).after(run)
+            restart, left = verdict.restart, min(steps - run.steps, stage)
+            if not is_dense(objective) and objective.effects is None:
+                restart = Restart(restart.x)  # the verdict has seen only a few directions
+            run = self._run(objective, restart, left, newton.STEP_RULES[0]).after(run)
             before, verdict = verdict, judge(objective, run.x, start, run.evaluation, run.basis)
             if before.cause is Cause.KINK and verdict.cause is Cause.SHORT:
                 # Steps zigzag across a kink, and may well end just beside it.
-                verdict = verdict._replace(cause=Cause.KINK)
-            if not (verdict.value < before.value - noise or verdict.distance < before.distance / 2):
+                verdict = verdict.also(Cause.KINK)
+            lower = verdict.value < before.value - restart.noise
+            if not (lower or verdict.distance < before.distance / 2):
                 break
         history = np.array([*run.history[:-1], verdict.value]) if run.steps else run.history
         return Outcome(run._replace(x=verdict.x, history=history), explained(verdict, run))
@@ -116,7 +128,7 @@ class Retries:
     def _nudged(self, x: Floats, length: float, rng: np.random.Generator) -> Floats:
         """A nearby start. What has strayed out of the data's reach rejoins the rest of its leaf."""
         objective, x = self.objective, x.copy()
-        curvature = np.abs(np.diag(objective.hessian(x).hessian))
+        curvature = np.abs(curvature_at(objective, x).diagonal)
         at_limit = objective.constrained & (np.abs(x - self.start) > _STRAYED)
         strayed = at_limit | (curvature * (1 + x**2) < objective.epsilon**0.5)
         for leaf in objective.program.layout.leaves:
@@ -134,16 +146,12 @@ class Retries:
         outcome = judged(objective, proximal.solve(objective, x, steps, self.progress), self.start)
         for _ in range(_RESTARTS):
             run, verdict, active = outcome
-            if active is None or verdict.restart is None or run.steps >= steps:
+            if not (active and is_dense(active) and verdict.restart and run.steps < steps):
                 break
             # The Hessian was too ill-conditioned to solve with, so go on as a smooth problem,
             # as far as the first coordinate to reach zero.
-            z, (begin, basis, noise) = run.x[active.index], verdict.restart
-            left, settings = (
-                min(steps - run.steps, _SMOOTH_STAGE),
-                newton.settings_for(active, basis, noise),
-            )
-            end = self._settled(active, begin, self.start[active.index], left, settings).run.x
+            z, left = run.x[active.index], min(steps - run.steps, _SMOOTH_STAGE)
+            end = self._settled(active, verdict.restart, self.start[active.index], left).run.x
             crossing = (active.l1 > 0) & (end * active.signs < 0)
             share = np.where(crossing, z / (z - end), 1.0)
             if share.min() > 0:
@@ -153,7 +161,7 @@ class Retries:
             else:
                 x = proximal.solve(objective, active.embed(end * ~crossing), left, self.progress).x
             value = objective.value(x)
-            if not value <= verdict.value + noise or np.array_equal(x, run.x):
+            if not value <= verdict.value + verdict.restart.noise or np.array_equal(x, run.x):
                 break
             outcome = judged(
                 objective, Run(x, np.append(run.history, value), Stop.FINISHED), self.start

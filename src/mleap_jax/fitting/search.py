@@ -44,7 +44,7 @@ class Search:
             case None:
                 return self._by_default(x)
             case Newton(max_steps=steps):
-                if objective.size > MATRIX_LIMIT and objective.kinked is None:
+                if objective.size > MATRIX_LIMIT and objective.kinked is objective.effects is None:
                     raise TooLargeError(
                         f"Newton's method would need a {objective.size:,} × {objective.size:,} "
                         "Hessian. Use ml.LBFGS() or the default solver."
@@ -107,14 +107,13 @@ class Search:
         objective, first, last = self.objective, run.history[0], run.history[-1]
         soared = last - first > max(abs(first), objective.count)
         if soared or (run.stop is Stop.BLEW_UP and last >= first):
-            return Outcome(run, Verdict(Cause.BLEW_UP, run.x, last))
+            return Outcome(run, Verdict(run.x, last, {Cause.BLEW_UP: None}))
         outcome = judged(objective, run, self.start, allowed, thorough=objective.plan.thorough)
         verdict, size = outcome.verdict, (outcome.active or objective).size
         if verdict.cause is Cause.MINIMUM:
             return outcome
-        if size <= objective.plan.look_ahead_limit and (
-            objective.plan.thorough or not 1 < verdict.distance < np.inf
-        ):
+        affordable = size <= objective.plan.look_ahead_limit or objective.effects is not None
+        if affordable and (objective.plan.thorough or not 1 < verdict.distance < np.inf):
             x = off_zero(run.x) if objective.kinked is None else run.x
             _, found, active = Retries(objective, self.start, Progress()).locally(
                 x, _LOOK_AHEAD_STEPS
@@ -122,16 +121,26 @@ class Search:
             if found.status is Status.UNBOUNDED or found.cause in (
                 Cause.KINK,
                 Cause.WRONG_DERIVATIVES,
+                Cause.STEPS,
             ):
-                return Outcome(run, found._replace(value=last, factor=None), active)
-            gap = np.sqrt(2 * max(last - found.value - found.margin, 0))
-            near = gap <= max(allowed, _NEAR if found.held is None else _NEAR_A_LIMIT)
-            if near and found.cause in (Cause.FLAT, Cause.AT_LIMIT):
+                # Standard errors hold only where they were worked out.
+                far = _gap(last, found) > max(allowed, _NEAR_A_LIMIT)
+                found = found._replace(factor=None) if far else found
                 return Outcome(run, found._replace(value=last), active)
-            if verdict.status is not Status.NOT_CONVERGED:
-                verdict = explained(
-                    verdict._replace(cause=Cause.SHORT, distance=gap, blamed=None, held=None), run
-                )
+            if found.status in (Status.NOT_IDENTIFIED, Status.BOUNDARY):
+                outcome, verdict = Outcome(run, found, active), found
+            elif verdict.status is not Status.NOT_CONVERGED:
+                verdict = verdict.also(Cause.SHORT)._replace(distance=_gap(last, found), held=None)
+        # The verdict may be on a point further on, or moved to rest beside a limit.
+        gap, at_limit = _gap(last, verdict), {Cause.AT_LIMIT, Cause.AT_WALL} & set(verdict.findings)
+        near = gap <= max(allowed, _NEAR_A_LIMIT if at_limit else _NEAR)
+        if not near and verdict.status in (Status.NOT_IDENTIFIED, Status.BOUNDARY):
+            verdict = verdict.also(Cause.SHORT)._replace(distance=gap, held=None)
         if run.stop is Stop.BLEW_UP and verdict.status is Status.NOT_CONVERGED:
-            verdict = verdict._replace(cause=Cause.BLEW_UP)
-        return outcome._replace(verdict=verdict._replace(value=last))
+            verdict = verdict.also(Cause.BLEW_UP)
+        return outcome._replace(verdict=explained(verdict, run)._replace(value=last))
+
+
+def _gap(loss: float, lower: Verdict) -> float:
+    """How far, in standard errors, a point with this `loss` is from a `lower` one."""
+    return float(np.sqrt(2 * max(loss - lower.value - lower.margin, 0)))

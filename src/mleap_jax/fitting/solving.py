@@ -11,6 +11,7 @@ from ..objective import checks, queries, scaling
 from ..plan import Method
 from ..progress import Progress
 from ..solvers.options import SGD, Solver
+from ..verdict.limits import TRAVELLED
 from ..verdict.status import Cause
 from .outcome import Outcome
 from .problem import Problem
@@ -18,7 +19,6 @@ from .report import report
 from .result import Fit
 from .search import Search
 
-_AT_LIMIT = 8  # a constrained coordinate that has moved so far on its log scale is beside a limit
 _NEAR, _FAR = 2, 3  # further starts: in one row's standard errors, and in the whole spread
 _HALVINGS = 30  # of the move to a further start, until the loss there is finite
 _BY_WAY_OF_GRADIENTS = Method.SAMPLE_THEN_NEWTON, Method.LBFGS_THEN_NEWTON
@@ -38,8 +38,7 @@ def solve(
         checks.check_gradient(objective, problem.start)
     for start, value in _other_starts(problem, best, starts - 1, seed):
         rival = Search(objective, start, value, progress, seed).by(solver)
-        ranks = [(not o.verdict.status.proper, o.verdict.value) for o in (rival, best)]
-        best = rival if ranks[0] < ranks[1] else best
+        best = rival if rival.improves_on(best, problem.start, proper_first=True) else best
     return report(problem, solver, best)
 
 
@@ -53,10 +52,13 @@ def problem_behind(fit: Fit, interior: bool = False) -> Problem:
     # The estimates may lie too near a limit to be mapped back, so `init` is used.
     init = solution.layout.tree(solution.init)
     problem = Problem.of(fit.model, init, fit.data, fit.weights, **solution.options)
-    travelled = np.abs(solution.x - problem.start) > _AT_LIMIT
+    problem = problem.with_strength(solution.strength)
+    if solution.fingerprint is not None:
+        solution.fingerprint.check(problem.objective, solution.x)
+    travelled = np.abs(solution.x - problem.start) > TRAVELLED
     restarted = problem.objective.constrained & travelled & (interior and bool(fit.flagged))
     start = np.where(restarted, problem.start, solution.x)
-    return replace(problem.with_strength(solution.strength), start=start)
+    return replace(problem, start=start)
 
 
 def check_solver(model: Model, solver: Solver | None, repeated: bool) -> None:

@@ -125,7 +125,10 @@ def log_evidence(fit: Fit) -> float:
             "The evidence needs a normalised prior on every free parameter, and there is none "
             f"on {listing(layout.named(bare))}."
         )
-    volume = np.linalg.slogdet(solution.covariance.dense.hessian_root[independent])[1]
+    covariance = solution.covariance.factored
+    if covariance.local is not None and objective.program.effects is not None:
+        covariance = covariance.with_no_blocks(objective.program.effects.of_coordinate)
+    volume = np.linalg.slogdet(covariance.hessian_root[independent])[1]
     return float(layout.size / 2 * np.log(2 * np.pi) + volume - fit.loss)
 
 

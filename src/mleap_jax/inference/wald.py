@@ -25,7 +25,7 @@ _JACOBIAN_NUMBERS = 2**22  # held at once
 def sandwich(fit: Fit, clusters: ArrayLike | None = None) -> Fit:
     """The same fit with an HC0 covariance, or a cluster-robust one; no small-sample factor."""
     require_converged(fit, "sandwich")
-    bread = fit._solution.covariance.dense
+    bread = fit._solution.covariance.factored
     with full_precision():
         problem = problem_behind(fit)
         objective, rows = problem.objective, problem.objective.rows.table.rows

@@ -28,6 +28,8 @@ class ActiveSet:
     Each |x_j| is continued straight through zero, so that probes find no kink.
     """
 
+    effects = None
+
     def __init__(self, whole: Objective, x: Floats, evaluation: HostEvaluation) -> None:
         slope, l1 = least_subgradient(x, evaluation), l1_of(evaluation)
         self.whole, self.plan = whole, whole.plan

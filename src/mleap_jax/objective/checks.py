@@ -55,6 +55,12 @@ def check_gradient(objective: Objective, x: Floats) -> None:
     raise ValueError(f"The gradient of the loss for {names} is not finite at `init`. {remedy}")
 
 
+def impossible_row(objective: Objective, x: Floats) -> str:
+    """Words for the first row whose `nll` is not finite at `x`; none if there is no such row."""
+    found = _first_bad_row(objective, objective.data.by_row(objective.data.formula.terms, x))
+    return _place(found[0]) if found else ""
+
+
 def _explain_value(objective: Objective, x: Floats) -> None:
     if not np.isfinite(objective.penalty(x)):
         raise ValueError("`log_prior` is not finite at `init`. Start inside the prior's support.")

@@ -11,8 +11,9 @@ import numpy as np
 from ..common import Floats, Indices, Mask, PyTree, bucket, power_of_two
 from ..constraints import Exit
 from ..execution.rows import ROW_STEP, Rows
-from ..plan import Engine, Facts, Plan, for_one_pass, plan_for
+from ..plan import CHEAP_HESSIAN, Engine, Facts, Plan, for_one_pass, plan_for
 from . import queries
+from .effects import Effects
 from .formula import Context, Formula
 from .likelihood import Likelihood
 from .penalties import Spring
@@ -147,6 +148,11 @@ class Objective:
         return None if self.context.kinked is None else np.asarray(self.context.kinked)
 
     @property
+    def effects(self) -> Effects | None:
+        """The blocks of the Hessian, if the plan is to use them."""
+        return self.program.effects if self.plan.bordered else None
+
+    @property
     def lockstep(self) -> bool:
         """Whether other processes must make the very same calls."""
         return self.rows.team.distributed
@@ -208,15 +214,20 @@ class Objective:
 
     def product(self, x: Floats, direction: Floats) -> Floats:
         """The Hessian times `direction`."""
-        return _total(term.products(x, direction[:, None]).hessian[:, 0] for term in self.terms)
+        return self.products(x, direction[:, None]).hessian[:, 0]
+
+    def products(self, x: Floats, directions: Floats) -> HostEvaluation:
+        """With the Hessian times each column of `directions`."""
+        return _total(term.products(x, directions) for term in self.terms)
 
     def curvature(self, x: Floats, basis: Floats) -> HostEvaluation:
         """With the Hessian in a basis, BᵀHB."""
         # Zero columns keep the shape, and so the kernel, whatever is held.
         used = basis.shape[1]
         width = self.size if self.size <= self.plan.dense_limit else power_of_two(used)
-        padded = np.hstack([basis, np.zeros((self.size, width - used))])
-        here = _total(term.products(x, padded) for term in self.terms)
+        if self.effects is not None:
+            width = max(self.effects.width, used)
+        here = self.products(x, np.hstack([basis, np.zeros((self.size, width - used))]))
         return here._replace(hessian=here.hessian[:, :used].T @ basis)
 
     def submatrix(self, x: Floats, index: Indices, likely: Indices | None = None) -> Floats:
@@ -256,6 +267,7 @@ def _with_ask(
 
 def _facts(program: Program, context: Context, rows: Rows) -> Facts:
     team, linear = rows.team, program.linear_likelihood
+    effects = program.effects if program.layout.size > CHEAP_HESSIAN else None
     return Facts(
         likelihood=program.likelihood.cost,
         parameters=program.layout.size,
@@ -263,6 +275,7 @@ def _facts(program: Program, context: Context, rows: Rows) -> Facts:
         prior=program.prior_cost,
         kinked=0 if context.kinked is None else int(context.kinked.sum()),
         predictors=None if linear is None else linear.linear.inner_size,
+        bordered_width=None if effects is None else effects.width,
         bytes_per_device=rows.bytes_per_device,
         device_memory=team.free_memory,
         on_disk=rows.on_disk,

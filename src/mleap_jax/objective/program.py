@@ -18,6 +18,7 @@ from ..plan import Engine, engine_for
 from ..tracing.cost import cost_of
 from ..tracing.indexing import has_indexing
 from ..tracing.traced import trace
+from .effects import Effects
 from .formula import Context
 from .likelihood import JointLikelihood, Likelihood, LinearLikelihood
 from .linear import Linear
@@ -62,6 +63,11 @@ class Program:
             self.prior = Prior(layout, trace(log_prior, avals, np.dtype(float), "log_prior"))
             self.prior_cost = cost_of(self.prior.log_prior.jaxpr, leaves)
         self.quadratic_penalty = QuadraticPenalty(layout)
+
+    @cached_property
+    def effects(self) -> Effects | None:
+        priors = [] if self.prior is None else [self.prior.log_prior.jaxpr]
+        return Effects.of(self.layout, [self.likelihood.nll.jaxpr, *priors])
 
     @classmethod
     def of(

@@ -4,16 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..common import Floats
+from ..common import Floats, Mask
 from .active_set import Smooth
 
 _PROBES = (1, 1, 1, 2, 2, 2, 4)  # in each round of equilibration; the early ones may be rough
 _LARGEST_UNIT = 1e20  # a larger one means that the loss has no curvature there at all
 _CURVED = 100  # times the rounding error of the largest eigenvalue
 _POWER_STEPS = 12  # enough for a step size, which needs the eigenvalue only roughly
-_CONJUGATE_STEPS = 2000
-# Of the squared residual: what conjugate gradients aim for, and what is accepted at their limit.
-_CONJUGATE_TARGET, _CONJUGATE_ACCEPTED = 1e-16, 1e-6
 
 
 def units(objective: Smooth, x: Floats) -> Floats:
@@ -35,15 +32,13 @@ def _usable(unit: Floats) -> Floats:
     return np.where((unit > 0) & (unit < _LARGEST_UNIT), unit, 1.0)
 
 
-def whitening(hessian: Floats, epsilon: float) -> tuple[Floats, bool]:
-    """A basis in which |hessian| is the identity, and whether every direction had curvature."""
+def whitening(hessian: Floats, epsilon: float) -> tuple[Floats, Mask]:
+    """A basis in which |hessian| is the identity, and which of its directions have curvature."""
     hessian = np.nan_to_num(hessian, posinf=0, neginf=0)
     unit = _usable(np.abs(np.diag(hessian)) ** -0.5)
     curvature, axes = np.linalg.eigh(hessian * unit * unit[:, None])
-    curved = np.abs(curvature) > _CURVED * epsilon * np.abs(curvature).max()
-    return unit[:, None] * axes / np.sqrt(np.where(curved, np.abs(curvature), 1)), bool(
-        curved.all()
-    )
+    curved = np.abs(curvature) > _CURVED * epsilon * np.abs(curvature).max(initial=0)
+    return unit[:, None] * axes / np.sqrt(np.where(curved, np.abs(curvature), 1)), curved
 
 
 def steepest_curvature(product: Callable[[Floats], Floats], size: int) -> float:
@@ -53,23 +48,3 @@ def steepest_curvature(product: Callable[[Floats], Floats], size: int) -> float:
         direction = product(direction / np.linalg.norm(direction))
         norm = float(np.linalg.norm(direction))
     return norm if 1 < norm < np.inf else 1.0
-
-
-def conjugate_gradients(
-    product: Callable[[Floats], Floats], right: Floats, unit: Floats
-) -> Floats | None:
-    """H⁻¹ `right` from products with H, or None if H is not positive definite."""
-    solution, residual = np.zeros_like(right), unit * right
-    direction, size = residual, residual @ residual
-    first = size
-    for _ in range(_CONJUGATE_STEPS):
-        if size <= _CONJUGATE_TARGET * first:
-            return unit * solution
-        image = unit * product(unit * direction)
-        bend = direction @ image
-        if not bend > 0:
-            return None
-        solution, residual = solution + size / bend * direction, residual - size / bend * image
-        size, previous = residual @ residual, size
-        direction = residual + size / previous * direction
-    return unit * solution if size <= _CONJUGATE_ACCEPTED * first else None

@@ -52,8 +52,8 @@ def by_sampling(
     evidence = (rough.x - x) ** 2 * np.abs(np.diag(rough.evaluation.hessian)) * smaller / rows
     x = np.where(evidence < 1, x, rough.x)
     here = objective.sample_for_one_pass(larger, seed + 1).hessian(x)
-    basis, complete = scaling.whitening(here.hessian, objective.epsilon)
-    if not complete:  # it missed a rare column, or there is a flat direction
+    basis, curved = scaling.whitening(here.hessian, objective.epsilon)
+    if not curved.all():  # it missed a rare column, or there is a flat direction
         here = objective.hessian(x)
         basis, _ = scaling.whitening(here.hessian, objective.epsilon)
     x, metric = x - basis @ (here.gradient @ basis), basis @ basis.T

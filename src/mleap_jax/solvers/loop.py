@@ -79,9 +79,7 @@ def run(advance: Advance[S], state: S, steps: int, progress: Progress) -> tuple[
     return state, Run(np.asarray(state.x), np.array(history), stop)
 
 
-def one_at_a_time(
-    evaluate: Callable[[Floats], HostEvaluation], tell: Callable[[S, HostEvaluation], S]
-) -> Advance[S]:
+def one_at_a_time(evaluate: Callable[[Floats], T], tell: Callable[[S, T], S]) -> Advance[S]:
     """Steps that return to the host for each evaluation."""
 
     def advance(state: S, most: int) -> tuple[S, list[float]]:

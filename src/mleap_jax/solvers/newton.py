@@ -25,14 +25,14 @@ ACCEPTED, _KEPT, _WIDENED = 1e-4, 0.25, 0.75
 _WIDENING, _NARROWING = 2, 3  # factors on the last step's length
 _LONGEST_LOG_STEP = 4 * loop.LONGEST_LOG_STEP  # the trust region is a second guard
 LEAST_SCALE = 1e-20  # a coordinate with less curvature has no units of its own
-_EIGENVALUE_ERROR = 4  # in units of the largest one's rounding
+EIGENVALUE_ERROR = 4  # in units of the largest one's rounding
 _CLEARLY_NEGATIVE = 1e3  # times that error
 _FIRST_CONDITION = 1e3  # the first radius treats the Hessian as conditioned no worse than this
 _LONGEST_FIRST_STEP = 1e30  # a longer one means that there is no curvature to go by
 _SHIFT_ITERATIONS = 6  # they converge quadratically, and the radius need not be met exactly
 _NOT_ZERO = 1e-100  # a divisor whose square does not underflow
 # A gain within so many rounding errors that has not fallen by this factor is a stall.
-STALL_ROUNDING, _STALL_FACTOR, _MOST_STALLS = 100, 10, 3
+STALL_ROUNDING, _STALL_FACTOR, MOST_STALLS = 100, 10, 3
 
 
 class StepRule(NamedTuple):
@@ -124,7 +124,7 @@ def tell(settings: Settings, state: State, new: ArrayEvaluation[Array]) -> State
     gradient = here.gradient if basis is None else here.gradient @ basis
     slope = times(axes.mT, gradient / unit)
     largest = xp.maximum(-curvature[..., :1], curvature[..., -1:])
-    floor = xp.maximum(_EIGENVALUE_ERROR * epsilon * largest, _NOT_ZERO)
+    floor = xp.maximum(EIGENVALUE_ERROR * epsilon * largest, _NOT_ZERO)
     negative = curvature < -_CLEARLY_NEGATIVE * floor
     nonconvex, bend = negative.any(-1), xp.maximum(abs(curvature), floor)
     descending = nonconvex & rule.follows_negative_curvature
@@ -132,8 +132,7 @@ def tell(settings: Settings, state: State, new: ArrayEvaluation[Array]) -> State
 
     natural = norm(slope / xp.maximum(bend, largest / _FIRST_CONDITION))
     natural = natural * choose(nonconvex, rule.first_step, 1.0)
-    radius = choose(agreement > _KEPT, state.radius, state.length / _NARROWING)
-    radius = choose(agreement > _WIDENED, xp.maximum(radius, _WIDENING * state.length), radius)
+    radius = next_radius(agreement, state.radius, state.length)
     radius = choose(first, choose(natural < _LONGEST_FIRST_STEP, natural, 1.0), radius)
     step = _trust_step(curvature, slope, xp.maximum(radius, _NOT_ZERO))
     move = times(axes, step) / unit
@@ -142,16 +141,12 @@ def tell(settings: Settings, state: State, new: ArrayEvaluation[Array]) -> State
     step, candidate = step * shortening, x + move * shortening
     gain = -dot(step, slope + curvature * step / 2)
 
-    rounded = epsilon * here.magnitude + rounding.LEAST_LOSS
-    stalls = state.stalls + (gain > state.gain / _STALL_FACTOR)
-    stalls = choose(gain > STALL_ROUNDING * rounded, 0 * stalls, stalls)
     distance = dot(slope, slope / bend) ** 0.5
-    arrived = ~descending & (
-        (distance <= settings.enough)
-        | (distance <= rounding.SAFETY * (epsilon * rounded) ** 0.5)
-        | (distance <= resolution / 2)
+    stalls, near = progress_made(
+        settings, here, distance, resolution, gain, state.gain, state.stalls
     )
-    stuck = (stalls > _MOST_STALLS) | (candidate == x).all(-1) | ~xp.isfinite(gain)
+    arrived = near & ~descending
+    stuck = (stalls > MOST_STALLS) | (candidate == x).all(-1) | ~xp.isfinite(gain)
     return State(
         x=x,
         here=here,
@@ -165,6 +160,33 @@ def tell(settings: Settings, state: State, new: ArrayEvaluation[Array]) -> State
         nonconvex_steps=state.nonconvex_steps + nonconvex,
         done=arrived | stuck | (here.value < rounding.RUNAWAY) | (first & ~finite),
     )
+
+
+def next_radius(agreement: Any, radius: Any, length: Any) -> Array:
+    """Given the actual gain over the predicted, for a step of this `length`."""
+    radius = choose(agreement > _KEPT, radius, length / _NARROWING)
+    widened = namespace(agreement).maximum(radius, _WIDENING * length)
+    return choose(agreement > _WIDENED, widened, radius)
+
+
+def progress_made(
+    settings: Settings,
+    here: Evaluation[Any, Any],
+    distance: Any,
+    resolution: Any,
+    gain: Any,
+    last_gain: Any,
+    stalls: Any,
+) -> tuple[Array, Array]:
+    """The stalls in a row, and whether the `distance` left is as small as it need or can be."""
+    rounded = settings.epsilon * here.magnitude + rounding.LEAST_LOSS
+    stalls = stalls + (gain > last_gain / _STALL_FACTOR)
+    near = (
+        (distance <= settings.enough)
+        | (distance <= rounding.SAFETY * (settings.epsilon * rounded) ** 0.5)
+        | (distance <= resolution / 2)
+    )
+    return choose(gain > STALL_ROUNDING * rounded, 0 * stalls, stalls), near
 
 
 class _Shifted(NamedTuple):
@@ -207,7 +229,8 @@ def settings_for(
     enough: float = 0.0,
     rule: StepRule = STEP_RULES[0],
 ) -> Settings:
-    if basis is not None:  # square, so that the verdict sees no curvature in what was left out
+    if basis is not None and objective.effects is None:
+        # Square, so that the verdict sees no curvature in what was left out.
         basis = np.hstack([basis, np.zeros((objective.size, objective.size - basis.shape[1]))])
     plain = Settings.of(objective.constrained, objective.epsilon)
     return plain._replace(basis=basis, noise=float(noise), enough=float(enough), rule=rule)

@@ -4,10 +4,31 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from ..common import Array
 from ..memory import unpinned
+
+# Primitives that only call a jaxpr, and the parameter that holds it.
+CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "checkpoint": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
+# Each number of the result comes from the same place in every operand.
+ELEMENTWISE = COMPARISONS | {
+    *("add", "add_any", "sub", "mul", "div", "rem", "neg", "abs", "sign", "max", "min", "clamp"),
+    *("pow", "integer_pow", "square", "one_minus_square", "sqrt", "rsqrt", "cbrt", "logistic"),
+    *("exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tan", "asin", "acos", "atan"),
+    *("atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "erf_inv"),
+    *("lgamma", "digamma", "polygamma", "igamma", "igammac", "zeta", "bessel_i0e", "bessel_i1e"),
+    *("regularized_incomplete_beta", "floor", "ceil", "round", "is_finite", "and", "or", "not"),
+    *("xor", "select_n", "convert_element_type", "copy", "stop_gradient", "nextafter"),
+}
 
 # Given an equation and its inputs, returns its outputs, or None to leave it as it is.
 Rule = Callable[[JaxprEqn, list[jax.Array]], list[jax.Array] | None]
@@ -34,6 +55,10 @@ def bind(eqn: JaxprEqn, inputs: Sequence[Array], params: dict[str, Any]) -> list
     """The outputs of `eqn`'s primitive on other inputs and parameters."""
     result = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(params))
     return result if eqn.primitive.multiple_results else [result]
+
+
+def open_jaxpr(body: ClosedJaxpr | Jaxpr) -> Jaxpr:
+    return body.jaxpr if isinstance(body, ClosedJaxpr) else body
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:

@@ -5,39 +5,53 @@ from typing import NamedTuple
 import numpy as np
 
 from ..common import Floats
+from ..curvature.interface import Remainder
 from ..objective.active_set import Smooth
+
+_LOOKS = 5  # each gains at least five digits of curvature, and a float has sixteen
+_CONDITIONED = 1e-3  # the least eigenvalue over the largest, at which all are trusted
+_ROUNDING = 100  # errors of a direction, whose square is the curvature that a flat one may show
+_LEAST_EIGENVALUE = 0.7  # of epsilon, beside the largest: a smaller one is too rough to scale by
+_SMALL_PARAMETER = 1e-3  # of its standard error: the size given to a parameter that is nearer zero
+_NOT_ZERO = 1e-300
 
 
 class Frame(NamedTuple):
-    rising: Floats  # directions one standard error long, and orthogonal under the Hessian
+    """Directions by the sign of their curvature."""
+
+    rising: Floats  # one standard error long, and orthogonal under the Hessian
     falling: Floats  # the same for negative curvature
     null: Floats  # no curvature even at the second look
 
 
-def whiten(
-    objective: Smooth, x: Floats, hessian: Floats, basis: Floats, sharpness: Floats
-) -> Frame:
-    """Split the span of `basis` by curvature.
+def whiten(objective: Smooth, x: Floats, remainder: Remainder, sharpness: Floats) -> Frame:
+    """Split the span of the `remainder` by curvature.
 
     One Hessian cannot tell a cubic in calendar years from a repeated column. Measuring it again
     in the basis that whitens it can: real curvature grows to 1, and rounding error does not.
     """
-    basis = basis / np.linalg.norm(sharpness[:, None] * basis, axis=0)
-    hessian, null = basis.T @ hessian @ basis, basis[:, :0]
-    curvature = np.empty(0)
-    for look in range(5):
+    basis, hessian, accuracy, _ = remainder
+    null, curvature = basis[:, :0], np.empty(0)
+    if hessian is None:
+        hessian = objective.curvature(x, basis).hessian if basis.size else np.empty((0, 0))
+    lengths = np.linalg.norm(sharpness[:, None] * basis, axis=0)
+    basis, hessian = basis / lengths, hessian / lengths / lengths[:, None]
+    for look in range(_LOOKS):
         if not basis.shape[1] or not np.isfinite(hessian).all():
             return Frame(basis[:, :0], basis[:, :0], np.hstack([null, basis]))
         curvature, axes = np.linalg.eigh((hessian + hessian.T) / 2)
         basis, size = basis @ axes, np.abs(curvature)
-        if size.min() > 1e-3 * size.max() or look == 4:
+        # The whole Hessian has ones on its diagonal here, even if this part of it is all flat.
+        largest = size.max() if look else max(size.max(), 1.0)
+        if size.min() > _CONDITIONED * largest or look == _LOOKS - 1:
             break
         lengths = np.linalg.norm(sharpness[:, None] * basis, axis=0)
-        flat = (size < (100 * objective.epsilon * lengths) ** 2) & (look > 0 or not size.any())
+        trusted = (look > 0) | (size.max() < objective.epsilon)
+        flat = (size < (_ROUNDING * accuracy * lengths) ** 2) & trusted
         null = np.hstack([null, basis[:, flat] / lengths[flat]])
-        floor = objective.epsilon**0.7 * size.max()
+        floor = objective.epsilon**_LEAST_EIGENVALUE * largest
         basis = basis[:, ~flat] / np.sqrt(np.maximum(size[~flat], floor))
-        hessian = objective.curvature(x, basis).hessian
+        hessian = objective.curvature(x, basis).hessian if basis.size else hessian
     basis = basis / np.sqrt(np.abs(curvature))
     return Frame(_unmixed(basis[:, curvature > 0], x), basis[:, curvature < 0], null)
 
@@ -47,5 +61,5 @@ def _unmixed(basis: Floats, x: Floats) -> Floats:
     if not basis.shape[1]:
         return basis
     conditional = np.abs(basis).max(axis=1)
-    size = np.maximum(np.abs(x), np.minimum(conditional, 1.0) * 1e-3) + 1e-300
+    size = np.maximum(np.abs(x), np.minimum(conditional, 1.0) * _SMALL_PARAMETER) + _NOT_ZERO
     return basis @ np.linalg.svd(basis / size[:, None], full_matrices=False)[2].T

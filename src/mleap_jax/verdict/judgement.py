@@ -3,9 +3,11 @@
 import numpy as np
 
 from ..common import Floats
+from ..curvature.dense import Dense
+from ..curvature.forms import curvature_at, is_dense
 from ..objective.active_set import Smooth
 from ..objective.queries import HostEvaluation
-from . import dense, matrix_free
+from .diagnosis import diagnose
 from .plain import plain_minimum
 from .status import Cause, Verdict
 
@@ -23,14 +25,14 @@ def judge(
 ) -> Verdict:
     """What kind of point `x` is, for a solver that came from `start`.
 
-    `here` spares evaluating the Hessian again, if it is at hand in some `basis`. `allowed` widens
-    the distance, in standard errors, that counts as negligible. Unless `thorough`, a point that is
-    plainly short of an optimum is not looked into further.
+    `here` spares evaluating a dense Hessian again, if it is at hand in some `basis`. `allowed`
+    widens the distance, in standard errors, that counts as negligible. Unless `thorough`, a point
+    that is plainly short of an optimum is not looked into further.
     """
     if not objective.size:
-        return Verdict(Cause.MINIMUM, x, objective.value(x), 0.0, np.empty((0, 0)))
-    if objective.size > objective.plan.dense_limit:
-        return matrix_free.diagnose(objective, x, start, allowed)
+        return Verdict(x, objective.value(x), {}, 0.0, np.empty((0, 0)))
+    if not is_dense(objective):
+        return diagnose(objective, x, start, curvature_at(objective, x), allowed)
     if here is None:
         here, basis = objective.hessian(x), None
     plain = plain_minimum(
@@ -43,9 +45,11 @@ def judge(
         objective.epsilon,
         allowed,
     )
-    found = x, here.value, float(plain.distance), np.asarray(plain.factor)
+    distance, factor = float(plain.distance), np.asarray(plain.factor)
+    verdict = Verdict(x, here.value, {}, distance, factor, margin=float(plain.margin))
     if plain.confirmed:
-        return Verdict(Cause.MINIMUM, *found, margin=float(plain.margin))
-    if not thorough and plain.conditioned and plain.distance > max(allowed, _PLAINLY_SHORT):
-        return Verdict(Cause.SHORT, *found)
-    return dense.diagnose(objective, x, start, allowed)
+        return verdict
+    if not thorough and plain.conditioned and distance > max(allowed, _PLAINLY_SHORT):
+        return verdict.also(Cause.SHORT)
+    here = here if basis is None else objective.hessian(x)
+    return diagnose(objective, x, start, Dense(here, objective.epsilon), allowed)

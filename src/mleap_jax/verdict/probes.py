@@ -1,24 +1,48 @@
 """Asking the loss itself, and not its derivatives, what lies around a point."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from ..common import Floats, Mask
+from ..curvature.interface import Curvature
 from ..objective import rounding
 from ..objective.active_set import Smooth
 from ..objective.kinks import generic
-from ..objective.queries import HostEvaluation
 from .plain import LEAST_MARGIN, PROBE_DISTANCES, PROBE_MARGINS, rises_as_predicted
 from .status import Cause
 
 # Rounding makes the loss a staircase, which evenly spaced points can climb as if it were a ramp.
 _OFFSETS = 2.3 * np.sqrt([2, 3, 5, 7, 11, 13, 17, 19])
-_BEYOND_CUBIC = np.linalg.svd(np.vander(_OFFSETS, 4))[0][:, 4:]
+_CUBIC_TERMS = 4
+_BEYOND_CUBIC = np.linalg.svd(np.vander(_OFFSETS, _CUBIC_TERMS))[0][:, _CUBIC_TERMS:]
 LOG_STEP = 0.02  # ten of these on a log scale span many stairs, and a cubic still fits
+# Noise is measured over steps of so many standard errors, but at least so many roundings of the
+# parameter, and at most this share of it.
+_NOISE_STEP, _ROUNDINGS, _NOISE_SHARE = 1e-5, 300, 1e-6
+_MIXED_SIGNS = 1.4  # splits `generic` numbers in two uneven parts
+_LONGEST_UNIT = 100  # times a parameter's size; a larger standard error is no guide to its scale
+FLATNESS = 100  # margins, within which a loss is level however long the move
+_BEND_LENGTHS = 10.0 ** np.arange(-3, 4)  # standard errors
+
+# Each probe for roughness is so many times the last. A kink's rise then grows by that factor, and
+# a quadratic's by its square, each within the allowance given.
+_GROWTH, _LIKE_A_KINK, _LIKE_A_QUADRATIC = 4.0, 1.5, 0.5
+_ROUGHNESS_LENGTHS, _LONGEST = _GROWTH ** np.arange(-4, 90), 1e3  # in margins; in standard errors
+_RISES = 3  # measurable ones in a row, which give two ratios
+_ADJOINING = 1e-6  # standard errors, or a share of the parameters, within which a flaw is here
+_DISAGREEMENT = 1.25  # the factor by which a rise may miss the Hessian's
+
+# Curvature is steady if it changes by less than this share over a move of the first so many
+# standard errors at most, and the second times the square root of the loss's rounding at least.
+_STEADY, _STEADY_MOVE, _LEAST_MOVE = 0.1, 0.01, 1e-3
+_UNEVEN = 4  # a power that makes the components of a second move unlike the first's
 
 
-def values_at(objective: Smooth, points: Floats) -> Floats:
+def values_at(objective: Smooth, points: Iterable[Floats]) -> Floats:
     """The loss at an even number of points."""
-    return np.concatenate([objective.values(*pair) for pair in zip(points[::2], points[1::2])])
+    points = iter(points)
+    return np.concatenate([objective.values(*pair) for pair in zip(points, points)])
 
 
 def noise(objective: Smooth, x: Floats, step: Floats) -> float:
@@ -32,24 +56,22 @@ def noise(objective: Smooth, x: Floats, step: Floats) -> float:
 class Probe:
     """Evaluates the loss near `x`, and remembers the lowest point that it comes across."""
 
-    def __init__(
-        self, objective: Smooth, x: Floats, here: HostEvaluation, sharpness: Floats, free: Mask
-    ):
-        self.objective, self.x, self.here, self.sharpness = objective, x, here, sharpness
-        self.free, self.lowest, self.lowest_value = free, x, float(here.value)
-        self.resolution = rounding.resolution(x, sharpness, objective.epsilon)
-        signs = np.where(generic(len(x)) > 1.4, 1, -1)
-        self._generic = (
-            free * signs * generic(len(x)) * np.minimum(1 / sharpness, 100 * (1 + np.abs(x)))
-        )
-        margin = rounding.margin(here.magnitude, objective.epsilon, self.resolution)
+    def __init__(self, objective: Smooth, x: Floats, curvature: Curvature, free: Mask) -> None:
+        self.objective, self.x, self.curvature, self.free = objective, x, curvature, free
+        self.here, self.sharpness = curvature.here, curvature.sharpness
+        self.lowest, self.lowest_value = x, float(self.here.value)
+        self.resolution = rounding.resolution(x, self.sharpness, objective.epsilon)
+        signs = np.where(generic(len(x)) > _MIXED_SIGNS, 1, -1)
+        unit = np.minimum(1 / self.sharpness, _LONGEST_UNIT * (1 + np.abs(x)))
+        self._generic = free * signs * generic(len(x)) * unit
+        margin = rounding.margin(self.here.magnitude, objective.epsilon, self.resolution)
         self.margin = float(margin + rounding.SAFETY * self._noise() + LEAST_MARGIN)
 
     def _noise(self) -> float:
         objective = self.objective
         size = np.abs(self.x) + objective.constrained  # a logarithm of 0 is no small number
-        least = 300 * objective.epsilon * size
-        step = np.clip(1e-5 * np.abs(self._generic), least, least + 1e-6 * size)
+        least = _ROUNDINGS * objective.epsilon * size
+        step = np.clip(_NOISE_STEP * np.abs(self._generic), least, least + _NOISE_SHARE * size)
         return noise(objective, self.x, step * np.sign(self._generic))
 
     def at(self, first: Floats, second: Floats) -> Floats:
@@ -84,10 +106,8 @@ class Probe:
     def is_quadratic(self, direction: Floats) -> bool:
         """Whether, at some measurable length, the loss follows its curvature along `direction`."""
         slope = self.here.gradient @ direction
-        measurable = np.sqrt(2 * PROBE_MARGINS * self.margin)
-        lengths = np.unique(
-            np.maximum(measurable * np.array([1, 1 / 30]), PROBE_DISTANCES * abs(slope))
-        )
+        measurable = np.sqrt(2 * PROBE_MARGINS * self.margin) / np.array([1, rounding.SAFETY])
+        lengths = np.unique(np.maximum(measurable, PROBE_DISTANCES * abs(slope)))
         return any(
             rises_as_predicted(self.around(t * direction), 0.0, slope, t) for t in lengths[::-1]
         )
@@ -95,46 +115,36 @@ class Probe:
     def bends(self, direction: Floats) -> bool:
         """Whether the loss changes at all along a direction that has no curvature to speak of."""
         unit = direction / np.linalg.norm(self.sharpness * direction)
-        rises = np.array([self.around(length * unit) for length in 10.0 ** np.arange(-3, 4)])
-        return not (np.abs(rises) < 100 * self.margin).all()
+        rises = np.array([self.around(length * unit) for length in _BEND_LENGTHS])
+        return not (np.abs(rises) < FLATNESS * self.margin).all()
 
     def roughness(self) -> Cause | None:
         """A kink, a wall or wrong derivatives, from how the first measurable rises grow."""
         # At the tip of a cone the curvature is vast, so there a standard error is no guide.
-        width = 1e-6 * np.abs(self.x).max()
+        width = _ADJOINING * np.abs(self.x).max()
         wider = np.sign(self._generic) * width * (np.abs(self._generic) < width)
         if wider.any() and self._roughness_along(wider) is Cause.KINK:
             return Cause.KINK
         return self._roughness_along(self._generic)
 
     def _roughness_along(self, direction: Floats) -> Cause | None:
-        bend = direction @ self.here.hessian @ direction
         rises: list[float] = []
-        for length in self.margin * 4.0 ** np.arange(-4, 90):
+        for length in self.margin * _ROUGHNESS_LENGTHS:
             rise = self.around(length * direction).sum()
             if not np.isfinite(rise):
-                return Cause.EDGE if length < 1e-6 else None
+                return Cause.EDGE if length < _ADJOINING else None
             rises = [*rises, rise] if rise > rounding.SAFETY * self.margin else []
-            if len(rises) == 3 or length > 1e3:
+            if len(rises) == _RISES or length > _LONGEST:
                 break
+        if len(rises) < _RISES:
+            return None
         growth = np.divide(rises[1:], rises[:-1])
-        if len(rises) == 3 and (np.abs(growth - 4) < 1.5).all():
+        if (np.abs(growth - _GROWTH) < _LIKE_A_KINK).all():
             return Cause.KINK
-        if len(rises) == 3 and (np.abs(growth - 16) < 0.5).all():
-            return None if 0.8 < rises[-1] / (bend * length**2) < 1.25 else Cause.WRONG_DERIVATIVES
+        if (np.abs(growth - _GROWTH**2) < _LIKE_A_QUADRATIC).all():
+            ratio = rises[-1] / (self.curvature.along(direction) * length**2)
+            return None if 1 / _DISAGREEMENT < ratio < _DISAGREEMENT else Cause.WRONG_DERIVATIVES
         return None
-
-    def escapes(self, direction: Floats) -> bool:
-        """Whether the loss never rises onward along `direction`, yet does on the way back."""
-        allowance = 100 * self.margin + 1e-9
-        for k, share in enumerate((0.003, 0.03, 0.25, 0.5, 1, 2, 4, 16, 64)):
-            onward, back = self.at(2 * share * direction, -share * direction)
-            # Overflow after a level stretch comes from how the loss is written, and is no rise.
-            if onward > allowance and (np.isfinite(onward) or not k):
-                return False
-            if back > 100 * allowance:
-                return True
-        return False
 
     def curvature_is_steady(self, basis: Floats) -> Mask:
         """For each whitened direction, whether its curvature survives a few Newton steps' move.
@@ -142,13 +152,11 @@ class Probe:
         In a narrow curved valley no straight probe is quadratic, but real curvature is steady,
         and what is left over on a curved ridge of equal optima is not.
         """
-        slope = self.here.gradient @ basis
-        size = min(300 * self.resolution, 0.01) + 1e-3 * np.sqrt(
-            self.objective.epsilon * self.here.magnitude
-        )
-        steady = np.ones(basis.shape[1], bool)
-        for move in (4 * slope, size * generic(len(slope)), size / generic(len(slope)) ** 4):
+        slope, rounded = self.here.gradient @ basis, self.objective.epsilon * self.here.magnitude
+        size = min(_ROUNDINGS * self.resolution, _STEADY_MOVE) + _LEAST_MOVE * np.sqrt(rounded)
+        steady, spread = np.ones(basis.shape[1], bool), generic(len(slope))
+        for move in (PROBE_DISTANCES * slope, size * spread, size / spread**_UNEVEN):
             for side in (basis @ move, -basis @ move):
                 hessian = self.objective.curvature(self.x + side, basis).hessian
-                steady &= np.abs(np.diag(hessian) - 1) < 0.1
+                steady &= np.abs(np.diag(hessian) - 1) < _STEADY
         return steady

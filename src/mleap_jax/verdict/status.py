@@ -1,9 +1,12 @@
-"""The verdict, and the words for it."""
+"""The verdict: what was found, the one order in which findings count, and the words for each."""
 
+from collections.abc import Mapping
 from enum import Enum, StrEnum
 from typing import NamedTuple
 
-from ..common import Floats, Indices
+from ..common import Floats, Indices, Mask
+from ..constraints import Exit
+from ..curvature.undetermined import Undetermined
 
 
 class Status(StrEnum):
@@ -19,33 +22,17 @@ class Status(StrEnum):
 
 
 class Cause(Enum):
-    """A status with its explanation, into which go the flagged `names` and the `distance`."""
+    """A finding, with its status and its explanation. Of several, the first listed decides.
 
-    MINIMUM = (
-        Status.CONVERGED,
-        "Converged to a local minimum.",
-    )
-    AT_LIMIT = (
-        Status.BOUNDARY,
-        "The optimum is at a limit of the constraint on {names}, where no standard error exists; "
-        "the others are computed with it held there. A simpler model may fit as well.",
-    )
-    FLAT = (
-        Status.NOT_IDENTIFIED,
-        "The data do not determine {names}: the loss is flat along some combination of them. Drop "
-        "a redundant column or parameter, hold one with `fixed=`, or add a prior.",
-    )
-    ESCAPES = (
-        Status.UNBOUNDED,
-        "There is no finite optimum: the loss keeps falling as {names} goes to infinity, as it "
-        "does with separated classes or a group with no events. Add a prior, or drop or merge the "
-        "terms responsible.",
-    )
-    COLLAPSES = (
-        Status.UNBOUNDED,
-        "The loss falls without limit as {names} approaches the end of its range, as it does when "
-        "a variance collapses onto data that are fitted exactly. Add a prior, hold it with "
-        "`fixed=`, or try `starts=`. If `nll` returns the log-likelihood, change its sign.",
+    No optimum at all comes first. Then comes whatever shows that this point is not the bottom,
+    since the checks that follow assume that it is.
+    """
+
+    BLEW_UP = (
+        Status.NOT_CONVERGED,
+        "The step size is too large: the loss blew up, and the last finite parameters are "
+        "returned. The loss is a sum over rows, so use a smaller learning rate, or leave out the "
+        "optimizer to have one chosen.",
     )
     RUNS_AWAY = (
         Status.UNBOUNDED,
@@ -53,36 +40,24 @@ class Cause(Enum):
         "its sign. Otherwise check that the density is normalised and that each parameter has its "
         "constraint.",
     )
-    SHORT = (
-        Status.NOT_CONVERGED,
-        "The solver stalled {distance} short of an optimum. Try another start or `starts=`, and "
-        "check that `nll` is smooth and numerically stable there.",
+    COLLAPSES = (
+        Status.UNBOUNDED,
+        "The loss falls without limit as {names} approaches the end of its range, as it does when "
+        "a variance collapses onto data that are fitted exactly. Add a prior, hold it with "
+        "`fixed=`, or try `starts=`. If `nll` returns the log-likelihood, change its sign.",
     )
-    OUT_OF_STEPS = (
-        Status.NOT_CONVERGED,
-        "The solver ran out of steps {distance} short of an optimum. Allow more steps or epochs, "
-        "change the step size, or use the default solver.",
+    RECEDES = (
+        Status.UNBOUNDED,
+        "There is no finite optimum: the loss keeps falling as {names} go to their limits "
+        "together, where the model turns into a simpler one. Fit that one, hold a parameter with "
+        "`fixed=`, or add a prior.",
     )
-    BLEW_UP = (
+    OBLIQUE_WALL = (
         Status.NOT_CONVERGED,
-        "The step size is too large: the loss blew up, and the last finite parameters are "
-        "returned. The loss is a sum over rows, so use a smaller learning rate, or leave out the "
-        "optimizer to have one chosen.",
-    )
-    SADDLE = (
-        Status.NOT_CONVERGED,
-        "This is a saddle point, not a minimum. Try a less symmetric start, or `starts=`.",
-    )
-    KINK = (
-        Status.NOT_CONVERGED,
-        "The loss has a kink here that is not handled, so optimality cannot be confirmed. Only "
-        "separable |θ| terms in the prior are handled, not fused or group penalties or a quantile "
-        "loss. Smooth the kink, for example with sqrt(r² + ε²).",
-    )
-    WRONG_DERIVATIVES = (
-        Status.NOT_CONVERGED,
-        "The gradient or Hessian disagrees with the loss itself. Check any custom gradient or "
-        "`stop_gradient` in the model; `ml.verify` shows the difference.",
+        "The solver stopped at the edge of the likelihood's support{row}, which bounds a "
+        "combination of {names}. Such an edge cannot be followed. Make that combination a "
+        "parameter of its own, as the upper end is for a uniform or the greatest risk for a "
+        "log-binomial model, or use a link that has no edge.",
     )
     EDGE = (
         Status.NOT_CONVERGED,
@@ -95,34 +70,109 @@ class Cause(Enum):
         "float32 cannot confirm this answer: its rounding error is too large beside the standard "
         "errors. Use dtype='float64', or centre and scale the data.",
     )
+    KINK = (
+        Status.NOT_CONVERGED,
+        "The loss has a kink here that is not handled, so optimality cannot be confirmed. Only "
+        "separable |θ| terms in the prior are handled, not fused or group penalties or a quantile "
+        "loss. Smooth the kink, for example with sqrt(r² + ε²).",
+    )
+    WRONG_DERIVATIVES = (
+        Status.NOT_CONVERGED,
+        "The gradient or Hessian disagrees with the loss itself. Check any custom gradient or "
+        "`stop_gradient` in the model; `ml.verify` shows the difference.",
+    )
+    SADDLE = (
+        Status.NOT_CONVERGED,
+        "This is a saddle point, not a minimum. Try a less symmetric start, or `starts=`.",
+    )
+    OUT_OF_STEPS = (
+        Status.NOT_CONVERGED,
+        "The solver ran out of steps {distance} short of an optimum. Allow more steps or epochs, "
+        "change the step size, or use the default solver.",
+    )
+    SHORT = (
+        Status.NOT_CONVERGED,
+        "The solver stalled {distance} short of an optimum. Try another start or `starts=`, and "
+        "check that `nll` is smooth and numerically stable there.",
+    )
+    STEPS = (
+        Status.NOT_CONVERGED,
+        "The loss is a step function of {names}: it jumps, and has no slope for a solver to "
+        "follow. Hold it with `fixed=` at each candidate value and compare the losses, or smooth "
+        "the step, for example with `jax.nn.sigmoid`.",
+    )
+    ESCAPES = (
+        Status.UNBOUNDED,
+        "There is no finite optimum: the loss keeps falling as {names} goes to infinity, as it "
+        "does with separated classes or a group with no events. Add a prior, or drop or merge the "
+        "terms responsible.",
+    )
+    FLAT = (
+        Status.NOT_IDENTIFIED,
+        "The data do not determine {names}: the loss is flat along some combination of them. Drop "
+        "a redundant column or parameter, hold one with `fixed=`, or add a prior.",
+    )
+    AT_WALL = (
+        Status.BOUNDARY,
+        "The optimum is at the edge of the likelihood's support in {names}, where no standard "
+        "error exists; the others are computed with it held there.",
+    )
+    AT_LIMIT = (
+        Status.BOUNDARY,
+        "The optimum is at a limit of the constraint on {names}, where no standard error exists; "
+        "the others are computed with it held there. A simpler model may fit as well.",
+    )
+    MINIMUM = (
+        Status.CONVERGED,
+        "Converged to a local minimum.",
+    )
 
     def __init__(self, status: Status, explanation: str) -> None:
         self.status, self.explanation = status, explanation
 
 
+_PRECEDENCE = {cause: place for place, cause in enumerate(Cause)}
+
+# Each with the directions that it is about, as columns, if it is about any.
+Findings = Mapping[Cause, Floats | None]
+
+
 class Restart(NamedTuple):
-    """Where, and in which basis, Newton's method could do better."""
+    """Where, and in which directions, Newton's method could do better."""
 
     x: Floats
     basis: Floats | None = None
     noise: float = 0.0
+    free: Mask | None = None  # of the coordinates in blocks, which are outside the basis
 
 
 class Verdict(NamedTuple):
-    cause: Cause
+    """The evidence about one point."""
+
     x: Floats  # as given, unless moved to rest beside a limit
     value: float
+    findings: Findings
     distance: float = float("inf")  # left to go, in standard errors
-    factor: Floats | None = None  # the covariance of x is factor @ factor.T
-    undetermined: Floats | None = None  # directions along which there is no standard error
-    blamed: Floats | None = None  # directions that the cause is about
-    held: Indices | None = None  # entries at a limit
+    # The covariance of x is factor @ factor.T, plus the same for the rows of `local` in each block.
+    factor: Floats | None = None
+    local: Floats | None = None
+    solvable: Mask | None = None  # with no factor, the coordinates among which H can be inverted
+    undetermined: Undetermined | None = None
+    held: Indices | None = None  # the user's entries that are at a limit
     restart: Restart | None = None
     curved: bool = False  # a flat direction bends, so a nudge along it might lead lower
-    matrix_free: bool = False
+    complete: bool = True  # no check was skipped
     margin: float = 0.0  # a difference in the loss that is more than rounding error
-    unstable: tuple[Floats, ...] = ()  # directions in which rounding error takes over
+    unstable: tuple[Exit, ...] = ()  # along these, rounding error takes over
+    outside: Floats | None = None  # a point just beyond the likelihood's support
+
+    @property
+    def cause(self) -> Cause:
+        return min(self.findings, key=_PRECEDENCE.__getitem__, default=Cause.MINIMUM)
 
     @property
     def status(self) -> Status:
         return self.cause.status
+
+    def also(self, cause: Cause, directions: Floats | None = None) -> "Verdict":
+        return self._replace(findings={**self.findings, cause: directions})

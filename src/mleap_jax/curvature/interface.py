@@ -1,0 +1,105 @@
+"""What the verdict may ask of a Hessian, whatever form it has.
+
+Every form divides the directions in two. Blocks are many small sets of coordinates, which can all
+be examined at once. The remainder is a few long directions, which are examined one by one.
+"""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from ..common import Floats, Indices, Mask
+from ..objective.queries import HostEvaluation
+
+LEAST_SHARPNESS = 1e-28  # below this a coordinate has no curvature, and so no units of its own
+# Of epsilon: the error in a direction that is solved for, and not merely chosen.
+SOLVED_ACCURACY = 0.8
+
+
+class Blocks(NamedTuple):
+    """Directions that each stay within one block, and are orthogonal under the Hessian."""
+
+    coordinates: Indices  # (block, place), where one past the last stands for none
+    axes: Floats  # (block, place, direction): one standard error long, where they have curvature
+    signs: Floats  # (block, direction): of the curvature
+    present: Mask  # (block, direction): false where a coordinate is held or absent
+    size: int  # of the free vector
+    independent: bool = True  # a move in one block changes no other's gradient
+
+    @classmethod
+    def none(cls, size: int) -> "Blocks":
+        signs = np.zeros((0, 0))
+        return cls(signs.astype(int), np.zeros((0, 0, 0)), signs, signs.astype(bool), size)
+
+    def gather(self, vector: Floats) -> Floats:
+        """By block and place."""
+        return by_block(vector, self.coordinates)
+
+    def scatter(self, parts: np.ndarray) -> np.ndarray:
+        """The inverse of `gather`, with zeros outside the blocks."""
+        vector = np.zeros((self.size + 1, *parts.shape[2:]), parts.dtype)
+        vector[self.coordinates] = parts
+        return vector[:-1]
+
+    def slopes(self, gradient: Floats) -> Floats:
+        """Along each direction of each block."""
+        return np.einsum("bp,bpd->bd", self.gather(gradient), self.axes)
+
+    def move(self, lengths: Floats) -> Floats:
+        """So far along each direction of each block."""
+        return self.scatter(np.einsum("bpd,bd->bp", self.axes, lengths))
+
+
+class Remainder(NamedTuple):
+    """Directions that the blocks do not account for, along which they stay at their minimum."""
+
+    basis: Floats
+    hessian: Floats | None  # in that basis, if it is known without measuring it again
+    accuracy: float  # of the directions, relative
+    complete: bool = True  # every flat or escaping direction outside the blocks is in their span
+
+
+class Curvature(ABC):
+    """The loss at one point, to second order."""
+
+    here: HostEvaluation
+    factored = True  # blocks and remainder together make up a root of the inverse
+
+    @property
+    @abstractmethod
+    def diagonal(self) -> Floats: ...
+
+    @abstractmethod
+    def times(self, direction: Floats) -> Floats: ...
+
+    def along(self, direction: Floats) -> float:
+        """dᵀHd."""
+        return float(direction @ self.times(direction))
+
+    @abstractmethod
+    def blocks(self, free: Mask) -> Blocks:
+        """With the coordinates that are not `free` held."""
+
+    @abstractmethod
+    def remainder(self, free: Mask, blocks: Blocks, sound: Mask, journey: Floats) -> Remainder:
+        """Given which directions of the `blocks` have real curvature, and the solver's travel."""
+
+    @property
+    def finite(self) -> bool:
+        parts = self.here.gradient, self.here.hessian, self.diagonal
+        return all(np.isfinite(part).all() for part in parts)
+
+    @cached_property
+    def sharpness(self) -> Floats:
+        """√|H_jj|: one over each coordinate's standard error with the others held."""
+        root = np.sqrt(np.abs(self.diagonal))
+        return np.where(root > LEAST_SHARPNESS, root, 1.0)
+
+
+def by_block(array: np.ndarray, index: Indices) -> np.ndarray:
+    """The rows at `index`, and zeros where it is one past the last."""
+    parts = array.take(index, axis=0, mode="clip")
+    parts[index == len(array)] = 0
+    return parts

@@ -1,0 +1,106 @@
+"""A Hessian that is known only by its products with vectors.
+
+Each coordinate stands as a block. Conjugate gradients find the directions that involve several.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ..common import Floats, Mask
+from ..objective import scaling
+from ..objective.active_set import Smooth
+from ..objective.kinks import generic
+from ..objective.queries import HostEvaluation
+from .interface import SOLVED_ACCURACY, Blocks, Curvature, Remainder
+
+_DAMPING = 0.75  # of epsilon: added to the scaled diagonal, so that a flat direction stalls nothing
+_FILTERINGS = 2  # each leaves about 1e-8 of what is curved
+_NOTHING_LEFT = 1e-6  # of a vector's length; a flat direction holds about 1/√size of a random one
+_FAR = 1.0  # standard errors from a minimum, at which its flat directions are not worth a search
+_MOST_STEPS = 2000  # of conjugate gradients
+# Of the squared residual: what they aim for, and what is accepted at their limit.
+_TARGET, _ACCEPTED = 1e-16, 1e-6
+
+
+@dataclass(eq=False)
+class Products(Curvature):
+    """`here` holds the gradient alone."""
+
+    here: HostEvaluation
+    objective: Smooth
+    x: Floats
+    factored = False
+
+    def times(self, direction: Floats) -> Floats:
+        return self.objective.product(self.x, direction)
+
+    @cached_property
+    def diagonal(self) -> Floats:
+        """An estimate, within a small factor; but zero only for a row of zeros."""
+        unit = scaling.units(self.objective, self.x)
+        image = self.times(unit * generic(len(unit)))
+        return np.where(image == 0, 0, unit**-2 + 0 * image)
+
+    def blocks(self, free: Mask) -> Blocks:
+        index, axes = np.arange(len(free))[:, None], (free / self.sharpness)[:, None, None]
+        signs = np.sign(self.diagonal)[:, None]
+        return Blocks(index, axes, signs, free[:, None], len(free), independent=False)
+
+    def remainder(self, free: Mask, blocks: Blocks, sound: Mask, journey: Floats) -> Remainder:
+        """Newton's step, and what has no curvature in the journey and in a random vector."""
+        unit, accuracy = sound[:, 0] / self.sharpness, self.objective.epsilon**SOLVED_ACCURACY
+        step, complete = self._solve(-unit * self.here.gradient, unit)
+        complete &= abs(float(unit * self.here.gradient @ step)) < _FAR**2
+        found: list[Floats] = []
+        random = np.random.default_rng(0).normal(size=len(unit))
+        for vector in (random, journey * self.sharpness) if complete else ():
+            flat, solved = self._without_curvature(vector * sound[:, 0], unit)
+            complete &= solved
+            if not _extend(found, flat, np.linalg.norm(vector * sound[:, 0])):
+                break
+        _extend(found, step, np.linalg.norm(step))
+        basis = unit[:, None] * np.reshape(found, (len(found), len(unit))).T
+        return Remainder(basis, None, accuracy, complete)
+
+    def solve(self, right: Floats, free: Mask) -> Floats | None:
+        """H⁻¹ `right` among the `free` coordinates, or None if it cannot be found."""
+        unit = free / self.sharpness
+        solution, solved = self._solve(unit * right, unit)
+        return unit * solution if solved else None
+
+    def _without_curvature(self, vector: Floats, unit: Floats) -> tuple[Floats, bool]:
+        """v − H⁺Hv, which is inverse iteration."""
+        length = np.linalg.norm(vector)
+        for _ in range(_FILTERINGS):
+            curved, solved = self._solve(unit * self.times(unit * vector), unit)
+            vector = vector - curved
+            if not solved or np.linalg.norm(vector) <= _NOTHING_LEFT * length:
+                break
+        return vector, solved
+
+    def _solve(self, right: Floats, unit: Floats) -> tuple[Floats, bool]:
+        """Conjugate gradients in these units. They fail with any way down that they meet."""
+        damping = self.objective.epsilon**_DAMPING
+        solution, residual, direction = np.zeros_like(right), right, right
+        first = size = float(right @ right)
+        for _ in range(_MOST_STEPS):
+            if size <= max(_TARGET, damping**2) * first:
+                return solution, True
+            image = unit * self.times(unit * direction) + damping * direction
+            if not (bend := direction @ image) > 0:
+                return direction, False
+            solution, residual = solution + size / bend * direction, residual - size / bend * image
+            size, previous = float(residual @ residual), size
+            direction = residual + size / previous * direction
+        return solution, size <= _ACCEPTED * first
+
+
+def _extend(orthonormal: list[Floats], vector: Floats, length: float | np.floating) -> bool:
+    """Add what is new in `vector`, unless that is next to nothing beside `length`."""
+    for other in 2 * orthonormal:  # twice is enough, as Kahan showed
+        vector = vector - (other @ vector) * other
+    if new := bool((size := np.linalg.norm(vector)) > _NOTHING_LEFT * length):
+        orthonormal.append(vector / size)
+    return new

@@ -1,0 +1,145 @@
+"""Examining every block of the Hessian at once.
+
+The loss is one number, and cannot tell which of many moves changed it. Its gradient can: with
+every block moved together, each one's slope says what the loss does along that block's own move.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..common import Floats, Mask
+from ..curvature.interface import Blocks, Curvature
+from ..objective import rounding
+from ..objective.active_set import Smooth
+from ..objective.kinks import generic
+from .escapes import NEWTON_STEPS, SHARES, least_share
+from .plain import PROBE_DISTANCES
+
+# Over four Newton steps the slope of a loss with no minimum changes by a quarter of what its
+# curvature predicts, so it misses by three quarters.
+_MISS = 0.4
+_SHORTEST = 0.4  # of epsilon: standard errors over which a change in slope is well above rounding
+_LEVEL = 0.6  # of epsilon: a smaller rise, as estimated from a slope, is rounding
+_CLEAR_RISE = 1e-3  # in the loss, on the way back from an escape
+_INCIDENTAL = 1e-4  # of the largest part of a block's escape
+
+
+class Screening(NamedTuple):
+    """What the blocks do with the border held."""
+
+    blocks: Blocks
+    sound: Mask  # (block, direction): the loss bears out a positive curvature
+    falling: Floats  # one standard error along each direction whose negative curvature it does
+    escape: Floats  # in the blocks that have no minimum
+    unexplained: Floats  # the solver's travel along the other directions that are not sound
+    distance: float  # left to go in standard errors, where the blocks account for that
+
+    @property
+    def saddle(self) -> bool:
+        return bool(self.falling.any())
+
+    @property
+    def suspect(self) -> Mask:
+        """The blocks with a direction that is not sound."""
+        return np.asarray((self.blocks.present & ~self.sound).any(axis=1))
+
+    @property
+    def root(self) -> Floats | None:
+        """The sound directions, with a column for each place in a block."""
+        blocks = self.blocks
+        return blocks.scatter(blocks.axes * self.sound[:, None, :]) if blocks.coordinates.size else None
+
+    @property
+    def doubtful(self) -> Floats:
+        """The other directions, in sums that nothing is orthogonal to unless it is to each."""
+        blocks = self.blocks
+        weights = generic(len(blocks.coordinates))[:, None] * ~self.sound
+        return blocks.scatter(blocks.axes * weights[:, None, :])
+
+
+def screen(
+    objective: Smooth, x: Floats, start: Floats, curvature: Curvature, free: Mask
+) -> Screening:
+    blocks, journey = curvature.blocks(free), x - start
+    if not blocks.coordinates.size:
+        none = np.zeros(len(x))
+        return Screening(blocks, blocks.present, none, none, none, 0.0)
+    slopes = blocks.slopes(curvature.here.gradient)
+    real = _borne_out(objective, x, curvature, blocks, slopes, journey)
+    sound, unclear = real & (blocks.signs > 0), blocks.present & ~real
+
+    travel, escape = _components(blocks, journey, unclear), np.zeros(slopes.shape)
+    for guess in (travel, -NEWTON_STEPS * slopes * unclear, _components(blocks, x, unclear)):
+        escape += _escaping(objective, x, blocks, guess * ~escape.any(axis=1, keepdims=True))
+    escaping = escape.any(axis=1, keepdims=True)
+    way = blocks.gather(blocks.move(escape))
+    size = np.abs(way * blocks.gather(curvature.sharpness))
+    way *= size > least_share(_INCIDENTAL, objective.epsilon) * size.max(axis=1, keepdims=True)
+    counted = ~(unclear & escaping) & (blocks.independent | ~sound)
+    return Screening(
+        blocks,
+        sound,
+        blocks.move(np.where(real & (blocks.signs < 0), 1.0, 0.0)),
+        blocks.scatter(way),
+        blocks.move(travel * ~escaping),
+        float(np.linalg.norm(slopes[counted])),
+    )
+
+
+def _borne_out(
+    objective: Smooth,
+    x: Floats,
+    curvature: Curvature,
+    blocks: Blocks,
+    slopes: Floats,
+    journey: Floats,
+) -> Mask:
+    """Whether each direction's slope changes as its curvature predicts, a little way downhill."""
+    curved = blocks.present & (blocks.signs != 0)
+    resolution = objective.epsilon * np.abs(blocks.gather(x * curvature.sharpness)).sum(axis=1)
+    shortest = np.maximum(objective.epsilon**_SHORTEST, rounding.SAFETY * resolution)
+    downhill = np.where(slopes != 0, -slopes, blocks.slopes(journey * curvature.sharpness**2))
+    real = np.zeros(slopes.shape, bool)
+    for k in range(slopes.shape[1]):
+        for least in (rounding.SAFETY * shortest, shortest):
+            if not (pending := curved[:, k] & ~real[:, k]).any():
+                break
+            length = np.maximum(PROBE_DISTANCES * np.abs(slopes[:, k]), least) * pending
+            lengths = np.outer(np.copysign(length, downhill[:, k]), np.eye(slopes.shape[1])[k])
+            move = blocks.move(lengths)
+            change = blocks.slopes(objective.gradient(x + move).gradient) - slopes
+            expected = blocks.slopes(curvature.times(move))[:, k]
+            allowed = _MISS * np.maximum(length, np.abs(expected))
+            real[:, k] |= pending & (np.abs(change[:, k] - expected) < allowed)
+    return real
+
+
+def _components(blocks: Blocks, vector: Floats, wanted: Mask) -> Floats:
+    """The lengths along the `wanted` directions, when `vector` is written in all of them."""
+    lengths, chosen = np.zeros(wanted.shape), wanted.any(axis=1)
+    axes, rest = blocks.axes[chosen], blocks.gather(vector)[chosen]
+    for k in reversed(range(wanted.shape[1])):  # the axes are triangular
+        length = np.where(blocks.present[chosen, k], rest[:, k] / axes[:, k, k], 0)
+        lengths[chosen, k], rest = length, rest - axes[:, :, k] * length[:, None]
+    return lengths * wanted
+
+
+def _escaping(objective: Smooth, x: Floats, blocks: Blocks, guess: Floats) -> Floats:
+    """The `guess`, in those blocks whose loss never rises onward along it but does backward."""
+    pending, found = np.asarray(guess.any(axis=1)), np.zeros(len(guess), bool)
+
+    def rise(share: float) -> Floats:
+        lengths = share * guess * pending[:, None]
+        return (blocks.slopes(objective.gradient(x + blocks.move(lengths)).gradient) * lengths).sum(
+            1
+        )
+
+    for share in SHARES[1:]:
+        if not pending.any():
+            break
+        onward = rise(2 * share)
+        pending &= ~((onward > objective.epsilon**_LEVEL) & np.isfinite(onward))
+        found |= pending & (rise(-share) > _CLEAR_RISE)
+        pending &= ~found
+    return guess * found[:, None]
