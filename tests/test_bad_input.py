@@ -60,8 +60,8 @@ CASES = [
     (scalar(lambda m, y: np.exp(m - y)), "jax.numpy"),
     (scalar(lambda m, y: m if y > 0 else -m), "jnp.where"),
     (
-        scalar(lambda k, t: k**2 - jnp.where(t > 0, k * jnp.log(t), 0), [1, 2, 0]),
-        "theta is not finite in row 2.*double `where`",
+        scalar(lambda k, t: k**2 + jnp.sqrt(t - k), [3, 2, 1]),
+        "theta is not finite in row 2.*infinite",
     ),
     (effects(lambda p, g: (p[g] - 1) ** 2), "out of range in row 2"),
     (effects(scanned, joint=True), "out of range in row 2"),

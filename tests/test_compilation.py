@@ -191,4 +191,4 @@ print(*sys.modules)
 """
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     heavy = {"scipy.special", "scipy.linalg", "scipy.sparse", "sklearn", "optax", "matplotlib"}
-    assert "mleap_jax.inference.wald" in loaded and not loaded & heavy
+    assert "mleap_jax.inference.sandwich" in loaded and not loaded & heavy

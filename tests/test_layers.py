@@ -10,9 +10,8 @@ SOURCE = Path(mleap_jax.__file__).parent
 LAYERS = [
     "common caches plan progress closed_form",
     "memory linalg",
-    "constraints names data",
+    "constraints names data tracing",
     "model parameters priors",
-    "tracing",
     "execution",
     "objective",
     "curvature",

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from . import priors
-from .common import ConvergenceWarning
+from .common import ConvergenceWarning, DataWarning
 from .constraints import interval, ordered, positive, positive_definite, simplex, unit_interval
 from .fitting.result import Fit
 from .fitting.single import fit
@@ -22,7 +22,8 @@ if TYPE_CHECKING:
     from .inference.comparison import log_evidence, lr_test
     from .inference.profiles import profile_interval
     from .inference.resampling import bootstrap
-    from .inference.wald import delta, sandwich
+    from .inference.sandwich import sandwich
+    from .inference.wald import delta
     from .verification import verify
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "LBFGS",
     "SGD",
     "ConvergenceWarning",
+    "DataWarning",
     "Fit",
     "Model",
     "NaiveBayes",
@@ -71,7 +73,7 @@ _HOMES = {
     "log_evidence": "inference.comparison",
     "lr_test": "inference.comparison",
     "profile_interval": "inference.profiles",
-    "sandwich": "inference.wald",
+    "sandwich": "inference.sandwich",
     "verify": "verification",
 }
 

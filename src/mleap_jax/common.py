@@ -26,6 +26,10 @@ class ConvergenceWarning(UserWarning):
     """A fit, or something computed from fits, did not reach a proper optimum."""
 
 
+class DataWarning(UserWarning):
+    """Input that is legal, but probably not what was meant."""
+
+
 class TooLargeError(MemoryError, ValueError):
     """A request that would not fit in memory, refused before it is tried."""
 
@@ -34,9 +38,18 @@ class TooLargeError(MemoryError, ValueError):
 def full_precision() -> Iterator[None]:
     """Float64 and unrounded products, for this thread only.
 
-    NumPy's warnings are off too: solvers and probes meet overflow on purpose, and test for it.
+    Alarms for overflow are off too: solvers and probes meet it on purpose, and test for it. And
+    promotion follows the standard rules, which the library's own arithmetic relies on.
     """
-    with jax.enable_x64(True), jax.default_matmul_precision("highest"), np.errstate(all="ignore"):
+    with (
+        jax.enable_x64(True),
+        jax.default_matmul_precision("highest"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        np.errstate(all="ignore"),
+    ):
         yield
 
 

@@ -1,9 +1,11 @@
 """Data as users hold it, as a table of arrays with rows on the leading axis."""
 
 import sys
-from collections.abc import Hashable, Mapping
+import warnings
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import combinations
 from math import prod
 from typing import Any, Protocol, TypeAlias
 
@@ -11,7 +13,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .common import Array, Floats, Indices, Mask, PyTree, Shape, listing
+from .common import Array, DataWarning, Floats, Indices, Mask, PyTree, Shape, listing
 from .memory import aligned_empty
 
 # Scattered rows on disk are read in stretches of at most so many numbers, and this share of the
@@ -178,7 +180,10 @@ def as_table(data: PyTree, weights: ArrayLike | None = None, *, joint: bool = Fa
 
     def gather(value: Any, label: str) -> PyTree:
         if isinstance(value, Mapping):
-            found = {key: _numeric(v, f"{label}[{key!r}]") for key, v in value.items()}
+            found = {
+                key: (gather if isinstance(v, Mapping) else _numeric)(v, f"{label}[{key!r}]")
+                for key, v in value.items()
+            }
             text.extend(key for key, array in found.items() if array is None)
             labels.update({id(array): f"{label}[{key!r}]" for key, array in found.items()})
             return {key: array for key, array in found.items() if array is not None}
@@ -199,6 +204,43 @@ def as_table(data: PyTree, weights: ArrayLike | None = None, *, joint: bool = Fa
     table = Table(tuple(columns), structure, tuple(labels[id(c)] for c in columns), tuple(text))
     table.check_rows(joint)
     return table.weighted(weights, joint)
+
+
+def warn_of_unaligned(data: PyTree, **others: Any) -> None:
+    """Rows are paired by position, where pandas would pair them by their labels."""
+    if "pandas" not in sys.modules:
+        return
+    pandas = sys.modules["pandas"]
+
+    def indexes(value: Any, label: str) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, pandas.Series | pandas.DataFrame):
+            yield label, value.index
+        elif isinstance(value, Mapping) or (value is data and isinstance(value, tuple)):
+            for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
+                yield from indexes(part, f"{label}[{key!r}]")
+
+    found = [*indexes(data, "data"), *(i for k, v in others.items() for i in indexes(v, f"`{k}`"))]
+    for (first, one), (second, other) in combinations(found, 2):
+        if len(one) == len(other) and not one.equals(other) and one.isin(other).all():
+            warnings.warn(
+                f"{first} and {second} have the same pandas index in different orders, and their "
+                "rows are paired by position. Use `.loc` or `.reindex` to pair them by label, or "
+                "`.to_numpy()` if position is what is meant.",
+                DataWarning,
+                stacklevel=3,
+            )
+            return
+
+
+def unmasked(value: Any) -> Any:
+    """A masked array with NaN, or None among text, for what is masked; anything else as it is."""
+    if not isinstance(value, np.ma.MaskedArray):
+        return value
+    if not np.ma.is_masked(value):
+        return value.data
+    if value.dtype.kind in "iuf":
+        return np.ma.filled(value.astype(float), np.nan)
+    return np.where(value.mask, np.array(None), value.data.astype(object))
 
 
 def as_weights(weights: ArrayLike, shape: Shape) -> Floats:
@@ -231,7 +273,7 @@ def as_floats(value: ArrayLike, label: str) -> Floats:
 
 def as_labels(labels: Any, rows: int, option: str) -> tuple[np.ndarray, Indices]:
     """The sorted distinct labels, and each row's position among them."""
-    array = np.asarray(labels, dtype=object if isinstance(labels, list | tuple) else None)
+    array = np.asarray(unmasked(labels), dtype=object if isinstance(labels, list | tuple) else None)
     if array.ndim == 2 and isinstance(labels[0], tuple):
         array = np.fromiter(labels, object)
     if array.shape != (rows,):
@@ -339,20 +381,23 @@ def _take(column: Column, index: Selection, spare: np.ndarray | None = None) -> 
 
 def _numeric(value: Any, label: str) -> Column | None:
     """`value` as an array of numbers, or None if it holds anything else."""
-    if isinstance(value, np.ma.MaskedArray):
-        return np.ma.filled(value.astype(float), np.nan) if value.dtype.kind in "biuf" else None
+    value = unmasked(value)
     if isinstance(value, jax.Array):
+        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+            raise TypeError(
+                f"{label} holds random keys. Draw the numbers beforehand and pass those, or pass "
+                "an integer for each row and call `jax.random.key` on it in `nll`."
+            )
         if value.dtype.kind == "c":
             return None
         # On a CPU, NumPy's view of it can be sliced and padded with no compiling.
         devices = () if isinstance(value, jax.core.Tracer) else value.devices()
         return np.asarray(value) if [d.platform for d in devices] == ["cpu"] else value
     if not isinstance(value, np.ndarray):
-        sparse = sys.modules.get("scipy.sparse")  # slow to import, and loaded if it is in use
-        if sparse and sparse.issparse(value):
+        if hasattr(type(value), "todense"):  # SciPy's and JAX's alike
             raise TypeError(f"{label} is sparse. Pass it dense, or pass codes and index with them.")
         if hasattr(value, "to_numpy"):
-            value = value.to_numpy()
+            value = np.asarray(value)
         elif isinstance(value, np.generic) or not isinstance(getattr(value, "dtype", 0), np.dtype):
             try:
                 value = np.asarray(value)
@@ -362,6 +407,8 @@ def _numeric(value: Any, label: str) -> Column | None:
         flat = value.ravel()
         if any(isinstance(v, str | bytes) for v in flat):
             return None
+        if value.ndim == 1 and any(isinstance(v, list | tuple | np.ndarray) for v in flat):
+            return _numeric(flat.tolist(), label)
         try:
             return np.where(is_missing(flat), np.nan, flat).astype(float).reshape(value.shape)
         except (TypeError, ValueError):

@@ -14,7 +14,7 @@ from .caches import EXECUTABLES, Budget, Cache
 from .common import Array, PyTree
 from .constraints import Constraint
 from .data import as_table, convert
-from .memory import unpinned
+from .tracing.traced import mended
 
 LogPrior = Callable[[PyTree], Array]
 
@@ -87,8 +87,7 @@ class Model:
 
         def on_copies(*args: PyTree) -> jax.Array:
             closed = jax.make_jaxpr(partial(loss))(*args)
-            consts = list(map(unpinned, closed.consts))
-            return jax.core.eval_jaxpr(closed.jaxpr, consts, *jax.tree.leaves(args))[0]
+            return mended(closed, *jax.tree.leaves(args))[0]
 
         return jax.jit(on_copies)
 

@@ -141,7 +141,7 @@ def profile(fit: Fit, name: str, ax: "Axes | None" = None, *, level: float = 0.9
     ax.plot(theta, deviance, label="profile")
     ax.plot(theta, wald**2, "--", label="Wald")
     ax.axhline(height**2, color="0.5", linestyle=":", label=f"{100 * level:g}% limit")
-    ax.set_ylim(0, 1.8 * height**2)
+    ax.set_ylim(min(1.1 * deviance.min(), 0), 1.8 * height**2)
     ax.legend()
     return ax
 

@@ -8,14 +8,17 @@ import numpy as np
 from .common import Floats, Mask, PyTree, full_precision
 from .constraints import real
 from .curvature.interface import Remainder
+from .fitting.report import explanation
 from .fitting.result import Fit
-from .fitting.search import SGD_DISTANCE
+from .fitting.search import SGD_DISTANCE, Search
 from .fitting.solving import problem_behind
 from .objective import rounding, scaling
 from .objective.active_set import ActiveSet, Smooth
 from .objective.core import Objective
 from .objective.kinks import generic
 from .plan import DENSE_LIMIT
+from .progress import Progress
+from .solvers.loop import Run, Stop
 from .solvers.options import GD, SGD
 from .verdict.frames import whiten
 
@@ -71,8 +74,7 @@ def verify(fit: Fit, reference: PyTree = None, *, tol: float | None = None) -> R
                 active or whole, x if active is None else x[active.index]
             )
             condition = "optimality" if active is None else "subgradient optimality"
-            distance = f"{fit._solution.distance:.1e} standard errors from the optimum"
-            results[condition] = (True, distance) if fit.converged else (False, fit.message)
+            results[condition] = _is_optimal(fit, whole, x)
             name, expected = "normal equations", _normal_equations(whole, active, x)
         if expected is not None:
             compared = ~np.isnan(expected)
@@ -106,6 +108,17 @@ def _default_tolerance(fit: Fit, compared: Mask, size: float) -> float:
         return _TOLERANCE
     stderr = np.nan_to_num(fit._solution.covariance.stderr()[compared])
     return float(max(SGD_DISTANCE * stderr.max() / size, _TOLERANCE))
+
+
+def _is_optimal(fit: Fit, objective: Objective, x: Floats) -> tuple[bool, str]:
+    """From the loss and the estimates alone, with no regard to what the fit says of itself."""
+    allowed, loss = SGD_DISTANCE * isinstance(fit.solver, SGD), objective.value(x)
+    start = objective.program.layout.unconstrain(fit._solution.init)
+    search = Search(objective, start, loss, Progress())
+    outcome = search.investigated(Run(x, np.array([loss]), Stop.FINISHED), allowed)
+    if not outcome.verdict.status.proper:
+        return False, explanation(objective, outcome)
+    return True, f"{outcome.verdict.distance:.1e} standard errors from the optimum"
 
 
 def _gradient_agrees(objective: Smooth, x: Floats) -> tuple[bool, str]:

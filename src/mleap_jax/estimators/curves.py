@@ -11,7 +11,7 @@ import numpy as np
 import scipy
 
 from .. import closed_form
-from ..common import ConvergenceWarning, Floats, TooLargeError, whole_number
+from ..common import ConvergenceWarning, Floats, Mask, TooLargeError, whole_number
 from ..fitting.result import Fit
 from ..fitting.single import fit
 from ..model import Model
@@ -45,12 +45,15 @@ class Curve(NamedTuple):
     basis: Chebyshev
     coef: Floats  # of the monomials
     in_basis: Floats | None  # the same polynomial in `basis`, where it is evaluated accurately
-    fit: Fit | None
+    fit: Fit | None  # of whatever problem was solved
+    root: Floats  # the covariance of `coef` is σ² root @ root.T
+    root_in_basis: Floats | None
+    undetermined: Mask  # the coefficients with no standard error
 
-    def predict(self, X: Floats) -> Floats:
-        if self.in_basis is None:
-            return self.basis.monomials(X) @ self.coef
-        return self.basis.design(X) @ self.in_basis
+
+def evaluate(basis: Chebyshev, X: Floats, monomial: Floats, in_basis: Floats | None) -> Floats:
+    """Polynomials given by their coefficients, in `basis` if those are known."""
+    return basis.monomials(X) @ monomial if in_basis is None else basis.design(X) @ in_basis
 
 
 @dataclass(frozen=True)
@@ -89,8 +92,11 @@ class CurveFitter:
         basis, root = Chebyshev(X, self.degree), np.sqrt(weights)
         if self.lam and self.penalty == "lasso":
             return self._lasso(basis, basis.monomials(X), y, weights)
-        solve = self._ridge if self.lam else self._least_squares
-        return solve(basis, root[:, None] * basis.design(X), root * y)
+        design = root[:, None] * basis.design(X)
+        if not self.lam:
+            return self._least_squares(basis, design, root * y)
+        with np.errstate(over="ignore", invalid="ignore"):
+            return self._ridge(basis, design, root[:, None] * basis.monomials(X), root * y)
 
     def _solve(self, orthonormal: Floats, y: Floats) -> tuple[Floats, Fit | None]:
         if self.solver == "closed_form":
@@ -119,21 +125,39 @@ class CurveFitter:
             )
         back = axes[kept].T / singular[kept]
         solution, result = self._solve(design @ back, y)
-        return Curve(basis, basis.to_monomials() @ (back @ solution), back @ solution, result)
+        to_monomials, lost = basis.to_monomials(), np.full(len(back), kept.sum() < len(back))
+        in_basis = back @ solution
+        return Curve(
+            basis, to_monomials @ in_basis, in_basis, result, to_monomials @ back, back, lost
+        )
 
-    def _ridge(self, basis: Chebyshev, design: Floats, y: Floats) -> Curve:
-        """The Normal prior enters as rows that observe each monomial coefficient to be 0."""
-        to_monomials, first = basis.to_monomials(), int(not self.penalize_intercept)
-        rows = np.vstack([design, np.sqrt(self.lam) * to_monomials[first:]])
+    def _ridge(self, basis: Chebyshev, design: Floats, monomials: Floats, y: Floats) -> Curve:
+        """The Normal prior enters as rows that observe each monomial coefficient to be 0.
+
+        The data favour Chebyshev's basis and the prior the monomials, so the better one is taken.
+        """
+        first, terms = int(not self.penalize_intercept), design.shape[1]
+        changes = basis.to_monomials(), np.eye(terms)
+        stacks = [
+            np.vstack([data, np.sqrt(self.lam) * change[first:]])
+            for data, change in zip((design, monomials), changes)
+        ]
+        raw = _condition(stacks[1]) < _condition(stacks[0])
+        rows, to_monomials = stacks[raw], changes[raw]
         # The prior's rows can be vastly larger; sorting and pivoting keep QR accurate row by row.
         order = np.argsort(-np.abs(rows).max(axis=1))
         q, r, pivots = scipy.linalg.qr(rows[order], mode="economic", pivoting=True)
         q = q[np.argsort(order)]
         solution, result = self._solve(q, np.pad(y, (0, len(rows) - len(y))))
-        in_basis = scipy.linalg.solve_triangular(r, solution)[np.argsort(pivots)]
-        coef = to_monomials @ in_basis
-        coef[first:] = q[len(y) :] @ solution / np.sqrt(self.lam)
-        return Curve(basis, coef, in_basis, result)
+        # The estimates, and beside them a root of their covariance.
+        both = np.column_stack([solution, np.eye(terms)])
+        inner = scipy.linalg.solve_triangular(r, both)[np.argsort(pivots)]
+        outer = to_monomials @ inner
+        outer[first:] = q[len(y) :] @ both / np.sqrt(self.lam)
+        in_basis, root = (None, None) if raw else (inner[:, 0], inner[:, 1:])
+        return Curve(
+            basis, outer[:, 0], in_basis, result, outer[:, 1:], root, np.zeros(terms, bool)
+        )
 
     def _lasso(self, basis: Chebyshev, design: Floats, y: Floats, weights: Floats) -> Curve:
         """The zeros belong to monomials, so those stay the parameters."""
@@ -143,6 +167,14 @@ class CurveFitter:
         design = np.pad((design - means) / self.lam, ((0, 0), (0, self._spare(design))))
         model, start = _LASSO[bool(self.penalize_intercept)], np.zeros(design.shape[1])
         result = fit(model, start, (design, y), weights=weights, solver=self.solver)
-        coef = result.params[: len(means)] / self.lam
-        coef[0] -= means @ coef
-        return Curve(basis, coef, None, result)
+        covariance = result._solution.covariance.factored
+        both = np.column_stack([result.params, covariance.root])[: len(means)] / self.lam
+        both[0] -= means @ both
+        return Curve(
+            basis, both[:, 0], None, result, both[:, 1:], None, covariance.missing[: len(means)]
+        )
+
+
+def _condition(rows: Floats) -> float:
+    scaled = rows / np.linalg.norm(rows, axis=0)
+    return float(np.linalg.cond(scaled)) if np.isfinite(scaled).all() else np.inf

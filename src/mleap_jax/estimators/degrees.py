@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..common import Floats, Indices
-from ..data import as_floats
-from .curves import CurveFitter
+from ..data import as_floats, warn_of_unaligned
+from .curves import CurveFitter, evaluate
 
 _TERMS_STEP = 16  # tracing for another number of terms takes longer than fitting this many
 
@@ -39,6 +39,8 @@ def error_curve(
     fitters = [CurveFitter(degree, **options, _step=_TERMS_STEP) for degree in degrees]
     if not fitters:
         raise ValueError("`degrees` is empty.")
+    warn_of_unaligned(x, y=y)
+    warn_of_unaligned(x_test, y_test=y_test)
     train, test = _checked(x=x, y=y), _checked(x_test=x_test, y_test=y_test)
     names = [
         [n for n in getattr(part, "columns", ()) if isinstance(n, str)] for part in (x, x_test)
@@ -46,7 +48,10 @@ def error_curve(
     if train[0].shape[1] != test[0].shape[1] or (all(names) and names[0] != names[1]):
         raise ValueError("`x_test` must have the columns of `x`, in the same order.")
     curves = [fitter.fit(*train, np.ones(len(train[1]))) for fitter in fitters]
-    errors = ([np.mean((b - curve.predict(a)) ** 2) for curve in curves] for a, b in (train, test))
+    errors = (
+        [np.mean((b - evaluate(c.basis, a, c.coef, c.in_basis)) ** 2) for c in curves]
+        for a, b in (train, test)
+    )
     return ErrorCurve(np.array([fitter.degree for fitter in fitters]), *map(np.array, errors))
 
 

@@ -1,7 +1,7 @@
 """Naive Bayes for a table of categorical and Gaussian attributes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import narwhals
@@ -19,7 +19,7 @@ from sklearn.utils.validation import (
 )
 
 from ..common import Floats, Mask, listing
-from ..data import as_weights, is_missing
+from ..data import as_weights, is_missing, unmasked, warn_of_unaligned
 from .attributes import Categorical, Gaussian
 
 _BATCH = 2**15  # rows, so that taking a matrix's columns stays within the cache
@@ -97,13 +97,14 @@ class NaiveBayes(ClassifierMixin, BaseEstimator):
         columns, textual = self._columns(X, reset=first)
         if target is None:
             raise ValueError("NaiveBayes requires y to be passed, but the target y is None.")
-        y = column_or_1d(target, warn=True)
+        warn_of_unaligned(X, y=target, sample_weight=weights)
+        y = column_or_1d(unmasked(target), warn=True)
         check_consistent_length(columns[0], y)
         if (missing := is_missing(y)).any():
             raise ValueError(f"`y` has no class (NaN or None) in row {missing.argmax()}.")
         check_classification_targets(check_array(y, ensure_2d=False, dtype=None, input_name="y"))
         if weights is not None:
-            weights = as_weights(np.asarray(weights), y.shape)
+            weights = as_weights(np.asarray(unmasked(weights)), y.shape)
             columns, y, weights = (
                 [c[weights > 0] for c in columns],
                 y[weights > 0],
@@ -118,7 +119,8 @@ class NaiveBayes(ClassifierMixin, BaseEstimator):
         label = np.searchsorted(known, present)[label]
         if first:
             self.classes_, self.class_count_ = known, np.zeros(len(known))
-            kinds = (Categorical if chosen else Gaussian for chosen in self._categorical(textual))
+            chosen = self._categorical(textual, getattr(X, "columns", ()))
+            kinds = (Categorical if each else Gaussian for each in chosen)
             self.attributes_: list[Any] = [kind(len(known)) for kind in kinds]
         for rows, attribute, column in self._batches(columns):
             attribute.update(column, label[rows], None if weights is None else weights[rows])
@@ -178,13 +180,13 @@ class NaiveBayes(ClassifierMixin, BaseEstimator):
             if dated := [each.name for each in series if each.dtype.is_temporal()]:
                 raise TypeError(f"Column {dated[0]!r} holds dates. Make it numbers or categories.")
         else:
-            X = np.array(X, object) if isinstance(X, list | tuple) else X
+            X = np.array(X, object) if isinstance(X, list | tuple) else unmasked(X)
             X = check_array(X, dtype=None, ensure_all_finite=False, estimator=self)
             columns, declared = list(X.T), [False] * X.shape[1]
         validate_data(self, X, skip_check_array=True, reset=reset)
         return columns, [known or (reset and _is_text(c)) for known, c in zip(declared, columns)]
 
-    def _categorical(self, textual: list[bool]) -> Mask:
+    def _categorical(self, textual: list[bool], names: Iterable[Any]) -> Mask:
         mask = np.array(textual)
         if isinstance(self.categorical, str):
             if self.categorical not in ("from_dtype", "all"):
@@ -194,7 +196,9 @@ class NaiveBayes(ClassifierMixin, BaseEstimator):
         if len(listed) == len(mask) and all(isinstance(v, bool | np.bool_) for v in listed):
             return mask | listed
         positions: dict[Any, int] = {k: k for k in range(-len(mask), len(mask))}
-        positions |= {name: k for k, name in enumerate(getattr(self, "feature_names_in_", ()))}
+        named = {name: k for k, name in enumerate(getattr(self, "feature_names_in_", names))}
+        # Among columns that are named by numbers, a number is a name.
+        positions = named if all(column in named for column in listed) else positions | named
         if unknown := [column for column in listed if column not in positions]:
             raise ValueError(f"`categorical` names {listing(unknown)}, which `X` does not have.")
         mask[[positions[column] for column in listed]] = True

@@ -8,10 +8,11 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ..common import Floats
-from ..data import as_weights
+from ..data import as_weights, unmasked, warn_of_unaligned
 from ..solvers.options import Solver
-from .curves import Curve, CurveFitter, _laplace, _laplace_on_slopes, _squared_error
+from .curves import CurveFitter, _laplace, _laplace_on_slopes, _squared_error, evaluate
 from .degrees import ErrorCurve, error_curve
+from .regression import as_regression
 
 # Stored pickles look for the others here.
 __all__ = [
@@ -37,7 +38,9 @@ class PolynomialRegression(RegressorMixin, BaseEstimator):
     Attributes:
         coef_: the coefficients of 1, x, x², …, in the order of `PolynomialFeatures`.
         powers_: the exponent of each column in each term.
-        fit_: the `Fit` in the internal basis, for its history and verdict; None in closed form.
+        sigma_: the root mean squared residual, which is the MLE of σ.
+        stderr_: the standard errors of `coef_` at that σ; under a penalty, from the posterior.
+        fit_: the `Fit` of the Normal model in `coef` and `sigma`; None in closed form.
     """
 
     def __init__(
@@ -58,15 +61,32 @@ class PolynomialRegression(RegressorMixin, BaseEstimator):
         fitter = CurveFitter(
             self.degree, self.penalty, self.lam, self.penalize_intercept, self.solver
         )
-        design, response = validate_data(self, X, y, dtype=np.float64, y_numeric=True)
+        warn_of_unaligned(X, y=y, sample_weight=sample_weight)
+        X, y = validate_data(self, unmasked(X), unmasked(y), dtype=np.float64, y_numeric=True)
+        design, response = np.asarray(X), np.asarray(y)
         weights: Floats = np.ones(len(design))
         if sample_weight is not None:
-            weights = as_weights(np.asarray(sample_weight), response.shape)
-        self._basis, self.coef_, self._in_basis, self.fit_ = fitter.fit(design, response, weights)
-        self.powers_ = self._basis.powers
+            weights = as_weights(np.asarray(unmasked(sample_weight)), response.shape)
+        curve = fitter.fit(design, response, weights)
+        self._basis, self.coef_, self._in_basis = curve.basis, curve.coef, curve.in_basis
+        self.powers_, counted = curve.basis.powers, weights > 0
+        fitted = evaluate(curve.basis, design[counted], curve.coef, curve.in_basis)
+        variance = np.average((response[counted] - fitted) ** 2, weights=weights[counted])
+        self.sigma_, self._roots = float(np.sqrt(variance)), (curve.root, curve.root_in_basis)
+        spread = np.hypot.reduce(curve.root, axis=1, initial=0)
+        self.stderr_ = np.where(curve.undetermined, np.nan, self.sigma_ * spread)
+        self.fit_ = as_regression(fitter, curve, self.sigma_, design, response, weights)
         return self
 
-    def predict(self, X: ArrayLike) -> Floats:
+    def predict(self, X: ArrayLike, return_std: bool = False) -> Floats | tuple[Floats, Floats]:
+        """The curve at `X`; with `return_std`, its standard error too, which leaves out σ."""
         check_is_fitted(self)
-        curve = Curve(self._basis, self.coef_, self._in_basis, self.fit_)
-        return curve.predict(validate_data(self, X, dtype=np.float64, reset=False))
+        design = validate_data(self, unmasked(X), dtype=np.float64, reset=False)
+        mean = evaluate(self._basis, design, self.coef_, self._in_basis)
+        if not return_std:
+            return mean
+        if not hasattr(self, "_roots"):
+            raise ValueError("This estimator was stored without standard errors. Fit it again.")
+        spread = np.linalg.norm(evaluate(self._basis, design, *self._roots), axis=1)
+        undetermined = np.isnan(self.stderr_[self.coef_ != 0]).any()
+        return mean, np.where(undetermined, np.nan, self.sigma_ * spread)

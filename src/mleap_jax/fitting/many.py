@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ..common import ConvergenceWarning, Floats, Mask, PyTree, full_precision, listing, whole_number
-from ..data import Table, as_labels, as_table, as_weights
+from ..data import Table, as_labels, as_table, as_weights, warn_of_unaligned
 from ..execution.processes import Device, Team
 from ..model import Model
 from ..names import Names
@@ -19,6 +19,7 @@ from ..solvers.options import Solver
 from ..verdict.status import Status
 from .problem import Options, Problem, as_dtype, check_model
 from .result import Fit
+from .safeguards import warn_of_decisive_gaps
 from .solving import check_solver, solve
 from .stacked import solve_stacks
 
@@ -75,6 +76,7 @@ def fit_many(
         "dtype": as_dtype(dtype),
         "devices": team.devices and team.devices[:1],
     }
+    warn_of_unaligned(data, weights=weights, by=by)
     with full_precision():
         if by is None:
             sets = as_table(data)
@@ -85,6 +87,7 @@ def fit_many(
                 frequencies = as_weights(weights, (sets.rows, first.rows))
             problem = Problem.on_table(model, init, first, **options)
             packing: stacks.Packing = stacks.EqualSets(sets, frequencies, problem.objective)
+            table = first if model.joint else _end_to_end(problem, sets, frequencies)
         else:
             table = as_table(data).weighted(weights, model.joint)
             groups, group = as_labels(by, table.rows, "by")
@@ -92,6 +95,8 @@ def fit_many(
             problem = Problem.on_table(model, init, replace(sample, weights=None), **options)
             packing = stacks.Groups(table, group, len(groups), problem.objective)
         fits = solve_many(problem, packing, team, progress, solver, starts=starts, seed=seed)
+        if by is None or not model.joint:
+            warn_of_decisive_gaps(problem, table, problem.start)
     failed = np.flatnonzero(~fits.converged)
     if len(failed):
         warnings.warn(
@@ -113,6 +118,14 @@ def _first_set(sets: Table, joint: bool) -> Table:
     first = sets.holding(tuple(column[0] for column in sets.take(slice(0, 1)).columns), None)
     first.check_rows(joint)
     return first
+
+
+def _end_to_end(problem: Problem, sets: Table, weights: Floats | None) -> Table:
+    """The rows of all the sets, if any column is to be searched for gaps."""
+    if not problem.objective.program.compared_columns:
+        return problem.objective.rows.table
+    columns = tuple(np.reshape(c[:], (-1, *c.shape[2:])) for c in sets.columns)
+    return sets.holding(columns, None if weights is None else weights.ravel())
 
 
 def solve_many(

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ..common import ConvergenceWarning, Floats, Mask, PyTree, full_precision, listing, whole_number
-from ..data import Table, as_labels
+from ..data import Table, as_labels, warn_of_unaligned
 from ..execution.processes import Device
 from ..model import Model
 from ..names import Names
@@ -18,6 +18,7 @@ from ..progress import Progress
 from ..solvers.options import Solver
 from .problem import Problem
 from .result import Fit
+from .safeguards import warn_of_decisive_gaps
 from .solving import check_solver, solve
 
 
@@ -67,6 +68,7 @@ def fit_path(
     ):
         raise ValueError("`strengths` must be a list of finite numbers that are not negative.")
     check_solver(model, solver, repeated=True)
+    warn_of_unaligned(data, weights=weights, folds=folds)
     with full_precision():
         problem = Problem.of(model, init, data, weights, fixed=fixed, dtype=dtype, devices=devices)
         if not model._priors:
@@ -96,6 +98,7 @@ def fit_path(
                 theta[k], status[k] = fit._solution.theta, fit.status
                 chosen = fit if k == best else chosen
                 message = message if fit.converged else f" {fit.message}"
+        warn_of_decisive_gaps(problem, table, fit._solution.x)
     converged = np.array([each.proper for each in status])
     if not converged.all() or failures.any():
         warnings.warn(

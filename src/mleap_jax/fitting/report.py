@@ -8,6 +8,7 @@ from ..objective import checks
 from ..objective.core import Objective
 from ..objective.kinks import generic
 from ..solvers.options import Solver
+from ..tracing.jaxprs import aval
 from ..verdict.status import Cause, Status, Verdict
 from .covariance import Estimability, Factored, Implicit, Local, by_blocks
 from .outcome import Outcome
@@ -20,6 +21,14 @@ class _UserScale:
 
     def __init__(self, objective: Objective, outcome: Outcome) -> None:
         self._objective, self._x, self._active = objective, outcome.run.x, outcome.active
+        verdict = outcome.verdict
+        self.held = np.zeros(len(objective.program.layout.fixed), bool)  # at a limit or a wall
+        if verdict.held is not None:
+            self.held[verdict.held] = True
+        if (walls := verdict.findings.get(Cause.AT_WALL)) is not None:
+            self.held |= self.moved(walls)
+        blamed = verdict.findings.get(verdict.cause)
+        self.flagged = self.held if blamed is None or verdict.status.proper else self.moved(blamed)
 
     def in_full(self, directions: np.ndarray | None) -> np.ndarray:
         if directions is None:
@@ -45,15 +54,9 @@ def report(problem: Problem, solver: Solver | None, outcome: Outcome) -> Fit:
     objective, (run, verdict, _) = problem.objective, outcome
     layout, scale = objective.program.layout, _UserScale(objective, outcome)
 
-    held, zeros = np.zeros((2, len(layout.fixed)), bool)
-    if verdict.held is not None:
-        held[verdict.held] = True
-    if (walls := verdict.findings.get(Cause.AT_WALL)) is not None:
-        held |= scale.moved(walls)
+    held, flagged, zeros = scale.held, scale.flagged, np.zeros(len(layout.fixed), bool)
     if objective.kinked is not None:
         zeros = layout.entries_of(objective.kinked & (run.x == 0))
-    blamed = verdict.findings.get(verdict.cause)
-    flagged = held if blamed is None or verdict.status.proper else scale.moved(blamed)
     missing, estimability = held | flagged | zeros, None
     if verdict.undetermined is not None:
         missing |= scale.moved(verdict.undetermined.cleaned)
@@ -76,7 +79,6 @@ def report(problem: Problem, solver: Solver | None, outcome: Outcome) -> Fit:
         free_root = scale.in_full(verdict.factor)
         covariance = Factored(root, missing, free_root, None, local, estimability)
 
-    names = layout.named(flagged)
     run.history.flags.writeable = False
     return Fit(
         model=problem.model,
@@ -87,15 +89,15 @@ def report(problem: Problem, solver: Solver | None, outcome: Outcome) -> Fit:
         loglik=objective.penalty(run.x) - float(verdict.value),
         history=run.history,
         status=verdict.status,
-        message=_message(objective, verdict, names, scale),
-        flagged=names,
+        message=_message(objective, verdict, scale),
+        flagged=layout.named(flagged),
         _solution=Solution(
             layout=layout,
             x=run.x,
             theta=theta,
             init=problem.init,
             options=problem.options,
-            total_weight=objective.count,
+            total_weight=_observations(objective),
             strength=objective.strength,
             zeros=zeros,
             distance=verdict.distance,
@@ -106,9 +108,15 @@ def report(problem: Problem, solver: Solver | None, outcome: Outcome) -> Fit:
     )
 
 
-def _message(
-    objective: Objective, verdict: Verdict, flagged: tuple[str, ...], scale: _UserScale
-) -> str:
+def explanation(objective: Objective, outcome: Outcome) -> str:
+    """The message that a fit with this outcome has."""
+    return _message(objective, outcome.verdict, _UserScale(objective, outcome))
+
+
+def _message(objective: Objective, verdict: Verdict, scale: _UserScale) -> str:
+    if not verdict.findings and verdict.complete:
+        return verdict.cause.explanation
+    flagged = objective.program.layout.named(scale.flagged)
     known = 0 < verdict.distance < np.inf
     distance = f"about {verdict.distance:.2g} standard errors" if known else "some way"
     row = ""
@@ -124,6 +132,16 @@ def _message(
     if rounded and not verdict.status.proper and "float32" not in message:
         message += " float32 may be unable to confirm the answer: try dtype='float64'."
     return message
+
+
+def _observations(objective: Objective) -> float:
+    """NaN where a joint model's data have several lengths, and its terms match none of them."""
+    if not objective.rows.indivisible:
+        return objective.count
+    lengths = {column.shape[0] for column in objective.rows.table.columns if column.shape} or {1}
+    if len(lengths) > 1:
+        lengths &= set(aval(objective.program.likelihood.nll.jaxpr.outvars[0]).shape)
+    return float(lengths.pop()) if lengths else np.nan
 
 
 def _covariance_kind(objective: Objective) -> str:

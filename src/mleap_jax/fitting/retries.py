@@ -1,6 +1,6 @@
 """Newton's method, tried again wherever the verdict shows how it could do better."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -53,14 +53,6 @@ class Retries:
                 0 if best.is_exactly_flat else steps - (0 if max_steps is None else best.run.steps)
             )
 
-        if best.verdict.cause is Cause.EDGE and thorough and steps_left() > 0:
-            # Separated rows overflow a plainly written likelihood's derivatives. Look past them.
-            lenient = replace(
-                self, objective=objective.with_likelihood(objective.program.likelihood.saturating)
-            )
-            rival = lenient.locally(best.run.x, steps_left())
-            if rival.verdict.cause is Cause.ESCAPES:
-                return rival._replace(run=rival.run.after(best.run))
         for rule in newton.STEP_RULES[1 : None if thorough else 2]:
             if steps_left() <= 0 or (best.verdict.status.proper and not thorough):
                 break

@@ -68,7 +68,7 @@ class Search:
                 )
             case SGD():
                 run = stochastic.solve(objective, x, solver, self.start_value, self.seed, progress)
-        return self._investigated(run, SGD_DISTANCE if isinstance(solver, SGD) else 0.0)
+        return self.investigated(run, SGD_DISTANCE if isinstance(solver, SGD) else 0.0)
 
     @property
     def _newton(self) -> Retries:
@@ -98,7 +98,7 @@ class Search:
         outcome = self._newton.exhaustively(run.x, None, basis)
         return outcome._replace(run=outcome.run.after(run))
 
-    def _investigated(self, run: Run, allowed: float) -> Outcome:
+    def investigated(self, run: Run, allowed: float) -> Outcome:
         """Judge a gradient method's answer, which stays exactly as it is.
 
         Such methods seldom get far enough to show a limit, an escape or a ridge for what it is,

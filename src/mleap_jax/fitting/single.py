@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from numpy.typing import ArrayLike, DTypeLike
 
 from ..common import ConvergenceWarning, PyTree, full_precision
+from ..data import warn_of_unaligned
 from ..execution.processes import Device
 from ..model import Model
 from ..names import Names
@@ -13,6 +14,7 @@ from ..progress import Progress
 from ..solvers.options import GD, SGD, Solver
 from .problem import Problem
 from .result import Fit
+from .safeguards import warn_of_decisive_gaps
 from .solving import solve
 
 
@@ -47,11 +49,14 @@ def fit(
 
     Warns:
         ConvergenceWarning: if the fit is not `converged`.
+        DataWarning: if a missing value counts as an outcome, or pandas indexes disagree.
     """
+    warn_of_unaligned(data, weights=weights)
     with full_precision():
         problem = Problem.of(model, init, data, weights, fixed=fixed, dtype=dtype, devices=devices)
         with progress_bar(progress, solver) as bar:
             result = solve(problem, solver, bar, starts=starts, seed=seed)
+        warn_of_decisive_gaps(problem, problem.objective.rows.table, result._solution.x)
     if not result.converged:
         warnings.warn(f"{result.status}: {result.message}", ConvergenceWarning, stacklevel=2)
     return result

@@ -45,9 +45,9 @@ def solve_stacks(
     """The fits of each stack that are settled, with their results. `team` shares out the stacks."""
     facts = objective.facts._replace(rows=packing.rows, fits=len(packing.counts))
     plan = plan_for(facts._replace(devices_chosen=facts.devices_chosen or team.size > 1))
-    program, formulas = objective.program, objective.formulas
+    program = objective.program
 
-    def task(number: int) -> tuple[Indices, Estimates]:
+    def task(number: int, formulas: Formulas = objective.formulas) -> tuple[Indices, Estimates]:
         fits, stack = packing.members[number], packing.stack(number)
         counts = np.pad(packing.counts[fits], (0, packing.slots - len(fits)))
         if plan.engine is Engine.HOST:
@@ -59,7 +59,9 @@ def solve_stacks(
             given = (_inline, program, formulas), objective.operands(stack), start, counts
             options = program.likelihood.xla_options
             answer = program.kernels.run(Engine.XLA, _settle, *given, options=options)
-        settled, estimates = jax.tree.map(np.asarray, answer)
+        settled, spoiled, estimates = jax.tree.map(np.asarray, answer)
+        if spoiled.any() and not formulas.data.strong_zeros:
+            return task(number, formulas.with_strong_zeros)
         kept = np.flatnonzero(settled)
         return fits[kept], Estimates(*(part[kept] for part in estimates))
 
@@ -77,8 +79,11 @@ def _inline(function: Callable[..., Any], static: tuple[Hashable, ...], *args: A
 
 def _settle(
     call: Call, program: Program, formulas: Formulas, operands: Operands, x: Array, counts: Array
-) -> tuple[Array, Estimates]:
-    """Whether each fit is a plain minimum, and its results. A spare slot has a count of 0."""
+) -> tuple[Array, Array, Estimates]:
+    """Whether each fit is a plain minimum, whether it needs strong zeros, and its results.
+
+    A spare slot has a count of 0.
+    """
     xp, constrained = namespace(counts), program.layout.constrained
 
     def ask(query: queries.Query, x: Array, formulas: Formulas = formulas) -> Any:
@@ -99,7 +104,7 @@ def _settle(
         settled &= xp.isfinite(ask(queries.value, states.x, strict))
     found = states.x, plain.factor, states.loss
     estimates = call(_estimates, (program, formulas), operands._replace(data=None), *found)
-    return settled & plain.confirmed, estimates
+    return settled & plain.confirmed, queries.is_spoiled(states.here), estimates
 
 
 def _estimates(

@@ -12,7 +12,8 @@ from ..fitting.result import Fit
 from ..fitting.solving import problem_behind
 from ..objective.core import Objective
 from ..objective.kinks import generic
-from .guards import require_converged
+from ..verdict.status import Status
+from .guards import require_converged, require_estimates
 
 _SHORTFALL, _SHORTFALL_ROUNDING = 1e-4, 1e-9  # absolute and relative; two fits may tie this loosely
 _ON_LIMIT = 1e-8  # a value fixed this near a limit is meant to be on it
@@ -31,7 +32,7 @@ class LRTest(NamedTuple):
 def lr_test(restricted: Fit, full: Fit) -> LRTest:
     """Test a model against a larger one that contains it, both fitted to the same data."""
     for fit in (restricted, full):
-        require_converged(fit, "lr_test")
+        require_estimates(fit, "lr_test")
         if fit.model._priors:
             raise ValueError(
                 "A likelihood-ratio test needs maximum-likelihood fits, with no prior."
@@ -40,7 +41,10 @@ def lr_test(restricted: Fit, full: Fit) -> LRTest:
         *(as_table(fit.data, fit.weights, joint=fit.model.joint) for fit in (restricted, full))
     ):
         raise ValueError("The two fits are to different data or weights, so cannot be compared.")
-    df = full._solution.layout.size - restricted._solution.layout.size
+    escaping = [fit.flagged if fit.status is Status.UNBOUNDED else () for fit in (restricted, full)]
+    if len(escaping[0]) != len(escaping[1]):  # what is tested is then among them
+        require_converged(full if escaping[1] else restricted, "lr_test")
+    df = _dimension(full) - _dimension(restricted)
     if df <= 0:
         raise ValueError(
             "`restricted` must have fewer free parameters than `full`, and come first."
@@ -51,14 +55,31 @@ def lr_test(restricted: Fit, full: Fit) -> LRTest:
             "`restricted` has the higher likelihood, so the models are not nested or `full` is at "
             "a poor local optimum. Refit it from the restricted estimates."
         )
-    if on_limit := (*_fixed_at_limit(restricted, full), *restricted.flagged, *full.flagged):
+    at_limit = [fit.flagged * fit.converged for fit in (restricted, full)]
+    added = [name for name in at_limit[1] if name not in restricted.names]
+    if null := [*_fixed_at_limit(restricted, full), *added]:
         warnings.warn(
-            f"{listing(list(dict.fromkeys(on_limit)))} lies on the boundary of its range, so the "
-            "statistic is not chi-squared. For one such parameter, halve the p-value.",
+            f"Under the null, {listing(null)} lies on the boundary of its range, so the statistic "
+            "is not chi-squared. For one such parameter, halve the p-value.",
+            stacklevel=2,
+        )
+    elif at_limit[0]:
+        warnings.warn(
+            f"{listing(at_limit[0])} is estimated on the boundary of its range, so the statistic "
+            "may not be chi-squared. Hold it there in both fits, or simulate the statistic.",
             stacklevel=2,
         )
     statistic = max(statistic, 0.0)
     return LRTest(statistic, df, float(scipy.special.chdtrc(df, statistic)))
+
+
+def _dimension(fit: Fit) -> int:
+    """The number of parameters, or of their combinations that the data determine."""
+    if fit.converged:
+        return fit._solution.layout.size
+    covariance = fit._solution.covariance.factored
+    own = 0 if covariance.local is None else len(np.unique(covariance.local.model_root.indices))
+    return covariance.free_root.shape[1] + own
 
 
 def _fixed_at_limit(restricted: Fit, full: Fit) -> list[str]:

@@ -3,9 +3,10 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..common import Indices
+from ..common import Indices, Mask
 from ..data import Table, as_labels
 from ..fitting.result import Fit
+from ..verdict.status import Status
 
 
 def require_converged(fit: Fit, what: str) -> None:
@@ -15,6 +16,21 @@ def require_converged(fit: Fit, what: str) -> None:
         raise ValueError(
             f"`{what}` needs a converged fit, but this one is {fit.status}. {fit.message}"
         )
+
+
+def require_estimates(fit: Fit, what: str) -> None:
+    """A fit with no unique optimum will do, if it has errors for what the data determine."""
+    if not isinstance(fit, Fit) or fit.status is Status.NOT_CONVERGED:
+        require_converged(fit, what)
+    covariance = fit._solution.covariance
+    if covariance.estimability is None and covariance.missing[~fit._solution.layout.fixed].all():
+        require_converged(fit, what)
+
+
+def inestimable(fit: Fit) -> Mask:
+    """The entries whose values are arbitrary, as those on a limit or an L1 kink are not."""
+    solution = fit._solution
+    return solution.covariance.missing & ~solution.zeros & (not fit.converged)
 
 
 def cluster_codes(clusters: ArrayLike, table: Table, rows: int) -> tuple[Indices, int]:

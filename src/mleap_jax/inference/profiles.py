@@ -28,8 +28,8 @@ from ..objective.kinks import off_zero
 from ..objective.penalties import Spring
 from ..plan import Method
 from ..progress import Progress
-from ..verdict.status import Status
-from .guards import require_converged
+from ..verdict.status import Cause, Status
+from .guards import inestimable, require_estimates
 
 _STIFFNESS = 400.0  # the loss that the spring holds when stretched by its whole reach
 _GUESSED_SCALE = 1e-2  # of the estimate's size, where there is no standard error
@@ -43,6 +43,7 @@ _LEVEL = 1e-4  # of the rise still needed; a step that gains less has met a plat
 # In standard errors: where a lagging spring means a wall, where steps grow faster, and infinity.
 _WALL, _FAR, _ENDLESS = 10, 30, 1e4
 _OVERSHOOT, _LEAST_GROWTH, _NEAR_GROWTH, _FAR_GROWTH = 1.1, 1.5, 2, 4  # of the step outwards
+_WALLS = {Cause.AT_WALL, Cause.OBLIQUE_WALL, Cause.EDGE}
 _BETTER = 1e-3  # a loss lower by this much is another optimum
 _PLOTTED_POINTS, _PLOTTED_REACH = 25, 5  # a side; in standard errors, if the profile never closes
 
@@ -53,6 +54,8 @@ class Point(NamedTuple):
     theta: float
     root: float  # √(2 × the rise in the loss), which is linear in θ for a quadratic loss
     x: Floats
+    rise: float = 0.0  # in the loss, which is negative in a better basin
+    walled: bool = False  # the edge of the likelihood's support is in the way
 
 
 class Profile:
@@ -93,7 +96,15 @@ class Profile:
         )
         self.failed = verdict.status is Status.NOT_CONVERGED and verdict.distance > _ROUGH
         self.lowest = min(self.lowest, (theta, loss), key=lambda pair: pair[1])
-        return Point(theta, float(np.sqrt(2 * max(loss - self._fit.loss, 0))), x)
+        rise, walled = loss - self._fit.loss, not _WALLS.isdisjoint(verdict.findings)
+        return Point(theta, float(np.sqrt(2 * max(rise, 0))), x, rise, walled)
+
+    @property
+    def better_optimum(self) -> tuple[float, str] | None:
+        """Its loss and its place, if one has been met."""
+        (theta, loss), fit = self.lowest, self._fit
+        found = loss < fit.loss - _BETTER - fit._solution.distance**2
+        return (loss, f"{fit.names[self._entry]} = {theta:.6g}") if found else None
 
     def end(self, side: int, height: float) -> float:
         """Where the profile's root reaches `height`, on one side (±1) of the estimate."""
@@ -113,7 +124,8 @@ class Profile:
                 return self._crossing(inner_target, inner, target, point, height)
             level = abs(point.root**2 - inner.root**2) < _LEVEL * (height**2 - point.root**2)
             pressed = abs(target - limit) < _ROUGH * abs(origin - limit)
-            if abs(point.theta - target) > abs(target - origin) / 2 > _WALL * self.scale:
+            lagging = abs(point.theta - target) > abs(target - origin) / 2 > _WALL * self.scale
+            if lagging and point.walled:
                 return point.theta  # a wall in the likelihood holds it back
             if level and (pressed or (step > _ENDLESS * max(self.scale, abs(origin)))):
                 return float(limit)
@@ -152,38 +164,43 @@ def profile_interval(
 ) -> tuple[PyTree, PyTree]:
     """Limits `(lower, upper)` from profiling the loss; NaN for parameters not in `names`.
 
-    A profile that reaches a constraint ends there, and one that never closes is infinite.
+    A profile that reaches a constraint ends there, and one that never closes is infinite. What the
+    data do not determine gets NaN too.
     """
-    require_converged(fit, "profile_interval")
+    require_estimates(fit, "profile_interval")
     check_level(level)
     layout, height = fit._solution.layout, critical_value(level)
     wanted = np.ones(len(fit.names), bool) if names is None else select(names, fit.names, "names")
+    wanted &= ~inestimable(fit)
     refuse_if_huge(int(wanted.sum()), "Profiling each")
     ends = np.where(wanted & layout.fixed, fit._solution.theta, np.full((2, len(wanted)), np.nan))
-    better = []
+    better: list[tuple[float, str]] = []
     with full_precision(), Progress(None, "profile", int(wanted.sum())) as bar:
         for entry in np.flatnonzero(wanted & ~layout.fixed).tolist():
             profile = Profile(fit, entry)
             ends[:, entry] = [profile.end(side, height) for side in (-1, 1)]
-            if profile.lowest[1] < fit.loss - _BETTER - fit._solution.distance**2:
-                better.append((profile.lowest[1], f"{fit.names[entry]} = {profile.lowest[0]:.6g}"))
+            better += filter(None, [profile.better_optimum])
             bar.advance(1)
     if better:
-        loss, place = min(better)
-        message = (
-            f"Profiling found a better optimum, with loss {loss:.8g} against {fit.loss:.8g}, "
-            f"near {place}. Refit from there, or use `starts=`."
-        )
-        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        _warn_of_better(fit, min(better), stacklevel=3)
     elif lost := layout.named(wanted & np.isnan(ends).any(axis=0)):
         message = f"The profile of {listing(lost)} jumps or did not converge, so a limit is NaN."
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
     return layout.tree(ends[0]), layout.tree(ends[1])
 
 
+def _warn_of_better(fit: Fit, optimum: tuple[float, str], stacklevel: int) -> None:
+    loss, place = optimum
+    message = (
+        f"Profiling found a better optimum, with loss {loss:.8g} against {fit.loss:.8g}, "
+        f"near {place}. Refit from there, or use `starts=`."
+    )
+    warnings.warn(message, ConvergenceWarning, stacklevel=stacklevel)
+
+
 def traced_profile(fit: Fit, entry: int, height: float) -> tuple[Floats, Floats]:
     """Values of one entry, and twice the rise in the loss at each, up to `height` squared."""
-    require_converged(fit, "profile")
+    require_estimates(fit, "profile")
     with full_precision():
         profile = Profile(fit, entry)
         points, origin = [profile.centre], profile.centre.theta
@@ -196,7 +213,7 @@ def traced_profile(fit: Fit, entry: int, height: float) -> tuple[Floats, Floats]
                 else ()
             ):
                 points.append(point := profile.near(target, point.x))
-    points.sort(key=lambda point: point.theta)
-    return np.array([point.theta for point in points]), np.array(
-        [point.root**2 for point in points]
-    )
+    if better := profile.better_optimum:
+        _warn_of_better(fit, better, stacklevel=4)
+    theta, rise = np.array(sorted((point.theta, point.rise) for point in points)).T
+    return theta, 2 * rise

@@ -14,17 +14,22 @@ from ..common import (
     Floats,
     Mask,
     PyTree,
+    TooLargeError,
     check_level,
     full_precision,
     whole_number,
 )
+from ..data import warn_of_unaligned
 from ..fitting.many import solve_many, tally
 from ..fitting.result import Fit
 from ..fitting.solving import problem_behind
 from ..objective.stacks import Resamples
-from .guards import cluster_codes, require_converged
+from ..verdict.status import Status
+from .guards import cluster_codes, inestimable, require_estimates
 
 _HEAVY = 20  # a mean weight above which drawing each repeated row would be slow
+_MOST_NUMBERS = 2**28  # in the estimates, which take 2 GiB and their errors as much again
+_BOOKKEEPING = 4  # numbers for each replicate, besides those
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -66,8 +71,14 @@ def bootstrap(
     progress: bool | None = None,
 ) -> Bootstrap:
     """Refit to resamples of the rows, or of whole clusters."""
-    require_converged(fit, "bootstrap")
+    require_estimates(fit, "bootstrap")
     replicates, seed = whole_number("replicates", replicates, 2), whole_number("seed", seed, 0)
+    if replicates * (len(fit.names) + _BOOKKEEPING) > _MOST_NUMBERS:
+        raise TooLargeError(
+            f"{replicates:,} replicates of {len(fit.names):,} parameters would not fit in memory. "
+            "A few thousand are enough for an interval; for a large model use ml.sandwich."
+        )
+    warn_of_unaligned(fit.data, clusters=clusters)
     if fit.model.joint:
         raise ValueError("The bootstrap needs independent rows, which a joint model lacks.")
     with full_precision():
@@ -101,11 +112,18 @@ def bootstrap(
 
         packing = Resamples(draw, replicates, objective)
         fits = solve_many(problem, packing, objective.rows.team, progress)
-    result = Bootstrap(fits.params, fits.converged)
+    result, lost = Bootstrap(fits.params, fits.converged), inestimable(fit)
+    if lost.any():  # a replicate counts if it determines all that the fit does
+        theta, stderr = (
+            np.hstack([leaf.reshape(replicates, -1) for leaf in jax.tree.leaves(tree)])
+            for tree in (fits.params, fits.stderr)
+        )
+        settled = np.isfinite(stderr[:, ~lost]).all(axis=1) & (fits.status != Status.NOT_CONVERGED)
+        result = Bootstrap(fit._solution.layout.tree(np.where(lost, np.nan, theta)), settled)
     if result.failed:
         warnings.warn(
             f"{result.failed:,} of {replicates:,} bootstrap replicates did not converge "
-            f"({tally(fits.status[~fits.converged])}). They are left out of `stderr` and "
+            f"({tally(fits.status[~result.converged])}). They are left out of `stderr` and "
             "`conf_int`, which may then understate the uncertainty.",
             ConvergenceWarning,
             stacklevel=2,

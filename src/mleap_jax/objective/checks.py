@@ -22,10 +22,11 @@ def check_start(objective: Objective, x: Floats, gradient_too: bool) -> float:
         strict_terms = objective.data.by_row(objective.program.likelihood.strict.terms, x)
         with objective.rows.team.together():
             if found := _first_bad_row(objective, strict_terms):
+                row = found[0] or (_largest_code(objective) if objective.rows.indivisible else 0)
                 raise ValueError(
-                    f"`nll` indexes out of range{_place(found[0])}, which JAX would "
-                    f"silently clamp.{_contents(objective, found[0], 'iu')} Codes must run from "
-                    "0 to one less than the length of what they index."
+                    f"`nll` indexes out of range{_place(row)}, which JAX would silently clamp "
+                    f"or drop.{_contents(objective, row, 'iu')} Codes must run from 0 to one "
+                    "less than the length of what they index."
                 )
     if here is not None and not np.isfinite(here.gradient).all():
         check_gradient(objective, x)
@@ -41,8 +42,8 @@ def check_gradient(objective: Objective, x: Floats) -> None:
     layout = objective.program.layout
     names = listing(layout.named(layout.entries_of(bad)))
     remedy = (
-        "A `jnp.where` passes on NaN from the branch that it discards, so guard the argument "
-        "too, with a double `where`: jnp.where(t > 0, k * jnp.log(jnp.where(t > 0, t, 1)), 0)."
+        "Its slope is infinite or undefined there, as that of a square root is at 0. Start "
+        "elsewhere, or give the parameter a constraint that keeps it away."
     )
     slopes = ((rows, each[:, np.argmax(bad)]) for rows, each in objective.data.gradients(x))
     with objective.rows.team.together():
@@ -101,6 +102,12 @@ def _first_gap(objective: Objective) -> int | None:
         np.argwhere(np.isnan(np.atleast_1d(np.asarray(c)))) for c in objective.rows.table.columns
     )
     return min((int(gap[0, 0]) for gap in gaps if len(gap)), default=None)
+
+
+def _largest_code(objective: Objective) -> int | None:
+    """The same for an index: the row that holds it, if only one column could."""
+    codes = [c for c in objective.rows.table.columns if c.dtype.kind in "iu" and len(c.shape) == 1]
+    return int(np.argmax(np.abs(np.asarray(codes[0])))) if len(codes) == 1 else None
 
 
 def _place(row: int | None) -> str:

@@ -15,7 +15,6 @@ from ..plan import CHEAP_HESSIAN, Engine, Facts, Plan, for_one_pass, plan_for
 from . import queries
 from .effects import Effects
 from .formula import Context, Formula
-from .likelihood import Likelihood
 from .penalties import Spring
 from .program import Program
 from .queries import HostEvaluation, Query
@@ -40,6 +39,11 @@ class Formulas(NamedTuple):
 
     data: Formula[Any]
     penalties: tuple[Formula[Any], ...]
+
+    @property
+    def with_strong_zeros(self) -> "Formulas":
+        penalties = tuple(formula.with_strong_zeros for formula in self.penalties)
+        return Formulas(self.data.with_strong_zeros, penalties)
 
     def ask(self, operands: Operands, query: Query, *args: jax.Array) -> Any:
         """The answer for the whole loss, under a trace."""
@@ -87,9 +91,6 @@ class Objective:
         facts = _facts(self.program, self.context, rows)
         data = _data_term(self.program, self.context, rows, for_one_pass(facts, self.plan))
         return replace(self, facts=facts, data=data)
-
-    def with_likelihood(self, formula: Likelihood) -> Self:
-        return replace(self, data=replace(self.data, formula=formula))
 
     def with_strength(self, strength: float) -> Self:
         """With the log-prior multiplied by `strength`."""

@@ -1,11 +1,11 @@
 """A term of the loss as a pure function, apart from the numbers that it is evaluated on."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,13 @@ import jax.numpy as jnp
 from ..common import Array
 from ..execution.kernels import Kernels, NotDifferentiable
 from ..parameters import Layout
+from ..tracing.zeros import with_strong_zeros
+from . import queries
 from .kinks import off_zero
-from .queries import Focus, Query
+from .queries import Evaluation, Focus, Query
 
 Operand = TypeVar("Operand")
+T = TypeVar("T")
 
 
 class Context(NamedTuple):
@@ -33,6 +36,17 @@ class Formula(ABC, Generic[Operand]):
     layout: Layout
     kernels: Kernels = field(default_factory=Kernels, init=False)
     by_differences: bool = field(default=False, init=False)  # JAX had no second derivative
+    strong_zeros: bool = field(default=False, kw_only=True)
+
+    @cached_property
+    def with_strong_zeros(self) -> Self:
+        """The same, but 0 × ∞ and 0 × NaN are 0 in its derivatives, which makes them slower."""
+        return self if self.strong_zeros else replace(self, strong_zeros=True)
+
+    def derivative(self, function: Callable[[], T]) -> T:
+        """`function()`, which differentiates this formula."""
+        with differentiating():
+            return with_strong_zeros(function) if self.strong_zeros else function()
 
     @abstractmethod
     def loss(
@@ -42,8 +56,14 @@ class Formula(ABC, Generic[Operand]):
 
     def answer(self, query: Query, context: Context, operand: Operand, *args: jax.Array) -> Any:
         """The answer to `query`, from all of `operand` at once."""
-        with differentiating():
-            return query(partial(self.loss, context, operand), *args)
+        loss = partial(self.loss, context, operand)
+        if query in (queries.value, queries.value_within):
+            return query(loss, *args)
+        answer = self.derivative(partial(query, loss, *args))
+        if self.strong_zeros and isinstance(answer, Evaluation):  # the value keeps its own zeros
+            value, magnitude = loss(args[0])
+            return answer._replace(value=value, magnitude=magnitude)
+        return answer
 
     def total(self, query: Query, context: Context, operand: Operand, *args: jax.Array) -> Any:
         """The same for compiled code, which is quicker and smaller in parts."""

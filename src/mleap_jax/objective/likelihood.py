@@ -17,6 +17,7 @@ from ..execution.processes import Team
 from ..plan import Cost
 from ..tracing.indexing import strictly_indexed
 from ..tracing.jaxprs import aval, dependants
+from ..tracing.missing import decided_otherwise
 from ..tracing.traced import Traced
 from . import queries
 from .formula import Context, Formula, differentiating
@@ -52,9 +53,9 @@ class Likelihood(Formula[Block]):
         return replace(self, rewrite=strictly_indexed)
 
     @cached_property
-    def saturating(self) -> Self:
-        """The same, but a row whose term is exactly 0 has no derivatives."""
-        return replace(self, rewrite=partial(_saturating, len(self.layout.leaves)))
+    def decided_otherwise(self) -> Self:
+        """The same, but each comparison with NaN has the opposite outcome."""
+        return replace(self, rewrite=decided_otherwise)
 
     @property
     def xla_options(self) -> xla.Options:
@@ -89,8 +90,8 @@ class Likelihood(Formula[Block]):
     def scores(self, context: Context, block: Block, x: jax.Array, basis: jax.Array) -> jax.Array:
         """The slope of each row's `nll` along each column of `basis`."""
         terms = partial(self.terms, context, block)
-        with differentiating():
-            return jax.vmap(lambda direction: jax.jvp(terms, (x,), (direction,))[1], 1, 1)(basis)
+        slopes = jax.vmap(lambda direction: jax.jvp(terms, (x,), (direction,))[1], 1, 1)
+        return self.derivative(partial(slopes, basis))
 
     def gradients(self, context: Context, block: Block, x: jax.Array) -> jax.Array:
         """The gradient of each row's `nll`, with no forward mode, which a `custom_vjp` lacks."""
@@ -99,7 +100,7 @@ class Likelihood(Formula[Block]):
             one = Block(tuple(column[None] for column in row))
             return jax.grad(lambda x: self.terms(context, one, x).sum())(x)
 
-        return jax.vmap(gradient)(*block.columns)
+        return self.derivative(partial(jax.vmap(gradient), *block.columns))
 
     def host_chunk(self, directions: int) -> int:
         """The rows to give NumPy at once."""
@@ -164,7 +165,7 @@ class LinearLikelihood(Likelihood):
     """One whose Hessian is XᵀWX, which costs far less than differentiating in every direction."""
 
     def answer(self, query: Query, context: Context, block: Block, *args: jax.Array) -> Any:
-        if query is not queries.hessian or self.rewrite is not None:
+        if query is not queries.hessian or self.strong_zeros:
             return super().answer(query, context, block, *args)
         with differentiating():
             return self.linear.hessian(context, block, args[0], jnp.matmul)
@@ -172,7 +173,7 @@ class LinearLikelihood(Likelihood):
     def _on_chunk(self, query: Query, context: Context, block: Block, *args: jax.Array) -> Any:
         by_hand = {queries.gradient: self.linear.gradient, queries.hessian: self.linear.hessian}
         one_cpu = self.team.on_cpu and self.team.size == 1
-        if query not in by_hand or self.rewrite is not None or not one_cpu:
+        if query not in by_hand or self.strong_zeros or not one_cpu:
             return self.answer(query, context, block, *args)
         with differentiating():
             return by_hand[query](context, block, args[0], row_sums)
@@ -185,16 +186,7 @@ class JointLikelihood(Likelihood):
         return nll
 
     def gradients(self, context: Context, block: Block, x: jax.Array) -> jax.Array:
-        return jax.jacrev(partial(self.terms, context, block))(x)
+        return self.derivative(partial(jax.jacrev(partial(self.terms, context, block)), x))
 
     def total(self, query: Query, context: Context, block: Block, *args: jax.Array) -> Any:
         return self.answer(query, context, block, *args)
-
-
-def _saturating(leaves: int, nll: Traced, *args: jax.Array) -> jax.Array:
-    """A row that is fitted with certainty has no slope left, though autodiff may make it 0 × ∞."""
-    params, row = args[:leaves], args[leaves:]
-    frozen = lax.stop_gradient(params)
-    certain = jnp.all(nll(*frozen, *row) == 0)
-    gated = (jnp.where(certain, *pair) for pair in zip(frozen, params))
-    return jnp.where(certain, 0, nll(*gated, *row))

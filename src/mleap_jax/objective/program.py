@@ -17,6 +17,7 @@ from ..parameters import Layout, flatten
 from ..plan import Engine, engine_for
 from ..tracing.cost import cost_of
 from ..tracing.indexing import has_indexing
+from ..tracing.missing import compared_inputs
 from ..tracing.traced import trace
 from .effects import Effects
 from .formula import Context
@@ -56,6 +57,7 @@ class Program:
         if self.likelihood.linear.predictors and not model.joint:
             self.linear_likelihood = LinearLikelihood(*parts)
         self.has_indexing = has_indexing(traced.jaxpr)
+        self.compared_columns = compared_inputs(traced.jaxpr, leaves)
 
         self.prior, self.prior_cost = None, None
         if model._priors:  # one evaluation in all, so there is nothing to gain from float32

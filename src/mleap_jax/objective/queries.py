@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from math import inf
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import jax
@@ -50,6 +51,14 @@ def add(first: T, second: T) -> T:
         parts: Any = (b if a is None else a if b is None else a + b for a, b in zip(first, second))
         return Evaluation(*parts)  # type: ignore[return-value]
     return first + second  # type: ignore[operator]
+
+
+def is_spoiled(answer: Any) -> Any:
+    """Whether a derivative is not finite though the value is; for one problem or a stack."""
+    if not isinstance(answer, Evaluation):
+        return not abs(answer.sum()) < inf
+    total = answer.gradient.sum(-1) + answer.hessian.sum((-2, -1))
+    return (abs(answer.value) < inf) & ~(abs(total) < inf)
 
 
 def value(loss: Loss, x: jax.Array) -> jax.Array:

@@ -23,7 +23,7 @@ from .queries import HostEvaluation, Query
 Arguments = tuple[np.ndarray, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Term(ABC):
     """Its answers are NumPy float64."""
 
@@ -40,7 +40,12 @@ class Term(ABC):
         """The answer for each set of arguments."""
 
     def ask(self, query: Query, *args: np.ndarray) -> Any:
-        return self.ask_each(query, [args])[0]
+        """A derivative. Once it is not finite where the value is, the term takes strong zeros."""
+        answer = self.ask_each(query, [args])[0]
+        if not self.formula.strong_zeros and queries.is_spoiled(answer):
+            self.formula = self.formula.with_strong_zeros
+            return self.ask_each(query, [args])[0]
+        return answer
 
     def values(self, points: Sequence[Floats], index: Indices | None = None) -> list[float]:
         if index is None:
@@ -74,7 +79,7 @@ class Term(ABC):
         return None
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Penalty(Term):
     """A term with no rows."""
 
@@ -94,7 +99,7 @@ class Penalty(Term):
         return answers if self.engine is Engine.HOST else jax.tree.map(np.asarray, answers)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class DataTerm(Term):
     """A likelihood on its rows, which the plan says how to pass over."""
 
@@ -171,6 +176,7 @@ class DataTerm(Term):
 
     def scores(self, x: Floats, basis: Floats) -> Iterator[tuple[slice, Floats]]:
         """The slope of each row's `nll` along each column of `basis`."""
+        self.gradient(x)  # which shows whether they need strong zeros
         try:
             yield from self.by_row(self.formula.scores, x, basis, directions=basis.shape[1])
         except NotDifferentiable:

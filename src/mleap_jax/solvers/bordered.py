@@ -103,7 +103,9 @@ def _proposed(settings: newton.Settings, free: Mask, state: State) -> State:
     outer_scale, outer_unit = _units(state.outer_scale, outer_sharpness)
     inner_unit = inner_unit * by_block(free, index)
     sizes = by_block(x, index) * inner_sharpness, x[curvature.effects.border] * outer_sharpness
-    resolution = min(epsilon * np.sqrt(sum(np.vdot(s, s) for s in sizes)), rounding.COARSEST_RESOLUTION)
+    resolution = min(
+        epsilon * np.sqrt(sum(np.vdot(s, s) for s in sizes)), rounding.COARSEST_RESOLUTION
+    )
 
     within = curvature.within * inner_unit[:, :, None] * inner_unit[:, None, :]
     inner = _Axes.of(within, by_block(here.gradient, index) * inner_unit, epsilon, 0.0)

@@ -66,12 +66,16 @@ class Checkpoint:
     def _read(self, like: PyTree) -> tuple[PyTree, list[float], Stop | None]:
         try:
             with self.path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+                if zipfile.ZipFile(file).testzip():
+                    raise zipfile.BadZipFile("a checksum does not match")
                 stored = dict(archive)
             version = int(stored["version"])
-        except (zipfile.BadZipFile, EOFError, KeyError, ValueError) as error:
+        except (zipfile.BadZipFile, EOFError, KeyError, OSError, RuntimeError, ValueError) as error:
             raise self._refusal("is truncated, damaged or not a checkpoint") from error
         if version != FORMAT_VERSION:
             raise self._refusal(f"has format version {version}, not {FORMAT_VERSION}")
+        if not {"history", "stop"} <= stored.keys():
+            raise self._refusal("is truncated, damaged or not a checkpoint")
         for what, expected in self._identity.items():
             if not _agree(stored.get(what), expected):
                 raise self._refusal(f"comes from another {what}")

@@ -1,63 +1,50 @@
-"""Catching an index that is out of range, which JAX would silently clamp."""
+"""Catching an index that is out of range, which JAX would silently clamp or drop."""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from ..common import Array
-from .jaxprs import aval, bind, interpret
+from .jaxprs import aval, bind, equations, interpret, throughout
 from .traced import Traced
 
 
 def has_indexing(jaxpr: Jaxpr) -> bool:
     """Whether `strictly_indexed` would find anything to check."""
-    return any(_clamps(eqn) or _encloses_indexing(eqn) for eqn in jaxpr.eqns)
+    return any(map(_is_unchecked, equations(jaxpr)))
 
 
 def strictly_indexed(traced: Traced, *args: Array) -> jax.Array:
-    """Evaluate with NaN, not the nearest entry, for an index out of range.
+    """Evaluate with NaN for what is read or written at an index out of range.
 
     A read that a `where` discards, as ordinal likelihoods do at their ends, stays harmless.
     """
-    return interpret(traced.jaxpr, traced.consts, args, _nan_out_of_range)[0]
+    return interpret(traced.jaxpr, traced.consts, args, throughout(_nan_out_of_range))[0]
 
 
-def _clamps(eqn: JaxprEqn) -> bool:
-    """Whether `eqn` reads floats at an index that it would move into range."""
-    unchecked = eqn.primitive.name == "dynamic_slice" or (
-        eqn.primitive.name == "gather"
-        and eqn.params["mode"] == lax.GatherScatterMode.PROMISE_IN_BOUNDS
+def _is_unchecked(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` would move a read of floats into range, or drop a write that is not in it."""
+    name, mode = eqn.primitive.name, eqn.params.get("mode")
+    unchecked = (
+        name == "dynamic_slice"
+        or (name == "gather" and mode == lax.GatherScatterMode.PROMISE_IN_BOUNDS)
+        or (name.startswith("scatter") and mode != lax.GatherScatterMode.CLIP)
     )
     return unchecked and jnp.issubdtype(aval(eqn.outvars[0]).dtype, jnp.floating)
 
 
-def _encloses_indexing(eqn: JaxprEqn) -> bool:
-    bodies = jaxprs_in_params(eqn.params)
-    return eqn.primitive.name in ("scan", "cond") and any(map(has_indexing, bodies))
-
-
 def _nan_out_of_range(eqn: JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array] | None:
-    if _encloses_indexing(eqn):
-        return bind(eqn, inputs, jax.tree.map(_strict_body, eqn.params, is_leaf=_opaque))
-    if not _clamps(eqn):
+    if not _is_unchecked(eqn):
         return None
     if eqn.primitive.name == "gather":
         fill = {"mode": lax.GatherScatterMode.FILL_OR_DROP, "fill_value": jnp.nan}
         return bind(eqn, inputs, eqn.params | fill)
     (result,) = bind(eqn, inputs, eqn.params)
+    if eqn.primitive.name != "dynamic_slice":
+        zeros, ones = jnp.zeros(result.shape, int), jnp.ones(jnp.shape(inputs[2]), int)
+        written = lax.scatter_add(zeros, inputs[1], ones, eqn.params["dimension_numbers"]).sum()
+        return [jnp.where(written == ones.size, result, jnp.nan)]
     for start, size, length in zip(inputs[1:], result.shape, inputs[0].shape):
         result = jnp.where((start >= 0) & (start <= length - size), result, jnp.nan)
     return [result]
-
-
-def _opaque(param: object) -> bool:
-    return not isinstance(param, dict) and type(param) is not tuple
-
-
-def _strict_body(body: object) -> object:
-    if not isinstance(body, ClosedJaxpr):
-        return body
-    return jax.make_jaxpr(
-        lambda *args: interpret(body.jaxpr, body.consts, args, _nan_out_of_range)
-    )(*body.in_avals)

@@ -1,6 +1,7 @@
 """Walking a jaxpr, and evaluating it under a trace with some operations replaced."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ CALLS = {
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
 }
+_LOOPS_AND_BRANCHES = {"scan", "while", "cond"}
 COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
 # Each number of the result comes from the same place in every operand.
 ELEMENTWISE = COMPARISONS | {
@@ -49,6 +51,30 @@ def interpret(
         inputs = [read(atom) for atom in eqn.invars]
         values.update(zip(eqn.outvars, rule(eqn, inputs) or bind(eqn, inputs, eqn.params)))
     return [read(atom) for atom in jaxpr.outvars]
+
+
+def throughout(rule: Rule) -> Rule:
+    """`rule`, applied within calls and loops as well. Calls lose any custom derivative."""
+
+    def rewritten(body: object) -> object:
+        if not isinstance(body, ClosedJaxpr):
+            return body
+        function = partial(interpret, body.jaxpr, body.consts, rule=everywhere)
+        return jax.make_jaxpr(lambda *args: function(args))(*body.in_avals)
+
+    def everywhere(eqn: JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array] | None:
+        if eqn.primitive.name in CALLS:
+            body = eqn.params[CALLS[eqn.primitive.name]]
+            return interpret(open_jaxpr(body), getattr(body, "consts", ()), inputs, everywhere)
+        if eqn.primitive.name in _LOOPS_AND_BRANCHES:
+            return bind(eqn, inputs, jax.tree.map(rewritten, eqn.params, is_leaf=_opaque))
+        return rule(eqn, inputs)
+
+    return everywhere
+
+
+def _opaque(param: object) -> bool:
+    return not isinstance(param, dict) and type(param) is not tuple
 
 
 def bind(eqn: JaxprEqn, inputs: Sequence[Array], params: dict[str, Any]) -> list[jax.Array]:

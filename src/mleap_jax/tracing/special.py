@@ -1,10 +1,13 @@
-"""Short forms of special functions that JAX expands into thousands of equations."""
+"""Stand-ins for special functions that JAX expands at great length, or cannot differentiate."""
 
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import JaxprEqn
+
+from .jaxprs import aval, open_jaxpr
 
 # B₂ₖ / (2k (2k − 1)), the terms of Stirling's series, which reach float64's precision from here.
 _STIRLING_TERMS = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
@@ -38,3 +41,12 @@ def _stirling_remainder(x: jax.Array) -> jax.Array:
 SHORT_FORMS: dict[tuple[str, str], Callable[..., jax.Array]] = {
     ("_betaln", "jax/_src/scipy/betaln.py"): betaln
 }
+
+
+def needing_floats(eqn: JaxprEqn) -> Callable[..., jax.Array] | None:
+    """The function behind a custom derivative of JAX's that trips on the integer it was given."""
+    source = open_jaxpr(eqn.params["call_jaxpr"]).debug_info.func_src_info or ""
+    name = source.partition(" ")[0]
+    ours = name in ("xlogy", "xlog1py") and "jax/_src/scipy/special.py" in source
+    exact = any(aval(atom).dtype.kind != "f" for atom in eqn.invars)
+    return getattr(jax.scipy.special, name) if ours and exact else None

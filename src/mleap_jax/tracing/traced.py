@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import numpy as np
@@ -10,8 +11,9 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from ..common import Array
 from . import precision
+from .integers import Widening
 from .jaxprs import interpret
-from .special import SHORT_FORMS
+from .special import SHORT_FORMS, needing_floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,21 +42,28 @@ def trace(
     with jax.enable_x64(dtype == np.float64):
         with _explained(name, avals, text):
             closed = precision.traced_afresh(attempt, dtype)
-        flat = jax.make_jaxpr(lambda *args: interpret(closed.jaxpr, closed.consts, args, _inline))(
-            *avals
-        )
+        flat = jax.make_jaxpr(partial(mended, closed))(*avals)
     precision.unpin(closed)
     return Traced(flat.jaxpr, flat.consts)
 
 
-def _inline(eqn: JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array] | None:
-    if eqn.primitive.name != "jit":
-        return None
-    call = eqn.params["jaxpr"]
-    for (name, module), short_form in SHORT_FORMS.items():
-        if eqn.params["name"] == name and module in call.jaxpr.debug_info.func_src_info:
-            return [short_form(*inputs)]
-    return interpret(call.jaxpr, call.consts, inputs, _inline)
+def mended(closed: ClosedJaxpr, *args: Array) -> list[jax.Array]:
+    """Evaluate with jitted calls inlined, and with no integer product left to wrap around."""
+    widening = Widening()
+
+    def rule(eqn: JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array] | None:
+        name = eqn.params.get("name")
+        if eqn.primitive.name == "jit":
+            call = eqn.params["jaxpr"]
+            for (known, module), short_form in SHORT_FORMS.items():
+                if name == known and module in call.jaxpr.debug_info.func_src_info:
+                    return [short_form(*inputs)]
+            return interpret(call.jaxpr, call.consts, inputs, rule)
+        if eqn.primitive.name == "custom_jvp_call" and (function := needing_floats(eqn)):
+            return [function(*map(widening.as_float, inputs))]
+        return widening(eqn, inputs)
+
+    return interpret(closed.jaxpr, closed.consts, args, rule)
 
 
 @contextmanager

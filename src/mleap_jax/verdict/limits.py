@@ -150,9 +150,9 @@ def _together(
         point[coordinates] += signs * depths[owner, k]
         slopes[:, k] = np.bincount(owner, signs * objective.gradient(point).gradient[coordinates])
     for exit, mine, rises in zip(exits, own, (slopes[:, 1:] + slopes[:, :-1]) / 2):
-        now = _nearest(mine)
-        behind, onward = -np.cumsum(rises[:now][::-1])[::-1], np.cumsum(rises[now : len(mine) - 1])
-        yield exit, mine, np.concatenate([behind, [0], onward])
+        now, rises = _nearest(mine), rises[: len(mine) - 1]
+        behind, onward = -np.nancumsum(rises[:now][::-1])[::-1], np.cumsum(rises[now:])
+        yield exit, mine, np.concatenate([behind, [0], onward]) + 0 * np.append(0, rises)
 
 
 def _scales(epsilon: float, magnitude: float, rows: float) -> tuple[float, float]:

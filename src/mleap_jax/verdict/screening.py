@@ -48,7 +48,11 @@ class Screening(NamedTuple):
     def root(self) -> Floats | None:
         """The sound directions, with a column for each place in a block."""
         blocks = self.blocks
-        return blocks.scatter(blocks.axes * self.sound[:, None, :]) if blocks.coordinates.size else None
+        return (
+            blocks.scatter(blocks.axes * self.sound[:, None, :])
+            if blocks.coordinates.size
+            else None
+        )
 
     @property
     def doubtful(self) -> Floats:
