@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if "```python\n" in page.read_text()]
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     "page",
     [ROOT / "README.md", *(pytest.param(p, marks=pytest.mark.slow) for p in PAGES)],

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from likelihoods import NORMAL, NORMAL_START, SQUARES, cubic, squares_nll
+from likelihoods import NORMAL, NORMAL_START, SQUARES, cubic, flat, squares_nll
 from numpy.testing import assert_allclose
 from sklearn.linear_model import Lasso, Ridge
 from sklearn.model_selection import GridSearchCV
@@ -249,3 +249,64 @@ def test_without_matplotlib_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ImportError, match=r"mleap-jax\[plot\]"):
         ml.plot.history(ml.fit(NORMAL, NORMAL_START, Y))
+
+
+@pytest.mark.parametrize("solver", [None, "closed_form", ml.GD()], ids=repr)
+def test_a_line_reports_the_normal_model(solver):
+    x, y = np.arange(6.0)[:, None], [1.1, 2.9, 5.2, 6.8, 9.1, 11.0]
+    line = ml.PolynomialRegression(1, solver=solver).fit(x, y)
+    expected = [1.038095, 1.991429, 0.096672, 0.031930, 0.133571]
+    assert_allclose([*line.coef_, *line.stderr_, line.sigma_], expected, atol=1e-6)
+    std = line.sigma_ * np.sqrt(1 / 6 + (x[:, 0] - 2.5) ** 2 / 17.5)
+    assert_allclose(line.predict(x, return_std=True), [line.predict(x), std])
+    if solver != "closed_form":
+        assert_allclose([line.fit_.loglik, line.fit_.aic], [3.565092, 6 - 7.130184], atol=1e-6)
+        assert_allclose(line.fit_.stderr["coef"], line.stderr_)
+        assert "coef[1]" in line.fit_.summary()
+
+
+@pytest.mark.parametrize("penalty", [None, "ridge", "lasso"])
+def test_a_polynomial_fit_is_that_of_its_own_model(penalty):
+    rng = np.random.default_rng(0)
+    x, weights = rng.uniform(1, 3, (40, 1)), rng.integers(3, size=40)
+    y = 1 + x[:, 0] ** 2 + 0.1 * rng.normal(size=40)
+    options = {"penalty": penalty, "lam": 0.5 if penalty else 0, "penalize_intercept": False}
+    curve = ml.PolynomialRegression(3, **options).fit(x, y, weights)
+    ours, init = curve.fit_, {"coef": np.zeros(4), "sigma": curve.sigma_ if penalty else 1}
+    again = ml.fit(ours.model, init, ours.data, weights=weights, fixed=["sigma"] * bool(penalty))
+    for ask in (
+        lambda f: [f.params, f.stderr, f.loglik, f.loss, f.bic],
+        lambda f: ml.sandwich(f).cov,
+    ):
+        assert_allclose(flat(ask(ours)), flat(ask(again)), rtol=1e-6, atol=1e-10)
+    assert_allclose(curve.stderr_, again.stderr["coef"], rtol=1e-6)
+    assert ml.verify(ours)
+
+
+def test_aic_and_the_likelihood_ratio_choose_the_degree():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-1, 1, (60, 1))
+    y = 0.01 * (x[:, 0] ** 2 + 0.1 * rng.normal(size=60))
+    fits = [ml.PolynomialRegression(degree).fit(x, y).fit_ for degree in range(5)]
+    assert np.argmin([fit.bic for fit in fits]) == 2
+    squares = [np.polyfit(x[:, 0], y, degree, full=True)[1][0] for degree in (1, 2)]
+    assert ml.lr_test(fits[1], fits[2])[:2] == (
+        pytest.approx(60 * np.log(squares[0] / squares[1])),
+        1,
+    )
+
+
+@pytest.mark.parametrize("solver", [None, "closed_form"])
+def test_ridge_at_a_high_degree(solver):
+    x = np.linspace(0, 1, 200)
+    powers, y = np.vander(x, 61, increasing=True), np.sin(6 * x)
+    ridge = ml.PolynomialRegression(60, "ridge", lam=1, solver=solver).fit(x[:, None], y)
+    expected = np.linalg.solve(powers.T @ powers + np.eye(61), powers.T @ y)
+    assert_allclose(ridge.coef_, expected, atol=1e-11)
+    assert_allclose(ridge.predict(x[:, None]), powers @ expected, atol=1e-11)
+
+
+def test_columns_that_are_named_by_numbers():
+    frame = pd.DataFrame({1: [0, 1, 0, 1], 2: [0.5, 1.5, 2.5, 4.5]})
+    bayes = ml.NaiveBayes(categorical=[1]).fit(frame, [0, 0, 1, 1])
+    assert [hasattr(each, "categories") for each in bayes.attributes_] == [True, False]

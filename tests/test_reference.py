@@ -10,7 +10,7 @@ from reference import CASES, arrays, digits, fitted, nist, nist_problem
 
 import mleap_jax as ml
 
-pytestmark = reference.needed
+pytestmark = [reference.needed, pytest.mark.filterwarnings("error")]
 
 
 def mostly_slow(cases, quick):

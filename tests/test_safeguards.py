@@ -56,7 +56,9 @@ def test_a_missing_value_that_counts_as_an_outcome(outcomes, test):
     model = ml.Model(lambda eta, row: coin(eta, test(row["y"])))
     with pytest.warns(ml.DataWarning, match=r"data\['y'\] is missing in 2 rows"):
         ml.fit(model, 0, {"y": outcomes})
-    assert ml.fit(model, 0, {"y": outcomes}, weights=[1, 1, 0, 1, 0]).params == pytest.approx(np.log(2))
+    assert ml.fit(model, 0, {"y": outcomes}, weights=[1, 1, 0, 1, 0]).params == pytest.approx(
+        np.log(2)
+    )
 
 
 def test_a_missing_value_in_the_other_entry_points():
@@ -120,7 +122,9 @@ def test_masked_values_are_missing():
 def test_a_column_of_lists(kind):
     X, y = classes()
     model = ml.Model(lambda beta, row: LOGISTIC.nll(beta, row["x"], row["y"]))
-    assert_allclose(ml.fit(model, np.zeros(4), kind({"x": X.tolist(), "y": y})).params, irls(X, y)[0])
+    assert_allclose(
+        ml.fit(model, np.zeros(4), kind({"x": X.tolist(), "y": y})).params, irls(X, y)[0]
+    )
     with pytest.raises(ValueError, match="unequal lengths"):
         ml.fit(model, np.zeros(2), kind({"x": [[1.0, 2.0], [3.0]], "y": [0, 1]}))
 
@@ -132,7 +136,9 @@ def test_integer_products_do_not_wrap(dtype, power):
     for feature in (lambda x: x**power, lambda x: (x * x + 1 - 1) ** (power // 2)):
         model = ml.Model(lambda b, x, y, f=feature: (y - b * (f(x) / 1e5**power)) ** 2)
         z = (income / 1e5) ** power
-        assert ml.fit(model, 0, (income, y), dtype=dtype).params == pytest.approx(z @ y / (z @ z), 1e-5)
+        assert ml.fit(model, 0, (income, y), dtype=dtype).params == pytest.approx(
+            z @ y / (z @ z), 1e-5
+        )
         assert model.loss(1.0, (income, y)) == pytest.approx(np.sum((y - z) ** 2), 1e-5)
 
 
@@ -218,7 +224,9 @@ def test_unusual_containers():
 
 def test_arrow_booleans():
     arrow = pytest.importorskip("pyarrow")
-    assert ml.fit(ml.Model(coin), 0, arrow.array([True, False, True])).params == pytest.approx(np.log(2))
+    assert ml.fit(ml.Model(coin), 0, arrow.array([True, False, True])).params == pytest.approx(
+        np.log(2)
+    )
 
 
 def test_a_checkpoint_with_any_byte_flipped(tmp_path):

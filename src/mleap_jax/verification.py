@@ -7,7 +7,7 @@ import numpy as np
 
 from .common import Floats, Mask, PyTree, full_precision
 from .constraints import real
-from .curvature.interface import Remainder
+from .curvature.dense import Dense
 from .fitting.report import explanation
 from .fitting.result import Fit
 from .fitting.search import SGD_DISTANCE, Search
@@ -126,8 +126,9 @@ def _gradient_agrees(objective: Smooth, x: Floats) -> tuple[bool, str]:
     if not len(x):
         return True, "nothing is free"
     unit = np.minimum(scaling.units(objective, x), 1 + np.abs(x))
+    uphill = np.copysign(unit, objective.gradient(x).gradient)  # and so away from any wall
     for share in _OFFSETS:
-        point = x + share * unit * generic(len(x)) / np.sqrt(len(x))
+        point = x + share * uphill * generic(len(x)) / np.sqrt(len(x))
         here = objective.gradient(point)
         if np.isfinite(here.value):
             break
@@ -164,10 +165,9 @@ def _normal_equations(whole: Objective, active: ActiveSet | None, x: Floats) -> 
     index = np.arange(len(x)) if active is None else active.index
     if not 0 < len(index) <= whole.plan.dense_limit:
         return None
-    z, identity = x[index], np.eye(len(index))
-    here = objective.hessian(z)
-    sharpness = np.sqrt(np.abs(np.diag(here.hessian)))
-    sharpness = np.where(sharpness > 0, sharpness, 1.0)
+    z = x[index]
+    curvature = Dense(objective.hessian(z), objective.epsilon)
+    here, sharpness = curvature.here, curvature.sharpness
 
     def is_quadratic(chosen: Mask) -> bool:
         move, block = (
@@ -186,9 +186,7 @@ def _normal_equations(whole: Objective, active: ActiveSet | None, x: Floats) -> 
             quadratic = wider
     if not quadratic.any():
         return None
-    chosen = quadratic[index]
-    part = Remainder(identity[:, chosen], here.hessian[np.ix_(chosen, chosen)], objective.epsilon)
-    root = whiten(objective, z, part, sharpness).rising
+    root = whiten(objective, z, curvature.among(quadratic[index]), sharpness).rising
     if not root.size:
         return None
     for _ in range(_REFINEMENTS):

@@ -12,7 +12,6 @@ import numpy as np
 
 from ..common import Floats, Mask
 from ..linalg import times
-from ..objective.core import Objective
 from ..objective.effects import Effects
 from ..objective.queries import HostEvaluation
 from .interface import LEAST_SHARPNESS, SOLVED_ACCURACY, Blocks, Curvature, Remainder, by_block
@@ -22,19 +21,15 @@ _PIVOT_ROUNDING = 100  # epsilons of its diagonal entry, within which a pivot is
 
 @dataclass(eq=False)
 class Bordered(Curvature):
-    """`here` holds the Hessian's products with the `seeds` of the `effects`."""
+    """`here` holds the Hessian's products with the `seeds` of the `effects`.
+
+    For a solver, the border's seeds may be any directions. The `Curvature` methods need its axes.
+    """
 
     here: HostEvaluation
     effects: Effects
     seeds: Floats
     epsilon: float
-
-    @classmethod
-    def at(cls, objective: Objective, x: Floats, seeds: Floats | None = None) -> "Bordered":
-        """Only a solver passes `seeds`, whose border may be any directions."""
-        assert objective.effects is not None
-        seeds = objective.effects.seeds() if seeds is None else seeds
-        return cls(objective.products(x, seeds), objective.effects, seeds, objective.epsilon)
 
     @property
     def _places(self) -> int:
@@ -92,6 +87,7 @@ class Bordered(Curvature):
 
     def remainder(self, free: Mask, blocks: Blocks, sound: Mask, journey: Floats) -> Remainder:
         kept, axes = free[self.effects.border], blocks.axes * sound[:, None, :]
-        response = axes @ (axes.mT @ self.across[:, :, kept])
-        basis = self.border[:, kept] - blocks.scatter(response)
-        return Remainder(basis, None, self.epsilon**SOLVED_ACCURACY)
+        whitened = axes.mT @ self.across[:, :, kept]
+        basis = self.border[:, kept] - blocks.scatter(axes @ whitened)
+        schur = self.corner[np.ix_(kept, kept)] - np.tensordot(whitened, whitened, 2 * [(0, 1)])
+        return Remainder(basis, schur, self.epsilon**SOLVED_ACCURACY)

@@ -27,5 +27,9 @@ class Dense(Curvature):
         return Blocks.none(len(free))
 
     def remainder(self, free: Mask, blocks: Blocks, sound: Mask, journey: Floats) -> Remainder:
+        return self.among(free)
+
+    def among(self, free: Mask) -> Remainder:
+        """The part for these coordinates."""
         hessian = self.here.hessian[np.ix_(free, free)]
         return Remainder(np.eye(len(free))[:, free], hessian, self.epsilon)

@@ -15,6 +15,7 @@ from ..solvers.loop import Run, Stop
 from ..verdict.judgement import judge
 from ..verdict.status import Cause, Restart, Status
 from .outcome import Outcome, explained, judged
+from .valleys import receding
 
 PLAIN_JOURNEY = 12  # steps over ground that is not convex; after more, another way may lead lower
 _RESTARTS = 16
@@ -37,6 +38,11 @@ class Retries:
         self, x: Floats, max_steps: int | None, basis: Floats | None = None
     ) -> Outcome:
         """From `x`, with second opinions and nudges unless the way to an optimum is plain."""
+        best = self._best_of_all(x, max_steps, basis)
+        cut_short = max_steps is not None and best.run.steps >= max_steps
+        return best if cut_short or best.active else receding(self.objective, best, self.start)
+
+    def _best_of_all(self, x: Floats, max_steps: int | None, basis: Floats | None) -> Outcome:
         objective = self.objective
         steps = objective.plan.newton_steps if max_steps is None else max_steps
         best = self.locally(x, steps, basis)

@@ -184,8 +184,14 @@ def solve(
     free: Mask | None = None,
 ) -> loop.Run:
     """Up to `steps` steps, in the `free` coordinates of the blocks and the settings' basis."""
-    assert objective.effects is not None
-    evaluate = partial(Bordered.at, objective, seeds=objective.effects.seeds(settings.basis))
+    effects = objective.effects
+    assert effects is not None
+    seeds = effects.seeds(settings.basis)
+
+    def evaluate(x: Floats) -> Bordered:
+        return Bordered(objective.products(x, seeds), effects, seeds, objective.epsilon)
+
     step = partial(tell, settings, np.ones(len(x), bool) if free is None else free)
     state, run = loop.run(loop.one_at_a_time(evaluate, step), State(x, x), steps, progress)
-    return run._replace(nonconvex_steps=state.nonconvex_steps)
+    here = state.curvature.here if state.curvature and settings.basis is None else None
+    return run._replace(evaluation=here, nonconvex_steps=state.nonconvex_steps)

@@ -79,7 +79,11 @@ def _walk(jaxpr: Jaxpr, inputs: Sequence[_Known], seen: dict[Hashable, int]) -> 
 
     def read(atom: Var | Literal) -> _Known:
         if isinstance(atom, Literal):
-            return _Known(None, (aval(atom), np.asarray(atom.val).tobytes()))
+            value = np.asarray(atom.val)  # JAX takes an index as 32 or 64 bits, as it sees fit
+            whole = value.dtype.kind == "i"
+            return _Known(
+                None, value.astype(int).tobytes() if whole else (aval(atom), value.tobytes())
+            )
         return known.get(atom) or _Known(None, atom)
 
     for eqn in jaxpr.eqns:

@@ -13,6 +13,7 @@ from ..curvature.interface import Curvature
 from ..curvature.undetermined import Undetermined
 from ..objective import rounding
 from ..objective.active_set import Smooth
+from ..objective.kinks import generic
 from . import escapes, falls
 from .frames import Frame, whiten
 from .jumps import find_jumps
@@ -63,6 +64,12 @@ def diagnose(
         screening = screen(objective, x, start, curvature, free)
     probe = Probe(objective, x, curvature, free & (screening.escape == 0))
     survey = _survey(probe, screening, free, start, scan.uphill)
+    # Blocks have been tried by themselves already.
+    tried = screening.blocks.scatter(screening.blocks.present)
+    if (alone := escapes.alone(probe, survey.escape * ~tried, screening.escape)).any():
+        # With those set aside, flat and sound directions come out unmixed with them.
+        screening = screening._replace(escape=screening.escape + alone)
+        survey = _survey(probe, screening, free & (alone == 0), start, scan.uphill)
     return _conclusion(probe, screening, survey, scan, walls, start, allowed)
 
 
@@ -125,8 +132,9 @@ def _conclusion(
         rounding.gradient_error(probe.resolution, condition, objective.epsilon),
         _SETTLED * escaping,
     )
+    aside = (probe.free & (screening.escape != 0)) * generic(len(x)) / probe.sharpness
     undetermined = Undetermined.of(
-        np.hstack([survey.doubtful, screening.doubtful]),
+        np.column_stack([survey.doubtful, screening.doubtful, aside]),
         1 / probe.sharpness,
         escapes.least_share(_INEXACT if escaping or survey.curved else _EXACT, objective.epsilon),
     )

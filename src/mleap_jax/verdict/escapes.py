@@ -13,6 +13,7 @@ _TOO_COARSE = 1e-3  # standard errors of rounding in the parameters, which would
 _ROUNDING = 300  # epsilons of a direction's largest component, within which another is zero
 _ROUGH, _FINE = 1e-3, 1e-4  # shares of that component to drop: from a guess, and from the blame
 _MINOR, _MOST_MINOR = 0.2, 20  # a part below this share may be incidental; so many are tried
+_MOST_ALONE = 200  # coordinates that are tried by themselves; more than that come in blocks
 _DEPENDENT = 1e-13  # a singular value this small beside the largest adds no direction
 _SAME_WAY = 0.99  # as a cosine
 
@@ -51,6 +52,14 @@ def find(
     heading = escape * sharpness
     inside = any(way @ heading > _SAME_WAY * np.linalg.norm(heading) for way in uphill)
     return none if inside else escape
+
+
+def alone(probe: Probe, escape: Floats, known: Floats) -> Floats:
+    """The parts of `escape` that are each an escape by themselves, as a separated group is."""
+    parts, tried = np.zeros(len(escape)), np.argsort(-np.abs(escape))[:_MOST_ALONE]
+    for k in tried[escape[tried] != 0]:
+        parts[k] = escape[k] * _escapes(probe, escape * (np.arange(len(escape)) == k), known)
+    return parts
 
 
 def essential(probe: Probe, escape: Floats, known: Floats) -> Floats:

@@ -46,8 +46,7 @@ def whiten(objective: Smooth, x: Floats, remainder: Remainder, sharpness: Floats
         if size.min() > _CONDITIONED * largest or look == _LOOKS - 1:
             break
         lengths = np.linalg.norm(sharpness[:, None] * basis, axis=0)
-        trusted = (look > 0) | (size.max() < objective.epsilon)
-        flat = (size < (_ROUNDING * accuracy * lengths) ** 2) & trusted
+        flat = (size < (_ROUNDING * accuracy * lengths) ** 2) & (look > 0)
         null = np.hstack([null, basis[:, flat] / lengths[flat]])
         floor = objective.epsilon**_LEAST_EIGENVALUE * largest
         basis = basis[:, ~flat] / np.sqrt(np.maximum(size[~flat], floor))

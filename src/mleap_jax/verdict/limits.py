@@ -87,7 +87,10 @@ class Scan:
             self.resting[exit.coordinates] += exit.sign * depths[rest]
         elif _keeps_falling(values[depths + travelled > _BEHIND]):
             self.limits.append(Limit(exit, bottomless=True))
-        elif travelled > 0 and np.nanmin(values[: now + 1], initial=np.inf) < values[now] - _LOWER:
+        elif (
+            travelled > 0
+            and np.nanmin(values[: now + 1], initial=np.inf) + _LOWER < values[now] < np.inf
+        ):
             self.lower = self.resting.copy() if self.lower is None else self.lower
             depth = depths[np.nanargmin(values[: now + 1])]
             self.lower[exit.coordinates] = self.resting[exit.coordinates] + exit.sign * depth
@@ -132,6 +135,12 @@ def _follow(objective: Smooth, scan: Scan, exit: Exit, magnitude: float) -> None
         if 0 < rounding.SAFETY * error < rises[k]:
             scan.uphill.append(ray)
             rest = None
+    # A fall may also be cut off by cancellation, long before anything overflows.
+    if rest is None and (end := _end_of_steady_fall(values, depths + scan.travelled(exit))):
+        error = noise(objective, scan.resting + depths[end + 1] * ray, LOG_STEP * ray)
+        if rounding.SAFETY * error > values[end - 1] - values[end]:
+            scan.limits.append(Limit(exit, bottomless=True))
+            return
     scan.record(exit, depths, values, rest)
 
 
@@ -193,3 +202,11 @@ def _keeps_falling(values: Floats) -> bool:
     drops = -np.diff(values[finite[-_FALLS - _OVERFLOWING : -_OVERFLOWING]])
     enough = len(drops) > _FALLS - _OVERFLOWING
     return enough and bool((drops > _FALL).all() and drops[-1] > _UNDIMINISHED * drops[0])
+
+
+def _end_of_steady_fall(values: Floats, distances: Floats) -> int | None:
+    """The last point of a long run of equal drops, if that lies far from the start."""
+    drops = -np.diff(values[:-1])
+    equal = (drops[1:] > _FALL) & (np.abs(np.log(drops[1:] / drops[:-1])) < 1 - _UNDIMINISHED)
+    ends = _FALLS + 1 + np.flatnonzero(np.convolve(equal, np.ones(_FALLS), "valid") == _FALLS)
+    return int(ends[-1]) if len(ends) and distances[ends[-1]] > _BEHIND else None

@@ -12,7 +12,7 @@ from ..common import Floats, Mask
 from ..curvature.interface import Blocks, Curvature
 from ..objective import rounding
 from ..objective.active_set import Smooth
-from ..objective.kinks import generic
+from ..objective.kinks import TINY, generic
 from .escapes import NEWTON_STEPS, SHARES, least_share
 from .plain import PROBE_DISTANCES
 
@@ -122,6 +122,7 @@ def _borne_out(
 def _components(blocks: Blocks, vector: Floats, wanted: Mask) -> Floats:
     """The lengths along the `wanted` directions, when `vector` is written in all of them."""
     lengths, chosen = np.zeros(wanted.shape), wanted.any(axis=1)
+    vector = vector * (np.abs(vector) > 2 * TINY)  # the nudge off zero at the start is no travel
     axes, rest = blocks.axes[chosen], blocks.gather(vector)[chosen]
     for k in reversed(range(wanted.shape[1])):  # the axes are triangular
         length = np.where(blocks.present[chosen, k], rest[:, k] / axes[:, k, k], 0)

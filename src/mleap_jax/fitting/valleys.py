@@ -1,0 +1,107 @@
+"""A curved valley that leads to infinity, where a model turns into a simpler one.
+
+No straight probe stays in such a valley. So one coordinate is moved along it, halving or doubling
+its travel at each step, while the others are fitted. Drops in constant ratio mean no optimum.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ..common import Floats
+from ..curvature.dense import Dense
+from ..curvature.forms import is_dense
+from ..curvature.undetermined import Undetermined
+from ..objective import scaling
+from ..objective.core import Objective
+from ..progress import Progress
+from ..solvers import loop, newton
+from ..verdict.frames import whiten
+from ..verdict.status import Cause, Status, Verdict
+from .outcome import Outcome
+
+_CRAWL = 50  # steps; Newton's method takes far fewer unless it is following a curve
+_SLIGHT = 0.1  # of a typical term: the gain in the second half of them, and in the last drop
+_STEPS_BACK, _NEWTON_STEPS = 3, 50  # along the valley, and to reach its floor at each
+_RATIOS, _WOBBLE = (0.05, 0.9), 0.4  # of successive drops, and the most that its logarithm changes
+_UNDIMINISHED = 0.75  # a coordinate with a finite limit moves half as far at each step, or less
+_MOVING = 1e-6  # of its size
+_TOLERANCE = 1e-4  # in the valley's direction, as for a straight escape
+
+
+class _Station(NamedTuple):
+    x: Floats
+    value: float
+
+
+def receding(objective: Objective, outcome: Outcome, start: Floats) -> Outcome:
+    """`outcome`, with a new verdict if the solver has crawled along such a valley."""
+    run, verdict, _ = outcome
+    crawled = run.steps >= _CRAWL and verdict.status is not Status.UNBOUNDED
+    if not crawled or verdict.held is not None or objective.size < 2 or not is_dense(objective):
+        return outcome
+    slight = _SLIGHT * min(objective.gradient(run.x).magnitude / objective.count, 1)
+    if not run.history[run.steps // 2] - verdict.value < slight:
+        return outcome
+    pivot, here = int(np.argmax(np.abs(run.x - start))), _Station(run.x, verdict.value)
+    behind = list(_walk(objective, here, start, pivot, 0.5, _STEPS_BACK))
+    ahead = list(_walk(objective, here, start, pivot, 2.0, 1))
+    drops = -np.diff([station.value for station in (*behind[::-1], here, *ahead)])
+    ratios = drops[1:] / drops[:-1]
+    if not (
+        len(behind) == _STEPS_BACK
+        and verdict.margin < drops[-1] < slight
+        and ((_RATIOS[0] < ratios) & (ratios < _RATIOS[1])).all()
+        and (np.abs(np.diff(np.log(ratios))) < _WOBBLE).all()
+    ):
+        return outcome
+
+    last, before = np.abs(np.diff([here.x, behind[0].x, behind[1].x], axis=0))
+    blamed = (last > _UNDIMINISHED * before) & (last > _MOVING * (1 + np.abs(here.x)))
+    curvature = Dense(objective.hessian(here.x), objective.epsilon)
+    others = curvature.among(np.arange(objective.size) != pivot)
+    tangent = _tangent(curvature.here.hessian, pivot)[:, None]
+    factor = whiten(objective, here.x, others, curvature.sharpness).rising
+    found = Verdict(
+        here.x,
+        here.value,
+        {Cause.RECEDES: blamed[:, None] * 1.0},
+        factor=factor if curvature.finite and factor.shape[1] == objective.size - 1 else None,
+        undetermined=Undetermined.of(tangent, 1 / curvature.sharpness, _TOLERANCE),
+        margin=verdict.margin,
+    )
+    return outcome._replace(verdict=found)
+
+
+def _walk(
+    objective: Objective, here: _Station, start: Floats, pivot: int, factor: float, steps: int
+) -> Iterator[_Station]:
+    """The valley's floor after each step, for as long as the loss is finite there."""
+    held, logged = np.delete(np.eye(objective.size), pivot, axis=1), objective.constrained
+    for _ in range(steps):
+        tangent, travel = _tangent(objective.hessian(here.x).hessian, pivot), here.x - start
+        logarithmic = linear = np.sign(travel[pivot]) * np.log(factor)
+        if not logged[pivot]:
+            logarithmic, linear = travel[pivot] * np.log(factor), travel[pivot] * (factor - 1)
+        # Each other coordinate may follow the pivot itself, or its logarithm, or stay put.
+        follows = logged, np.zeros_like(logged), np.arange(objective.size) != pivot
+        guesses = [here.x + tangent * np.where(each, logarithmic, linear) for each in follows]
+        guesses.append(here.x + linear * (np.arange(objective.size) == pivot))
+        values = np.nan_to_num(
+            list(map(objective.value, guesses)), nan=np.inf, posinf=np.inf, neginf=np.inf
+        )
+        if values.min() == np.inf:
+            return
+        settings = newton.settings_for(objective, held)
+        run = newton.solve(objective, guesses[values.argmin()], _NEWTON_STEPS, Progress(), settings)
+        if run.evaluation is None or not loop.all_finite(run.evaluation):
+            return
+        yield (here := _Station(run.x, run.history[-1]))
+
+
+def _tangent(hessian: Floats, pivot: int) -> Floats:
+    """How the best of the other coordinates change with the pivot."""
+    others = np.arange(len(hessian)) != pivot
+    root, _ = scaling.whitening(hessian[np.ix_(others, others)], float(np.finfo(float).eps))
+    return np.insert(-root @ (hessian[pivot, others] @ root), pivot, 1.0)
