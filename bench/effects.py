@@ -1,4 +1,4 @@
-"""Logistic regression with an effect for each group, beside pyfixest; and the cost of the guards."""
+"""Logistic regression with an effect per group, beside pyfixest; and the cost of the guards."""
 
 import argparse
 import time

@@ -80,7 +80,10 @@ def test_pareto():
     assert_allclose(flat(fit.params), [1.029366, 2], rtol=1e-6)
     assert_allclose(flat(fit.stderr), [1.029366 / np.sqrt(8), np.nan], rtol=1e-6)
     assert ml.verify(fit)
-    assert ml.profile_interval(fit)[1]["threshold"] == pytest.approx(2)
+    lower, upper = ml.profile_interval(fit)
+    assert upper["threshold"] == pytest.approx(2)
+    ratios = np.array([lower["index"], upper["index"]]) / 1.029366
+    assert_allclose(2 * len(y) * (ratios - 1 - np.log(ratios)), 1.959964**2, rtol=1e-4)
 
 
 @pytest.mark.parametrize("shift", [0, -5, 1e6])

@@ -89,5 +89,5 @@ class Bordered(Curvature):
         kept, axes = free[self.effects.border], blocks.axes * sound[:, None, :]
         whitened = axes.mT @ self.across[:, :, kept]
         basis = self.border[:, kept] - blocks.scatter(axes @ whitened)
-        schur = self.corner[np.ix_(kept, kept)] - np.tensordot(whitened, whitened, 2 * [(0, 1)])
+        schur = self.corner[np.ix_(kept, kept)] - np.tensordot(whitened, whitened, ((0, 1),) * 2)
         return Remainder(basis, schur, self.epsilon**SOLVED_ACCURACY)

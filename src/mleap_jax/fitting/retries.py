@@ -88,6 +88,8 @@ class Retries:
 
     def _run(self, objective: Smooth, restart: Restart, steps: int, rule: newton.StepRule) -> Run:
         x, basis, noise, free = restart
+        if basis is None and free is not None and objective.effects is None:
+            basis = np.eye(len(x))[:, free]
         settings = newton.settings_for(objective, basis, noise, rule=rule)
         if isinstance(objective, Objective) and objective.effects is not None:
             return bordered.solve(objective, x, steps, self.progress, settings, free)

@@ -105,7 +105,7 @@ def _survey(
     )
     if not escape.any() and not sound.all():
         sound |= probe.curvature_is_steady(frame.rising)
-    for direction in [*frame.falling.T, screening.falling][: None if screening.saddle else -1]:
+    for direction in filter(np.any, [*frame.falling.T, screening.falling]):
         for length in _DOWNHILL_LENGTHS:
             probe.around(length * direction)
     curved = not escape.any() and sum(map(probe.bends, doubtful().T)) > 0
@@ -187,7 +187,10 @@ def _conclusion(
     if (frame.falling.size or screening.saddle) and slope < _LEVEL:
         verdict = verdict.also(Cause.SADDLE)
     restart = restart._replace(basis=basis)
-    if scan.lower is not None or (found_lower and (frame.null.size or not survey.sound.all())):
-        restart = Restart(probe.lowest if scan.lower is None else scan.lower)
+    doubted = escaping or frame.null.size or not survey.sound.all()
+    if scan.lower is not None or (found_lower and doubted):
+        # Anything may move again but what is against a wall, which would stop every step.
+        free = ~walls.met if walls.met.any() else None
+        restart = Restart(probe.lowest if scan.lower is None else scan.lower, free=free)
     distance = max(distance, np.sqrt(2 * probe.drop))
     return verdict.also(survey.rough or Cause.SHORT)._replace(distance=distance, restart=restart)

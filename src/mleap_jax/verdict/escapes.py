@@ -82,11 +82,13 @@ def _escapes(probe: Probe, direction: Floats, known: Floats) -> bool:
     # What is known to escape is sent further, lest this direction drag it back.
     aside = known * max(1, np.abs(direction).max() / np.abs(known[known != 0]).min(initial=np.inf))
     for share in SHARES:
-        onward, back = probe.at(2 * share * (direction + aside), share * (2 * aside - direction))
+        backward = share * (2 * aside - direction)
+        onward, back = probe.at(2 * share * (direction + aside), backward)
         # Overflow after a level stretch comes from how the loss is written, and is no rise.
         if onward > allowance and (np.isfinite(onward) or share == SHARES[0]):
             return False
-        if back > FLATNESS * allowance and (np.isfinite(back) or not known.any()):
+        rises = back > FLATNESS * allowance and back > probe.doubt(backward)
+        if rises and (np.isfinite(back) or not known.any()):
             return True
     return False
 

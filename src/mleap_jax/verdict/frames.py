@@ -43,10 +43,10 @@ def whiten(objective: Smooth, x: Floats, remainder: Remainder, sharpness: Floats
         basis, size = basis @ axes, np.abs(curvature)
         # The whole Hessian has ones on its diagonal here, even if this part of it is all flat.
         largest = size.max() if look else max(size.max(), 1.0)
-        if size.min() > _CONDITIONED * largest or look == _LOOKS - 1:
-            break
         lengths = np.linalg.norm(sharpness[:, None] * basis, axis=0)
         flat = (size < (_ROUNDING * accuracy * lengths) ** 2) & (look > 0)
+        if (size.min() > _CONDITIONED * largest and not flat.any()) or look == _LOOKS - 1:
+            break
         null = np.hstack([null, basis[:, flat] / lengths[flat]])
         floor = objective.epsilon**_LEAST_EIGENVALUE * largest
         basis = basis[:, ~flat] / np.sqrt(np.maximum(size[~flat], floor))

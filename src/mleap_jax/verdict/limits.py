@@ -161,7 +161,8 @@ def _together(
     for exit, mine, rises in zip(exits, own, (slopes[:, 1:] + slopes[:, :-1]) / 2):
         now, rises = _nearest(mine), rises[: len(mine) - 1]
         behind, onward = -np.nancumsum(rises[:now][::-1])[::-1], np.cumsum(rises[now:])
-        yield exit, mine, np.concatenate([behind, [0], onward]) + 0 * np.append(0, rises)
+        lost = ~np.isfinite(np.append(0, rises))  # the sum behind passes over these
+        yield exit, mine, np.where(lost, np.nan, np.concatenate([behind, [0], onward]))
 
 
 def _scales(epsilon: float, magnitude: float, rows: float) -> tuple[float, float]:

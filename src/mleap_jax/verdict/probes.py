@@ -78,14 +78,11 @@ class Probe:
         """The rise in the loss after each of two moves."""
         values = self.objective.values(self.x + first, self.x + second)
         for move, value in zip((first, second), values):
-            if (
-                -np.inf < value < self.lowest_value
-                and value + self._doubt(move) < self.lowest_value
-            ):
+            if -np.inf < value < self.lowest_value and value + self.doubt(move) < self.lowest_value:
                 self.lowest, self.lowest_value = self.x + move, float(value)
         return values - self.here.value
 
-    def _doubt(self, move: Floats) -> float:
+    def doubt(self, move: Floats) -> float:
         """A long move brings rounding error of its own, most of all towards a limit."""
         far = rounding.resolution(move, self.sharpness, self.objective.epsilon)
         doubt = rounding.margin(self.here.magnitude, 0.0, far)

@@ -143,7 +143,7 @@ class Restart(NamedTuple):
     x: Floats
     basis: Floats | None = None
     noise: float = 0.0
-    free: Mask | None = None  # of the coordinates in blocks, which are outside the basis
+    free: Mask | None = None  # the coordinates that may move, where no basis covers them
 
 
 class Verdict(NamedTuple):
