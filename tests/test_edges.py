@@ -206,3 +206,46 @@ def test_gumbel(name):
     )
     fit = ml.fit(model, {"loc": 0, "scale": 1}, y)
     assert_allclose(flat(fit.params), getattr(scipy.stats, name).fit(y), rtol=1e-7)
+
+
+@pytest.mark.parametrize("groups", [5, 3000])
+def test_walls_in_every_group(groups):
+    rng = np.random.default_rng(groups)
+    g, x = np.arange(groups).repeat(6), rng.normal(size=6 * groups)
+    y = rng.normal(size=groups)[g] + rng.exponential(np.exp(0.3 * x))
+    weights = np.tile([1, 1, 1, 1, 1, 0], groups)
+    least, most = (f(y.reshape(-1, 6)[:, :5], axis=1) for f in (np.min, np.max))
+
+    def shifted(p, g, x, y):
+        return -stats.expon.logpdf(y, p["loc"][g], jnp.exp(p["slope"] * x))
+
+    init = {"loc": np.full(groups, -10), "slope": 0}
+    fit = ml.fit(ml.Model(shifted), init, (g, x, y), weights=weights)
+    assert (fit.status, fit.flagged) == ("boundary", fit.names[:-1])
+    assert_allclose(fit.params["loc"], least, atol=1e-9)
+    scaled = weights * (y - least[g]) * np.exp(-fit.params["slope"] * x)
+    assert scaled @ x == pytest.approx(weights @ x, abs=1e-5)
+    assert fit.stderr["slope"] == pytest.approx((scaled @ x**2) ** -0.5)
+
+    model = ml.Model(lambda p, g, y: -stats.uniform.logpdf(y, p[g, 0], p[g, 1] - p[g, 0]))
+    fit = ml.fit(model, np.tile([-10, 40], (groups, 1)), (g, y), weights=weights)
+    assert (fit.status, fit.flagged) == ("boundary", fit.names)
+    assert_allclose(fit.params, np.column_stack([least, most]), atol=1e-9)
+
+
+def test_too_many_walls_to_follow_are_not_called_an_escape():
+    tops = np.linspace(1, 2, 400)
+    model = ml.Model(lambda p, y: -stats.uniform.logpdf(y, 0, p).sum())
+    fit = quietly(ml.fit, model, np.full(400, 5), np.outer([0.3, 1, 0.6], tops), solver=ml.LBFGS())
+    assert fit.status == "not_converged"
+    assert "edge" in fit.message
+
+
+def test_a_threshold_where_the_density_is_infinite():
+    def nll(p, y):
+        return -stats.gamma.logpdf(y, p["shape"], p["loc"], p["scale"])
+
+    model = ml.Model(nll, constraints={"shape": ml.positive, "scale": ml.positive})
+    y = 3 + np.random.default_rng(0).gamma(0.6, size=500)
+    fit = quietly(ml.fit, model, {"shape": 1.5, "loc": 0, "scale": 1}, y)
+    assert (fit.status, fit.flagged) == ("unbounded", ("loc",))

@@ -54,9 +54,8 @@ def diagnose(
         return Verdict(x, curvature.here.value, {Cause.COLLAPSES: blamed})
 
     walls = find_walls(objective, x, start, curvature, scan.free)
-    if walls.oblique:
-        findings = {Cause.OBLIQUE_WALL: walls.met[:, None] * 1.0}
-        return Verdict(x, curvature.here.value, findings, outside=walls.outside)
+    if isinstance(walls, Verdict):
+        return walls
     if walls.met.any():
         x, curvature = walls.resting, curvature_at(objective, walls.resting)
     free = scan.free & ~walls.met

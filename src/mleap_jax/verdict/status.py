@@ -43,8 +43,9 @@ class Cause(Enum):
     COLLAPSES = (
         Status.UNBOUNDED,
         "The loss falls without limit as {names} approaches the end of its range, as it does when "
-        "a variance collapses onto data that are fitted exactly. Add a prior, hold it with "
-        "`fixed=`, or try `starts=`. If `nll` returns the log-likelihood, change its sign.",
+        "a variance collapses onto data that are fitted exactly, or a threshold meets a row where "
+        "the density is infinite. Add a prior, hold it with `fixed=`, or try `starts=`. If `nll` "
+        "returns the log-likelihood, change its sign.",
     )
     RECEDES = (
         Status.UNBOUNDED,
