@@ -103,14 +103,14 @@ def _robust(problem: Problem, bread: Factored, scale: Floats, codes: Indices | N
 
 
 def _own_scores(problem: Problem, local: Local, scale: Floats) -> "scipy.sparse.csr_array":
-    """Each row's scores in its own block. A direction scaled by block numbers reveals which."""
+    """Each row's scores in its own block."""
     effects = problem.objective.program.effects
     assert effects is not None
     places, mixed = local.free_root.shape[1], local.free_root @ generic(local.free_root.shape[1])
-    basis = np.column_stack([local.free_root, mixed, mixed * effects.of_coordinate])
+    basis = np.hstack([local.free_root, effects.numbered(mixed)])
     scores = np.vstack([each for _, each in problem.objective.data.scores(problem.start, basis)])
-    block = np.nan_to_num(np.rint(scores[:, -1] / scores[:, -2])).clip(0, len(effects.index) - 1)
-    columns = block.astype(int)[:, None] * places + np.arange(places)
+    block = effects.owners(scores[:, places:]).clip(0)  # a row in none has only zeros to put there
+    columns = block[:, None] * places + np.arange(places)
     starts, values = places * np.arange(len(scores) + 1), scores[:, :places] * scale[:, None]
     shape = len(scores), local.model_root.shape[1]
     return scipy.sparse.csr_array((values.ravel(), columns.ravel(), starts), shape=shape)

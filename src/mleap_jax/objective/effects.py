@@ -74,6 +74,16 @@ class Effects:
             seeds[:size, places : places + kept.shape[1]] = kept
         return seeds[:size]
 
+    def numbered(self, move: Floats) -> Floats:
+        """Two directions: `move` within the blocks, and each block's part times its number."""
+        move = move * (self.of_coordinate != BORDER)
+        return np.column_stack([move, move * self.of_coordinate])
+
+    def owners(self, scores: Floats) -> Indices:
+        """The one block that each term uses, from its slopes along `numbered` directions."""
+        ratios = np.nan_to_num(np.rint(scores[:, 1] / scores[:, 0]), nan=BORDER)
+        return ratios.clip(BORDER, len(self.index) - 1).astype(int)
+
 
 def _positions(shape: Shape, axis: int) -> Indices:
     return np.broadcast_to(np.indices(shape, sparse=True)[axis], shape).ravel()

@@ -9,6 +9,7 @@ import numpy as np
 from ..common import Floats, Indices, Mask
 from ..objective.active_set import Smooth
 from ..objective.core import Objective
+from ..objective.effects import BORDER
 from ..objective.kinks import generic
 
 
@@ -42,23 +43,13 @@ def _by_place(objective: Objective, x: Floats, unit: Floats, free: Mask) -> Iter
     effects = objective.effects
     if effects is None or not effects.one_a_term or objective.lockstep:
         return
-    owners = _owners(objective, x, unit, effects.of_coordinate)
+    scores = objective.data.scores(x, effects.numbered(unit * generic(len(x))))
+    owners = effects.owners(np.vstack([each for _, each in scores]))
+    if (weights := objective.rows.table.weights) is not None:
+        owners[weights == 0] = BORDER
     for place in effects.index.T:
         blocks = np.flatnonzero(np.append(free, False)[place])
         yield Sweep(place[blocks], partial(_possible, objective, owners, blocks))
-
-
-def _owners(objective: Objective, x: Floats, unit: Floats, block: Indices) -> Indices:
-    """The block that each row uses, or −1.
-
-    With each block's move multiplied by its number, a row's slope is multiplied by its block's.
-    """
-    move = (block >= 0) * unit * generic(len(x))
-    scores = objective.data.scores(x, np.column_stack([move, move * block]))
-    ratios = np.concatenate([each[:, 1] / each[:, 0] for _, each in scores])
-    weights = objective.rows.table.weights
-    known = np.isfinite(ratios) & (True if weights is None else weights > 0)
-    return np.where(known, ratios.round(), -1).astype(int)
 
 
 def _possible(objective: Objective, owners: Indices, blocks: Indices, x: Floats) -> Mask:
