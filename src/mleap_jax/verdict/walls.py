@@ -89,7 +89,7 @@ class _Approach:
         """The members whose wall does not stay put as `other` moves each way that is open to it."""
         nudge, walled = (self.near * generic(len(x)))[other.members], met[sweep.members]
         beyond = 2 * self.gap[sweep.members] * walled
-        for side in (1, -1):
+        for side in (1,) if met[other.members].all() else (1, -1):
             sides = np.where(met, -self.downhill, side)[other.members]
             moved = other.moved(x, sides * nudge)
             stays = sweep.possible(moved) & ~sweep.possible(self._onward(sweep, moved, beyond))
