@@ -14,7 +14,7 @@ LAYERS = [
     "model parameters priors",
     "execution",
     "objective",
-    "curvature",
+    "curvature latent",
     "solvers verdict",
     "fitting",
     "inference verification",

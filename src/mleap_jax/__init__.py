@@ -8,7 +8,7 @@ from .common import ConvergenceWarning, DataWarning
 from .constraints import interval, ordered, positive, positive_definite, simplex, unit_interval
 from .fitting.result import Fit
 from .fitting.single import fit
-from .model import Model
+from .model import Latent, Model
 from .solvers.options import GD, LBFGS, SGD, Newton
 from .verdict.status import Status
 
@@ -33,6 +33,7 @@ __all__ = [
     "ConvergenceWarning",
     "DataWarning",
     "Fit",
+    "Latent",
     "Model",
     "NaiveBayes",
     "Newton",

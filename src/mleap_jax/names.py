@@ -58,3 +58,14 @@ def select(wanted: Names, names: Sequence[str], option: str) -> Mask:
             )
         mask |= covered
     return mask
+
+
+def whole_leaves(wanted: Names, leaves: Sequence[str], option: str) -> tuple[str, ...]:
+    """The `leaves` that `wanted` covers."""
+    for name in as_tuple(wanted, option):
+        if parents := [leaf for leaf in leaves if leaf != name and covers(leaf, name)]:
+            raise ValueError(
+                f"`{option}` takes whole leaves, and {name!r} is a part of {parents[0]}. Give that "
+                "part a leaf of its own in `init`."
+            )
+    return tuple(leaf for leaf, chosen in zip(leaves, select(wanted, leaves, option)) if chosen)

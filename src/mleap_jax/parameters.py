@@ -53,13 +53,30 @@ def flatten(params: PyTree) -> tuple[Floats, PyTreeDef, tuple[Shape, ...]]:
     return flat, structure, tuple(array.shape for array in arrays)
 
 
+def _check_latent(name: str, constraint: Constraint, fixed: Mask) -> None:
+    if constraint != real:
+        raise ValueError(
+            f"{name} is latent, so it cannot be constrained to {constraint}. Leave it free and "
+            f"transform it in the model, as `jnp.exp` does for a positive effect."
+        )
+    if fixed.any():
+        raise ValueError(f"{name} is latent, so it is integrated out and cannot be in `fixed`.")
+    if not len(fixed):
+        raise ValueError(f"{name} is latent, but has no entries in `init`.")
+
+
 class Layout:
+    """Latent leaves have no free coordinates. Like fixed entries, they are read from an anchor."""
+
+    latent_leaves: tuple[str, ...] = ()
+
     def __init__(
         self,
         structure: PyTreeDef,
         shapes: tuple[Shape, ...],
         constraints: PyTree,
         fixed: tuple[str, ...],
+        latent: tuple[str, ...] = (),
     ) -> None:
         self.structure, self.shapes = structure, shapes
         paths = jax.tree.leaves_with_path(structure.unflatten(range(len(shapes))))
@@ -67,6 +84,8 @@ class Layout:
         self.fixed = np.zeros(sum(map(prod, shapes)), bool)
         if fixed:
             self.fixed = naming.select(fixed, self.names, "fixed")
+        if latent:
+            self.latent_leaves = naming.whole_leaves(latent, self._leaf_names, "ml.Latent")
         self.leaves = tuple(self._leaves(constraints))
         self.size = self.leaves[-1].coordinates.stop
         self.constrained = np.zeros(self.size, bool)
@@ -82,6 +101,9 @@ class Layout:
         for name, shape, constraint in zip(self._leaf_names, self.shapes, chosen):
             entries = slice(entry, entry + prod(shape))
             held = self.fixed[entries]
+            if name in self.latent_leaves:
+                _check_latent(name, constraint, held)
+                held = ~held
             try:
                 free_shape = constraint.free_shape(shape)
             except ValueError as error:
@@ -93,6 +115,16 @@ class Layout:
             coordinates = slice(coordinate, coordinate + prod(free_shape))
             yield Leaf(name, shape, constraint, entries, coordinates, free_shape, free)
             entry, coordinate = entries.stop, coordinates.stop
+
+    @cached_property
+    def latent(self) -> Mask:
+        """The entries that are integrated out."""
+        sizes = list(map(prod, self.shapes))
+        return np.repeat([leaf.name in self.latent_leaves for leaf in self.leaves], sizes)
+
+    @property
+    def anchored(self) -> bool:
+        return bool(self.latent_leaves or self.fixed.any())
 
     @cached_property
     def names(self) -> tuple[str, ...]:

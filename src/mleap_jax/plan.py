@@ -58,6 +58,15 @@ LINEAR_COST = 4
 # Newton's default limit: the steps that this much work buys, within these bounds.
 NEWTON_WORK, NEWTON_STEPS = 2e10, (300, 20_000)
 
+# The passes over the rows in a typical fit with latent variables, and in one of its gradients.
+LATENT_PASSES, MARGINAL_PASSES = 300, 10
+# Latent variables in one dense factor. Its inverse, which each gradient needs, then takes seconds.
+LATENT_DENSE_LIMIT = 6000
+# Entries of their sparse Hessian, or updates in factoring it. Each takes three 8-byte indices.
+LATENT_LINKS = 5e7
+# Latent variables in one block, under quadrature. The nodes multiply with each.
+QUADRATURE_LIMIT = 3
+
 # Larger data are streamed on a CPU too: in place, and with a load on each core.
 CPU_RESIDENT_BYTES = 2**25
 # Of a device's free memory. The rest is for what is computed from the data.
@@ -108,6 +117,7 @@ class Facts(NamedTuple):
     indivisible: bool = False
     sharded: bool = False  # one fit's rows are spread over several devices
     devices_chosen: bool = False  # the user named several devices, or an accelerator
+    latent: bool = False
 
 
 class Plan(NamedTuple):
@@ -129,6 +139,9 @@ class Plan(NamedTuple):
     steps_before_compiling: float  # Newton's loop, counted over all fits of this model and size
     stacked: bool  # many such fits run side by side
     gradient_work: float
+    traceable: bool  # the whole loss can be evaluated within a compiled loop
+    latent_sites: bool = True  # each row has a small Hessian of its own, where its jaxpr allows
+    latent_rounds: float = math.inf  # of sparse elimination at most, before the rest is dense
 
 
 _forced: ContextVar[dict[str, Any] | None] = ContextVar("forced", default=None)
@@ -184,7 +197,7 @@ def choose(facts: Facts) -> Plan:
         step_work += _work(cost, rows, per_row or directions)
     # Otherwise Python's part in a step is small, or the model itself is slow to compile.
     fusible = size <= CHEAP_HESSIAN and not streamed and math.isfinite(cost.looped)
-    return Plan(
+    plan = Plan(
         engine=chosen,
         single_pass_engine=engine(cost, directions, PASSES if facts.on_device else 1),
         prior_engine=engine_for(facts.prior, 0, directions) if facts.prior else Engine.HOST,
@@ -201,6 +214,24 @@ def choose(facts: Facts) -> Plan:
         steps_before_compiling=LOOP_COMPILING_WORK / step_work if fusible else math.inf,
         stacked=0 < size <= STACK_LIMIT and not (facts.kinked or streamed or facts.sharded),
         gradient_work=gradient_work,
+        traceable=not streamed,
+    )
+    return _marginal(plan, facts) if facts.latent else plan
+
+
+def _marginal(plan: Plan, facts: Facts) -> Plan:
+    """With latent variables each gradient is a search on the host, and a Hessian is 2p of them."""
+    gradient_work = MARGINAL_PASSES * plan.gradient_work
+    return plan._replace(
+        one_kernel=False,
+        linear=False,
+        method=Method.NEWTON if facts.kinked else Method.LBFGS_THEN_NEWTON,
+        thorough=2 * facts.parameters * gradient_work < THOROUGH_WORK,
+        newton_steps=NEWTON_STEPS[0],
+        steps_before_compiling=math.inf,
+        stacked=False,
+        gradient_work=gradient_work,
+        traceable=False,
     )
 
 

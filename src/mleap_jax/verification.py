@@ -191,9 +191,7 @@ def _normal_equations(whole: Objective, active: ActiveSet | None, x: Floats) -> 
         return None
     for _ in range(_REFINEMENTS):
         z = z - root @ (objective.gradient(z).gradient @ root)
-    theta = whole.program.push(
-        whole.context, z if active is None else active.embed(z), np.empty((len(x), 0))
-    )[0]
+    theta = whole.push(z if active is None else active.embed(z), np.empty((len(x), 0)))[0]
     return np.where(whole.program.layout.entries_of(quadratic), theta, np.nan)
 
 

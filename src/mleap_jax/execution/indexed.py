@@ -35,8 +35,11 @@ def gather(eqn: JaxprEqn) -> Operation | None:
     return _gather(numbers, sizes, eqn.params["fill_value"] if fills else None)
 
 
-def scatter(combine: np.ufunc | None, eqn: JaxprEqn) -> Operation | None:
-    """The transposed gather, applied to the operand's flat positions, says where updates go."""
+def destinations(eqn: JaxprEqn) -> Operation | None:
+    """From a scatter's indices, the flat place of each update; one past the end if it has none.
+
+    That is the transposed gather, applied to the operand's positions.
+    """
     operand, _, updates = map(aval, eqn.invars)
     if not (operand.size and updates.size):
         return None
@@ -54,9 +57,15 @@ def scatter(combine: np.ufunc | None, eqn: JaxprEqn) -> Operation | None:
         [1 if axis in dropped else next(windows) for axis in range(operand.ndim)],
         None if eqn.params["mode"] == lax.GatherScatterMode.CLIP else operand.size,
     )
+    return lambda indices: locate(np.arange(operand.size).reshape(operand.shape), indices)
+
+
+def scatter(combine: np.ufunc | None, eqn: JaxprEqn) -> Operation | None:
+    if (locate := destinations(eqn)) is None:
+        return None
 
     def write(x: np.ndarray, indices: Indices, new: np.ndarray) -> np.ndarray:
-        places = locate(np.arange(x.size).reshape(x.shape), indices).ravel()
+        places = locate(indices).ravel()
         flat = np.append(x, x.flat[0])  # the spare entry takes what is out of range
         if combine is None:
             flat[places] = new.ravel()

@@ -11,6 +11,7 @@ import scipy
 from ..common import Floats, Indices, Mask, TooLargeError, full_precision
 from ..curvature.products import Products
 from ..curvature.undetermined import Undetermined
+from ..latent.factor import Factor
 from ..linalg import norm
 from ..objective import scaling
 from ..objective.active_set import ActiveSet, Smooth
@@ -57,6 +58,28 @@ class Local(NamedTuple):
     overlap: Floats | None = None  # O adds O Rᵀ + R Oᵀ, for the dense root R from the Hessian
 
 
+class Conditional(NamedTuple):
+    """The covariance of the latent variables given θ, which is H⁻¹ at their mode."""
+
+    entries: Mask
+    factor: Factor
+    variances: Floats  # of all the entries
+
+    @classmethod
+    def of(cls, entries: Mask, factor: Factor) -> "Conditional":
+        variances = np.zeros(len(entries))
+        variances[entries] = factor.inverse()[: entries.sum()]
+        return cls(entries, factor, variances)
+
+    def variances_of(self, jacobian: Floats) -> Floats:
+        rows = jacobian[:, self.entries]
+        return np.array([row @ self.factor.solve(row) if row.any() else 0.0 for row in rows])
+
+    def matrix(self) -> Floats:
+        columns = np.array(list(map(self.factor.solve, np.eye(self.entries.sum()))))
+        return (columns + columns.T) / 2
+
+
 class _Covariance:
     missing: Mask  # the entries that have no standard error
     estimability: Estimability | None
@@ -74,7 +97,7 @@ class _Covariance:
 
 @dataclass(frozen=True, eq=False)
 class Factored(_Covariance):
-    """`root @ root.T` plus any `local` part, except for the entries that are `missing`."""
+    """`root @ root.T` plus any `local` or `conditional` part, except for what is `missing`."""
 
     root: Floats
     missing: Mask
@@ -82,6 +105,7 @@ class Factored(_Covariance):
     model_root: Floats | None = None  # the same on the user's scale, if `root` is a robust one
     local: Local | None = None
     estimability: Estimability | None = None
+    conditional: Conditional | None = None
 
     @property
     def factored(self) -> "Factored":
@@ -110,14 +134,22 @@ class Factored(_Covariance):
         if local is not None and local.overlap is not None:
             shared = local.overlap @ self.hessian_root.T
             matrix += shared + shared.T
+        if (conditional := self.conditional) is not None:
+            matrix[np.ix_(conditional.entries, conditional.entries)] += conditional.matrix()
         return np.where(self.missing | self.missing[:, None], np.nan, matrix)
 
     def stderr(self, entries: Indices | slice = slice(None)) -> Floats:
-        return np.where(self.missing[entries], np.nan, self._spread(lambda rows: rows[entries]))
+        spread = self._spread(lambda rows: rows[entries])
+        if self.conditional is not None:
+            spread = np.sqrt(spread**2 + self.conditional.variances[entries])
+        return np.where(self.missing[entries], np.nan, spread)
 
     def stderr_of(self, jacobian: Floats) -> Floats:
         sparse = jacobian if self.local is None else scipy.sparse.csr_array(jacobian)
-        return np.where(self._has_stderr(jacobian), self._spread(sparse.__matmul__), np.nan)
+        spread = self._spread(sparse.__matmul__)
+        if self.conditional is not None:
+            spread = np.sqrt(spread**2 + self.conditional.variances_of(jacobian))
+        return np.where(self._has_stderr(jacobian), spread, np.nan)
 
     def _spread(self, combined: Combination) -> Floats:
         """The standard deviation of each of some combinations of the entries."""

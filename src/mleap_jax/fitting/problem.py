@@ -11,6 +11,8 @@ from ..common import Floats, PyTree
 from ..data import Table, as_table
 from ..execution.processes import Device, Team
 from ..execution.rows import Rows, Whole
+from ..latent.marginal import Marginal
+from ..latent.program import LatentProgram
 from ..model import Model
 from ..names import Names
 from ..objective import rounding
@@ -67,14 +69,15 @@ class Problem:
         if model.joint and team.size > 1:
             raise ValueError("A joint model has no independent rows to split over `devices`.")
         with team.together():
-            program, theta = Program.of(model, init, table, options["fixed"], dtype, team)
+            kind = Program if model.latent is None else LatentProgram
+            program, theta = kind.of(model, init, table, options["fixed"], dtype, team)
             start = program.layout.unconstrain(theta)
             context = program.context_at(theta, start)
         team.check_agreement(start, table.width)
         rows = (Whole if model.joint else Rows)(table, team, dtype)
-        return cls(
-            model, data, weights, options, Objective.of(program, context, rows), start, theta
-        )
+        objective = Objective.of(program, context, rows)
+        objective = objective if model.latent is None else Marginal.around(objective)
+        return cls(model, data, weights, options, objective, start, theta)
 
     def on(self, table: Table) -> "Problem":
         """The same, on other rows."""

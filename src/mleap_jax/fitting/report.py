@@ -10,6 +10,7 @@ from ..objective.kinks import generic
 from ..solvers.options import Solver
 from ..tracing.jaxprs import aval
 from ..verdict.status import Cause, Status, Verdict
+from . import inner
 from .covariance import Estimability, Factored, Implicit, Local, by_blocks
 from .outcome import Outcome
 from .problem import Fingerprint, Problem
@@ -36,8 +37,7 @@ class _UserScale:
         return directions if self._active is None else self._active.embed(directions)
 
     def push(self, directions: Floats | None) -> tuple[Floats, Floats]:
-        objective = self._objective
-        return objective.program.push(objective.context, self._x, self.in_full(directions))
+        return self._objective.push(self._x, self.in_full(directions))
 
     def moved(self, directions: Floats) -> Mask:
         coordinates = np.any(self.in_full(directions), axis=1)
@@ -58,9 +58,14 @@ def report(problem: Problem, solver: Solver | None, outcome: Outcome) -> Fit:
     if objective.kinked is not None:
         zeros = layout.entries_of(objective.kinked & (run.x == 0))
     missing, estimability = held | flagged | zeros, None
+    conditional = None if verdict.factor is None else inner.conditional(objective, run.x)
     if verdict.undetermined is not None:
         missing |= scale.moved(verdict.undetermined.cleaned)
         undetermined = scale.undetermined(verdict.undetermined)
+        if conditional is not None:
+            unit = np.hypot(undetermined.unit, np.sqrt(conditional.variances))
+            undetermined = undetermined._replace(unit=unit)
+            missing |= layout.latent & undetermined.cleaned.any(axis=1)
         estimability = Estimability(missing & ~held & ~zeros, undetermined)
 
     theta, root = scale.push(verdict.factor)
@@ -77,7 +82,7 @@ def report(problem: Problem, solver: Solver | None, outcome: Outcome) -> Fit:
             own = by_blocks(scale.push(verdict.local)[1], objective.effects.of_entry)
             local = Local(own, own, verdict.local)
         free_root = scale.in_full(verdict.factor)
-        covariance = Factored(root, missing, free_root, None, local, estimability)
+        covariance = Factored(root, missing, free_root, None, local, estimability, conditional)
 
     run.history.flags.writeable = False
     return Fit(
@@ -127,6 +132,11 @@ def _message(objective: Objective, verdict: Verdict, scale: _UserScale) -> str:
         message += (
             " The Hessian is too large to form and too ill-conditioned to search, so "
             "identification was not tested."
+        )
+    if verdict.cause is Cause.COLLAPSES and inner.has_effects_in_prior(objective, scale.flagged):
+        message += (
+            " If this is the scale of random effects, its collapse comes from estimating them "
+            "under `log_prior`. Integrate them out instead, with `ml.Latent`."
         )
     rounded = objective.program.dtype == np.float32
     if rounded and not verdict.status.proper and "float32" not in message:

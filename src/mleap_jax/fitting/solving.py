@@ -13,6 +13,7 @@ from ..progress import Progress
 from ..solvers.options import SGD, Solver
 from ..verdict.limits import TRAVELLED
 from ..verdict.status import Cause
+from . import inner
 from .outcome import Outcome
 from .problem import Problem
 from .report import report
@@ -32,6 +33,8 @@ def solve(
     objective, seed = problem.objective, whole_number("seed", seed, least=0)
     if solver is None and objective.plan.method in _BY_WAY_OF_GRADIENTS:
         objective.data.compile((queries.hessian, queries.gradient, queries.value), problem.start)
+    if (hopeless := inner.without_a_start(objective, problem.start)) is not None:
+        return report(problem, solver, hopeless)
     value = checks.check_start(objective, problem.start, solver is not None and objective.size > 0)
     best = Search(objective, problem.start, value, progress, seed).by(solver)
     if not best.run.steps and best.verdict.cause is Cause.EDGE:
@@ -39,7 +42,7 @@ def solve(
     for start, value in _other_starts(problem, best, starts - 1, seed):
         rival = Search(objective, start, value, progress, seed).by(solver)
         best = rival if rival.improves_on(best, problem.start, proper_first=True) else best
-    return report(problem, solver, best)
+    return report(problem, solver, inner.explained(objective, best))
 
 
 def problem_behind(fit: Fit, interior: bool = False) -> Problem:
@@ -50,7 +53,7 @@ def problem_behind(fit: Fit, interior: bool = False) -> Problem:
     """
     solution = fit._solution
     # The estimates may lie too near a limit to be mapped back, so `init` is used.
-    init = solution.layout.tree(solution.init)
+    init = solution.layout.tree(np.where(solution.layout.latent, solution.theta, solution.init))
     problem = Problem.of(fit.model, init, fit.data, fit.weights, **solution.options)
     problem = problem.with_strength(solution.strength)
     if solution.fingerprint is not None:
@@ -69,6 +72,11 @@ def check_solver(model: Model, solver: Solver | None, repeated: bool) -> None:
         )
     if isinstance(solver, SGD) and model.joint:
         raise ValueError("SGD needs independent rows, which a joint model lacks. Use ml.GD().")
+    if isinstance(solver, SGD) and model.latent is not None:
+        raise ValueError(
+            "SGD needs a loss that is a sum over rows, which one with latent variables integrated "
+            "out is not. Use the default solver, ml.LBFGS() or ml.GD()."
+        )
     if isinstance(solver, SGD) and solver.checkpoint is not None and repeated:
         raise ValueError("One `checkpoint` cannot serve several fits or `starts`.")
 

@@ -10,10 +10,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..common import Indices, critical_value
+from ..common import Indices, critical_value, listing
 
 _LONGEST = 40  # a longer table shows the first few rows of each leaf
-_SHORTENED = 24
+_SHORTENED, _MODES = 24, 8  # rows of estimates, and of latent variables
+_LAPLACE = "Laplace's approximation"
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,13 +23,14 @@ class Summary:
 
     _columns: Callable[[Indices | slice], dict[str, Any]]
     _shown: Indices
+    _order: Indices | slice
     _size: int
     _level: float
     _notes: tuple[str, ...]
 
     def to_dict(self) -> dict[str, Any]:
         """Every row, by column: name, estimate, stderr, z, pvalue, lower and upper."""
-        return self._columns(slice(None))
+        return self._columns(self._order)
 
     def to_frame(self, backend: Literal["pandas", "polars"] = "pandas") -> Any:
         """`to_dict()` as a pandas or Polars frame."""
@@ -99,8 +101,9 @@ def summarise(fit: Any, level: float) -> Summary:
     def columns(entries: Indices | slice) -> dict[str, Any]:
         estimate, stderr = solution.theta[entries].copy(), solution.covariance.stderr(entries)
         lower, upper = layout.limits[:, entries]
-        # Zero is no null hypothesis for a parameter whose range excludes it.
-        z = estimate / np.where((lower < 0) & (upper > 0) & (stderr > 0), stderr, np.nan)
+        # Zero is no null hypothesis for a parameter whose range excludes it, or for a prediction.
+        tested = (lower < 0) & (upper > 0) & (stderr > 0) & ~layout.latent[entries]
+        z = estimate / np.where(tested, stderr, np.nan)
         half = critical_value(level) * stderr
         return {
             "name": [layout.names[k] for k in np.arange(size)[entries]],
@@ -112,12 +115,12 @@ def summarise(fit: Any, level: float) -> Summary:
             "upper": estimate + half,
         }
 
-    shown = np.arange(size)
-    if size > _LONGEST:
-        place = np.concatenate([np.cumsum(~solution.zeros[leaf.entries]) for leaf in layout.leaves])
-        shown = np.sort(
-            np.argsort(np.where(solution.zeros, size, place), kind="stable")[:_SHORTENED]
-        )
+    place = np.concatenate([np.cumsum(~solution.zeros[leaf.entries]) for leaf in layout.leaves])
+    place = np.where(solution.zeros, size, place)
+    estimated, latent = np.flatnonzero(~layout.latent), np.flatnonzero(layout.latent)
+    shown = _shortened(estimated, place, len(estimated), _SHORTENED)
+    shown = np.append(shown, _shortened(latent, place, size, _MODES))
+    order = np.append(estimated, latent) if len(latent) else slice(None)
     figures = f"n = {solution.total_weight:,.10g}   log-likelihood = {fit.loglik:.8g}"
     if fit.model._priors:
         figures += f"   loss with prior = {fit.loss:.8g}"
@@ -128,4 +131,18 @@ def summarise(fit: Any, level: float) -> Summary:
         notes.append(
             f"Exact zeros: {solution.zeros.sum():,}. Standard errors are conditional on them."
         )
-    return Summary(columns, shown, size, level, (*notes, f"Status: {fit.status}. {fit.message}"))
+    if (integrated := fit.model.latent) is not None:
+        nodes = f"adaptive quadrature with {integrated.nodes} nodes"
+        notes.append(
+            f"Integrated out by {nodes if integrated.nodes > 1 else _LAPLACE}: "
+            f"{listing(layout.latent_leaves)}, shown as conditional modes with prediction errors."
+        )
+    notes.append(f"Status: {fit.status}. {fit.message}")
+    return Summary(columns, shown, order, size, level, tuple(notes))
+
+
+def _shortened(entries: Indices, place: Indices, length: int, most: int) -> Indices:
+    """In a table of this `length`, if it is long, the `most` that come first in their leaves."""
+    if length <= _LONGEST:
+        return entries
+    return np.sort(entries[np.argsort(place[entries], kind="stable")[:most]])

@@ -88,12 +88,8 @@ class Profile:
             start = off_zero(start) if objective.kinked is None else start
             run, verdict, _ = Retries(held, self.centre.x, Progress()).locally(start, _STEPS)
         x = run.x
-        theta, loss = (
-            float(
-                objective.program.push(objective.context, x, np.empty((len(x), 0)))[0][self._entry]
-            ),
-            objective.value(x),
-        )
+        theta = float(objective.push(x, np.empty((len(x), 0)))[0][self._entry])
+        loss = objective.value(x)
         self.failed = verdict.status is Status.NOT_CONVERGED and verdict.distance > _ROUGH
         self.lowest = min(self.lowest, (theta, loss), key=lambda pair: pair[1])
         rise, walled = loss - self._fit.loss, not _WALLS.isdisjoint(verdict.findings)

@@ -193,6 +193,10 @@ class Objective:
     def _loop_key(self, loop: Hashable) -> Hashable:
         return loop, self.formulas, bucket(self.facts.rows, ROW_STEP)
 
+    def push(self, x: Floats, directions: Floats) -> tuple[Floats, Floats]:
+        """The user's flat parameters at `x`, and the free `directions` on their scale."""
+        return self.program.push(self.context, x, directions)
+
     def value(self, x: Floats) -> float:
         return float(_total(term.values([x])[0] for term in self.terms))
 
@@ -268,7 +272,8 @@ def _with_ask(
 
 def _facts(program: Program, context: Context, rows: Rows) -> Facts:
     team, linear = rows.team, program.linear_likelihood
-    effects = program.effects if program.layout.size > CHEAP_HESSIAN else None
+    latent = bool(program.layout.latent_leaves)
+    effects = program.effects if program.layout.size > CHEAP_HESSIAN and not latent else None
     return Facts(
         likelihood=program.likelihood.cost,
         parameters=program.layout.size,
@@ -284,6 +289,7 @@ def _facts(program: Program, context: Context, rows: Rows) -> Facts:
         indivisible=rows.indivisible,
         sharded=team.size > 1,
         devices_chosen=team.devices is not None and (team.size > 1 or not team.on_cpu),
+        latent=latent,
     )
 
 

@@ -17,14 +17,19 @@ def products(
 ) -> HostEvaluation:
     """As `queries.products`, by central differences."""
 
-    def difference(direction: Floats, step: float) -> Floats:
-        ahead, behind = (evaluate(x + side * direction).gradient for side in (step, -step))
-        return (ahead - behind) / (2 * step)
+    def difference(direction: Floats, length: float) -> Floats:
+        ahead, behind = (evaluate(x + side * direction).gradient for side in (length, -length))
+        return (ahead - behind) / (2 * length)
 
     hessian = np.zeros(directions.shape)
     for k in np.flatnonzero(directions.any(axis=0)):
         direction = directions[:, k]
-        longest = _LONGEST_STEP / np.max(np.abs(direction) / (1 + np.abs(x)))
-        curvature = abs(direction @ difference(direction, _TRIAL_STEP * longest))
-        hessian[:, k] = difference(direction, np.fmin(_STEP / np.sqrt(curvature), longest))
+        curvature = direction @ difference(direction, _TRIAL_STEP * step(x, direction, 0.0))
+        hessian[:, k] = difference(direction, step(x, direction, float(curvature)))
     return evaluate(x)._replace(hessian=hessian)
+
+
+def step(x: Floats, direction: Floats, curvature: float) -> float:
+    """For a difference along `direction`, given roughly the loss's `curvature` there."""
+    longest = _LONGEST_STEP / np.max(np.abs(direction) / (1 + np.abs(x)))
+    return float(np.fmin(_STEP / np.sqrt(np.abs(curvature)), longest))

@@ -86,7 +86,7 @@ class Program:
         held = as_tuple(fixed, "fixed")
 
         def build() -> Program:
-            layout = Layout(structure, shapes, model.constraints, held)
+            layout = Layout(structure, shapes, model.constraints, held, model._latent_names)
             layout.unconstrain(theta)  # a bad start is the plainer error, so it comes first
             return cls(model, layout, table, dtype, team)
 
@@ -96,7 +96,7 @@ class Program:
 
     def context_at(self, theta: Floats, x: Floats) -> Context:
         """For a fit that starts at `x`, which is `theta` on the user's scale."""
-        context = Context(anchor=theta if self.layout.fixed.any() else None)
+        context = Context(anchor=theta if self.layout.anchored else None)
         if self.prior is None or self.prior_cost is None:
             return context
         engine = engine_for(self.prior_cost, rows=0, directions=1)
@@ -132,7 +132,7 @@ class Program:
 
     @cached_property
     def _is_identity(self) -> bool:
-        return not (self.layout.constrained.any() or self.layout.fixed.any())
+        return not (self.layout.constrained.any() or self.layout.anchored)
 
 
 def _row_signature(table: Table, joint: bool) -> tuple[tuple[tuple[int, ...], str], ...]:

@@ -36,7 +36,7 @@ class _Stepper(Generic[S]):
     searches: bool = False
 
     def on(self, objective: Objective) -> loop.Advance[S]:
-        if objective.plan.streamed:
+        if not objective.plan.traceable:
             return loop.one_at_a_time(objective.gradient, partial(self._streamed, objective))
         return compiled.in_blocks(objective, self)
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..common import Floats
+from ..latent.marginal import Marginal
 from ..objective import rounding, scaling
 from ..objective.active_set import least_subgradient
 from ..objective.core import Objective
@@ -16,6 +17,7 @@ from . import loop
 DEFAULT_STEPS = 20_000
 _MEMORY = 20  # pairs; the top of the range that Nocedal and Wright advise
 _FIRST_STAGE = 30  # steps before the units are first measured again
+_FIRST_MARGINAL_STAGE = 10  # there they cost less than a few steps do
 _SUFFICIENT_DECREASE = 1e-4  # Armijo's constant
 _CLEARLY_CONVEX = 1e-3  # the curvature along a move, beside its slope, for the pair to be kept
 _LENGTHENING, _SHORTENING = 3, 4  # of a step that met no curvature, and of one that failed
@@ -118,9 +120,16 @@ def descend(
 def solve(
     objective: Objective, x: Floats, steps: int, progress: Progress, enough: float = 0.0
 ) -> loop.Run:
-    """Stages that are each scaled by the Hessian's diagonal where they begin."""
+    """Stages that are each scaled by the curvature where they begin."""
+    marginal = objective if isinstance(objective, Marginal) and objective.kinked is None else None
+
+    def metric(x: Floats) -> Floats:
+        if marginal is None:
+            return scaling.units(objective, x) ** 2
+        basis, _ = scaling.whitening(marginal.profiled(x).hessian, objective.epsilon)
+        return basis @ basis.T
 
     def stage(x: Floats, steps: int) -> loop.Run:
-        return descend(objective, x, scaling.units(objective, x) ** 2, steps, progress, enough)[1]
+        return descend(objective, x, metric(x), steps, progress, enough)[1]
 
-    return loop.in_stages(stage, x, steps, _FIRST_STAGE)
+    return loop.in_stages(stage, x, steps, _FIRST_MARGINAL_STAGE if marginal else _FIRST_STAGE)

@@ -31,6 +31,12 @@ ELEMENTWISE = COMPARISONS | {
     *("regularized_incomplete_beta", "floor", "ceil", "round", "is_finite", "and", "or", "not"),
     *("xor", "select_n", "convert_element_type", "copy", "stop_gradient", "nextafter"),
 }
+# They only move numbers: those of so many operands, or of all if 0. Any others are indices.
+REARRANGING = {
+    **dict.fromkeys(("reshape", "squeeze", "transpose", "rev", "slice", "split", "tile"), 1),
+    **dict.fromkeys(("broadcast_in_dim", "unstack", "gather", "dynamic_slice"), 1),
+    **{"concatenate": 0, "stack": 0, "pad": 0, "dynamic_update_slice": 2},
+}
 
 # Given an equation and its inputs, returns its outputs, or None to leave it as it is.
 Rule = Callable[[JaxprEqn, list[jax.Array]], list[jax.Array] | None]
@@ -102,6 +108,22 @@ def dependants(jaxpr: Jaxpr, sources: Sequence[Var]) -> set[Var]:
         if any(not isinstance(atom, Literal) and atom in found for atom in eqn.invars):
             found.update(eqn.outvars)
     return found
+
+
+def live_equations(jaxpr: Jaxpr) -> list[JaxprEqn]:
+    """Those that the results depend on, in order."""
+    needed, live = set(map(id, jaxpr.outvars)), []
+    for eqn in reversed(jaxpr.eqns):
+        if not needed.isdisjoint(map(id, eqn.outvars)):
+            needed.update(map(id, eqn.invars))
+            live.append(eqn)
+    return live[::-1]
+
+
+def used_inputs(jaxpr: Jaxpr) -> list[int]:
+    """The positions of those that the results depend on."""
+    used = {id(atom) for eqn in live_equations(jaxpr) for atom in eqn.invars}
+    return [k for k, v in enumerate(jaxpr.invars) if id(v) in used or v is jaxpr.outvars[0]]
 
 
 def aval(atom: Var | Literal) -> jax.core.ShapedArray:

@@ -34,6 +34,37 @@ class Cause(Enum):
         "returned. The loss is a sum over rows, so use a smaller learning rate, or leave out the "
         "optimizer to have one chosen.",
     )
+    NO_MODE = (
+        Status.UNBOUNDED,
+        "The integrand has no mode in the latent {names}, or one with no curvature, so it cannot "
+        "be integrated. That happens under a flat density when classes are separated or a group "
+        "has no events. Give them a proper density, and check the signs of `log_density` and "
+        "`nll`.",
+    )
+    INNER_FLAT = (
+        Status.NOT_IDENTIFIED,
+        "The Hessian in the latent variables is singular, and not positive definite: nothing "
+        "determines {names}, so the integral does not exist. Drop a redundant column or an empty "
+        "level, give them a proper density, or centre columns that are nearly collinear.",
+    )
+    INNER_SADDLE = (
+        Status.NOT_CONVERGED,
+        "The Hessian in the latent variables is not positive definite: {names} lies between "
+        "modes, where Laplace's approximation does not exist. Another start for them may find a "
+        "mode, but the approximation would leave out the others.",
+    )
+    INNER_STALLED = (
+        Status.NOT_CONVERGED,
+        "No mode was found in the latent {names}. Laplace's approximation needs `nll` and "
+        "`log_density` to be smooth in them, with no kink such as `abs` and no edge to their "
+        "support. If they are, start nearer the data.",
+    )
+    INNER_EDGE = (
+        Status.NOT_CONVERGED,
+        "The solver stopped where the latent {names} ceases to have a mode with a positive "
+        "definite Hessian, and Laplace's approximation breaks down. Try another start, a prior, or "
+        "a model in which the latent variables are closer to Normal.",
+    )
     RUNS_AWAY = (
         Status.UNBOUNDED,
         "The loss falls without limit along {names}. If `nll` returns the log-likelihood, change "

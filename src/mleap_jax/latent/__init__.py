@@ -1,0 +1,1 @@
+"""Latent variables, integrated out of the loss by Laplace's approximation or by quadrature."""

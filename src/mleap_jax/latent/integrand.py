@@ -1,0 +1,109 @@
+"""f(θ, u) = Σ wᵢ·nll − log_density on one set of rows, with the structure of its Hessian in u."""
+
+import operator
+from collections.abc import Iterable
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+
+from ..common import Floats, Indices, Mask
+from ..objective.terms import DataTerm
+from .factor import Factor
+from .ordering import order
+from .pattern import Pattern
+from .program import LatentProgram
+from .rows import ByRow
+from .summand import Expansion, Slopes, Summand
+from .variables import Theta
+from .whole import Whole
+
+T = TypeVar("T", Expansion, Slopes)
+
+
+class Integrand:
+    """Its methods are a `Summand`'s, for the sum, and with no spare entry in u or its gradient."""
+
+    def __init__(self, program: LatentProgram, data: DataTerm) -> None:
+        self.variables, self.size = program.variables, program.variables.size
+        self.density = Whole(program.density, self.variables, program.kernels, -1.0)
+        self.likelihood = _likelihood(program, data)
+        self._summands: tuple[Summand, ...] = self.likelihood, self.density
+        self.pattern = Pattern(self.size, [key for s in self._summands for key in s.links()])
+        if program.nodes > 1:
+            self.pattern = self.pattern.with_dense_blocks()
+        self._ordering = order(self.pattern, self.variables.kinds, data.plan.latent_rounds)
+        for each in self._summands:
+            each.place(self.pattern)
+
+    def expand(self, theta: Theta, u: Floats) -> Expansion:
+        total = _total(each.expand(theta, spared(u)) for each in self._summands)
+        total.hessian[self.size :] /= 2
+        total.hessian[-1] = 0
+        return total._replace(gradient=total.gradient[:-1])
+
+    def factor(self, hessian: Floats) -> Factor:
+        return Factor(self._ordering, hessian)
+
+    def pull(self, theta: Theta, u: Floats, inverse: Floats, share: float) -> Slopes:
+        return _slopes(each.pull(theta, spared(u), inverse, share) for each in self._summands)
+
+    def bend(self, theta: Theta, u: Floats, d_theta: Floats, d_u: Floats) -> Slopes:
+        given = theta, spared(u), self.variables.moving_leaves(d_theta), spared(d_u)
+        return _slopes(each.bend(*given) for each in self._summands)
+
+    def by_block(self, theta: Theta, stack: Floats) -> Floats:
+        """f's terms for each u in a stack, by block; and last, those that read no entry."""
+        parts = sum(each.parts(theta, spared(stack)) for each in self._summands)
+        return self.block_sums(np.asarray(parts))
+
+    def weighted(self, theta: Theta, stack: Floats, weights: Floats) -> Slopes:
+        """The gradient of the sum of those times these `weights`."""
+        given = theta, spared(stack), weights[:, self._owners]
+        return _slopes(each.weighted(*given) for each in self._summands)
+
+    def block_sums(self, by_entry: Floats) -> Floats:
+        """Of each row, with the spare place kept."""
+        return np.array([np.bincount(self._owners, row) for row in by_entry])
+
+    @cached_property
+    def _owners(self) -> Indices:
+        return np.append(self.pattern.blocks, self.pattern.blocks.max() + 1)
+
+    @cached_property
+    def observed(self) -> Mask:
+        """The blocks that some row reads."""
+        return (
+            np.bincount(self._owners[self.likelihood.entries()], minlength=self._owners[-1] + 1)[
+                :-1
+            ]
+            > 0
+        )
+
+
+def spared(array: Floats) -> Floats:
+    """With a zero appended on the last axis."""
+    return np.concatenate([array, np.zeros((*array.shape[:-1], 1))], axis=-1)
+
+
+def _total(answers: Iterable[T]) -> T:
+    first, second = answers
+    return type(first)(*map(operator.add, first, second))
+
+
+def _slopes(answers: Iterable[Slopes]) -> Slopes:
+    total = _total(answers)
+    return total._replace(u=total.u[..., :-1])
+
+
+def _likelihood(program: LatentProgram, data: DataTerm) -> Summand:
+    if program.sites is not None and data.plan.latent_sites:
+        return ByRow(program.sites, data, program.kernels)
+    rows, given = data.rows, (program.variables, program.kernels, 1.0)
+    if rows.indivisible:
+        return Whole(program.likelihood.nll, *given, rows.resident.columns)
+    block = rows.resident
+    weights = np.ones(block.rows) if block.weights is None else block.weights
+    return Whole(
+        program.over_rows(block._replace(weights=weights)), *given, (*block.columns, weights)
+    )

@@ -1,0 +1,206 @@
+"""The marginal loss, as an objective like any other."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from ..common import Floats, Indices
+from ..execution.rows import Rows
+from ..objective import differences, queries
+from ..objective.core import Objective
+from ..objective.queries import Evaluation, HostEvaluation
+from ..objective.terms import DataTerm
+from ..plan import Engine
+from .integrals import Laplace, Quadrature
+from .integrand import Integrand
+from .modes import Failure, Trouble, find_mode
+from .program import LatentProgram
+
+# Newton's steps for a mode: from the user's start, and from one that was found nearby. A trial
+# point that needs more is far from any that the outer solver would accept.
+_FIRST_STEPS, _LATER_STEPS = 1000, 100
+_TURN = 1e-7  # on a constraint's log scale, for a difference of its Jacobian
+
+
+class Point(NamedTuple):
+    x: Floats
+    jacobian: Floats  # of θ's moving entries
+    integral: Laplace
+
+
+@dataclass(eq=False)
+class MarginalTerm(DataTerm):
+    """The rows and the latent density, with u integrated out. It is NaN where u has no mode."""
+
+    program: LatentProgram
+    counts: Floats | None = None  # of each block, in a resample
+    failure: Failure | None = field(default=None, init=False)  # the latest that u was to blame for
+    _known: dict[str, Point] = field(default_factory=dict, init=False)  # the lowest, and the latest
+
+    @cached_property
+    def integrand(self) -> Integrand:
+        return Integrand(self.program, self)
+
+    def at(self, x: Floats) -> Point | Failure:
+        """From the nearest mode that is known."""
+        nearest = min(self._known.values(), key=lambda p: np.abs(p.x - x).sum(), default=None)
+        if nearest is not None and np.array_equal(nearest.x, x):
+            return nearest
+        if nearest is None:
+            point = self._from(x, self._anchor[self.program.layout.latent], _FIRST_STEPS)
+        else:
+            point = self._from(x, nearest.integral.mode.u, _LATER_STEPS)
+        if isinstance(point, Point):
+            self._known["latest"] = point
+            if not self._known.get("lowest", point).integral.value < point.integral.value:
+                self._known["lowest"] = point
+        return point
+
+    @property
+    def _anchor(self) -> Floats:
+        return np.asarray(self.context.anchor)
+
+    def _constrained(self, x: Floats) -> tuple[Floats, Floats]:
+        function = self.program.variables.constrained
+        return self.program.kernels.run(Engine.HOST, function, (), self._anchor, x)
+
+    def _from(self, x: Floats, start: Floats, steps: int) -> Point | Failure:
+        program, (moving, jacobian) = self.program, self._constrained(x)
+        theta = program.variables.theta(moving, self._anchor)
+        mode = find_mode(self.integrand, theta, start, steps)
+        if isinstance(mode, Failure):
+            self.failure = self.failure if mode.trouble is Trouble.NOT_FINITE else mode
+            return mode
+        given = self.integrand, theta, mode, self.counts
+        if program.nodes > 1:
+            return Point(
+                np.array(x), jacobian, Quadrature(*given, program.nodes, self.rows.table.rows)
+            )
+        return Point(np.array(x), jacobian, Laplace(*given))
+
+    def values(self, points: Sequence[Floats], index: Indices | None = None) -> list[float]:
+        return [p.integral.value if isinstance(p, Point) else np.nan for p in map(self.at, points)]
+
+    def gradient(self, x: Floats) -> HostEvaluation:
+        return _evaluation(self.at(x), len(x))
+
+    def tangents(self, point: Point, directions: Floats) -> tuple[Floats, Floats]:
+        """How the mode moves along each of some `directions`, and f's curvature as it does."""
+        theta, mode = point.integral.theta, point.integral.mode
+        changes, still = point.jacobian @ directions, np.zeros(len(mode.u))
+        direct, pushes = np.empty(changes.T.shape), np.empty((directions.shape[1], len(still)))
+        for k, change in enumerate(changes.T):
+            direct[k], pushes[k] = self.integrand.bend(theta, mode.u, change, still)
+        moves = -np.reshape([mode.factor.solve(push) for push in pushes], pushes.shape)
+        return moves, _chained(direct, changes) + moves @ pushes.T
+
+    def profiled(self, x: Floats) -> HostEvaluation:
+        """With the Hessian of f at its mode, which lacks only that of the volume around it."""
+        point = self.at(x)
+        here = _evaluation(point, len(x))
+        if isinstance(point, Failure):
+            return here._replace(hessian=np.full((len(x), len(x)), np.nan))
+        hessian, integral = self.tangents(point, np.eye(len(x)))[1], point.integral
+        nothing = np.zeros(self.integrand.pattern.length)
+        slopes = self.integrand.pull(integral.theta, integral.mode.u, nothing, 1.0).theta
+        for k in np.flatnonzero(self.program.layout.constrained):
+            turned = self._constrained(x + _TURN * np.eye(1, len(x), k)[0])[1]
+            hessian[k] += _chained(slopes, turned - point.jacobian) / _TURN
+        return here._replace(hessian=(hessian + hessian.T) / 2)
+
+    def compile(self, wanted: Sequence[queries.Query], x: Floats) -> None:
+        """None of these kernels is used."""
+
+    def products(self, x: Floats, directions: Floats) -> HostEvaluation:
+        """By central differences of the exact gradient."""
+        point, columns = self.at(x), np.zeros(directions.shape)
+        if isinstance(point, Failure):
+            return _evaluation(point, len(x))._replace(hessian=columns * np.nan)
+        for k in np.flatnonzero(directions.any(axis=0)):
+            direction, u = directions[:, k], point.integral.mode.u
+            (move,), curvature = self.tangents(point, direction[:, None])
+            step = differences.step(x, direction, curvature.item())
+            ahead, behind = (
+                _evaluation(self._from(x + side * direction, u + side * move, _LATER_STEPS), len(x))
+                for side in (step, -step)
+            )
+            columns[:, k] = (ahead.gradient - behind.gradient) / (2 * step)
+        return _evaluation(point, len(x))._replace(hessian=columns)
+
+    def hessian(self, x: Floats) -> HostEvaluation:
+        here = self.products(x, np.eye(len(x)))
+        return here._replace(hessian=(here.hessian + here.hessian.T) / 2)
+
+    def submatrix(self, x: Floats, index: Indices) -> Floats:
+        directions = (np.arange(len(x))[:, None] == index) * 1.0
+        return directions.T @ self.products(x, directions).hessian
+
+
+def _chained(slopes: Floats, jacobian: Floats) -> Floats:
+    """The slope in a fixed entry need not be finite."""
+    return np.where(jacobian.any(axis=1), slopes, 0) @ jacobian
+
+
+def _evaluation(point: Point | Failure, size: int) -> HostEvaluation:
+    if isinstance(point, Failure):
+        return Evaluation(
+            np.float64(np.nan), np.float64(np.nan), np.full(size, np.nan), np.zeros((size, 0))
+        )
+    integral = point.integral
+    gradient = _chained(integral.gradient, point.jacobian)
+    return Evaluation(
+        np.float64(integral.value), np.float64(integral.magnitude), gradient, np.zeros((size, 0))
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Marginal(Objective):
+    """The loss in θ alone."""
+
+    program: LatentProgram
+    data: MarginalTerm
+
+    @classmethod
+    def around(cls, joint: Objective) -> "Marginal":
+        """From the objective in which u is held at its start."""
+        program = joint.program
+        assert isinstance(program, LatentProgram)
+        data = MarginalTerm(joint.data.formula, joint.context, joint.rows, joint.plan, program)
+        return cls(program, joint.facts, data, joint.penalties)
+
+    @property
+    def joint(self) -> Objective:
+        """That objective."""
+        data = DataTerm(self.data.formula, self.context, self.rows, self.plan)
+        return Objective(self.program, self.facts, data, self.penalties)
+
+    def on(self, rows: Rows) -> "Marginal":
+        return self.around(self.joint.on(rows))
+
+    def resampled(self, counts: Floats) -> Self:
+        """With each block counted so many times."""
+        data = replace(self.data, counts=counts)
+        data.integrand = self.data.integrand
+        return replace(self, data=data)
+
+    @property
+    def by_differences(self) -> bool:
+        return True
+
+    def push(self, x: Floats, directions: Floats) -> tuple[Floats, Floats]:
+        """The latent entries are the modes, and move as they do."""
+        theta, moved = map(np.array, super().push(x, directions))
+        point, latent = self.data.at(x), self.program.layout.latent
+        if isinstance(point, Failure):
+            return np.where(latent, np.nan, theta), moved
+        theta[latent] = point.integral.mode.u
+        moved[latent] = self.data.tangents(point, directions)[0].T
+        return theta, moved
+
+    def profiled(self, x: Floats) -> HostEvaluation:
+        """With the part of the Hessian that needs no further mode."""
+        others = (term.hessian(x) for term in self.penalties)
+        return reduce(queries.add, others, self.data.profiled(x))

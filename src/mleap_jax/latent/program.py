@@ -1,0 +1,84 @@
+"""A model with latent variables, traced: its density, and how its rows read them."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..caches import Budget, Cache
+from ..common import Array, TooLargeError, listing
+from ..data import Table
+from ..execution.blocks import Block
+from ..execution.processes import Team
+from ..model import Model
+from ..objective.program import Program
+from ..parameters import Layout
+from ..plan import DENSE_LIMIT
+from ..tracing.jaxprs import used_inputs
+from ..tracing.traced import Traced, trace
+from .sites import Sites
+from .variables import Variables
+
+_LENGTHS = 8  # of data, for which a likelihood that is not read by row stays traced
+
+
+class LatentProgram(Program):
+    """What it inherits evaluates the rows with u held at its start."""
+
+    def __init__(
+        self, model: Model, layout: Layout, table: Table, dtype: np.dtype, team: Team
+    ) -> None:
+        assert model.latent is not None
+        _check_options(layout, dtype, team)
+        super().__init__(model, layout, table, dtype, team)
+        self.variables, self.nodes = Variables(layout), model.latent.nodes
+        self._avals = [jax.ShapeDtypeStruct(shape, float) for shape in layout.shapes]
+
+        def log_density(*leaves: jax.Array) -> jax.Array:
+            return model._log_density(layout.structure.unflatten(leaves))
+
+        self.density = trace(log_density, self._avals, dtype, "log_density")
+        self.flat = tuple(
+            name for name in layout.latent_leaves if not self._uses(self.density, name)
+        )
+        prior = self.prior and self.prior.log_prior
+        if used := [name for name in layout.latent_leaves if prior and self._uses(prior, name)]:
+            raise ValueError(
+                f"`log_prior` uses {listing(used)}, which is latent. Its density belongs in "
+                "`ml.Latent`'s `log_density`, and `log_prior` is for the other parameters."
+            )
+        self.sites = None if model.joint else Sites.of(self.likelihood.nll, self.variables)
+        self._over_rows: Cache[Traced] = Cache(Budget(_LENGTHS))
+
+    def _uses(self, traced: Traced, name: str) -> bool:
+        return any(self.layout.leaves[k].name == name for k in used_inputs(traced.jaxpr))
+
+    def over_rows(self, block: Block) -> Traced:
+        """Each row's weighted `nll`, from the parameters, the columns and the weights."""
+        leaves, data = len(self._avals), [*block.columns, np.asarray(block.weights)]
+
+        def terms(*args: Array) -> jax.Array:
+            *columns, weights = args[leaves:]
+            each = jax.vmap(partial(self.likelihood.nll, *args[:leaves]))(*columns)
+            return jnp.where(weights > 0, weights * each, 0)
+
+        avals = self._avals + [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in data]
+        return self._over_rows.get(block.rows, lambda: trace(terms, avals, self.dtype, "nll"))
+
+
+def _check_options(layout: Layout, dtype: np.dtype, team: Team) -> None:
+    if dtype != np.float64:
+        raise ValueError(
+            "Latent variables need dtype='float64': float32 cannot find their modes well enough "
+            "to differentiate the marginal loss. The data themselves may be float32."
+        )
+    if team.size > 1:
+        raise ValueError(
+            "Latent variables tie rows together, so they cannot be split over `devices`."
+        )
+    if layout.size > DENSE_LIMIT:
+        raise TooLargeError(
+            f"Beside latent variables at most {DENSE_LIMIT:,} parameters can be estimated, not "
+            f"{layout.size:,}. Name the long leaf in `ml.Latent` too, with a density or a flat one."
+        )

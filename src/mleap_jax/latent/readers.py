@@ -1,0 +1,116 @@
+"""The linear maps from u to the rows' own variables, and from their Hessians to the whole one.
+
+Rows lie along the last axis of every array here.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+
+from ..common import Floats, Indices
+from .pattern import add_up, refuse_if_dense
+
+
+@dataclass(frozen=True, eq=False)
+class Pick:
+    """z = u[`entries`], with one entry for each row."""
+
+    entries: Indices
+
+    def read(self, u: Floats) -> Floats:
+        return u.take(self.entries, axis=-1)
+
+    def transpose(self, slopes: Floats, size: int) -> Floats:
+        return add_up(self.entries, slopes, size)
+
+    @cached_property
+    def levels(self) -> tuple[Indices, Indices]:
+        """The distinct entries, and each row's position among them."""
+        return np.unique(self.entries, return_inverse=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """z = u[`entries`] @ `features`."""
+
+    entries: Indices
+    features: Floats
+
+    def read(self, u: Floats) -> Floats:
+        return u[..., self.entries] @ self.features
+
+    def transpose(self, slopes: Floats, size: int) -> Floats:
+        return add_up(self.entries, slopes @ self.features.T, size)
+
+
+Reader = Pick | Product
+
+
+class Pair(Protocol):
+    """Two of a row's variables."""
+
+    def places(self) -> tuple[Indices, Indices]:
+        """The rows and columns of the Hessian that they bear on, which broadcast together."""
+
+    def summed(self, second_derivatives: Floats) -> Floats:
+        """What those of the rows add to each place."""
+
+    def by_row(self, matrix: Floats) -> Floats:
+        """The transpose of `summed`."""
+
+
+@dataclass(frozen=True)
+class _TwoPicks:
+    first: Pick
+    second: Pick
+
+    def places(self) -> tuple[Indices, Indices]:
+        return self.first.entries, self.second.entries
+
+    def summed(self, second_derivatives: Floats) -> Floats:
+        return second_derivatives
+
+    def by_row(self, matrix: Floats) -> Floats:
+        return matrix
+
+
+@dataclass(frozen=True)
+class _ProductAndPick:
+    product: Product
+    pick: Pick
+
+    def places(self) -> tuple[Indices, Indices]:
+        return self.product.entries[:, None], self.pick.levels[0]
+
+    def summed(self, second_derivatives: Floats) -> Floats:
+        codes = self.pick.levels[1]
+        return np.array([np.bincount(codes, x * second_derivatives) for x in self.product.features])
+
+    def by_row(self, matrix: Floats) -> Floats:
+        return np.einsum("jn,jn->n", matrix[:, self.pick.levels[1]], self.product.features)
+
+
+@dataclass(frozen=True)
+class _TwoProducts:
+    first: Product
+    second: Product
+
+    def places(self) -> tuple[Indices, Indices]:
+        refuse_if_dense(len(self.first.entries))
+        return self.first.entries[:, None], self.second.entries
+
+    def summed(self, second_derivatives: Floats) -> Floats:
+        return (self.first.features * second_derivatives) @ self.second.features.T
+
+    def by_row(self, matrix: Floats) -> Floats:
+        return np.einsum("jn,jn->n", self.first.features, matrix @ self.second.features)
+
+
+def pair(first: Reader, second: Reader) -> Pair:
+    if isinstance(first, Pick):
+        return _TwoPicks(first, second) if isinstance(second, Pick) else pair(second, first)
+    if isinstance(second, Pick):
+        return _ProductAndPick(first, second)
+    return _TwoProducts(first, second)

@@ -1,0 +1,182 @@
+"""One part of the integrand, such as the rows or the latent density, and its derivatives.
+
+Each is a function of θ and of some variables z, which are linear in u. Its Hessian in z is sparse,
+and is read from its products with a few `seeds`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..common import Array, Floats, Indices, PyTree
+from ..execution import xla
+from ..execution.kernels import Kernels
+from ..objective.formula import differentiating
+from ..plan import Engine
+from ..tracing.zeros import with_strong_zeros
+from .pattern import Pattern
+from .variables import Theta
+
+T = TypeVar("T")
+Leaves = Sequence[Array]
+# Of θ's moving leaves, z, and a scale for each of its terms or None: the value and its magnitude.
+Local = Callable[[Leaves, jax.Array, Leaves | None], tuple[jax.Array, jax.Array]]
+
+
+class Expansion(NamedTuple):
+    """To second order in u."""
+
+    value: float
+    magnitude: float
+    gradient: Floats
+    hessian: Floats  # by slot
+
+
+class Slopes(NamedTuple):
+    """A gradient."""
+
+    theta: Floats
+    u: Floats
+
+
+class Summand(ABC):
+    """Vectors in u have a spare last entry, and so do matrices in the slots of their pattern."""
+
+    @abstractmethod
+    def entries(self) -> Indices:
+        """Those of u that it reads, perhaps with repeats."""
+
+    @abstractmethod
+    def links(self) -> Iterator[Indices]:
+        """The keys of the Hessian's entries off its diagonal."""
+
+    @abstractmethod
+    def place(self, pattern: Pattern) -> None:
+        """Find its slots in the pattern of the whole integrand."""
+
+    @abstractmethod
+    def expand(self, theta: Theta, u: Floats) -> Expansion:
+        """A slot off the diagonal holds the sum of both its entries."""
+
+    @abstractmethod
+    def pull(self, theta: Theta, u: Floats, inverse: Floats, share: float) -> Slopes:
+        """The gradient of `share` × f + ½ tr(`inverse` H)."""
+
+    @abstractmethod
+    def bend(self, theta: Theta, u: Floats, d_theta: Leaves, d_u: Floats) -> Slopes:
+        """The change in the gradient of f along a direction."""
+
+    @abstractmethod
+    def parts(self, theta: Theta, stack: Floats) -> Floats:
+        """For each u in a stack, f's terms, each credited to one of the entries that it reads."""
+
+    @abstractmethod
+    def weighted(self, theta: Theta, stack: Floats, weights: Floats) -> Slopes:
+        """The gradient of those terms times their entries' `weights`; in θ, for the whole stack."""
+
+
+@dataclass(eq=False)
+class Runner:
+    """Asks questions of one formula, and takes strong zeros once a derivative needs them."""
+
+    formula: Callable[..., tuple[jax.Array, jax.Array]]  # of an operand, θ, z and the scales
+    kernels: Kernels
+    engine: Engine
+    options: xla.Options = ()
+    strong_zeros: bool = False
+
+    def ask(self, query: Callable[..., T], theta: Theta, pieces: Sequence[PyTree]) -> list[T]:
+        """`query` of each piece: an operand, z, and whatever else the query takes."""
+        static = self.formula, query, self.strong_zeros
+        run = partial(self.kernels.run, self.engine, _answer, static, theta, options=self.options)
+        answers = [run(*piece) for piece in pieces]
+        if self.engine is Engine.XLA:
+            answers = jax.tree.map(np.asarray, answers)
+        if not self.strong_zeros and query is not parts and any(map(_is_spoiled, answers)):
+            self.strong_zeros = True
+            return self.ask(query, theta, pieces)
+        return answers
+
+
+def _is_spoiled(answer: tuple[Any, ...]) -> bool:
+    total = sum(each.sum() for each in jax.tree.leaves(answer))
+    return bool(np.isfinite(answer[0]).all() and not np.isfinite(total))
+
+
+def _answer(
+    formula: Callable[..., tuple[jax.Array, jax.Array]],
+    query: Callable[..., tuple[Any, ...]],
+    strong_zeros: Hashable,
+    theta: Theta,
+    operand: PyTree,
+    *args: PyTree,
+) -> tuple[Any, ...]:
+    def local(moving: Leaves, z: jax.Array, scales: Leaves | None) -> tuple[jax.Array, jax.Array]:
+        return formula(operand, theta._replace(moving=moving), z, scales)
+
+    answer = partial(query, local, theta.moving, *args)
+    with differentiating():
+        if not strong_zeros:
+            return answer()
+        strong = with_strong_zeros(answer)
+    if query is not expand:
+        return strong
+    return local(theta.moving, args[0], None)[0], *strong[1:]  # the value keeps its own zeros
+
+
+# The queries. Each answer begins with the value, and what has the shape of z comes last.
+
+
+def expand(local: Local, moving: Leaves, z: jax.Array, seeds: jax.Array) -> tuple[Any, ...]:
+    slope = jax.value_and_grad(lambda z: local(moving, z, None), has_aux=True)
+
+    def product(seed: jax.Array) -> tuple[Any, jax.Array]:
+        here, change = jax.jvp(slope, (z,), (jnp.broadcast_to(seed, z.shape),))
+        return here, change[1]
+
+    ((value, magnitude), gradient), products = jax.vmap(product, out_axes=(None, 0))(seeds)
+    return value, magnitude, gradient, products
+
+
+def pull(
+    local: Local, moving: Leaves, z: jax.Array, weights: jax.Array, seeds: jax.Array, share: Array
+) -> tuple[Any, ...]:
+    def outputs(moving: Leaves, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return expand(local, moving, z, seeds)[::3]
+
+    (value, _), back = jax.vjp(outputs, moving, z)
+    return value, *back((share, weights))
+
+
+def bend(
+    local: Local, moving: Leaves, z: jax.Array, d_z: jax.Array, d_moving: Leaves
+) -> tuple[Any, ...]:
+    slope = jax.value_and_grad(lambda moving, z: local(moving, z, None)[0], (0, 1))
+    (value, _), (_, change) = jax.jvp(slope, (moving, z), (d_moving, d_z))
+    return value, *change
+
+
+def parts(local: Local, moving: Leaves, stack: jax.Array, ones: Leaves) -> tuple[Any, ...]:
+    """f is linear in the scales, so its slopes in them are its terms."""
+    slopes = jax.value_and_grad(lambda scales, z: local(moving, z, scales)[0])
+    return jax.vmap(slopes, (None, 0))(ones, stack)
+
+
+def weighted(local: Local, moving: Leaves, stack: jax.Array, scales: Leaves) -> tuple[Any, ...]:
+    def total(moving: Leaves, stack: jax.Array) -> jax.Array:
+        return jax.vmap(partial(local, moving))(stack, scales)[0].sum()
+
+    value, slopes = jax.value_and_grad(total, (0, 1))(moving, stack)
+    return value, *slopes
+
+
+def theta_slopes(answers: Sequence[tuple[Any, ...]]) -> Floats:
+    """Those in some answers, flat and added up."""
+    flat = [np.concatenate([np.empty(0), *map(np.ravel, answer[1])]) for answer in answers]
+    return np.sum(flat, axis=0)

@@ -1,0 +1,71 @@
+"""The two kinds of parameter that the integrand takes: θ, and the latent u."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..common import Array, Floats, Indices
+from ..parameters import Layout
+
+
+class Theta(NamedTuple):
+    """The leaves that are not latent, on the user's scale."""
+
+    moving: Sequence[Array]
+    held: Sequence[Array]  # wholly fixed, and so never differentiated
+
+
+class Variables:
+    """Where each kind lies among the user's leaves. u is flat, in the order of its leaves."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout, leaves = layout, list(enumerate(layout.leaves))
+        self.latent = [k for k, leaf in leaves if leaf.name in layout.latent_leaves]
+        self._moving = [k for k, leaf in leaves if leaf.free is None or len(leaf.free)]
+        self._held = [k for k, _ in leaves if k not in self.latent + self._moving]
+        self._sizes = [leaf.entries.stop - leaf.entries.start for _, leaf in leaves]
+        self.kinds = np.repeat(np.arange(len(self.latent)), [self._sizes[k] for k in self.latent])
+        self.size = len(self.kinds)
+
+    def leaves(self, theta: Theta, latent: Sequence[Array]) -> list[Array]:
+        """All of them, in the user's order."""
+        numbers = *self._moving, *self._held, *self.latent
+        found = dict(zip(numbers, [*theta.moving, *theta.held, *latent]))
+        return [found[k] for k in range(len(found))]
+
+    def shaped(self, u: Array) -> list[Array]:
+        """The latent leaves."""
+        return self._split(u, self.latent)
+
+    def positions(self) -> dict[int, Indices]:
+        """For each latent leaf, where its entries are in u."""
+        return dict(zip(self.latent, map(np.asarray, self.shaped(np.arange(self.size)))))
+
+    def theta(self, moving: Floats, anchor: Floats) -> Theta:
+        """From its moving entries, flat."""
+        held = (self.layout.leaves[k] for k in self._held)
+        shaped = [anchor[leaf.entries].reshape(leaf.shape) for leaf in held]
+        return Theta(self.moving_leaves(moving), shaped)
+
+    def moving_leaves(self, flat: Floats) -> list[Array]:
+        return self._split(flat, self._moving)
+
+    def constrained(self, anchor: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Under a trace: the moving entries at the free vector `x`, and their Jacobian."""
+
+        def moving(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+            leaves = (self.layout.leaves[k] for k in self._moving)
+            parts = [leaf.constrain(x[leaf.coordinates], anchor).ravel() for leaf in leaves]
+            return (flat := jnp.concatenate([jnp.empty(0), *parts])), flat
+
+        return jax.jacfwd(moving, has_aux=True)(x)[::-1]
+
+    def _split(self, flat: Array, numbers: Sequence[int]) -> list[Array]:
+        ends = np.cumsum([self._sizes[k] for k in numbers], dtype=int).tolist()
+        return [
+            flat[end - self._sizes[k] : end].reshape(self.layout.shapes[k])
+            for k, end in zip(numbers, ends)
+        ]
