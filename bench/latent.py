@@ -126,7 +126,7 @@ def beside_r(folder):
         cases.append(("insteval", d.assign(x0=1, x1=d["service"]), 1, 1))
         d = pd.read_csv(folder / "binomial_cbpp.csv")
         cases.append(
-            ("cbpp", d.rename(columns=dict(zip(d.columns[2:6], "x0 x1 x2 x3".split()))), 5, 7)
+            ("cbpp", d.rename(columns=dict(zip(d.columns[2:6], ["x0", "x1", "x2", "x3"]))), 5, 7)
         )
     for case, *given in cases:
         (memory, first, warm, loglik, *beta), theirs = time_apart(case, *given, peer=peer)

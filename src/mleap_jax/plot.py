@@ -69,6 +69,8 @@ def history(
     if isinstance(reference, Fit):
         losses = losses - reference.loss
     elif reference is not None:
+        if fit.model.latent is not None:
+            raise ValueError("With latent variables `reference` must be a `Fit`, not parameters.")
         with full_precision():
             losses = losses - float(fit.model.loss(reference, fit.data, fit.weights))
     ax = _axes(
@@ -156,6 +158,7 @@ def estimates(
 ) -> "Axes":
     """Estimates with Wald limits, or with `intervals` from a profile or a bootstrap."""
     shown = _chosen(fit.names, names)
+    shown = shown[~fit._solution.layout.latent] if names is None else shown
     if len(shown) > _MOST_NAMES:
         raise ValueError(f"{len(shown):,} estimates are too many to label. Choose with `names=`.")
     limits = fit.conf_int(level) if intervals is None else intervals

@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from ..common import Shape
-from ..tracing.jaxprs import CALLS, aval
+from ..tracing.jaxprs import CALLS, aval, scan_counts
 from .elementwise import Operation, elementwise
 from .structural import STRUCTURAL
 
@@ -190,10 +190,7 @@ def _cond(eqn: JaxprEqn, fallback: Fallback) -> Operation:
 def _scan(eqn: JaxprEqn, fallback: Fallback) -> Operation:
     closed, turns = eqn.params["jaxpr"], range(eqn.params["length"])
     body = lower(closed, fallback)
-    # What is scanned over or stacked has one more axis outside the body than inside it.
-    scanned = sum(aval(v).ndim > inner.ndim for v, inner in zip(eqn.invars, closed.in_avals))
-    carried = sum(aval(v).ndim == inner.ndim for v, inner in zip(eqn.outvars, closed.out_avals))
-    fixed = len(eqn.invars) - scanned - carried
+    fixed, carried = scan_counts(eqn)
 
     def scan(*operands: np.ndarray) -> list[np.ndarray]:
         carry, sequences = list(operands[fixed:][:carried]), operands[fixed + carried :]

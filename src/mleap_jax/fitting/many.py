@@ -2,13 +2,22 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from ..common import ConvergenceWarning, Floats, Mask, PyTree, full_precision, listing, whole_number
+from ..common import (
+    ConvergenceWarning,
+    Floats,
+    Indices,
+    Mask,
+    PyTree,
+    full_precision,
+    listing,
+    whole_number,
+)
 from ..data import Table, as_labels, as_table, as_weights, warn_of_unaligned
 from ..execution.processes import Device, Team
 from ..model import Model
@@ -21,7 +30,7 @@ from .problem import Options, Problem, as_dtype, check_model
 from .result import Fit
 from .safeguards import warn_of_decisive_gaps
 from .solving import check_solver, solve
-from .stacked import solve_stacks
+from .stacked import Estimates, solve_stacks
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -137,20 +146,38 @@ def solve_many(
     **search: int,
 ) -> Fits:
     """Settle what can be settled side by side, and give each of the rest `fit`'s full search."""
-    objective, total = problem.objective, len(packing.counts)
+
+    def alone(fit: int) -> Fit:
+        table = packing.alone(fit)
+        if not table.rows or not table.total_weight:
+            raise ValueError("This data set has no rows of positive weight.")
+        return solve(problem.on(table), solver, Progress(), **search)
+
+    stackable = solver is None and search.get("starts", 1) == 1
+    settled = solve_stacks(problem.objective, problem.start, packing, team) if stackable else ()
+    return collect(problem, len(packing.counts), alone, progress, settled)
+
+
+def collect(
+    problem: Problem,
+    total: int,
+    solve_alone: Callable[[int], Fit],
+    progress: bool | None,
+    settled: Iterable[tuple[Indices, Estimates]] = (),
+) -> Fits:
+    """So many fits like `problem`: those that are `settled`, and then each of the others."""
     theta, stderr = np.tile(problem.init, (total, 1)), np.full((total, len(problem.init)), np.nan)
     loglik, status = np.full(total, np.nan), np.empty(total, object)
     status.fill(Status.NOT_CONVERGED)
     messages, refusals, converged = {}, [], np.zeros(total, bool)
     with Progress(progress, "fit", total) as bar:
-        if solver is None and search.get("starts", 1) == 1:
-            for fits, estimates in solve_stacks(objective, problem.start, packing, team):
-                theta[fits], stderr[fits], loglik[fits] = estimates
-                status[fits], converged[fits] = np.array([Status.CONVERGED], object), True
-                bar.advance(len(fits))
+        for fits, estimates in settled:
+            theta[fits], stderr[fits], loglik[fits] = estimates
+            status[fits], converged[fits] = np.array([Status.CONVERGED], object), True
+            bar.advance(len(fits))
         for fit in np.flatnonzero(~converged).tolist():
             try:
-                alone = _solve_alone(problem, packing.alone(fit), solver, search)
+                alone = solve_alone(fit)
             except ValueError as error:
                 messages[fit] = str(error)
                 refusals.append(error)
@@ -166,7 +193,7 @@ def solve_many(
             bar.advance(1)
     if len(refusals) == total:
         raise refusals[0]
-    layout = objective.program.layout
+    layout = problem.objective.program.layout
     return Fits(
         layout.tree(theta),
         layout.tree(stderr),
@@ -177,11 +204,3 @@ def solve_many(
         layout.names,
         messages,
     )
-
-
-def _solve_alone(
-    problem: Problem, table: Table, solver: Solver | None, search: dict[str, int]
-) -> Fit:
-    if not table.rows or not table.total_weight:
-        raise ValueError("This data set has no rows of positive weight.")
-    return solve(problem.on(table), solver, Progress(), **search)

@@ -141,6 +141,11 @@ def _folds(
     """For each fold, a function that gives the weights held out; so nothing is copied."""
     if problem.model.joint:
         raise ValueError("Cross-validation needs independent rows, which a joint model lacks.")
+    if problem.model.latent is not None:
+        raise ValueError(
+            "Cross-validation needs independent rows, and latent variables tie them together. To "
+            "choose a prior's strength, make its coefficients latent too and estimate their scale."
+        )
     if problem.objective.lockstep:
         raise ValueError("Cross-validation runs within one process.")
     weights = np.ones(table.rows) if table.weights is None else table.weights

@@ -4,6 +4,7 @@ import numpy as np
 
 from ..common import Floats, Mask, listing
 from ..curvature.undetermined import Undetermined
+from ..latent.marginal import Marginal
 from ..objective import checks
 from ..objective.core import Objective
 from ..objective.kinks import generic
@@ -109,6 +110,7 @@ def report(problem: Problem, solver: Solver | None, outcome: Outcome) -> Fit:
             covariance=covariance,
             covariance_kind=_covariance_kind(objective),
             fingerprint=fingerprint,
+            flat_leaves=objective.program.flat if isinstance(objective, Marginal) else (),
         ),
     )
 

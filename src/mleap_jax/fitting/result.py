@@ -32,6 +32,7 @@ class Solution(NamedTuple):
     covariance: Factored | Implicit
     covariance_kind: str
     fingerprint: Fingerprint | None = None
+    flat_leaves: tuple[str, ...] = ()  # the latent ones that have no density
 
 
 @dataclass(frozen=True, eq=False, repr=False)

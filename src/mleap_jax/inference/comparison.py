@@ -1,6 +1,7 @@
 """Comparing models: the likelihood-ratio test and the evidence."""
 
 import warnings
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +42,11 @@ def lr_test(restricted: Fit, full: Fit) -> LRTest:
         *(as_table(fit.data, fit.weights, joint=fit.model.joint) for fit in (restricted, full))
     ):
         raise ValueError("The two fits are to different data or weights, so cannot be compared.")
+    if _flat_leaves(restricted) != _flat_leaves(full):
+        raise ValueError(
+            "The two fits integrate different coefficients under a flat density, as REML does, so "
+            "their likelihoods cannot be compared. To test coefficients, fit both by ML."
+        )
     escaping = [fit.flagged if fit.status is Status.UNBOUNDED else () for fit in (restricted, full)]
     if len(escaping[0]) != len(escaping[1]):  # what is tested is then among them
         require_converged(full if escaping[1] else restricted, "lr_test")
@@ -57,7 +63,7 @@ def lr_test(restricted: Fit, full: Fit) -> LRTest:
         )
     at_limit = [fit.flagged * fit.converged for fit in (restricted, full)]
     added = [name for name in at_limit[1] if name not in restricted.names]
-    if null := [*_fixed_at_limit(restricted, full), *added]:
+    if null := [*_fixed_at_limit(restricted, full), *added] or _new_variances(restricted, full):
         warnings.warn(
             f"Under the null, {listing(null)} lies on the boundary of its range, so the statistic "
             "is not chi-squared. For one such parameter, halve the p-value.",
@@ -80,6 +86,22 @@ def _dimension(fit: Fit) -> int:
     covariance = fit._solution.covariance.factored
     own = 0 if covariance.local is None else len(np.unique(covariance.local.model_root.indices))
     return covariance.free_root.shape[1] + own
+
+
+def _flat_leaves(fit: Fit) -> list[int]:
+    """The sizes of the latent leaves that have no density."""
+    layout = fit._solution.layout
+    flat = (leaf for leaf in layout.leaves if leaf.name in fit._solution.flat_leaves)
+    return sorted(prod(leaf.shape) for leaf in flat)
+
+
+def _new_variances(restricted: Fit, full: Fit) -> list[str]:
+    """To leave out a random effect is to set its variance to zero."""
+    small, large = (fit._solution.layout for fit in (restricted, full))
+    if small.latent.sum() >= large.latent.sum():
+        return []
+    added = [name for name in large.latent_leaves if name not in small.latent_leaves]
+    return [f"the variance of {listing(added or large.latent_leaves)}"]
 
 
 def _fixed_at_limit(restricted: Fit, full: Fit) -> list[str]:
@@ -131,7 +153,7 @@ def log_evidence(fit: Fit) -> float:
     if solution.strength != 1:
         raise ValueError("A prior that `fit_path` has scaled is no longer normalised.")
     # A density on the user's scale is a density of these entries.
-    independent = ~layout.fixed
+    independent = ~layout.fixed & ~layout.latent
     for leaf in layout.leaves:
         independent[leaf.entries] &= leaf.constraint.independent(leaf.shape).ravel()
     with full_precision():
@@ -141,10 +163,10 @@ def log_evidence(fit: Fit) -> float:
                 "Laplace's approximation needs a smooth prior, and this one has a kink."
             )
         bare = independent & ~_has_prior(objective, solution.x)
-    if bare.any():
+    if bare.any() or solution.flat_leaves:
         raise ValueError(
             "The evidence needs a normalised prior on every free parameter, and there is none "
-            f"on {listing(layout.named(bare))}."
+            f"on {listing([*layout.named(bare), *solution.flat_leaves])}."
         )
     covariance = solution.covariance.factored
     if covariance.local is not None and objective.program.effects is not None:

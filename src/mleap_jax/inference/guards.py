@@ -5,7 +5,9 @@ from numpy.typing import ArrayLike
 
 from ..common import Indices, Mask
 from ..data import Table, as_labels
+from ..fitting.problem import Problem
 from ..fitting.result import Fit
+from ..tracing.jaxprs import aval
 from ..verdict.status import Status
 
 
@@ -31,6 +33,15 @@ def inestimable(fit: Fit) -> Mask:
     """The entries whose values are arbitrary, as those on a limit or an L1 kink are not."""
     solution = fit._solution
     return solution.covariance.missing & ~solution.zeros & (not fit.converged)
+
+
+def independent_terms(problem: Problem, what: str) -> int:
+    if not problem.model.joint:
+        return problem.objective.rows.table.rows
+    shape = aval(problem.objective.program.likelihood.nll.jaxpr.outvars[0]).shape
+    if not shape:
+        raise ValueError(f"The {what} needs a joint `nll` to return one term per row.")
+    return shape[0]
 
 
 def cluster_codes(clusters: ArrayLike, table: Table, rows: int) -> tuple[Indices, int]:

@@ -12,6 +12,7 @@ import numpy as np
 from ..common import (
     ConvergenceWarning,
     Floats,
+    Indices,
     PyTree,
     check_level,
     critical_value,
@@ -82,7 +83,7 @@ class Profile:
         reach = min(abs(target - self.centre.theta) or self.scale, *np.abs(self.limits - target))
         spring = Spring(*map(np.asarray, (self._entry, target, 2 * _STIFFNESS / reach**2)))
         held = objective.with_spring(spring)
-        if objective.plan.method is Method.LBFGS:
+        if objective.plan.method is Method.LBFGS or objective.facts.latent:
             run, verdict, _ = Search(held, start, held.value(start), Progress()).by(None)
         else:
             start = off_zero(start) if objective.kinked is None else start
@@ -161,12 +162,13 @@ def profile_interval(
     """Limits `(lower, upper)` from profiling the loss; NaN for parameters not in `names`.
 
     A profile that reaches a constraint ends there, and one that never closes is infinite. What the
-    data do not determine gets NaN too.
+    data do not determine gets NaN too, and so do latent variables.
     """
     require_estimates(fit, "profile_interval")
     check_level(level)
     layout, height = fit._solution.layout, critical_value(level)
-    wanted = np.ones(len(fit.names), bool) if names is None else select(names, fit.names, "names")
+    wanted = ~layout.latent if names is None else select(names, fit.names, "names")
+    _refuse_latent(fit, np.flatnonzero(wanted))
     wanted &= ~inestimable(fit)
     refuse_if_huge(int(wanted.sum()), "Profiling each")
     ends = np.where(wanted & layout.fixed, fit._solution.theta, np.full((2, len(wanted)), np.nan))
@@ -185,6 +187,14 @@ def profile_interval(
     return layout.tree(ends[0]), layout.tree(ends[1])
 
 
+def _refuse_latent(fit: Fit, entries: Indices) -> None:
+    if len(latent := entries[fit._solution.layout.latent[entries]]):
+        raise ValueError(
+            f"{listing([fit.names[k] for k in latent])} is integrated out, so it has no profile. "
+            "`fit.conf_int()` has its prediction interval. For a coefficient under REML, fit by ML."
+        )
+
+
 def _warn_of_better(fit: Fit, optimum: tuple[float, str], stacklevel: int) -> None:
     loss, place = optimum
     message = (
@@ -197,6 +207,7 @@ def _warn_of_better(fit: Fit, optimum: tuple[float, str], stacklevel: int) -> No
 def traced_profile(fit: Fit, entry: int, height: float) -> tuple[Floats, Floats]:
     """Values of one entry, and twice the rise in the loss at each, up to `height` squared."""
     require_estimates(fit, "profile")
+    _refuse_latent(fit, np.array([entry]))
     with full_precision():
         profile = Profile(fit, entry)
         points, origin = [profile.centre], profile.centre.theta

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import jax
@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from ..common import (
     ConvergenceWarning,
     Floats,
+    Indices,
     Mask,
     PyTree,
     TooLargeError,
@@ -20,12 +21,16 @@ from ..common import (
     whole_number,
 )
 from ..data import warn_of_unaligned
-from ..fitting.many import solve_many, tally
+from ..fitting.many import Fits, collect, solve_many, tally
+from ..fitting.problem import Problem
 from ..fitting.result import Fit
-from ..fitting.solving import problem_behind
+from ..fitting.solving import problem_behind, solve
+from ..latent.marginal import Marginal
+from ..latent.units import Units
 from ..objective.stacks import Resamples
+from ..progress import Progress
 from ..verdict.status import Status
-from .guards import cluster_codes, inestimable, require_estimates
+from .guards import cluster_codes, independent_terms, inestimable, require_estimates
 
 _HEAVY = 20  # a mean weight above which drawing each repeated row would be slow
 _MOST_NUMBERS = 2**28  # in the estimates, which take 2 GiB and their errors as much again
@@ -70,7 +75,10 @@ def bootstrap(
     *,
     progress: bool | None = None,
 ) -> Bootstrap:
-    """Refit to resamples of the rows, or of whole clusters."""
+    """Refit to resamples of the rows, or of whole clusters.
+
+    With latent variables their independent groups are resampled, and their own entries are NaN.
+    """
     require_estimates(fit, "bootstrap")
     replicates, seed = whole_number("replicates", replicates, 2), whole_number("seed", seed, 0)
     if replicates * (len(fit.names) + _BOOKKEEPING) > _MOST_NUMBERS:
@@ -79,47 +87,28 @@ def bootstrap(
             "A few thousand are enough for an interval; for a large model use ml.sandwich."
         )
     warn_of_unaligned(fit.data, clusters=clusters)
-    if fit.model.joint:
+    if fit.model.joint and fit.model.latent is None:
         raise ValueError("The bootstrap needs independent rows, which a joint model lacks.")
     with full_precision():
         problem = problem_behind(fit, interior=True)
-        objective, table = problem.objective, problem.objective.rows.table
-        if objective.lockstep:
+        if problem.objective.lockstep:
             raise ValueError("The bootstrap runs within one process.")
-        weights = np.ones(table.rows) if table.weights is None else table.weights
-        if clusters is not None:
-            codes, count = cluster_codes(clusters, table, table.rows)
-        elif (weights % 1).any():
-            raise ValueError(
-                "The bootstrap resamples repeated rows, so `weights` must be whole numbers."
-            )
-        ends = np.cumsum(weights)
-
-        def draw(replicate: int) -> np.ndarray:
-            rng = np.random.default_rng([seed, replicate])
-            if clusters is not None:
-                return (
-                    weights * np.bincount(rng.integers(count, size=count), minlength=count)[codes]
-                )
-            if ends[-1] > _HEAVY * len(ends):
-                return rng.multinomial(int(ends[-1]), weights / ends[-1])
-            # The very draws that the repeated rows would get.
-            picks = rng.integers(int(ends[-1]), size=int(ends[-1]))
-            return np.bincount(
-                picks if table.weights is None else ends.searchsorted(picks, "right"),
-                minlength=len(ends),
-            )
-
-        packing = Resamples(draw, replicates, objective)
-        fits = solve_many(problem, packing, objective.rows.team, progress)
-    result, lost = Bootstrap(fits.params, fits.converged), inestimable(fit)
-    if lost.any():  # a replicate counts if it determines all that the fit does
+        refit = _by_rows if fit.model.latent is None else _by_groups
+        fits = refit(problem, replicates, seed, clusters, progress)
+    result, lost, layout = (
+        Bootstrap(fits.params, fits.converged),
+        inestimable(fit),
+        fit._solution.layout,
+    )
+    if (blank := lost | layout.latent).any():
         theta, stderr = (
             np.hstack([leaf.reshape(replicates, -1) for leaf in jax.tree.leaves(tree)])
             for tree in (fits.params, fits.stderr)
         )
-        settled = np.isfinite(stderr[:, ~lost]).all(axis=1) & (fits.status != Status.NOT_CONVERGED)
-        result = Bootstrap(fit._solution.layout.tree(np.where(lost, np.nan, theta)), settled)
+        # A replicate counts if it determines all that the fit does.
+        settled = np.isfinite(stderr[:, ~blank]).all(axis=1) & (fits.status != Status.NOT_CONVERGED)
+        counted = settled if lost.any() else fits.converged
+        result = Bootstrap(layout.tree(np.where(blank, np.nan, theta)), counted)
     if result.failed:
         warnings.warn(
             f"{result.failed:,} of {replicates:,} bootstrap replicates did not converge "
@@ -129,3 +118,58 @@ def bootstrap(
             stacklevel=2,
         )
     return result
+
+
+def _multiplicities(count: int, seed: int, replicate: int) -> Indices:
+    """How often each of `count` units is drawn."""
+    draws = np.random.default_rng([seed, replicate]).integers(count, size=count)
+    return np.bincount(draws, minlength=count)
+
+
+def _by_rows(
+    problem: Problem, replicates: int, seed: int, clusters: ArrayLike | None, progress: bool | None
+) -> Fits:
+    objective, table = problem.objective, problem.objective.rows.table
+    weights = np.ones(table.rows) if table.weights is None else table.weights
+    if clusters is not None:
+        codes, count = cluster_codes(clusters, table, table.rows)
+    elif (weights % 1).any():
+        raise ValueError(
+            "The bootstrap resamples repeated rows, so `weights` must be whole numbers."
+        )
+    ends = np.cumsum(weights)
+
+    def draw(replicate: int) -> np.ndarray:
+        if clusters is not None:
+            return weights * _multiplicities(count, seed, replicate)[codes]
+        rng = np.random.default_rng([seed, replicate])
+        if ends[-1] > _HEAVY * len(ends):
+            return rng.multinomial(int(ends[-1]), weights / ends[-1])
+        # The very draws that the repeated rows would get.
+        picks = rng.integers(int(ends[-1]), size=int(ends[-1]))
+        return np.bincount(
+            picks if table.weights is None else ends.searchsorted(picks, "right"),
+            minlength=len(ends),
+        )
+
+    packing = Resamples(draw, replicates, objective)
+    return solve_many(problem, packing, objective.rows.team, progress)
+
+
+def _by_groups(
+    problem: Problem, replicates: int, seed: int, clusters: ArrayLike | None, progress: bool | None
+) -> Fits:
+    """A group drawn twice has two sets of latent variables, which row weights could not give it."""
+    assert isinstance(problem.objective, Marginal)
+    units = Units(problem.objective, problem.start, "bootstrap")
+    codes: Indices = np.arange(count := units.count)
+    if clusters is not None:
+        table = problem.objective.rows.table
+        codes, count = cluster_codes(clusters, table, independent_terms(problem, "bootstrap"))
+        codes = units.clustered(codes)
+
+    def refit(replicate: int) -> Fit:
+        objective = units.resampled(_multiplicities(count, seed, replicate)[codes] * 1.0)
+        return solve(replace(problem, objective=objective), None, Progress())
+
+    return collect(problem, replicates, refit, progress)

@@ -13,15 +13,18 @@ from ..fitting.covariance import Factored, Local
 from ..fitting.problem import Problem
 from ..fitting.result import Fit
 from ..fitting.solving import problem_behind
+from ..latent.marginal import Marginal
+from ..latent.units import Units
 from ..objective.kinks import generic
-from ..tracing.jaxprs import aval
-from .guards import cluster_codes, require_estimates
+from .guards import cluster_codes, independent_terms, require_estimates
 
 _ROUNDING = 1e3  # epsilons of the largest term, within which a term has not changed
 
 
 def sandwich(fit: Fit, clusters: ArrayLike | None = None, *, sampling: bool | None = None) -> Fit:
     """The same fit with an HC0 covariance, or a cluster-robust one; no small-sample factor.
+
+    With latent variables the units are their independent groups, in the place of rows.
 
     Args:
         fit: any fit with something estimable.
@@ -36,7 +39,11 @@ def sandwich(fit: Fit, clusters: ArrayLike | None = None, *, sampling: bool | No
     bread = fit._solution.covariance.factored
     with full_precision():
         problem = problem_behind(fit)
-        objective, rows = problem.objective, _independent_terms(problem)
+        if isinstance(problem.objective, Marginal):
+            return _over_groups(
+                fit, problem, Units(problem.objective, problem.start, "sandwich"), clusters
+            )
+        objective, rows = problem.objective, independent_terms(problem, "sandwich")
         table, effects = objective.rows.table, objective.program.effects if bread.local else None
         if effects is not None and (objective.lockstep or not effects.one_a_term):
             bread = bread.with_no_blocks(effects.of_coordinate)
@@ -64,21 +71,35 @@ def sandwich(fit: Fit, clusters: ArrayLike | None = None, *, sampling: bool | No
                 )
         # The scores of repeated rows are squared one by one, and a unit's are added up first.
         scale = weights if sampling or codes is not None else np.sqrt(weights)
-        robust = _robust(problem, bread, scale, codes)
-    return replace(fit, _solution=fit._solution._replace(covariance=robust, covariance_kind=kind))
+        return _with(fit, _robust(problem, bread, scale, codes), kind)
 
 
-def _independent_terms(problem: Problem) -> int:
-    if not problem.model.joint:
-        return problem.objective.rows.table.rows
-    shape = aval(problem.objective.program.likelihood.nll.jaxpr.outvars[0]).shape
-    if not shape:
-        raise ValueError("The sandwich needs a joint `nll` to return one term per row.")
-    return shape[0]
+def _with(fit: Fit, covariance: Factored, kind: str) -> Fit:
+    solution = fit._solution._replace(covariance=covariance, covariance_kind=kind)
+    return replace(fit, _solution=solution)
+
+
+def _over_groups(fit: Fit, problem: Problem, units: Units, clusters: ArrayLike | None) -> Fit:
+    bread = fit._solution.covariance.factored
+    scores = units.scores(bread.free_root)
+    kind = f"sandwich over {units.count:,} groups of latent variables"
+    if clusters is not None:
+        table = problem.objective.rows.table
+        codes, count = cluster_codes(clusters, table, independent_terms(problem, "sandwich"))
+        sums = np.zeros((count, scores.shape[1]))
+        np.add.at(sums, units.clustered(codes), scores)
+        scores, kind = sums, f"cluster-robust sandwich, {count:,} clusters"
+    return _with(fit, _around(bread, scores.T @ scores), kind)
+
+
+def _around(bread: Factored, meat: Floats) -> Factored:
+    """The `meat` is in whitened directions, in which the bread is the identity."""
+    spread, axes = np.linalg.eigh(meat)
+    root = bread.hessian_root @ (axes * np.sqrt(spread.clip(0)))
+    return replace(bread, root=root, model_root=bread.hessian_root)
 
 
 def _robust(problem: Problem, bread: Factored, scale: Floats, codes: Indices | None) -> Factored:
-    """From scores along whitened directions, in which the bread is the identity."""
     objective, size = problem.objective, bread.free_root.shape[1]
     own = None if bread.local is None else _own_scores(problem, bread.local, scale)
     meat, sums = np.zeros((size, size)), np.zeros((0 if codes is None else codes.max() + 1, size))
@@ -90,8 +111,8 @@ def _robust(problem: Problem, bread: Factored, scale: Floats, codes: Indices | N
             continue
         meat += scores.T @ scores
         overlap += 0 if own is None else own[part].T @ scores
-    spread, axes = np.linalg.eigh(objective.rows.team.total(meat + sums.T @ sums))
-    root, local = bread.hessian_root @ (axes * np.sqrt(spread.clip(0))), bread.local
+    robust = _around(bread, np.asarray(objective.rows.team.total(meat + sums.T @ sums)))
+    local = bread.local
     if own is not None and local is not None:
         if codes is not None:
             members = np.ones(len(codes)), (codes, np.arange(len(codes)))
@@ -99,7 +120,7 @@ def _robust(problem: Problem, bread: Factored, scale: Floats, codes: Indices | N
             overlap = own.T @ sums
         from_hessian = local.model_root
         local = local._replace(root=from_hessian @ own.T, overlap=from_hessian @ overlap)
-    return replace(bread, root=root, model_root=bread.hessian_root, local=local)
+    return replace(robust, local=local)
 
 
 def _own_scores(problem: Problem, local: Local, scale: Floats) -> "scipy.sparse.csr_array":

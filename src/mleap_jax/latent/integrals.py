@@ -58,7 +58,10 @@ class Laplace:
 
     @property
     def _weights(self) -> Floats:
-        return np.ones(len(self.by_block)) if self.counts is None else np.append(self.counts, 1)
+        """The terms that read no entry are shared equally among the blocks."""
+        if self.counts is None:
+            return np.ones(len(self.by_block))
+        return np.append(self.counts, self.counts.mean())
 
     @cached_property
     def gradient(self) -> Floats:
@@ -146,7 +149,9 @@ class Quadrature(Laplace):
         in_theta, in_u, moments = np.zeros(()), np.zeros(integrand.size), np.zeros(roots.shape)
         for chosen, z, offsets in self._passes():
             weights = np.pad(
-                shares[chosen] * counts, [(0, 0), (0, 1)], constant_values=1 / len(shares)
+                shares[chosen] * counts,
+                [(0, 0), (0, 1)],
+                constant_values=self._weights[-1] / len(shares),
             )
             # A node with no share may lie where f has no derivative.
             stack = self._stack(offsets * (shares[chosen, :, None] > 0))

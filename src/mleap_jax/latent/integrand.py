@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from ..common import Floats, Indices, Mask
+from ..common import Floats, Indices
 from ..objective.terms import DataTerm
 from .factor import Factor
 from .ordering import order
@@ -26,7 +26,7 @@ class Integrand:
 
     def __init__(self, program: LatentProgram, data: DataTerm) -> None:
         self.variables, self.size = program.variables, program.variables.size
-        self.density = Whole(program.density, self.variables, program.kernels, -1.0)
+        self.density = Whole(program.density, self.variables, program.kernels, data.rows.team, -1.0)
         self.likelihood = _likelihood(program, data)
         self._summands: tuple[Summand, ...] = self.likelihood, self.density
         self.pattern = Pattern(self.size, [key for s in self._summands for key in s.links()])
@@ -59,26 +59,17 @@ class Integrand:
 
     def weighted(self, theta: Theta, stack: Floats, weights: Floats) -> Slopes:
         """The gradient of the sum of those times these `weights`."""
-        given = theta, spared(stack), weights[:, self._owners]
+        given = theta, spared(stack), weights[:, self.owners]
         return _slopes(each.weighted(*given) for each in self._summands)
 
     def block_sums(self, by_entry: Floats) -> Floats:
         """Of each row, with the spare place kept."""
-        return np.array([np.bincount(self._owners, row) for row in by_entry])
+        return np.array([np.bincount(self.owners, row) for row in by_entry])
 
     @cached_property
-    def _owners(self) -> Indices:
+    def owners(self) -> Indices:
+        """The block of each entry. The spare one has the last to itself."""
         return np.append(self.pattern.blocks, self.pattern.blocks.max() + 1)
-
-    @cached_property
-    def observed(self) -> Mask:
-        """The blocks that some row reads."""
-        return (
-            np.bincount(self._owners[self.likelihood.entries()], minlength=self._owners[-1] + 1)[
-                :-1
-            ]
-            > 0
-        )
 
 
 def spared(array: Floats) -> Floats:
@@ -99,7 +90,7 @@ def _slopes(answers: Iterable[Slopes]) -> Slopes:
 def _likelihood(program: LatentProgram, data: DataTerm) -> Summand:
     if program.sites is not None and data.plan.latent_sites:
         return ByRow(program.sites, data, program.kernels)
-    rows, given = data.rows, (program.variables, program.kernels, 1.0)
+    rows, given = data.rows, (program.variables, program.kernels, data.rows.team, 1.0)
     if rows.indivisible:
         return Whole(program.likelihood.nll, *given, rows.resident.columns)
     block = rows.resident

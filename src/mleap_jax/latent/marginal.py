@@ -18,6 +18,7 @@ from .integrals import Laplace, Quadrature
 from .integrand import Integrand
 from .modes import Failure, Trouble, find_mode
 from .program import LatentProgram
+from .variables import Theta
 
 # Newton's steps for a mode: from the user's start, and from one that was found nearby. A trial
 # point that needs more is far from any that the outer solver would accept.
@@ -63,13 +64,14 @@ class MarginalTerm(DataTerm):
     def _anchor(self) -> Floats:
         return np.asarray(self.context.anchor)
 
-    def _constrained(self, x: Floats) -> tuple[Floats, Floats]:
-        function = self.program.variables.constrained
-        return self.program.kernels.run(Engine.HOST, function, (), self._anchor, x)
+    def theta_at(self, x: Floats) -> tuple[Theta, Floats]:
+        """With the Jacobian of its moving entries."""
+        kernels, variables = self.program.kernels, self.program.variables
+        moving, jacobian = kernels.run(Engine.HOST, variables.constrained, (), self._anchor, x)
+        return variables.theta(moving, self._anchor), jacobian
 
     def _from(self, x: Floats, start: Floats, steps: int) -> Point | Failure:
-        program, (moving, jacobian) = self.program, self._constrained(x)
-        theta = program.variables.theta(moving, self._anchor)
+        program, (theta, jacobian) = self.program, self.theta_at(x)
         mode = find_mode(self.integrand, theta, start, steps)
         if isinstance(mode, Failure):
             self.failure = self.failure if mode.trouble is Trouble.NOT_FINITE else mode
@@ -106,8 +108,8 @@ class MarginalTerm(DataTerm):
         hessian, integral = self.tangents(point, np.eye(len(x)))[1], point.integral
         nothing = np.zeros(self.integrand.pattern.length)
         slopes = self.integrand.pull(integral.theta, integral.mode.u, nothing, 1.0).theta
-        for k in np.flatnonzero(self.program.layout.constrained):
-            turned = self._constrained(x + _TURN * np.eye(1, len(x), k)[0])[1]
+        for k in np.flatnonzero(self.program.layout.constrained).tolist():
+            turned = self.theta_at(x + _TURN * np.eye(1, len(x), k)[0])[1]
             hessian[k] += _chained(slopes, turned - point.jacobian) / _TURN
         return here._replace(hessian=(hessian + hessian.T) / 2)
 

@@ -21,6 +21,7 @@ from .sites import Sites
 from .variables import Variables
 
 _LENGTHS = 8  # of data, for which a likelihood that is not read by row stays traced
+_MOST_SLOPES = 2**27  # of the modes in θ, which is 1 GiB, and a few copies are held
 
 
 class LatentProgram(Program):
@@ -77,8 +78,9 @@ def _check_options(layout: Layout, dtype: np.dtype, team: Team) -> None:
         raise ValueError(
             "Latent variables tie rows together, so they cannot be split over `devices`."
         )
-    if layout.size > DENSE_LIMIT:
+    latent = int(layout.latent.sum())
+    if layout.size > (most := min(DENSE_LIMIT, _MOST_SLOPES // latent)):
         raise TooLargeError(
-            f"Beside latent variables at most {DENSE_LIMIT:,} parameters can be estimated, not "
+            f"Beside {latent:,} latent variables at most {most:,} parameters can be estimated, not "
             f"{layout.size:,}. Name the long leaf in `ml.Latent` too, with a density or a flat one."
         )

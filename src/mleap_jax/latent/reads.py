@@ -61,6 +61,15 @@ def widened(sets: Indices, width: int) -> Indices:
     return np.pad(sets, padding, constant_values=NONE)
 
 
+def delayed(first: Indices | None, later: Indices | None, shape: Shape, order: slice) -> Indices:
+    """Along the first axis in this `order`: the `first` sets, then all but the last `later`."""
+    given = [np.array([NONE]) if each is None else each for each in (first, later)]
+    if (width := max(each.shape[-1] for each in given)) > WIDEST:
+        return merged(given, len(shape))
+    head, rest = (in_full(widened(each, width), shape)[order] for each in given)
+    return tidied(np.concatenate([head[:1], rest[:-1]])[order])
+
+
 def collected(places: Indices, sets: Indices, shape: Shape) -> Indices:
     """The union of the `sets` that go to each flat place in an array of this `shape`."""
     span, inside = int(sets.max(initial=0)) + 1, (places < prod(shape))[..., None] & (sets != NONE)

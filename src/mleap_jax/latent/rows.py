@@ -33,11 +33,11 @@ class ByRow(Summand):
         engine = engine_for(formula.cost, rows.length, sites.size, LATENT_PASSES)
         engine = Engine.XLA if data.plan.single_pass_engine is Engine.XLA else engine
         self._blocks = blocks if engine is Engine.HOST else list(map(rows.team.place, blocks))
-        self._runner = Runner(sites, kernels, engine, formula.xla_options)
+        self._runner = Runner(sites, kernels, engine, rows.team, formula.xla_options)
         self._seeds = np.eye(sites.size)[:, :, None]
 
-    def entries(self) -> Indices:
-        return np.concatenate([reader.entries for reader in self._readers])
+    def readings(self) -> Indices:
+        return self._owners[:, None]
 
     def links(self) -> Iterator[Indices]:
         return (links(*each.places(), self._size) for each in self._pairs.values())
@@ -102,7 +102,7 @@ class ByRow(Summand):
         return sum(each, np.zeros(()))
 
     def _slopes(self, answers: list[Any]) -> Slopes:
-        return Slopes(theta_slopes(answers), self._transpose([answer[2] for answer in answers]))
+        return Slopes(theta_slopes(answers), self._transpose([answer[1] for answer in answers]))
 
 
 def _joined(chunks: Any) -> Floats:

@@ -5,22 +5,26 @@ is not linear are linked. An operation with no rule here is taken to link all th
 """
 
 from collections.abc import Sequence
+from itertools import count
 from math import prod
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
 
 from ..common import Array, Indices
 from ..execution.elementwise import Operation, elementwise
 from ..execution.indexed import destinations
 from ..execution.structural import STRUCTURAL
-from ..tracing.jaxprs import CALLS, ELEMENTWISE, REARRANGING, aval, open_jaxpr
+from ..tracing.jaxprs import CALLS, ELEMENTWISE, REARRANGING, aval, open_jaxpr, scan_counts
 from . import reads as sets
 from .pattern import NONE
 
 _LINEAR = {"add", "add_any", "sub", "neg", "convert_element_type", "copy", "reduce_sum", "cumsum"}
 _SCATTERS = {"scatter", "scatter-add", "scatter-sub"}
+# A scan's carry that remembers more turns than this, as a running total does, reads everything.
+_LONGEST_LAG = 13
 
 
 class Known(NamedTuple):
@@ -72,11 +76,41 @@ class Walk:
         if name == "cond" and not read[0]:
             branches = [self._call(branch, operands[1:]) for branch in eqn.params["branches"]]
             return [_either(*results) for results in zip(eqn.outvars, zip(*branches))]
+        if name == "scan":
+            return self._scan(eqn, operands)
+        if name == "scan" and eqn.params["length"]:
+            return self._scan(eqn, operands)
         found = self._reads(eqn, operands, [k for k in range(len(read)) if read[k]])
         if found is None:
             self.cliques.append(everything := sets.merged(_present(operands), 0))
             found = [everything.reshape((1,) * aval(v).ndim + (-1,)) for v in eqn.outvars]
         return [Known(reads=each if each.size else None) for each in found]
+
+    def _scan(self, eqn: JaxprEqn, operands: list[Known]) -> list[Known]:
+        """All its turns at once, with each carry taken from the turn before until none changes."""
+        body, (fixed, carried) = eqn.params["jaxpr"], scan_counts(eqn)
+        stacked = [v.update(shape=(eqn.params["length"], *v.shape)) for v in body.in_avals[fixed:]]
+        turns = jax.vmap(jaxpr_as_fun(body), (None,) * fixed + (0,) * len(stacked))
+        at_once = jax.make_jaxpr(turns)(*body.in_avals[:fixed], *stacked)
+        order = slice(None, None, -1 if eqn.params["reverse"] else 1)
+        carries, unending = [Known()] * carried, set[int]()
+        for lag in count():
+            inputs = operands[:fixed] + carries + operands[fixed + carried :]
+            walk, before = Walk(at_once.jaxpr, at_once.consts, inputs), list(carries)
+            for k, (first, later) in enumerate(zip(operands[fixed:], walk.results[:carried])):
+                if k not in unending and _present([first, later]):
+                    carries[k] = Known(
+                        reads=sets.delayed(first.reads, later.reads, stacked[k].shape, order)
+                    )
+            changed = [k for k in range(carried) if not _same(carries[k], before[k])]
+            if not changed:
+                break
+            for k in changed if lag >= _LONGEST_LAG else ():
+                unending.add(k)
+                carries[k] = Known(reads=sets.merged(_present(operands), stacked[k].ndim))
+        self.cliques += walk.cliques
+        last = [None if r is None else r[order][-1] for _, r in walk.results[:carried]]
+        return [Known(reads=each) for each in last] + walk.results[carried:]
 
     def _reads(self, eqn: JaxprEqn, operands: list[Known], read: list[int]) -> list[Indices] | None:
         name, params, present = eqn.primitive.name, eqn.params, _present(operands)
@@ -125,6 +159,12 @@ class Walk:
 
 def _present(operands: Sequence[Known]) -> list[Indices]:
     return [each.reads for each in operands if each.reads is not None]
+
+
+def _same(first: Known, second: Known) -> bool:
+    if first.reads is None or second.reads is None:
+        return first.reads is second.reads
+    return np.array_equal(first.reads, second.reads)
 
 
 def _either(variable: Var, results: Sequence[Known]) -> Known:

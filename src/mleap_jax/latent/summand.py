@@ -17,6 +17,8 @@ import numpy as np
 from ..common import Array, Floats, Indices, PyTree
 from ..execution import xla
 from ..execution.kernels import Kernels
+from ..execution.processes import Team
+from ..execution.rows import in_parallel
 from ..objective.formula import differentiating
 from ..plan import Engine
 from ..tracing.zeros import with_strong_zeros
@@ -49,8 +51,8 @@ class Summand(ABC):
     """Vectors in u have a spare last entry, and so do matrices in the slots of their pattern."""
 
     @abstractmethod
-    def entries(self) -> Indices:
-        """Those of u that it reads, perhaps with repeats."""
+    def readings(self) -> Indices:
+        """For each of its terms, a row of entries of u that it reads, or of `NONE`."""
 
     @abstractmethod
     def links(self) -> Iterator[Indices]:
@@ -88,6 +90,7 @@ class Runner:
     formula: Callable[..., tuple[jax.Array, jax.Array]]  # of an operand, θ, z and the scales
     kernels: Kernels
     engine: Engine
+    team: Team
     options: xla.Options = ()
     strong_zeros: bool = False
 
@@ -95,18 +98,25 @@ class Runner:
         """`query` of each piece: an operand, z, and whatever else the query takes."""
         static = self.formula, query, self.strong_zeros
         run = partial(self.kernels.run, self.engine, _answer, static, theta, options=self.options)
-        answers = [run(*piece) for piece in pieces]
-        if self.engine is Engine.XLA:
-            answers = jax.tree.map(np.asarray, answers)
-        if not self.strong_zeros and query is not parts and any(map(_is_spoiled, answers)):
+        if self.engine is Engine.HOST:
+            answers = [run(*piece) for piece in pieces]
+        else:
+
+            def fetched(number: int) -> T:
+                return jax.tree.map(np.asarray, run(*pieces[number]))
+
+            answers = list(in_parallel(fetched, len(pieces), self.team))
+        if not self.strong_zeros and any(_is_spoiled(query, answer) for answer in answers):
             self.strong_zeros = True
             return self.ask(query, theta, pieces)
         return answers
 
 
-def _is_spoiled(answer: tuple[Any, ...]) -> bool:
-    total = sum(each.sum() for each in jax.tree.leaves(answer))
-    return bool(np.isfinite(answer[0]).all() and not np.isfinite(total))
+def _is_spoiled(query: Callable[..., Any], answer: Any) -> bool:
+    """Whether a derivative is not finite where the value is, as it always is at a mode."""
+    if query is parts or (query is expand and not np.isfinite(answer[0])):
+        return False
+    return not np.isfinite(sum(each.sum() for each in jax.tree.leaves(answer)))
 
 
 def _answer(
@@ -130,7 +140,7 @@ def _answer(
     return local(theta.moving, args[0], None)[0], *strong[1:]  # the value keeps its own zeros
 
 
-# The queries. Each answer begins with the value, and what has the shape of z comes last.
+# The queries. Those that are asked only at a mode leave out the value, which may be the dear part.
 
 
 def expand(local: Local, moving: Leaves, z: jax.Array, seeds: jax.Array) -> tuple[Any, ...]:
@@ -150,16 +160,14 @@ def pull(
     def outputs(moving: Leaves, z: jax.Array) -> tuple[jax.Array, jax.Array]:
         return expand(local, moving, z, seeds)[::3]
 
-    (value, _), back = jax.vjp(outputs, moving, z)
-    return value, *back((share, weights))
+    return jax.vjp(outputs, moving, z)[1]((share, weights))
 
 
 def bend(
     local: Local, moving: Leaves, z: jax.Array, d_z: jax.Array, d_moving: Leaves
 ) -> tuple[Any, ...]:
-    slope = jax.value_and_grad(lambda moving, z: local(moving, z, None)[0], (0, 1))
-    (value, _), (_, change) = jax.jvp(slope, (moving, z), (d_moving, d_z))
-    return value, *change
+    slope = jax.grad(lambda moving, z: local(moving, z, None)[0], (0, 1))
+    return jax.jvp(slope, (moving, z), (d_moving, d_z))[1]
 
 
 def parts(local: Local, moving: Leaves, stack: jax.Array, ones: Leaves) -> tuple[Any, ...]:
@@ -172,11 +180,10 @@ def weighted(local: Local, moving: Leaves, stack: jax.Array, scales: Leaves) -> 
     def total(moving: Leaves, stack: jax.Array) -> jax.Array:
         return jax.vmap(partial(local, moving))(stack, scales)[0].sum()
 
-    value, slopes = jax.value_and_grad(total, (0, 1))(moving, stack)
-    return value, *slopes
+    return jax.grad(total, (0, 1))(moving, stack)
 
 
 def theta_slopes(answers: Sequence[tuple[Any, ...]]) -> Floats:
     """Those in some answers, flat and added up."""
-    flat = [np.concatenate([np.empty(0), *map(np.ravel, answer[1])]) for answer in answers]
+    flat = [np.concatenate([np.empty(0), *map(np.ravel, answer[0])]) for answer in answers]
     return np.sum(flat, axis=0)

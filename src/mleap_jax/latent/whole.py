@@ -1,7 +1,7 @@
 """A summand that takes u as it is: the latent density, or a likelihood that is not read by row."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import jax
@@ -11,6 +11,7 @@ from jax.extend.core import JaxprEqn, Literal
 
 from ..common import Array, Floats, Indices
 from ..execution.kernels import Kernels
+from ..execution.processes import Team
 from ..plan import LATENT_PASSES, engine_for
 from ..tracing.cost import cost_of
 from ..tracing.jaxprs import aval, bind, interpret
@@ -67,6 +68,7 @@ class Whole(Summand):
         traced: Traced,
         variables: Variables,
         kernels: Kernels,
+        team: Team,
         sign: float,
         data: Sequence[Array] = (),
     ) -> None:
@@ -84,7 +86,7 @@ class Whole(Summand):
         passes = -(-self._count * max(cost.depth, size) // _NUMBERS_AT_ONCE)
         self._batch = -(-self._count // min(passes, self._count))
         engine = engine_for(cost, 1, self._count, LATENT_PASSES)
-        self._runner = Runner(self._formula, kernels, engine)
+        self._runner = Runner(self._formula, kernels, engine, team)
 
     def _walk(self) -> Walk:
         traced, variables = self._formula.traced, self._formula.variables
@@ -93,9 +95,10 @@ class Whole(Summand):
         data = [Known(np.asarray(column)) for column in self._data]
         return Walk(traced.jaxpr, traced.consts, leaves + data)
 
-    def entries(self) -> Indices:
-        reads = self._walk().results[0].reads
-        return np.empty(0, int) if reads is None else reads.ravel()
+    def readings(self) -> Indices:
+        reads, terms = self._walk().results[0].reads, aval(self._formula.traced.jaxpr.outvars[0])
+        reads = np.array([NONE]) if reads is None else reads
+        return sets.in_full(reads, terms.shape).reshape(terms.size, -1)
 
     def links(self) -> Iterator[Indices]:
         yield self._own.keys
@@ -157,14 +160,12 @@ class Whole(Summand):
     def _by_block(self) -> tuple[Runner, list[Indices]]:
         """Its terms are the last numbers that each read a single block."""
         uses = _last_in_blocks(self._walk(), self._own.blocks)
-        formula = _Formula(
-            self._formula.traced, self._formula.variables, self._formula.sign, (*uses,)
-        )
-        return Runner(formula, self._runner.kernels, self._runner.engine), list(uses.values())
+        formula = replace(self._formula, uses=tuple(uses))
+        return replace(self._runner, formula=formula), list(uses.values())
 
 
-def _slopes(answers: Sequence[tuple[Floats, Leaves, Floats]]) -> Slopes:
-    in_u = np.sum([answer[2] for answer in answers], axis=0)
+def _slopes(answers: Sequence[tuple[Leaves, Floats]]) -> Slopes:
+    in_u = np.sum([answer[1] for answer in answers], axis=0)
     return Slopes(theta_slopes(answers), np.concatenate([in_u, in_u[..., :1] * 0], axis=-1))
 
 

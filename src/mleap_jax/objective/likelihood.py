@@ -49,8 +49,12 @@ class Likelihood(Formula[Block]):
 
     @cached_property
     def strict(self) -> Self:
-        """The same, but NaN if it depends on an index that is out of range."""
-        return replace(self, rewrite=strictly_indexed)
+        """The same, but NaN if it depends on an index that is out of range.
+
+        Where there are random effects that includes −1, which is pandas' code for a missing group.
+        """
+        from_the_end = not self.layout.latent_leaves
+        return replace(self, rewrite=partial(strictly_indexed, from_the_end=from_the_end))
 
     @cached_property
     def decided_otherwise(self) -> Self:

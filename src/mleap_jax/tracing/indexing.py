@@ -15,12 +15,36 @@ def has_indexing(jaxpr: Jaxpr) -> bool:
     return any(map(_is_unchecked, equations(jaxpr)))
 
 
-def strictly_indexed(traced: Traced, *args: Array) -> jax.Array:
+def strictly_indexed(traced: Traced, *args: Array, from_the_end: bool = True) -> jax.Array:
     """Evaluate with NaN for what is read or written at an index out of range.
 
-    A read that a `where` discards, as ordinal likelihoods do at their ends, stays harmless.
+    A read that a `where` discards, as ordinal likelihoods do at their ends, stays harmless. A
+    computed index that is negative is in range only if it may count `from_the_end`.
     """
-    return interpret(traced.jaxpr, traced.consts, args, throughout(_nan_out_of_range))[0]
+    unwrapped = set() if from_the_end else _wrappings(traced.jaxpr)
+
+    def rule(eqn: JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array] | None:
+        return [inputs[1]] if id(eqn) in unwrapped else _nan_out_of_range(eqn, inputs)
+
+    return interpret(traced.jaxpr, traced.consts, args, throughout(rule))[0]
+
+
+def _wrappings(jaxpr: Jaxpr) -> set[int]:
+    """The identity of each `select(i < 0, i + length, i)`, with which JAX begins to index."""
+    makers = {id(variable): eqn for eqn in equations(jaxpr) for variable in eqn.outvars}
+
+    def is_made(atom: object, name: str, source: object) -> bool:
+        maker = makers.get(id(atom))
+        return maker is not None and maker.primitive.name == name and maker.invars[0] is source
+
+    return {
+        id(eqn)
+        for eqn in equations(jaxpr)
+        if eqn.primitive.name == "select_n"
+        and aval(eqn.outvars[0]).dtype.kind == "i"
+        and is_made(eqn.invars[0], "lt", eqn.invars[1])
+        and is_made(eqn.invars[-1], "add", eqn.invars[1])
+    }
 
 
 def _is_unchecked(eqn: JaxprEqn) -> bool:

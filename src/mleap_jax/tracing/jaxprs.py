@@ -93,6 +93,15 @@ def open_jaxpr(body: ClosedJaxpr | Jaxpr) -> Jaxpr:
     return body.jaxpr if isinstance(body, ClosedJaxpr) else body
 
 
+def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are the same in every turn, and how many are carried."""
+    closed = eqn.params["jaxpr"]
+    # What is scanned over or stacked has one more axis outside the body than inside it.
+    scanned = sum(aval(v).ndim > inner.ndim for v, inner in zip(eqn.invars, closed.in_avals))
+    carried = sum(aval(v).ndim == inner.ndim for v, inner in zip(eqn.outvars, closed.out_avals))
+    return len(eqn.invars) - scanned - carried, carried
+
+
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     """Every equation, those in the bodies of calls and loops included."""
     for eqn in jaxpr.eqns:

@@ -1,0 +1,92 @@
+"""The independent units of a marginal loss: the blocks of latent variables that the rows read."""
+
+import numpy as np
+
+from ..common import Floats, Indices
+from ..objective import differences, rounding
+from ..objective.kinks import generic
+from .integrand import spared
+from .marginal import Marginal, Point
+from .summand import Summand
+
+_NEARBY = 1e-2  # a move in the free coordinates that shows what depends on them
+_SAME = 1e-9  # relative
+
+
+class Units:
+    """Those at the estimate `x`. It is an error, in the name of `what`, if there are none."""
+
+    def __init__(self, objective: Marginal, x: Floats, what: str) -> None:
+        self._objective, self._term, self._x = objective, objective.data, x
+        self._integrand = integrand = objective.data.integrand
+        self._observed = np.zeros(integrand.owners[-1] + 1, bool)
+        self._observed[integrand.owners[integrand.likelihood.readings().ravel()]] = True
+        self._observed[-1] = False
+        self.count = int(self._observed.sum())
+        if self.count < 2:
+            raise ValueError(
+                f"`{what}` needs independent groups, but these latent variables all depend on each "
+                "other, as they do with crossed effects, in a series or spline, and under REML. "
+                "Use the model's own errors or `profile_interval`; in place of REML, fit by ML."
+            )
+        if self._has_shared_terms(integrand.likelihood) or (
+            self._has_shared_terms(integrand.density) and not self._alike()
+        ):
+            raise ValueError(
+                f"`{what}` needs each group's own part of the loss, but some terms read no latent "
+                "variable. Write `nll` and `log_density` as a term for each row or group, with its "
+                "normalising constant, and then take their `.sum()`."
+            )
+
+    def _terms(self, summand: Summand, x: Floats, u: Floats) -> Floats:
+        """By block, and last those that belong to none."""
+        parts = summand.parts(self._term.theta_at(x)[0], spared(u[None]))
+        return self._integrand.block_sums(parts)[0]
+
+    def _has_shared_terms(self, summand: Summand) -> bool:
+        """Whether those that belong to no block depend on θ."""
+        x, u = self._x, np.zeros(self._integrand.size)
+        here, nearby = (self._terms(summand, at, u) for at in (x, x + _NEARBY * generic(len(x))))
+        margin = rounding.margin(np.abs(here).sum(), self._objective.epsilon)
+        return bool(abs(nearby[-1] - here[-1]) > margin)
+
+    def _alike(self) -> bool:
+        """Whether all blocks have one density, and so equal shares of a term such as q log τ."""
+        kinds, blocks = self._integrand.variables.kinds, self._integrand.pattern.blocks
+        terms = self._terms(self._integrand.density, self._x, generic(kinds[-1] + 1)[kinds])[:-1]
+        return not np.ptp(np.bincount(blocks)) and np.ptp(terms) <= _SAME * np.abs(terms).max()
+
+    def clustered(self, codes: Indices) -> Indices:
+        """The cluster of each unit, from those of the rows."""
+        weights, rows = self._objective.rows.table.weights, np.arange(len(codes))
+        blocks = self._integrand.owners[self._integrand.likelihood.readings()[rows].max(axis=1)]
+        rows = rows[self._observed[blocks] & (True if weights is None else weights > 0)]
+        of_block = np.zeros(len(self._observed), int)
+        of_block[blocks[rows]] = codes[rows]
+        if len(split := rows[of_block[blocks[rows]] != codes[rows]]):
+            raise ValueError(
+                f"Row {split[0]} shares latent variables with rows of other `clusters`, so those "
+                "are not independent. Each cluster must hold whole groups."
+            )
+        return of_block[self._observed]
+
+    def scores(self, directions: Floats) -> Floats:
+        """Each unit's slope along these directions of one standard error, by differences."""
+        x, slopes = self._x, np.empty((self.count, directions.shape[1]))
+        for k, direction in enumerate(directions.T):
+            step = differences.step(x, direction, 1.0)
+            ahead, behind = (self._losses(x + side * direction) for side in (step, -step))
+            slopes[:, k] = (ahead - behind) / (2 * step)
+        return slopes
+
+    def _losses(self, x: Floats) -> Floats:
+        if not isinstance(point := self._term.at(x), Point):
+            raise ValueError("The latent variables have no mode just beside the estimate.")
+        losses = point.integral.by_block
+        return losses[self._observed] + losses[-1] / (len(losses) - 1)
+
+    def resampled(self, counts: Floats) -> Marginal:
+        """The loss with each unit counted so many times."""
+        by_block = np.zeros(len(self._observed))
+        by_block[self._observed] = counts
+        return self._objective.resampled(by_block[:-1])
