@@ -136,3 +136,46 @@ def load(name):
     path = FOLDER / "latent" / name
     known = json.loads(path.with_suffix(".json").read_text())
     return known, CASES[name](pd.read_csv(path.with_suffix(".csv")))
+
+
+def grouped(seed=0, groups=12, rows=5, tau=1.0):
+    """Rows `x, g, y` of a balanced design with a random intercept."""
+    rng = np.random.default_rng(seed)
+    g = np.repeat(np.arange(groups), rows)
+    X = np.column_stack([np.ones(len(g)), rng.normal(size=len(g))])
+    return X, g, X @ [1, 0.5] + tau * rng.normal(size=groups)[g] + rng.normal(size=len(g))
+
+
+def mixed_nll(p, x, g, y):
+    return -stats.norm.logpdf(y, x @ p["beta"] + p["u"][g], p["sigma"])
+
+
+def mixed(on="u", log_density=None, nll=mixed_nll, log_prior=None, nodes=1, **options):
+    latent = ml.Latent(on, log_density or normal("u"), nodes=nodes)
+    return ml.Model(nll, log_prior, latent=latent, **{"constraints": SCALES} | options)
+
+
+def start(groups=12, coefficients=2):
+    return {"beta": np.zeros(coefficients), "sigma": 1.0, "tau": 1.0, "u": np.zeros(groups)}
+
+
+def marginal_nll(p, X, y):
+    """That model for one group, with u integrated out by hand."""
+    cov = p["sigma"] ** 2 * jnp.eye(len(y)) + p["tau"] ** 2
+    return -stats.multivariate_normal.logpdf(y, X @ p["beta"], cov)
+
+
+def by_hand(X, g, y, log_prior=None, **options):
+    """Its fit, with a row for each group."""
+    init = {"beta": np.zeros(X.shape[1]), "sigma": 1.0, "tau": 1.0}
+    data = X.reshape(g.max() + 1, -1, X.shape[1]), y.reshape(g.max() + 1, -1)
+    return ml.fit(ml.Model(marginal_nll, log_prior, constraints=SCALES), init, data, **options)
+
+
+def assert_same(fit, known, tolerance=1e-5):
+    """In the leaves that `known` has, and in its standard errors."""
+    np.testing.assert_allclose(fit.loglik, known.loglik, rtol=0, atol=1e-8)
+    for name, stderr in known.stderr.items():
+        scale = np.where(stderr > 0, stderr, 1)
+        np.testing.assert_allclose((fit.params[name] - known.params[name]) / scale, 0, atol=tolerance)
+        np.testing.assert_allclose(fit.stderr[name], stderr, rtol=tolerance)

@@ -1,7 +1,7 @@
 """−log ∫ exp(−f) du around a mode: Laplace's approximation, and adaptive Gauss–Hermite quadrature.
 
 Either depends on θ directly, through the mode, and through the Hessian there. The last is a trace
-tr(S dH), and the mode's share follows from one solve, as in TMB (Kristensen et al. 2016).
+tr(S dH), and the mode's share follows from one solve.
 """
 
 from collections.abc import Iterator

@@ -1,8 +1,8 @@
 """The marginal loss, as an objective like any other."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -117,24 +117,31 @@ class MarginalTerm(DataTerm):
         """None of these kernels is used."""
 
     def products(self, x: Floats, directions: Floats) -> HostEvaluation:
-        """By central differences of the exact gradient."""
+        return self._differences(x, directions, differences.extrapolated)
+
+    def hessian(self, x: Floats) -> HostEvaluation:
+        """At half the cost of `products`, by which the verdict measures what is in doubt."""
+        here = self._differences(x, np.eye(len(x)), differences.central)
+        return here._replace(hessian=(here.hessian + here.hessian.T) / 2)
+
+    def _differences(
+        self, x: Floats, directions: Floats, rule: Callable[[differences.Line, float], Floats]
+    ) -> HostEvaluation:
+        """Of the exact gradient."""
         point, columns = self.at(x), np.zeros(directions.shape)
         if isinstance(point, Failure):
             return _evaluation(point, len(x))._replace(hessian=columns * np.nan)
+
+        def gradient(direction: Floats, move: Floats, length: float) -> Floats:
+            u = point.integral.mode.u + length * move
+            return _evaluation(self._from(x + length * direction, u, _LATER_STEPS), len(x)).gradient
+
         for k in np.flatnonzero(directions.any(axis=0)):
-            direction, u = directions[:, k], point.integral.mode.u
+            direction = directions[:, k]
             (move,), curvature = self.tangents(point, direction[:, None])
             step = differences.step(x, direction, curvature.item())
-            ahead, behind = (
-                _evaluation(self._from(x + side * direction, u + side * move, _LATER_STEPS), len(x))
-                for side in (step, -step)
-            )
-            columns[:, k] = (ahead.gradient - behind.gradient) / (2 * step)
+            columns[:, k] = rule(partial(gradient, direction, move), step)
         return _evaluation(point, len(x))._replace(hessian=columns)
-
-    def hessian(self, x: Floats) -> HostEvaluation:
-        here = self.products(x, np.eye(len(x)))
-        return here._replace(hessian=(here.hessian + here.hessian.T) / 2)
 
     def submatrix(self, x: Floats, index: Indices) -> Floats:
         directions = (np.arange(len(x))[:, None] == index) * 1.0

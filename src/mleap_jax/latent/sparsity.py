@@ -76,8 +76,6 @@ class Walk:
         if name == "cond" and not read[0]:
             branches = [self._call(branch, operands[1:]) for branch in eqn.params["branches"]]
             return [_either(*results) for results in zip(eqn.outvars, zip(*branches))]
-        if name == "scan":
-            return self._scan(eqn, operands)
         if name == "scan" and eqn.params["length"]:
             return self._scan(eqn, operands)
         found = self._reads(eqn, operands, [k for k in range(len(read)) if read[k]])

@@ -1,5 +1,7 @@
 """The independent units of a marginal loss: the blocks of latent variables that the rows read."""
 
+from functools import partial
+
 import numpy as np
 
 from ..common import Floats, Indices
@@ -74,13 +76,12 @@ class Units:
         """Each unit's slope along these directions of one standard error, by differences."""
         x, slopes = self._x, np.empty((self.count, directions.shape[1]))
         for k, direction in enumerate(directions.T):
-            step = differences.step(x, direction, 1.0)
-            ahead, behind = (self._losses(x + side * direction) for side in (step, -step))
-            slopes[:, k] = (ahead - behind) / (2 * step)
+            along = partial(self._losses, direction)
+            slopes[:, k] = differences.central(along, differences.step(x, direction, 1.0))
         return slopes
 
-    def _losses(self, x: Floats) -> Floats:
-        if not isinstance(point := self._term.at(x), Point):
+    def _losses(self, direction: Floats, length: float) -> Floats:
+        if not isinstance(point := self._term.at(self._x + length * direction), Point):
             raise ValueError("The latent variables have no mode just beside the estimate.")
         losses = point.integral.by_block
         return losses[self._observed] + losses[-1] / (len(losses) - 1)

@@ -43,6 +43,10 @@ class ActiveSet:
             for exit in whole.exits
         ]
 
+    @property
+    def by_differences(self) -> bool:
+        return self.whole.by_differences
+
     def embed(self, part: Floats) -> Floats:
         """A point or some directions, with zeros for the coordinates that are not active."""
         whole = np.zeros((self.whole.size, *part.shape[1:]), part.dtype)

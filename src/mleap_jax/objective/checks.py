@@ -107,7 +107,11 @@ def _first_gap(objective: Objective) -> int | None:
 def _largest_code(objective: Objective) -> int | None:
     """The same for an index: the row that holds it, if only one column could."""
     codes = [c for c in objective.rows.table.columns if c.dtype.kind in "iu" and len(c.shape) == 1]
-    return int(np.argmax(np.abs(np.asarray(codes[0])))) if len(codes) == 1 else None
+    if len(codes) != 1:
+        return None
+    column = np.asarray(codes[0])
+    forbidden = objective.program.layout.latent.any() and column.min() < 0
+    return int(np.argmin(column) if forbidden else np.argmax(np.abs(column)))
 
 
 def _place(row: int | None) -> str:

@@ -1,6 +1,7 @@
 """Second derivatives from differences of the gradient, for a loss that has none in JAX."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -10,23 +11,35 @@ from .queries import HostEvaluation
 _LONGEST_STEP = 1e-4  # relative to the coordinates, so that a flat direction stays nearby
 _TRIAL_STEP = 1e-4  # relative to the longest; it only has to give the curvature roughly
 _STEP = 1e-3  # in standard errors, which balances truncation against rounding
+ACCURACY = 1e-10  # relative, of a direction that is found from such derivatives
+
+Line = Callable[[float], Floats]  # a function of the distance along some direction
 
 
 def products(
     evaluate: Callable[[Floats], HostEvaluation], x: Floats, directions: Floats
 ) -> HostEvaluation:
-    """As `queries.products`, by central differences."""
+    """As `queries.products`."""
 
-    def difference(direction: Floats, length: float) -> Floats:
-        ahead, behind = (evaluate(x + side * direction).gradient for side in (length, -length))
-        return (ahead - behind) / (2 * length)
+    def gradient(direction: Floats, length: float) -> Floats:
+        return evaluate(x + length * direction).gradient
 
     hessian = np.zeros(directions.shape)
     for k in np.flatnonzero(directions.any(axis=0)):
-        direction = directions[:, k]
-        curvature = direction @ difference(direction, _TRIAL_STEP * step(x, direction, 0.0))
-        hessian[:, k] = difference(direction, step(x, direction, float(curvature)))
+        along = partial(gradient, direction := directions[:, k])
+        curvature = direction @ central(along, _TRIAL_STEP * step(x, direction, 0.0))
+        hessian[:, k] = extrapolated(along, step(x, direction, float(curvature)))
     return evaluate(x)._replace(hessian=hessian)
+
+
+def central(along: Line, length: float) -> Floats:
+    """The derivative at 0, with an error of second order."""
+    return (along(length) - along(-length)) / (2 * length)
+
+
+def extrapolated(along: Line, length: float) -> Floats:
+    """Of fourth order. Beside a curved ridge the second-order error would pass for curvature."""
+    return (4 * central(along, length) - central(along, 2 * length)) / 3
 
 
 def step(x: Floats, direction: Floats, curvature: float) -> float:

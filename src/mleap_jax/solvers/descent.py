@@ -30,7 +30,7 @@ Evaluate = Callable[[Any], Evaluation[Any, Any]]  # the loss and its gradient at
 
 @dataclass(frozen=True)
 class _Stepper(Generic[S]):
-    """Compiled steps by `tell`, which `searches` if it evaluates the loss for itself too."""
+    """Compiled steps by `tell`, which `searches` if it may evaluate the loss for itself too."""
 
     tell: Callable[[S, Evaluation[Any, Any], Evaluate], S]
     searches: bool = False
@@ -83,7 +83,8 @@ def follow(
     objective: Objective, x: Floats, optimizer: Transformation, steps: int, progress: Progress
 ) -> loop.Run:
     adapted = Optimizer(optimizer, objective.program.layout.split)
-    advance = _Stepper(_GivenStep(adapted), searches=True).on(objective)
+    searches = objective.plan.traceable or adapted.searches(x, loop.unevaluated(len(x)))
+    advance = _Stepper(_GivenStep(adapted), searches).on(objective)
     state = Given(x, np.array(np.inf), x, adapted.init(x), np.False_)
     _, run = loop.run(advance, state, steps, progress)
     if run.stop is loop.Stop.FINISHED:

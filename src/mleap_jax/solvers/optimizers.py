@@ -27,6 +27,17 @@ class Optimizer(NamedTuple):
     def init(self, x: Array) -> PyTree:
         return self.transformation.init(self.split(jnp.asarray(x)))
 
+    def searches(self, x: Array, here: ArrayEvaluation[Array]) -> bool:
+        """Whether a step evaluates the loss for itself, as a line search does."""
+        asked = []
+
+        def evaluate(point: Array) -> ArrayEvaluation[Array]:
+            asked.append(point)
+            return here
+
+        jax.eval_shape(lambda x: self.step(x, self.init(x), here, evaluate), x)
+        return bool(asked)
+
     def step(
         self,
         x: Array,

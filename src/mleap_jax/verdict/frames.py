@@ -6,6 +6,7 @@ import numpy as np
 
 from ..common import Floats
 from ..curvature.interface import Remainder
+from ..objective import differences
 from ..objective.active_set import Smooth
 
 _LOOKS = 5  # each gains at least five digits of curvature, and a float has sixteen
@@ -31,6 +32,7 @@ def whiten(objective: Smooth, x: Floats, remainder: Remainder, sharpness: Floats
     in the basis that whitens it can: real curvature grows to 1, and rounding error does not.
     """
     basis, hessian, accuracy, _ = remainder
+    accuracy = max(accuracy, differences.ACCURACY * objective.by_differences)
     null, curvature = basis[:, :0], np.empty(0)
     if hessian is None:
         hessian = objective.curvature(x, basis).hessian if basis.size else np.empty((0, 0))
