@@ -177,5 +177,7 @@ def assert_same(fit, known, tolerance=1e-5):
     np.testing.assert_allclose(fit.loglik, known.loglik, rtol=0, atol=1e-8)
     for name, stderr in known.stderr.items():
         scale = np.where(stderr > 0, stderr, 1)
-        np.testing.assert_allclose((fit.params[name] - known.params[name]) / scale, 0, atol=tolerance)
+        np.testing.assert_allclose(
+            (fit.params[name] - known.params[name]) / scale, 0, atol=tolerance
+        )
         np.testing.assert_allclose(fit.stderr[name], stderr, rtol=tolerance)

@@ -138,7 +138,9 @@ def test_the_loss_is_laplaces_formula(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name, (*_, links) in STRUCTURES.items() if links is not None])
+@pytest.mark.parametrize(
+    "name", [name for name, (*_, links) in STRUCTURES.items() if links is not None]
+)
 def test_sparse_structures_stay_sparse_when_large(name):
     fit = ml.fit(*problem(name, 30_000, 150_000))
     assert fit.status == "converged"

@@ -1,0 +1,253 @@
+"""What is said of a marginal loss with no interior optimum, of u with no mode, and of bad input."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.scipy import stats
+from latent_cases import SCALES, by_hand, grouped, mixed, mixed_nll, normal, start
+
+import mleap_jax as ml
+
+MIXED = mixed()
+X, G, Y = grouped()
+
+
+def failing(*arguments, **options):
+    with pytest.warns(ml.ConvergenceWarning):
+        return ml.fit(*arguments, **options)
+
+
+def test_a_variance_at_zero_is_a_boundary():
+    y = Y - 0.9 * Y.reshape(12, 5).mean(axis=1)[G]  # group means closer than chance would have them
+    fit = ml.fit(MIXED, start(12, 1), (X[:, :1], G, y))
+    assert (fit.status, fit.flagged) == ("boundary", ("tau",))
+    assert fit.params["sigma"] == pytest.approx(y.std())
+    assert fit.stderr["beta"] == pytest.approx(y.std() / np.sqrt(60), rel=1e-5)
+    assert np.isnan(fit.stderr["tau"])
+
+
+def test_a_series_that_does_not_move_is_a_boundary():
+    def walk(p):
+        return stats.norm.logpdf(jnp.diff(p["u"]), 0, p["tau"]).sum()
+
+    y = np.diff(np.random.default_rng(0).normal(size=101))
+    model = mixed(
+        log_density=walk, nll=lambda p, t, y: -stats.norm.logpdf(y, p["u"][t], p["sigma"])
+    )
+    fit = ml.fit(model, {"sigma": 1, "tau": 1, "u": np.zeros(100)}, (np.arange(100), y))
+    assert (fit.status, fit.flagged) == ("boundary", ("tau",))
+    assert fit.params["sigma"] == pytest.approx(y.std(ddof=1), rel=1e-5)
+
+
+def slopes_nll(p, x, g, y):
+    return -stats.norm.logpdf(y, x @ (p["beta"] + p["u"][g]), p["sigma"])
+
+
+def from_correlation(p):
+    return jnp.outer(p["tau"], p["tau"]) * jnp.array([[1, p["rho"]], [p["rho"], 1]])
+
+
+FORMS = {
+    "matrix": (lambda p: p["cov"], {"cov": ml.positive_definite}, {"cov": np.eye(2)}),
+    "correlation": (
+        from_correlation,
+        {"tau": ml.positive, "rho": ml.interval(-1, 1)},
+        {"tau": np.ones(2), "rho": 0.0},
+    ),
+}
+
+
+def slopes_models(covariance, constraints, _):
+    def log_density(p):
+        return stats.multivariate_normal.logpdf(p["u"], jnp.zeros(2), covariance(p)).sum()
+
+    def marginal(p, X, y):
+        cov = X @ covariance(p) @ X.T + p["sigma"] ** 2 * jnp.eye(len(y))
+        return -stats.multivariate_normal.logpdf(y, X @ p["beta"], cov)
+
+    constraints = constraints | {"sigma": ml.positive}
+    latent = mixed("u", log_density, slopes_nll, constraints=constraints)
+    return latent, ml.Model(marginal, constraints=constraints)
+
+
+SLOPES = {form: slopes_models(*parts) for form, parts in FORMS.items()}
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("form", FORMS)
+def test_a_correlation_of_one_is_a_boundary(form, sign):
+    rng = np.random.default_rng(0)
+    x = np.tile(np.column_stack([np.ones(5), np.arange(-2, 3)]), (12, 1, 1))
+    noise = rng.normal(size=(12, 5))
+    noise -= 0.7 * noise @ x[0] @ np.linalg.pinv(x[0])
+    y = noise + rng.normal(size=(12, 1)) * (x @ [1, sign / 2])
+    init = {"beta": np.zeros(2), "sigma": 1.0} | FORMS[form][2]
+    latent, closed = SLOPES[form]
+    fit = ml.fit(latent, init | {"u": np.zeros((12, 2))}, (x.reshape(60, 2), G, y.ravel()))
+    known = ml.fit(closed, init, (x, y))
+    assert (fit.status, fit.flagged) == ("boundary", known.flagged)
+    cov = FORMS[form][0](fit.params)
+    assert float(cov[0, 1] / np.sqrt(cov[0, 0] * cov[1, 1])) == pytest.approx(sign, abs=1e-5)
+    assert fit.loglik == pytest.approx(known.loglik, abs=1e-6)
+    np.testing.assert_allclose(fit.stderr["beta"], known.stderr["beta"], rtol=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_one_row_a_group_cannot_tell_the_two_variances_apart(seed):
+    x, g, y = grouped(seed, groups=60, rows=1)
+    fit = failing(MIXED, start(60), (x, g, y))
+    assert fit.status == "not_identified"
+    assert set(fit.flagged) == {"sigma", "tau"}
+    variance = np.linalg.lstsq(x, y)[1] / 60
+    known = np.sqrt(variance * np.diag(np.linalg.inv(x.T @ x)))
+    np.testing.assert_allclose(fit.stderr["beta"], known, rtol=1e-4)
+
+
+@pytest.mark.parametrize("mix", [[0, 1], [2, -0.3]])
+def test_a_redundant_column_leaves_the_other_errors_right(mix):
+    fit, known = failing(MIXED, start(12, 3), (np.c_[X, X @ mix], G, Y)), by_hand(X, G, Y)
+    assert fit.status == "not_identified"
+    assert set(fit.flagged) == {f"beta[{k}]" for k in np.flatnonzero([*mix, 1])}
+    for name in ("sigma", "tau"):
+        assert fit.stderr[name] == pytest.approx(known.stderr[name], rel=1e-4)
+
+
+def logit(p, x, g, y):
+    eta = x @ p["beta"] + p["u"][g]
+    return jnp.logaddexp(0, eta) - y * eta
+
+
+def test_a_separating_covariate_is_unbounded():
+    treated = np.arange(60) % 5 == 0
+    fit = failing(
+        mixed(nll=logit), start(), (np.c_[X[:, 0], treated], G, (Y > 1) | treated), fixed="sigma"
+    )
+    assert fit.status == "unbounded"
+    assert "beta[1]" in fit.flagged
+
+
+def two_wells(p):
+    return -((p["u"] ** 2 - 30) ** 2).sum() / p["tau"]
+
+
+def even(p, x, g, y):
+    return mixed_nll(p | {"u": p["u"] ** 2}, x, g, y)
+
+
+@pytest.mark.parametrize(
+    ("model", "init", "data", "status", "words"),
+    [
+        (
+            mixed(nll=logit, log_density=lambda p: 0.0),
+            start(),
+            (X, G, (Y > 1) | (G == 3)),
+            "unbounded",
+            r"no mode.*u\[",
+        ),
+        (
+            mixed(log_density=lambda p: 10 * (p["u"] ** 2).sum()),
+            start(),
+            (X, G, Y),
+            "unbounded",
+            "signs",
+        ),
+        (
+            mixed(log_density=lambda p: 0.0),
+            start(13),
+            (X, G, Y),
+            "not_identified",
+            r"nothing determines u\[12\]",
+        ),
+        (
+            mixed(["beta", "u"]),
+            start(12, 3),
+            (np.c_[X, X[:, 1]], G, Y),
+            "not_identified",
+            r"beta\[1\].*beta\[2\]",
+        ),
+        (
+            mixed(nll=even, log_density=two_wells),
+            start(),
+            (X, G, Y),
+            "not_converged",
+            "between modes",
+        ),
+        (
+            mixed(log_density=lambda p: stats.laplace.logpdf(p["u"], 0, p["tau"] / 5).sum()),
+            start(),
+            (X, G, Y),
+            "not_converged",
+            "kink",
+        ),
+    ],
+    ids=["separated", "wrong sign", "empty level", "collinear REML", "saddle", "kink"],
+)
+def test_an_inner_failure_is_reported_with_no_numbers(model, init, data, status, words):
+    with pytest.warns(ml.ConvergenceWarning, match=words):
+        fit = ml.fit(model, init, data)
+    assert fit.status == status
+    assert np.isnan([fit.loglik, *fit.stderr["beta"], *fit.stderr["u"]]).all()
+
+
+def test_effects_under_a_prior_are_sent_to_latent():
+    model = ml.Model(mixed_nll, normal("u"), constraints=SCALES)
+    with pytest.warns(ml.ConvergenceWarning, match="ml.Latent"):
+        assert ml.fit(model, start(), grouped(tau=0.2)).status == "unbounded"
+
+
+def test_another_collapse_is_not():
+    model = ml.Model(mixed_nll, lambda p: stats.norm.logpdf(p["u"]).sum(), constraints=SCALES)
+    assert "Latent" not in failing(model, start(), (X, G, X @ [1, 2]), fixed="tau").message
+
+
+def with_code(code):
+    return X, np.where(np.arange(60) == 7, code, G), Y
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "words"),
+    [
+        (mixed("v"), {}, r"ml.Latent.*'v'"),
+        (mixed("u[0]"), {}, "whole"),
+        (mixed(constraints=SCALES | {"u": ml.positive}), {}, "u is latent.*constrained"),
+        (MIXED, {"fixed": "u[3]"}, "u is latent.*`fixed`"),
+        (mixed(log_density=lambda p: stats.norm.logpdf(p["u"])), {}, r"log_density.*\(12,\)"),
+        (mixed(log_prior=normal("u")), {}, "`log_prior` uses u"),
+        (mixed(["beta", "u"], nodes=5), {}, "`nodes`.*independent blocks"),
+        (MIXED, {"data": with_code(12)}, "out of range in row 7"),
+        (MIXED, {"data": with_code(-1)}, "out of range in row 7"),
+        (mixed(joint=True), {"data": with_code(12)}, "out of range in row 7"),
+        (mixed(joint=True), {"data": with_code(-1)}, "out of range in row 7"),
+        (MIXED, {"data": (X, G, np.where(G == 2, np.nan, Y))}, "row 10"),
+        (mixed(constraints=None), {"init": start() | {"tau": 0.0}}, "`log_density`.*not finite"),
+        (MIXED, {"solver": ml.SGD()}, "SGD needs a loss that is a sum over rows"),
+        (MIXED, {"dtype": "float32"}, "float64"),
+    ],
+)
+def test_bad_input_names_its_cause(model, options, words):
+    with pytest.raises(ValueError, match=words):
+        ml.fit(model, **{"init": start(), "data": (X, G, Y)} | options)
+
+
+def test_nodes_are_refused_for_crossed_effects():
+    def nll(p, x, g, h, y):
+        return mixed_nll(p, x, g, y - p["v"][h])
+
+    model = mixed(["u", "v"], lambda p: normal("u")(p) + normal("v")(p), nll, nodes=5)
+    with pytest.raises(ValueError, match=r"`nodes`.*crossed"):
+        ml.fit(model, start() | {"v": np.zeros(5)}, (X, G, np.arange(60) % 5, Y))
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: ml.Latent([], normal("u")), "`on`"),
+        (lambda: ml.Latent("u", None), "`log_density`"),
+        (lambda: ml.Latent("u", normal("u"), nodes=0), "nodes"),
+        (lambda: ml.Latent("u", normal("u"), nodes=2.5), "nodes"),
+        (lambda: ml.Model(mixed_nll, latent="u"), "`latent`"),
+    ],
+)
+def test_a_bad_declaration_is_refused_at_once(make, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        make()
