@@ -92,8 +92,9 @@ class Search:
                 )
         here = objective.hessian(run.x)
         verdict = judge(objective, run.x, self.start, here, allowed=_LAST_STEP, thorough=False)
-        if verdict.cause is Cause.MINIMUM and verdict.factor is not None:
-            step = verdict.factor @ (here.gradient @ verdict.factor)
+        if verdict.cause in (Cause.MINIMUM, Cause.AT_LIMIT) and verdict.factor is not None:
+            at_rest = here if verdict.cause is Cause.MINIMUM else objective.gradient(verdict.x)
+            step = verdict.factor @ (at_rest.gradient @ verdict.factor)
             return Outcome(run._replace(x=verdict.x - step), verdict)
         outcome = self._newton.exhaustively(run.x, None, basis)
         return outcome._replace(run=outcome.run.after(run))

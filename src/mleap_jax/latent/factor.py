@@ -20,7 +20,7 @@ class Factor:
         self.flat: Mask = np.zeros(size, bool)
         self.falling: Mask = np.zeros(size, bool)
         self._ratios: list[Floats] = []
-        diagonal = np.where(values[:size] == 0, 1, np.abs(values[:size]))
+        self._diagonal = diagonal = np.where(values[:size] == 0, 1, np.abs(values[:size]))
         values = np.append(values, np.zeros(ordering.length - len(values)))
         for each in ordering.rounds:
             self._eliminate(each, values, diagonal[each.pivots])
@@ -31,6 +31,11 @@ class Factor:
     @property
     def definite(self) -> bool:
         return not (self.flat.any() or self.falling.any())
+
+    @property
+    def cancellation(self) -> float:
+        """The factor by which rounding grows in a pivot, as it does beside a correlation of 1."""
+        return float(np.max(self._diagonal / self.pivots))
 
     def _eliminate(self, each: Round, values: Floats, diagonal: Floats) -> None:
         pivots, linked, fill = values[each.pivots], values[each.slots], each.fill

@@ -31,6 +31,10 @@ class Point(NamedTuple):
     jacobian: Floats  # of θ's moving entries
     integral: Laplace
 
+    @property
+    def cancellation(self) -> float:
+        return self.integral.mode.factor.cancellation
+
 
 @dataclass(eq=False)
 class MarginalTerm(DataTerm):
@@ -139,7 +143,7 @@ class MarginalTerm(DataTerm):
         for k in np.flatnonzero(directions.any(axis=0)):
             direction = directions[:, k]
             (move,), curvature = self.tangents(point, direction[:, None])
-            step = differences.step(x, direction, curvature.item())
+            step = differences.step(x, direction, curvature.item(), point.cancellation)
             columns[:, k] = rule(partial(gradient, direction, move), step)
         return _evaluation(point, len(x))._replace(hessian=columns)
 

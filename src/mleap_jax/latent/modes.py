@@ -95,7 +95,7 @@ def _line_search(
         promised = _ARMIJO * (here.gradient @ step)
         if _is_finite(new) and (distance < _CLOSE or new.value - here.value <= promised + margin):
             return u + step, new
-        blocks = integrand.pattern.blocks
+        blocks, margin = integrand.pattern.blocks, 0.0  # or short steps would creep within it
         first, last = (np.bincount(blocks, each.gradient * step) for each in (here, new))
         overshot = ~(last <= -_OVERSHOT * first)
         secant = np.nan_to_num(first / (first - last)).clip(*_SHORTENING)

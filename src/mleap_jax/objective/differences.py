@@ -11,6 +11,7 @@ from .queries import HostEvaluation
 _LONGEST_STEP = 1e-4  # relative to the coordinates, so that a flat direction stays nearby
 _TRIAL_STEP = 1e-4  # relative to the longest; it only has to give the curvature roughly
 _STEP = 1e-3  # in standard errors, which balances truncation against rounding
+_CANCELLATION = 1e3, 1e9  # those steps allow for the first; more than the second would blur a fit
 ACCURACY = 1e-10  # relative, of a direction that is found from such derivatives
 
 Line = Callable[[float], Floats]  # a function of the distance along some direction
@@ -42,7 +43,11 @@ def extrapolated(along: Line, length: float) -> Floats:
     return (4 * central(along, length) - central(along, 2 * length)) / 3
 
 
-def step(x: Floats, direction: Floats, curvature: float) -> float:
-    """For a difference along `direction`, given roughly the loss's `curvature` there."""
+def step(x: Floats, direction: Floats, curvature: float, cancellation: float = 1.0) -> float:
+    """For a difference along `direction`, given roughly the loss's `curvature` there.
+
+    The best step grows as the cube root of the rounding error, which `cancellation` multiplies.
+    """
     longest = _LONGEST_STEP / np.max(np.abs(direction) / (1 + np.abs(x)))
-    return float(np.fmin(_STEP / np.sqrt(np.abs(curvature)), longest))
+    clean = np.fmin(_STEP / np.sqrt(np.abs(curvature)), longest)
+    return float(clean * np.cbrt(np.clip(cancellation, *_CANCELLATION) / _CANCELLATION[0]))
