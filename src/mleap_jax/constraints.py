@@ -54,6 +54,10 @@ class Constraint(ABC):
     def limits(self, shape: Shape) -> tuple[Floats | float, Floats | float]:
         return -math.inf, math.inf
 
+    def logarithmic(self, free_shape: Shape) -> Mask:
+        """The free coordinates that are logarithms."""
+        return np.full(free_shape, self != real)
+
     def independent(self, shape: Shape) -> Mask:
         """A mask of entries that determine the rest."""
         return np.ones(shape, bool)
@@ -145,6 +149,9 @@ class Ordered(Constraint):
             for k in range(1, entries.shape[-1]):
                 yield Exit(coordinates[index][k : k + 1], -1.0, entries[index][k - 1 : k + 1])
 
+    def logarithmic(self, free_shape: Shape) -> Mask:
+        return np.broadcast_to(np.arange(free_shape[-1]) > 0, free_shape)
+
 
 class PositiveDefinite(Constraint):
     """The lower triangle of the Cholesky factor, with the logarithm of its diagonal."""
@@ -185,6 +192,10 @@ class PositiveDefinite(Constraint):
 
     def limits(self, shape: Shape) -> tuple[Floats | float, Floats | float]:
         return np.where(np.eye(shape[-1]), 0.0, -math.inf), math.inf
+
+    def logarithmic(self, free_shape: Shape) -> Mask:
+        row, column = np.tril_indices(math.isqrt(2 * free_shape[-1]))
+        return np.broadcast_to(row == column, free_shape)
 
     def independent(self, shape: Shape) -> Mask:
         return np.tril(np.ones(shape, bool))

@@ -141,6 +141,12 @@ class Layout:
         return tuple(exits)
 
     @cached_property
+    def logarithmic(self) -> Mask:
+        """The coordinates that are on a log scale. The others have the units of the data."""
+        masks = (leaf.constraint.logarithmic(leaf.free_shape) for leaf in self.leaves)
+        return np.concatenate([mask.ravel() for mask in masks])
+
+    @cached_property
     def limits(self) -> Floats:
         """The lower and upper end of each entry's range."""
         limits = np.empty((2, len(self.fixed)))

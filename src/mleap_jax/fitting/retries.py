@@ -129,14 +129,14 @@ class Retries:
         """A nearby start. What has strayed out of the data's reach rejoins the rest of its leaf."""
         objective, x = self.objective, x.copy()
         curvature = np.abs(curvature_at(objective, x).diagonal)
-        at_limit = objective.constrained & (np.abs(x - self.start) > _STRAYED)
+        at_limit = objective.logarithmic & (np.abs(x - self.start) > _STRAYED)
         strayed = at_limit | (curvature * (1 + x**2) < objective.epsilon**0.5)
         for leaf in objective.program.layout.leaves:
             entries = np.arange(len(x))[leaf.coordinates]
             sound = entries[~strayed[entries]]
             home = x[rng.choice(sound, len(entries))] if len(sound) else self.start[entries]
             x[entries] = np.where(strayed[entries], home, x[entries])
-        longest = np.where(objective.constrained, _LOG_NUDGE, 1 + np.abs(x))
+        longest = np.where(objective.logarithmic, _LOG_NUDGE, 1 + np.abs(x))
         return x + length * np.minimum(scaling.units(objective, x), longest) * rng.normal(
             size=len(x)
         )

@@ -51,9 +51,8 @@ class Search:
                     )
                 return self._newton.exhaustively(x, steps)
             case LBFGS(max_steps=steps):
-                run = lbfgs.solve(
-                    objective, x, lbfgs.DEFAULT_STEPS if steps is None else steps, progress
-                )
+                steps = lbfgs.DEFAULT_STEPS if steps is None else steps
+                run = approach.by_lbfgs(objective, x, progress, steps, enough=0.0)
             case GD(optimizer=None, steps=steps):
                 run = descent.solve(
                     objective, x, descent.UNTUNED_STEPS if steps is None else steps, progress

@@ -59,7 +59,7 @@ def problem_behind(fit: Fit, interior: bool = False) -> Problem:
     if solution.fingerprint is not None:
         solution.fingerprint.check(problem.objective, solution.x)
     travelled = np.abs(solution.x - problem.start) > TRAVELLED
-    restarted = problem.objective.constrained & travelled & (interior and bool(fit.flagged))
+    restarted = problem.objective.logarithmic & travelled & (interior and bool(fit.flagged))
     start = np.where(restarted, problem.start, solution.x)
     return replace(problem, start=start)
 
@@ -91,7 +91,7 @@ def _other_starts(
     rng, centre = np.random.default_rng(seed), first.run.x if first.verdict.status.proper else given
     one_row = scaling.units(objective, centre) * np.sqrt(objective.count)
     spread = np.maximum(np.maximum(np.abs(given), np.abs(centre - given)), one_row)
-    spread = np.where(objective.constrained, 1.0, spread)
+    spread = np.where(objective.logarithmic, 1.0, spread)
     kinds = (given, spread), (centre, np.minimum(_NEAR * one_row, spread)), (given, _FAR * spread)
     for k in range(count):
         origin, scale = kinds[k % len(kinds)]

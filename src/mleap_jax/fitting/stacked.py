@@ -84,7 +84,7 @@ def _settle(
 
     A spare slot has a count of 0.
     """
-    xp, constrained = namespace(counts), program.layout.constrained
+    xp, logarithmic = namespace(counts), program.layout.logarithmic
 
     def ask(query: queries.Query, x: Array, formulas: Formulas = formulas) -> Any:
         return call(ask_stack, (formulas, query), operands, x)
@@ -92,11 +92,11 @@ def _settle(
     def values(first: Array, second: Array) -> Array:
         return xp.stack([ask(queries.value, first), ask(queries.value, second)])
 
-    settings = newton.Settings.of(constrained, program.epsilon)
+    settings = newton.Settings.of(logarithmic, program.epsilon)
     hessian = partial(ask, queries.hessian)
     states = newton.solve_stacked(hessian, settings, off_zero(x), counts > 0, _STEPS)
     plain = plain_minimum(
-        values, states.x, states.here, None, constrained, counts, settings.epsilon
+        values, states.x, states.here, None, logarithmic, counts, settings.epsilon
     )
     settled = (counts > 0) & states.done & (states.nonconvex_steps <= PLAIN_JOURNEY)
     if program.has_indexing:

@@ -78,7 +78,7 @@ def _walk(
     objective: Objective, here: _Station, start: Floats, pivot: int, factor: float, steps: int
 ) -> Iterator[_Station]:
     """The valley's floor after each step, for as long as the loss is finite there."""
-    held, logged = np.delete(np.eye(objective.size), pivot, axis=1), objective.constrained
+    held, logged = np.delete(np.eye(objective.size), pivot, axis=1), objective.logarithmic
     for _ in range(steps):
         tangent, travel = _tangent(objective.hessian(here.x).hessian, pivot), here.x - start
         logarithmic = linear = np.sign(travel[pivot]) * np.log(factor)

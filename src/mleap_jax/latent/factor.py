@@ -33,9 +33,9 @@ class Factor:
         return not (self.flat.any() or self.falling.any())
 
     @property
-    def cancellation(self) -> float:
-        """The factor by which rounding grows in a pivot, as it does beside a correlation of 1."""
-        return float(np.max(self._diagonal / self.pivots))
+    def cancellation(self) -> Floats:
+        """The factor by which rounding grows in each pivot, as beside a correlation of 1."""
+        return self._diagonal / self.pivots
 
     def _eliminate(self, each: Round, values: Floats, diagonal: Floats) -> None:
         pivots, linked, fill = values[each.pivots], values[each.slots], each.fill

@@ -31,10 +31,6 @@ class Point(NamedTuple):
     jacobian: Floats  # of θ's moving entries
     integral: Laplace
 
-    @property
-    def cancellation(self) -> float:
-        return self.integral.mode.factor.cancellation
-
 
 @dataclass(eq=False)
 class MarginalTerm(DataTerm):
@@ -140,10 +136,11 @@ class MarginalTerm(DataTerm):
             u = point.integral.mode.u + length * move
             return _evaluation(self._from(x + length * direction, u, _LATER_STEPS), len(x)).gradient
 
+        cancellation = point.integral.mode.factor.cancellation.max()
         for k in np.flatnonzero(directions.any(axis=0)):
             direction = directions[:, k]
             (move,), curvature = self.tangents(point, direction[:, None])
-            step = differences.step(x, direction, curvature.item(), point.cancellation)
+            step = differences.step(x, direction, curvature.item(), cancellation)
             columns[:, k] = rule(partial(gradient, direction, move), step)
         return _evaluation(point, len(x))._replace(hessian=columns)
 
@@ -212,6 +209,12 @@ class Marginal(Objective):
         theta[latent] = point.integral.mode.u
         moved[latent] = self.data.tangents(point, directions)[0].T
         return theta, moved
+
+    def noise(self, x: Floats) -> float:
+        """The rounding error that the inner Hessian brings to the loss."""
+        if isinstance(point := self.data.at(x), Failure):
+            return np.inf
+        return float(self.epsilon * point.integral.mode.factor.cancellation.sum())
 
     def profiled(self, x: Floats) -> HostEvaluation:
         """With the part of the Hessian that needs no further mode."""

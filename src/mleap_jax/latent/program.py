@@ -43,6 +43,9 @@ class LatentProgram(Program):
         self.flat = tuple(
             name for name in layout.latent_leaves if not self._uses(self.density, name)
         )
+        self.in_density = np.zeros(len(layout.fixed), bool)  # by entry
+        for k in used_inputs(self.density.jaxpr):
+            self.in_density[layout.leaves[k].entries] = True
         prior = self.prior and self.prior.log_prior
         if used := [name for name in layout.latent_leaves if prior and self._uses(prior, name)]:
             raise ValueError(

@@ -35,7 +35,7 @@ class ActiveSet:
         self.whole, self.plan = whole, whole.plan
         self.index = np.flatnonzero((x != 0) | (slope != 0) | (l1 == 0))
         self.size, self.epsilon, self.count = len(self.index), whole.epsilon, whole.count
-        self.constrained = whole.constrained[self.index]
+        self.logarithmic = whole.logarithmic[self.index]
         self.signs = np.where(x == 0, -np.sign(slope), np.sign(x))[self.index]
         self.l1 = l1[self.index]
         self.exits = [

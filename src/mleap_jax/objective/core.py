@@ -141,8 +141,8 @@ class Objective:
         return self.program.layout.exits
 
     @property
-    def constrained(self) -> Mask:
-        return self.program.layout.constrained
+    def logarithmic(self) -> Mask:
+        return self.program.layout.logarithmic
 
     @property
     def kinked(self) -> Mask | None:

@@ -3,10 +3,11 @@
 import numpy as np
 
 from ..common import Floats, power_of_two
+from ..latent.marginal import Marginal
 from ..objective import scaling
 from ..objective.core import Objective
 from ..progress import Progress
-from . import lbfgs, newton
+from . import interior, lbfgs, newton
 from .loop import Run, Stop
 
 # A sample for the first fit: so many rows for each parameter, and at least so many in all.
@@ -23,9 +24,17 @@ _STEP_ERROR = 4
 _LBFGS_STEPS, _LBFGS_DISTANCE = 200, 1e-5
 
 
-def by_lbfgs(objective: Objective, x: Floats, progress: Progress) -> Run:
-    """For rows that are too few to sample."""
-    return lbfgs.solve(objective, x, _LBFGS_STEPS, progress, _LBFGS_DISTANCE)
+def by_lbfgs(
+    objective: Objective,
+    x: Floats,
+    progress: Progress,
+    steps: int = _LBFGS_STEPS,
+    enough: float = _LBFGS_DISTANCE,
+) -> Run:
+    """For rows that are too few to sample, or that latent variables tie together."""
+    if isinstance(objective, Marginal) and objective.kinked is None:
+        return interior.solve(objective, x, steps, progress, enough)
+    return lbfgs.solve(objective, x, steps, progress, enough)
 
 
 def by_sampling(

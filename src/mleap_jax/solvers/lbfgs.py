@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ..common import Floats
-from ..latent.marginal import Marginal
 from ..objective import rounding, scaling
 from ..objective.active_set import least_subgradient
 from ..objective.core import Objective
@@ -17,7 +16,6 @@ from . import loop
 DEFAULT_STEPS = 20_000
 _MEMORY = 20  # pairs; the top of the range that Nocedal and Wright advise
 _FIRST_STAGE = 30  # steps before the units are first measured again
-_FIRST_MARGINAL_STAGE = 10  # there they cost less than a few steps do
 _SUFFICIENT_DECREASE = 1e-4  # Armijo's constant
 _CLEARLY_CONVEX = 1e-3  # the curvature along a move, beside its slope, for the pair to be kept
 _LENGTHENING, _SHORTENING = 3, 4  # of a step that met no curvature, and of one that failed
@@ -46,6 +44,7 @@ class State(NamedTuple):
     pairs: tuple[Pair, ...] = ()  # newest first
     fraction: float = 1.0  # of the quasi-Newton step
     done: np.bool_ = np.False_
+    decrement: float = np.inf  # the square of the distance left, in standard errors
 
     @property
     def loss(self) -> float:
@@ -54,7 +53,7 @@ class State(NamedTuple):
 
 def tell(settings: Settings, state: State, new: HostEvaluation) -> State:
     """Accept or reject the candidate, given the loss there, and propose the next."""
-    x, here, _, pairs, fraction, _ = state
+    x, here, _, pairs, fraction, *_ = state
     move, turn = state.candidate - x, new.gradient - here.gradient
     promised = float(least_subgradient(x, here) @ move)
     margin = rounding.margin(here.magnitude, settings.epsilon)
@@ -71,7 +70,12 @@ def tell(settings: Settings, state: State, new: HostEvaluation) -> State:
             fraction *= _LENGTHENING
     else:
         fraction /= _SHORTENING
+    return proposing(settings, State(x, here, x, pairs, fraction))
 
+
+def proposing(settings: Settings, state: State) -> State:
+    """With the next candidate."""
+    x, here, _, pairs, fraction, *_ = state
     slope = least_subgradient(x, here)
     direction = -_inverse_hessian_times(slope, pairs, settings.metric)
     if here.l1 is not None:
@@ -82,8 +86,9 @@ def tell(settings: Settings, state: State, new: HostEvaluation) -> State:
 
     target = max(settings.enough**2, rounding.least_gain(here.magnitude, settings.epsilon))
     stuck = (candidate == x).all() or fraction < _SHORTEST or not np.isfinite(candidate).all()
-    done = -slope @ direction <= target or stuck or here.value < rounding.RUNAWAY
-    return State(x, here, candidate, pairs, fraction, np.bool_(done))
+    decrement = float(-slope @ direction)
+    done = decrement <= target or stuck or here.value < rounding.RUNAWAY
+    return State(x, here, candidate, pairs, fraction, np.bool_(done), decrement)
 
 
 def _inverse_hessian_times(slope: Floats, pairs: tuple[Pair, ...], metric: Floats) -> Floats:
@@ -101,6 +106,11 @@ def _inverse_hessian_times(slope: Floats, pairs: tuple[Pair, ...], metric: Float
     return vector
 
 
+def settings_for(objective: Objective, metric: Floats, enough: float) -> Settings:
+    reach = np.where(objective.logarithmic, loop.LONGEST_LOG_STEP, np.inf)
+    return Settings(metric, reach, objective.epsilon, enough)
+
+
 def descend(
     objective: Objective,
     x: Floats,
@@ -110,8 +120,7 @@ def descend(
     enough: float = 0.0,
 ) -> tuple[State, loop.Run]:
     """One stage, with this first guess at the inverse Hessian."""
-    reach = np.where(objective.constrained, loop.LONGEST_LOG_STEP, np.inf)
-    settings = Settings(metric, reach, objective.epsilon, enough)
+    settings = settings_for(objective, metric, enough)
     state = State(x, loop.unevaluated(len(x), l1=objective.kinked is not None), x)
     advance = loop.one_at_a_time(objective.gradient, partial(tell, settings))
     return loop.run(advance, state, steps, progress)
@@ -120,16 +129,9 @@ def descend(
 def solve(
     objective: Objective, x: Floats, steps: int, progress: Progress, enough: float = 0.0
 ) -> loop.Run:
-    """Stages that are each scaled by the curvature where they begin."""
-    marginal = objective if isinstance(objective, Marginal) and objective.kinked is None else None
-
-    def metric(x: Floats) -> Floats:
-        if marginal is None:
-            return scaling.units(objective, x) ** 2
-        basis, _ = scaling.whitening(marginal.profiled(x).hessian, objective.epsilon)
-        return basis @ basis.T
+    """Stages that are each scaled by the Hessian's diagonal where they begin."""
 
     def stage(x: Floats, steps: int) -> loop.Run:
-        return descend(objective, x, metric(x), steps, progress, enough)[1]
+        return descend(objective, x, scaling.units(objective, x) ** 2, steps, progress, enough)[1]
 
-    return loop.in_stages(stage, x, steps, _FIRST_MARGINAL_STAGE if marginal else _FIRST_STAGE)
+    return loop.in_stages(stage, x, steps, _FIRST_STAGE)

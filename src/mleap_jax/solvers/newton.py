@@ -65,8 +65,8 @@ class Settings(NamedTuple):
     rule: StepRule = STEP_RULES[0]
 
     @classmethod
-    def of(cls, constrained: np.ndarray, epsilon: float) -> "Settings":
-        return cls(np.where(constrained, _LONGEST_LOG_STEP, np.inf), epsilon)
+    def of(cls, logarithmic: np.ndarray, epsilon: float) -> "Settings":
+        return cls(np.where(logarithmic, _LONGEST_LOG_STEP, np.inf), epsilon)
 
 
 class State(NamedTuple):
@@ -232,7 +232,7 @@ def settings_for(
     if basis is not None and objective.effects is None:
         # Square, so that the verdict sees no curvature in what was left out.
         basis = np.hstack([basis, np.zeros((objective.size, objective.size - basis.shape[1]))])
-    plain = Settings.of(objective.constrained, objective.epsilon)
+    plain = Settings.of(objective.logarithmic, objective.epsilon)
     return plain._replace(basis=basis, noise=float(noise), enough=float(enough), rule=rule)
 
 

@@ -97,7 +97,7 @@ def _proposal(
         damped = matrix + (damping + _JITTER * objective.epsilon) * np.eye(len(index))
         if not scipy.linalg.lapack.dpotrf(damped, lower=True)[1]:
             move = quadratic_lasso(damped, slope, l1, start)
-            if np.all(np.abs(move / scale)[objective.constrained[index]] <= loop.LONGEST_LOG_STEP):
+            if np.all(np.abs(move / scale)[objective.logarithmic[index]] <= loop.LONGEST_LOG_STEP):
                 break
         damping = max(_MENDING_FACTOR * damping, _MENDING * objective.epsilon)
     candidate = x.copy()

@@ -40,7 +40,7 @@ def judge(
         x,
         here,
         basis,
-        objective.constrained,
+        objective.logarithmic,
         objective.count,
         objective.epsilon,
         allowed,

@@ -106,7 +106,7 @@ def find_limits(
     suspect |= (np.abs(x - start) >= TRAVELLED) & (not blocks.independent)
     rounds: defaultdict[int, list[Exit]] = defaultdict(list)
     taken: Counter[int] = Counter()
-    for exit in objective.exits if (suspect & objective.constrained).any() else ():
+    for exit in objective.exits if (suspect & objective.logarithmic).any() else ():
         first, last = exit.coordinates[0], exit.coordinates[-1]
         if not suspect[first] or (travelled := scan.travelled(exit)) < -TRAVELLED:
             continue

@@ -62,7 +62,7 @@ def plain_minimum(
     x: Array,
     here: Evaluation[Array, Any],
     basis: Array | None,
-    constrained: Mask,
+    logarithmic: Mask,
     count: Array | float,
     epsilon: float,
     allowed: float = 0.0,
@@ -79,7 +79,7 @@ def plain_minimum(
     if basis is not None:
         factor = basis @ factor
         sharpness = 1 / norm(factor)
-    inside = ~(constrained & (sharpness < _NEAR_A_LIMIT)).any(-1)
+    inside = ~(logarithmic & (sharpness < _NEAR_A_LIMIT)).any(-1)
     slope = times(factor.mT, here.gradient)
     distance = norm(slope)
     resolution = rounding.resolution(x, sharpness, epsilon)

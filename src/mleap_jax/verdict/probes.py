@@ -69,7 +69,7 @@ class Probe:
 
     def _noise(self) -> float:
         objective = self.objective
-        size = np.abs(self.x) + objective.constrained  # a logarithm of 0 is no small number
+        size = np.abs(self.x) + objective.logarithmic  # a logarithm of 0 is no small number
         least = _ROUNDINGS * objective.epsilon * size
         step = np.clip(_NOISE_STEP * np.abs(self._generic), least, least + _NOISE_SHARE * size)
         return noise(objective, self.x, step * np.sign(self._generic))
@@ -86,7 +86,7 @@ class Probe:
         """A long move brings rounding error of its own, most of all towards a limit."""
         far = rounding.resolution(move, self.sharpness, self.objective.epsilon)
         doubt = rounding.margin(self.here.magnitude, 0.0, far)
-        if (e_folds := np.abs(move * self.objective.constrained).max()) > 1:
+        if (e_folds := np.abs(move * self.objective.logarithmic).max()) > 1:
             doubt += rounding.SAFETY * noise(
                 self.objective, self.x + move, LOG_STEP * move / e_folds
             )
