@@ -71,6 +71,12 @@ class Laplace:
         still = np.zeros(len(slopes.theta))
         return slopes.theta + self.integrand.bend(self.theta, self.mode.u, still, shift).theta
 
+    @cached_property
+    def slopes_of_f(self) -> Floats:
+        """The part of that which leaves out the volume."""
+        nothing = np.zeros(self.integrand.pattern.length)
+        return self.integrand.pull(self.theta, self.mode.u, nothing, 1.0).theta
+
     def _with_the_mode_held(self) -> Slopes:
         integrand, u, pattern = self.integrand, self.mode.u, self.integrand.pattern
         inverse = self.mode.factor.inverse()[: pattern.length]

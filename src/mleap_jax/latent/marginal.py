@@ -23,7 +23,6 @@ from .variables import Theta
 # Newton's steps for a mode: from the user's start, and from one that was found nearby. A trial
 # point that needs more is far from any that the outer solver would accept.
 _FIRST_STEPS, _LATER_STEPS = 1000, 100
-_TURN = 1e-7  # on a constraint's log scale, for a difference of its Jacobian
 
 
 class Point(NamedTuple):
@@ -91,13 +90,18 @@ class MarginalTerm(DataTerm):
 
     def tangents(self, point: Point, directions: Floats) -> tuple[Floats, Floats]:
         """How the mode moves along each of some `directions`, and f's curvature as it does."""
-        theta, mode = point.integral.theta, point.integral.mode
+        integral, program = point.integral, self.program
+        theta, mode = integral.theta, integral.mode
         changes, still = point.jacobian @ directions, np.zeros(len(mode.u))
         direct, pushes = np.empty(changes.T.shape), np.empty((directions.shape[1], len(still)))
         for k, change in enumerate(changes.T):
             direct[k], pushes[k] = self.integrand.bend(theta, mode.u, change, still)
         moves = -np.reshape([mode.factor.solve(push) for push in pushes], pushes.shape)
-        return moves, _chained(direct, changes) + moves @ pushes.T
+        slopes = np.where(point.jacobian.any(axis=1), integral.slopes_of_f, 0)
+        given = self._anchor, point.x, slopes
+        turning = program.kernels.run(Engine.HOST, program.variables.turning, (), *given)
+        curvature = _chained(direct, changes) + moves @ pushes.T
+        return moves, curvature + directions.T @ turning @ directions
 
     def profiled(self, x: Floats) -> HostEvaluation:
         """With the Hessian of f at its mode, which lacks only that of the volume around it."""
@@ -105,12 +109,7 @@ class MarginalTerm(DataTerm):
         here = _evaluation(point, len(x))
         if isinstance(point, Failure):
             return here._replace(hessian=np.full((len(x), len(x)), np.nan))
-        hessian, integral = self.tangents(point, np.eye(len(x)))[1], point.integral
-        nothing = np.zeros(self.integrand.pattern.length)
-        slopes = self.integrand.pull(integral.theta, integral.mode.u, nothing, 1.0).theta
-        for k in np.flatnonzero(self.program.layout.constrained).tolist():
-            turned = self.theta_at(x + _TURN * np.eye(1, len(x), k)[0])[1]
-            hessian[k] += _chained(slopes, turned - point.jacobian) / _TURN
+        hessian = self.tangents(point, np.eye(len(x)))[1]
         return here._replace(hessian=(hessian + hessian.T) / 2)
 
     def compile(self, wanted: Sequence[queries.Query], x: Floats) -> None:
@@ -137,10 +136,10 @@ class MarginalTerm(DataTerm):
             return _evaluation(self._from(x + length * direction, u, _LATER_STEPS), len(x)).gradient
 
         cancellation = point.integral.mode.factor.cancellation.max()
-        for k in np.flatnonzero(directions.any(axis=0)):
-            direction = directions[:, k]
-            (move,), curvature = self.tangents(point, direction[:, None])
-            step = differences.step(x, direction, curvature.item(), cancellation)
+        used = np.flatnonzero(directions.any(axis=0))
+        moves, rough = self.tangents(point, directions[:, used])
+        for k, move, curvature in zip(used, moves, rough.diagonal()):
+            step = differences.step(x, direction := directions[:, k], curvature, cancellation)
             columns[:, k] = rule(partial(gradient, direction, move), step)
         return _evaluation(point, len(x))._replace(hessian=columns)
 

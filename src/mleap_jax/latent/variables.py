@@ -55,13 +55,16 @@ class Variables:
 
     def constrained(self, anchor: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Under a trace: the moving entries at the free vector `x`, and their Jacobian."""
+        return jax.jacfwd(lambda x: (self._entries(anchor, x),) * 2, has_aux=True)(x)[::-1]
 
-        def moving(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-            leaves = (self.layout.leaves[k] for k in self._moving)
-            parts = [leaf.constrain(x[leaf.coordinates], anchor).ravel() for leaf in leaves]
-            return (flat := jnp.concatenate([jnp.empty(0), *parts])), flat
+    def turning(self, anchor: jax.Array, x: jax.Array, slopes: jax.Array) -> jax.Array:
+        """Under a trace: what the constraints add to a Hessian in x, given those entries' slopes."""
+        return jax.hessian(lambda x: slopes @ self._entries(anchor, x))(x)
 
-        return jax.jacfwd(moving, has_aux=True)(x)[::-1]
+    def _entries(self, anchor: jax.Array, x: jax.Array) -> jax.Array:
+        leaves = (self.layout.leaves[k] for k in self._moving)
+        parts = [leaf.constrain(x[leaf.coordinates], anchor).ravel() for leaf in leaves]
+        return jnp.concatenate([jnp.empty(0), *parts])
 
     def _split(self, flat: Array, numbers: Sequence[int]) -> list[Array]:
         ends = np.cumsum([self._sizes[k] for k in numbers], dtype=int).tolist()
