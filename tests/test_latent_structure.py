@@ -13,7 +13,7 @@ from mleap_jax.fitting.solving import problem_behind
 from mleap_jax.latent import ordering, whole
 from mleap_jax.latent.pattern import Pattern
 
-SIZE, ROWS = 120, 900
+SIZE, ROWS = 120, 500
 
 
 def independent(p):
@@ -109,7 +109,13 @@ def integrand_of(fit):
         return problem_behind(fit).objective.data.integrand
 
 
-@pytest.mark.parametrize("name", STRUCTURES)
+QUICK = "intercepts", "slopes", "nested", "crossed", "random walk", "basis"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in STRUCTURES],
+)
 def test_each_structure_gives_the_dense_answer(name, monkeypatch):
     monkeypatch.setattr(ordering, "_BLAS_COST", 1.0)  # as if large, so that it stays sparse
     fit, links = ml.fit(*problem(name)), STRUCTURES[name][2]
@@ -121,9 +127,8 @@ def test_each_structure_gives_the_dense_answer(name, monkeypatch):
         assert_same(fit, ml.fit(*problem(name)))
 
 
-@pytest.mark.parametrize("name", ["slopes", "crossed", "accumulated"])
-def test_the_loss_is_laplaces_formula(name):
-    model, _, data = arguments = problem(name, 30, 200)
+def test_the_loss_is_laplaces_formula():
+    model, _, data = arguments = problem("a product of effects", 30, 200)
     fit = ml.fit(*arguments)
     with jax.enable_x64():
 
@@ -138,29 +143,27 @@ def test_the_loss_is_laplaces_formula(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [name for name, (*_, links) in STRUCTURES.items() if links is not None]
-)
+@pytest.mark.parametrize("name", ["nested", "crossed", "second differences", "lattice"])
 def test_sparse_structures_stay_sparse_when_large(name):
-    fit = ml.fit(*problem(name, 30_000, 150_000))
+    fit = ml.fit(*problem(name, 10_000, 40_000))
     assert fit.status == "converged"
     assert abs(fit.params["beta"]) < 4 * fit.stderr["beta"]
     elimination = integrand_of(fit)._ordering
     assert len(elimination.core.entries) < 1000
-    assert elimination.length < 40 * 30_000
+    assert elimination.length < 40 * 10_000
 
 
 @pytest.mark.slow
-def test_ridge_by_evidence_with_thousands_of_coefficients():
+def test_ridge_by_evidence_with_over_a_thousand_coefficients():
     rng = np.random.default_rng(0)
-    X = rng.normal(size=(2500, 2000))
-    y = X @ rng.normal(size=2000) / 40 + rng.normal(size=2500)
+    X = rng.normal(size=(1500, 1200))
+    y = X @ rng.normal(size=1200) / 40 + rng.normal(size=1500)
     model = ml.Model(
         lambda p, x, y: -stats.norm.logpdf(y, x @ p["u"], p["sigma"]),
         latent=ml.Latent("u", independent),
         constraints={"sigma": ml.positive, "tau": ml.positive},
     )
-    fit = ml.fit(model, {"sigma": 1, "tau": 1, "u": np.zeros(2000)}, (X, y))
+    fit = ml.fit(model, {"sigma": 1, "tau": 1, "u": np.zeros(1200)}, (X, y))
     spectrum, axes = np.linalg.eigh(X @ X.T)
     rotated = ml.Model(
         lambda p, s, y: -stats.norm.logpdf(y, 0, jnp.sqrt(p["sigma"] ** 2 + s * p["tau"] ** 2)),

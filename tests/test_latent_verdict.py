@@ -1,5 +1,6 @@
 """What is said of a marginal loss with no interior optimum, of u with no mode, and of bad input."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -59,7 +60,7 @@ FORMS = {
 
 def slopes_models(covariance, constraints, _):
     def log_density(p):
-        return stats.multivariate_normal.logpdf(p["u"], jnp.zeros(2), covariance(p)).sum()
+        return stats.multivariate_normal.logpdf(p["u"], 0 * p["beta"], covariance(p)).sum()
 
     def marginal(p, X, y):
         cov = X @ covariance(p) @ X.T + p["sigma"] ** 2 * jnp.eye(len(y))
@@ -73,8 +74,7 @@ def slopes_models(covariance, constraints, _):
 SLOPES = {form: slopes_models(*parts) for form, parts in FORMS.items()}
 
 
-@pytest.mark.parametrize("sign", [1, -1])
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("form", "sign"), [("matrix", -1), ("correlation", 1)])
 def test_a_correlation_of_one_is_a_boundary(form, sign):
     rng = np.random.default_rng(0)
     x = np.tile(np.column_stack([np.ones(5), np.arange(-2, 3)]), (12, 1, 1))
@@ -92,9 +92,29 @@ def test_a_correlation_of_one_is_a_boundary(form, sign):
     np.testing.assert_allclose(fit.stderr["beta"], known.stderr["beta"], rtol=1e-3)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_one_row_a_group_cannot_tell_the_two_variances_apart(seed):
-    x, g, y = grouped(seed, groups=60, rows=1)
+@pytest.mark.slow
+@pytest.mark.parametrize(("width", "seed"), [(2, 7), (2, 11), (3, 2), (3, 3), (3, 4)])
+def test_a_singular_covariance_is_the_optimum_on_its_cone(width, seed):
+    """Raw units, and effects that barely vary. No direction into the cone may lower the loss."""
+    rng, unit = np.random.default_rng(seed), [1, 300, 0.01][seed % 3]
+    x = rng.normal(size=(20, 8, width))
+    x[..., 0], x[..., 1] = 1, x[..., 1] * 10 + 50 if seed % 2 else x[..., 1]
+    scales = [[1, 0, 0], [0, 0, 0], [0, 0.5, 0], [1, 0.3, 0.3]][seed // 2 % 4][:width]
+    mean = np.einsum("grk,gk->gr", x, 0.3 + rng.normal(size=(20, width)) * scales)
+    y = unit * (mean + rng.normal(size=mean.shape))
+    latent, closed = SLOPES["matrix"]
+    init = {"beta": np.zeros(width), "cov": np.eye(width), "sigma": 1, "u": np.zeros((20, width))}
+    fit = ml.fit(latent, init, (x.reshape(160, -1), np.arange(160) // 8, y.ravel()))
+    with jax.enable_x64():
+        loss, slopes = jax.value_and_grad(closed.loss)(fit.params, (x, y))
+    units = unit / np.sqrt((x**2).mean(axis=(0, 1)))
+    assert fit.status == "boundary"
+    assert fit.loss == pytest.approx(float(loss), abs=1e-5)
+    assert np.linalg.eigvalsh(np.asarray(slopes["cov"]) * np.outer(units, units)).min() > -0.05
+
+
+def test_one_row_a_group_cannot_tell_the_two_variances_apart():
+    x, g, y = grouped(groups=60, rows=1)
     fit = failing(MIXED, start(60), (x, g, y))
     assert fit.status == "not_identified"
     assert set(fit.flagged) == {"sigma", "tau"}

@@ -23,6 +23,7 @@ class Exit(NamedTuple):
     sign: float
     entries: Indices  # the flat parameter entries that reach the limit
     finite: bool = True
+    shared: tuple[int, ...] = ()  # coordinates that it has in common with another exit
 
     def ray(self, size: int) -> Floats:
         direction = np.zeros(size)
@@ -187,8 +188,9 @@ class PositiveDefinite(Constraint):
     def exits(self, coordinates: Indices, entries: Indices) -> Iterator[Exit]:
         row, column = np.tril_indices(entries.shape[-1])
         for index in np.ndindex(entries.shape[:-2]):
-            for coordinate in coordinates[index][row == column]:
-                yield Exit(coordinate[None], -1.0, entries[index].ravel())
+            for k, coordinate in enumerate(coordinates[index][row == column]):
+                shared = tuple(coordinates[index][(row == k) != (column == k)])
+                yield Exit(coordinate[None], -1.0, entries[index].ravel(), shared=shared)
 
     def limits(self, shape: Shape) -> tuple[Floats | float, Floats | float]:
         return np.where(np.eye(shape[-1]), 0.0, -math.inf), math.inf

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..common import Floats, TooLargeError
+from ..objective import rounding
 from ..objective.core import Objective
 from ..objective.kinks import off_zero
 from ..plan import MATRIX_LIMIT, Method
@@ -20,6 +21,7 @@ from .retries import Retries
 # Distances in standard errors.
 SGD_DISTANCE = 0.1  # what SGD's noise is allowed to leave
 _LAST_STEP = 5e-4  # a Newton step this short does not change the Hessian, so it comes for free
+_LAST_STEPS = _LAST_STEP, 1e-2  # nor does a longer one, beside what rounding does to it
 _NEAR, _NEAR_A_LIMIT = 1e-4, 0.03  # beside a limit the loss is linear, so its gap overstates them
 _LOOK_AHEAD_STEPS = 300
 
@@ -90,7 +92,8 @@ class Search:
                     objective, x, self.start_value, _LAST_STEP, self.seed, self.progress
                 )
         here = objective.hessian(run.x)
-        verdict = judge(objective, run.x, self.start, here, allowed=_LAST_STEP, thorough=False)
+        allowed = np.clip(np.sqrt(rounding.SAFETY * objective.noise(run.x)), *_LAST_STEPS)
+        verdict = judge(objective, run.x, self.start, here, allowed=allowed, thorough=False)
         if verdict.cause in (Cause.MINIMUM, Cause.AT_LIMIT) and verdict.factor is not None:
             at_rest = here if verdict.cause is Cause.MINIMUM else objective.gradient(verdict.x)
             step = verdict.factor @ (at_rest.gradient @ verdict.factor)

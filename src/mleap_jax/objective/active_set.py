@@ -39,7 +39,10 @@ class ActiveSet:
         self.signs = np.where(x == 0, -np.sign(slope), np.sign(x))[self.index]
         self.l1 = l1[self.index]
         self.exits = [
-            exit._replace(coordinates=np.searchsorted(self.index, exit.coordinates))
+            exit._replace(
+                coordinates=self.index.searchsorted(exit.coordinates),
+                shared=tuple(self.index.searchsorted(exit.shared)),
+            )
             for exit in whole.exits
         ]
 

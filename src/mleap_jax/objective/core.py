@@ -162,6 +162,10 @@ class Objective:
     def strength(self) -> float:
         return 1.0 if self.program.prior is None else float(self.penalties[0].numbers)
 
+    def noise(self, x: Floats) -> float:
+        """Rounding error in the loss that is known of, beyond that in a sum of its terms."""
+        return 0.0
+
     @property
     def by_differences(self) -> bool:
         """Whether some second derivative has had to come from differences of the gradient."""

@@ -22,19 +22,22 @@ _BFGS_STEPS = 25
 _STEP_ERROR = 4
 # Without one, L-BFGS gets about the work of a few Hessians.
 _LBFGS_STEPS, _LBFGS_DISTANCE = 200, 1e-5
+_MARGINAL_STEPS = 600  # there a Hessian takes two gradients for each parameter
 
 
 def by_lbfgs(
     objective: Objective,
     x: Floats,
     progress: Progress,
-    steps: int = _LBFGS_STEPS,
+    steps: int | None = None,
     enough: float = _LBFGS_DISTANCE,
 ) -> Run:
     """For rows that are too few to sample, or that latent variables tie together."""
     if isinstance(objective, Marginal) and objective.kinked is None:
-        return interior.solve(objective, x, steps, progress, enough)
-    return lbfgs.solve(objective, x, steps, progress, enough)
+        return interior.solve(
+            objective, x, _MARGINAL_STEPS if steps is None else steps, progress, enough
+        )
+    return lbfgs.solve(objective, x, _LBFGS_STEPS if steps is None else steps, progress, enough)
 
 
 def by_sampling(

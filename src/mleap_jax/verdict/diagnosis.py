@@ -58,7 +58,7 @@ def diagnose(
         return walls
     if walls.met.any():
         x, curvature = walls.resting, curvature_at(objective, walls.resting)
-    free = scan.free & ~walls.met
+    free = scan.free & ~walls.met & ~(scan.vanished(curvature.sharpness) & objective.by_differences)
     if not free.all():
         screening = screen(objective, x, start, curvature, free)
     probe = Probe(objective, x, curvature, free & (screening.escape == 0))
