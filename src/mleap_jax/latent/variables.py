@@ -58,7 +58,7 @@ class Variables:
         return jax.jacfwd(lambda x: (self._entries(anchor, x),) * 2, has_aux=True)(x)[::-1]
 
     def turning(self, anchor: jax.Array, x: jax.Array, slopes: jax.Array) -> jax.Array:
-        """Under a trace: what the constraints add to a Hessian in x, given those entries' slopes."""
+        """Under a trace: what the constraints add to a Hessian in x, given the entries' slopes."""
         return jax.hessian(lambda x: slopes @ self._entries(anchor, x))(x)
 
     def _entries(self, anchor: jax.Array, x: jax.Array) -> jax.Array:
