@@ -1,6 +1,6 @@
 """The likelihood of independent rows, each of which reads u at a few sites."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import combinations_with_replacement
 from typing import Any
@@ -25,7 +25,9 @@ class ByRow(Summand):
     def __init__(self, sites: Sites, data: DataTerm, kernels: Kernels) -> None:
         formula, rows, self._size = data.formula, data.rows, sites.variables.size
         blocks = [block for _, block in rows.chunks(formula.host_chunk(sites.size))]
-        self._readers = list(_readers(sites, blocks, kernels))
+        found, constants = zip(*(kernels.run(Engine.HOST, sites.readings, (), b) for b in blocks))
+        self._readers = list(_readers(found, len(blocks) * blocks[0].rows))
+        blocks = [b._replace(columns=(*b.columns, *more)) for b, more in zip(blocks, constants)]
         self._pairs = {
             (a, b): pair(self._readers[a], self._readers[b])
             for a, b in combinations_with_replacement(range(sites.size), 2)
@@ -109,9 +111,8 @@ def _joined(chunks: Any) -> Floats:
     return chunks[0] if len(chunks) == 1 else np.concatenate(chunks, axis=-1)
 
 
-def _readers(sites: Sites, blocks: list[Any], kernels: Kernels) -> Iterator[Reader]:
-    length = len(blocks) * blocks[0].rows
-    for found in zip(*(kernels.run(Engine.HOST, sites.readings, (), block) for block in blocks)):
+def _readers(by_block: Sequence[list[Any]], length: int) -> Iterator[Reader]:
+    for found in zip(*by_block):
         positions, features = zip(*found)
         if features[0] is not None:
             columns = np.concatenate([each.T for each in features], axis=1, dtype=float)

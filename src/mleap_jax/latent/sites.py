@@ -6,7 +6,7 @@ With a variable of its own at each, a row has a small dense Hessian, however the
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,8 @@ from .summand import Leaves
 from .variables import Theta, Variables
 
 _MOST_VARIABLES = 16  # a row's Hessian has the square of this many, and colouring then costs less
+
+Reading = tuple[jax.Array, jax.Array | None]  # positions in u, and any features that multiply them
 
 
 class Kind(Enum):
@@ -45,6 +47,7 @@ class Sites:
     variables: Variables
     sites: tuple[Site, ...]
     shared_uses: frozenset[int]  # the identity of each equation that takes a shared site
+    constants: tuple[Var, ...]  # a row's log-factorials, which would cost more than all the rest
 
     @classmethod
     def of(cls, nll: Traced, variables: Variables) -> "Sites | None":
@@ -54,13 +57,15 @@ class Sites:
             dependants(jaxpr, v) for v in (jaxpr.invars[:leaves], jaxpr.invars[leaves:])
         )
         sources = {jaxpr.invars[k] for k in variables.latent}  # only rearranged, so far
-        sites, uses = dict[Var, Site](), set()
+        sites, uses, constants = dict[Var, Site](), set(), []
         for eqn in live_equations(jaxpr):
             atoms = [None if isinstance(atom, Literal) else atom for atom in eqn.invars]
             read = [k for k, atom in enumerate(atoms) if atom in sources]
             others = {atom for atom in atoms if atom not in sources}
             name, result, plain = eqn.primitive.name, eqn.outvars[0], not others & of_params
             moved = name in REARRANGING and max(read, default=0) < (REARRANGING[name] or len(atoms))
+            if name == "lgamma" and plain and not aval(result).shape:
+                constants.append(result)
             if not read:
                 continue
             if plain and (moved or _is_a_copy(eqn)) and not others & of_row:
@@ -72,7 +77,7 @@ class Sites:
             else:
                 sites.update({v: Site(Kind.SHARED, v) for v in atoms if v and v in sources})
                 uses.add(id(eqn))
-        found = cls(nll, variables, tuple(sites.values()), frozenset(uses))
+        found = cls(nll, variables, tuple(sites.values()), frozenset(uses), tuple(constants))
         bare = not isinstance(jaxpr.outvars[0], Literal) and jaxpr.outvars[0] in sources
         return found if 0 < found.size <= _MOST_VARIABLES and not bare else None
 
@@ -83,7 +88,7 @@ class Sites:
     def __call__(
         self, block: Block, theta: Theta, z: jax.Array, scales: Leaves | None
     ) -> tuple[jax.Array, jax.Array]:
-        """The weighted sum of the rows. `z` has a column for each."""
+        """The weighted sum of rows that end in their `constants`. `z` has a column for each."""
         layout = self.variables.layout
         zeros = [lax.full(layout.shapes[k], 0, z.dtype) for k in self.variables.latent]
         leaves = self.variables.leaves(theta, zeros)
@@ -98,34 +103,39 @@ class Sites:
         terms = jax.vmap(term, (1, 0))(z, block.columns)
         return block.weighted_sum(terms if scales is None else terms * scales[0])
 
-    def readings(self, block: Block) -> list[tuple[jax.Array, jax.Array | None]]:
-        """For each site, the positions in u that it reads, and any features that multiply them."""
+    def readings(self, block: Block) -> tuple[list[Reading], list[jax.Array]]:
+        """What each site reads, and the `constants`."""
         leaves = [jnp.zeros(shape) for shape in self.variables.layout.shapes]
 
-        def found(u: jax.Array, row: Sequence[Array]) -> list[list[jax.Array]]:
+        def found(u: jax.Array, row: Sequence[Array]) -> dict[Var, list[jax.Array]]:
             given = dict(zip(self.variables.latent, self.variables.shaped(u)))
             return self._run([given.get(k, each) for k, each in enumerate(leaves)] + [*row], {})[1]
 
-        def of_row(*row: Array) -> list[tuple[jax.Array, jax.Array | None]]:
+        def of_row(*row: Array) -> tuple[list[Reading], list[jax.Array]]:
             count = jnp.arange(1.0, self.variables.size + 1)
-            # What is constant among the entries, such as a reference level, cancels and gives NONE.
-            return [
-                (_by_variable(site, counted[0] - zeroed[0] - 1), (*counted, None)[1])
-                for site, counted, zeroed in zip(
-                    self.sites, found(count, row), found(0 * count, row)
-                )
-            ]
+            counted, zeroed, readings = found(count, row), found(0 * count, row), list[Reading]()
+            for site in self.sites:
+                entries, features, *_ = *counted[site.variable], None
+                # What is constant among them, such as a reference level, cancels and gives NONE.
+                positions = entries - zeroed[site.variable][0] - 1
+                readings.append((_by_variable(site, positions), features))
+            return readings, [zeroed[constant][0] for constant in self.constants]
 
         axes = [(0 if site.kind is Kind.PICK else None, 0) for site in self.sites]
-        return jax.vmap(of_row, out_axes=axes)(*block.columns)
+        return jax.vmap(of_row, out_axes=(axes, 0))(*block.columns)
 
     def _run(
         self, args: Sequence[Array], shifts: dict[Var, jax.Array]
-    ) -> tuple[jax.Array, list[list[jax.Array]]]:
-        """`nll`, and what each site meets: its entries, and then any features."""
+    ) -> tuple[jax.Array, dict[Var, list[jax.Array]]]:
+        """`nll`, with the constants and what each site meets: its entries, then any features."""
         by_variable, met = {site.variable: site for site in self.sites}, {}
+        arity = len(self.nll.jaxpr.invars)
+        known: dict[Var, Any] = dict(zip(self.constants, args[arity:]))
 
         def rule(eqn: JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array] | None:
+            if eqn.outvars and (constant := eqn.outvars[0]) in self.constants:
+                met[constant] = [known[constant]] if known else bind(eqn, inputs, eqn.params)
+                return met[constant]
             site = by_variable.get(eqn.outvars[0]) if eqn.outvars else None
             if site is not None and site.eqn is eqn:
                 (result,) = bind(eqn, inputs, eqn.params)
@@ -141,8 +151,8 @@ class Sites:
             return bind(eqn, inputs, eqn.params)
 
         shared = {site.variable for site in self.sites if site.kind is Kind.SHARED}
-        (term,) = interpret(self.nll.jaxpr, self.nll.consts, args, rule)
-        return term, [met[site.variable] for site in self.sites]
+        (term,) = interpret(self.nll.jaxpr, self.nll.consts, args[:arity], rule)
+        return term, met
 
 
 def _is_a_copy(eqn: JaxprEqn) -> bool:
