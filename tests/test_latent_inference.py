@@ -131,3 +131,14 @@ def test_verify_checks_the_marginal_gradient(fit):
 
 def test_several_starts(known):
     assert_same(ml.fit(MIXED, start(), DATA, starts=3), known)
+
+
+def test_a_path_cannot_be_cross_validated():
+    model = mixed(log_prior=ml.priors.normal(1, on="beta"))
+    with pytest.raises(ValueError, match="latent variables tie them"):
+        ml.fit_path(model, start(), DATA, [1, 2], folds=3)
+
+
+def test_the_plot_of_estimates_leaves_the_modes_out(fit):
+    labels = [label.get_text() for label in ml.plot.estimates(fit).get_yticklabels()]
+    assert sorted(labels) == ["beta[0]", "beta[1]", "sigma", "tau"]

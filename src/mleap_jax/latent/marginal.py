@@ -23,6 +23,8 @@ from .variables import Theta
 # Newton's steps for a mode: from the user's start, and from one that was found nearby. A trial
 # point that needs more is far from any that the outer solver would accept.
 _FIRST_STEPS, _LATER_STEPS = 1000, 100
+# Standard deviations by which a mode's tangent may miss it. That cancels in a central difference.
+_PREDICTED = 1e-7
 
 
 class Point(NamedTuple):
@@ -69,9 +71,9 @@ class MarginalTerm(DataTerm):
         moving, jacobian = kernels.run(Engine.HOST, variables.constrained, (), self._anchor, x)
         return variables.theta(moving, self._anchor), jacobian
 
-    def _from(self, x: Floats, start: Floats, steps: int) -> Point | Failure:
+    def _from(self, x: Floats, start: Floats, steps: int, enough: float = 0.0) -> Point | Failure:
         program, (theta, jacobian) = self.program, self.theta_at(x)
-        mode = find_mode(self.integrand, theta, start, steps)
+        mode = find_mode(self.integrand, theta, start, steps, enough)
         if isinstance(mode, Failure):
             self.failure = self.failure if mode.trouble is Trouble.NOT_FINITE else mode
             return mode
@@ -120,11 +122,15 @@ class MarginalTerm(DataTerm):
 
     def hessian(self, x: Floats) -> HostEvaluation:
         """At half the cost of `products`, by which the verdict measures what is in doubt."""
-        here = self._differences(x, np.eye(len(x)), differences.central)
+        here = self._differences(x, np.eye(len(x)), differences.central, _PREDICTED)
         return here._replace(hessian=(here.hessian + here.hessian.T) / 2)
 
     def _differences(
-        self, x: Floats, directions: Floats, rule: Callable[[differences.Line, float], Floats]
+        self,
+        x: Floats,
+        directions: Floats,
+        rule: Callable[[differences.Line, float], Floats],
+        enough: float = 0.0,
     ) -> HostEvaluation:
         """Of the exact gradient."""
         point, columns = self.at(x), np.zeros(directions.shape)
@@ -133,7 +139,8 @@ class MarginalTerm(DataTerm):
 
         def gradient(direction: Floats, move: Floats, length: float) -> Floats:
             u = point.integral.mode.u + length * move
-            return _evaluation(self._from(x + length * direction, u, _LATER_STEPS), len(x)).gradient
+            there = self._from(x + length * direction, u, _LATER_STEPS, enough)
+            return _evaluation(there, len(x)).gradient
 
         cancellation = point.integral.mode.factor.cancellation.max()
         used = np.flatnonzero(directions.any(axis=0))

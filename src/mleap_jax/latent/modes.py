@@ -46,7 +46,10 @@ class Mode(NamedTuple):
     factor: Factor
 
 
-def find_mode(integrand: Integrand, theta: Theta, start: Floats, steps: int) -> Mode | Failure:
+def find_mode(
+    integrand: Integrand, theta: Theta, start: Floats, steps: int, enough: float = 0.0
+) -> Mode | Failure:
+    """To rounding error, or to within `enough` standard deviations."""
     u, here = start, integrand.expand(theta, start)
     if not _is_finite(here):
         return Failure(Trouble.NOT_FINITE, ~np.isfinite(here.gradient))
@@ -56,7 +59,8 @@ def find_mode(integrand: Integrand, theta: Theta, start: Floats, steps: int) -> 
         step = -factor.solve(here.gradient)
         distance = float(np.sqrt(abs(here.gradient @ step)))
         stalled = before / 2 < distance < _CLOSE
-        if not changing.any() and (distance <= _ARRIVED * np.sqrt(here.magnitude) or stalled):
+        arrived = distance <= max(enough, _ARRIVED * np.sqrt(here.magnitude))
+        if not changing.any() and (arrived or stalled):
             return Mode(u, here, factor) if factor.definite else _indefinite(factor)
         unsteady += bool(distance < _VANISHING and changing.any())
         if unsteady == _UNSTEADY_STEPS or here.value < rounding.RUNAWAY:

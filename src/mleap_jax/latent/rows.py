@@ -24,7 +24,10 @@ class ByRow(Summand):
 
     def __init__(self, sites: Sites, data: DataTerm, kernels: Kernels) -> None:
         formula, rows, self._size = data.formula, data.rows, sites.variables.size
-        blocks = [block for _, block in rows.chunks(formula.host_chunk(sites.size))]
+        most = formula.host_chunk(sites.size)
+        if (count := -(-rows.length // most)) > 2:  # equal ones, since padding costs what rows do
+            most = -(-rows.length // count)
+        blocks = [block for _, block in rows.chunks(most)]
         found, constants = zip(*(kernels.run(Engine.HOST, sites.readings, (), b) for b in blocks))
         self._readers = list(_readers(found, len(blocks) * blocks[0].rows))
         blocks = [b._replace(columns=(*b.columns, *more)) for b, more in zip(blocks, constants)]
@@ -96,7 +99,8 @@ class ByRow(Summand):
         return [array[..., start : start + step] for start in range(0, array.shape[-1], step)]
 
     def _read(self, u: Floats) -> Floats:
-        return np.stack([reader.read(u) for reader in self._readers], axis=-2)
+        each = [reader.read(u) for reader in self._readers]
+        return each[0][..., None, :] if len(each) == 1 else np.stack(each, axis=-2)
 
     def _transpose(self, chunks: Any) -> Floats:
         slopes = _joined(chunks)
