@@ -245,7 +245,7 @@ def test_quadrature_reaches_the_integral(width):
         ml.fit(
             mixed("u", log_density, nll, nodes=n, constraints={"tau": ml.positive}), init, (X, g, y)
         )
-        for n in ([40, 30, 15][width - 1], 1)
+        for n in (25, 1)
     )
     beta, tau = fit.params["beta"], fit.params["tau"]
     assert fit.loglik == pytest.approx(exact(beta, tau), abs=1e-3)
