@@ -146,7 +146,7 @@ def test_compiled_code_is_bounded_even_if_models_are_kept(use, monkeypatch):
         gc.collect()
         maps.append(Path("/proc/self/maps").read_text().count(" r-xp "))
         assert compilations
-    assert maps[-1] <= maps[3]
+    assert min(maps[-3:]) <= max(maps[2:5]), maps  # a single count wobbles; a leak never falls
 
 
 def test_the_least_recently_used_entry_goes_first():

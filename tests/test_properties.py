@@ -82,9 +82,10 @@ def random_problem(seed):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(240), pytest.param(range(240, 2400), marks=pytest.mark.slow)]
+    "first", [0, *(pytest.param(k, marks=pytest.mark.slow) for k in range(240, 2400, 240))]
 )
-def test_status_agrees_with_the_oracle(seeds):
+def test_status_agrees_with_the_oracle(first):
+    seeds = range(first, first + 240)
     problems = {seed: random_problem(seed) for seed in seeds}
     expected = {seed: oracle(*problem) for seed, problem in problems.items()}
     assert set(expected.values()) == {"converged", "unbounded", "not_identified"}
