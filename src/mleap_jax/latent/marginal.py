@@ -91,18 +91,21 @@ class MarginalTerm(DataTerm):
         return _evaluation(self.at(x), len(x))
 
     def tangents(self, point: Point, directions: Floats) -> tuple[Floats, Floats]:
-        """How the mode moves along each of some `directions`, and f's curvature as it does."""
-        integral, program = point.integral, self.program
-        theta, mode = integral.theta, integral.mode
+        """How the mode moves along each of some `directions`, and f's curvature in θ as it does."""
+        theta, mode = point.integral.theta, point.integral.mode
         changes, still = point.jacobian @ directions, np.zeros(len(mode.u))
         direct, pushes = np.empty(changes.T.shape), np.empty((directions.shape[1], len(still)))
         for k, change in enumerate(changes.T):
             direct[k], pushes[k] = self.integrand.bend(theta, mode.u, change, still)
         moves = -np.reshape([mode.factor.solve(push) for push in pushes], pushes.shape)
-        slopes = np.where(point.jacobian.any(axis=1), integral.slopes_of_f, 0)
+        return moves, _chained(direct, changes) + moves @ pushes.T
+
+    def _curving(self, point: Point, directions: Floats) -> tuple[Floats, Floats]:
+        """The same, with the curvature that the constraints add."""
+        (moves, curvature), program = self.tangents(point, directions), self.program
+        slopes = np.where(point.jacobian.any(axis=1), point.integral.slopes_of_f, 0)
         given = self._anchor, point.x, slopes
         turning = program.kernels.run(Engine.HOST, program.variables.turning, (), *given)
-        curvature = _chained(direct, changes) + moves @ pushes.T
         return moves, curvature + directions.T @ turning @ directions
 
     def profiled(self, x: Floats) -> HostEvaluation:
@@ -111,7 +114,7 @@ class MarginalTerm(DataTerm):
         here = _evaluation(point, len(x))
         if isinstance(point, Failure):
             return here._replace(hessian=np.full((len(x), len(x)), np.nan))
-        hessian = self.tangents(point, np.eye(len(x)))[1]
+        hessian = self._curving(point, np.eye(len(x)))[1]
         return here._replace(hessian=(hessian + hessian.T) / 2)
 
     def compile(self, wanted: Sequence[queries.Query], x: Floats) -> None:
@@ -144,7 +147,7 @@ class MarginalTerm(DataTerm):
 
         cancellation = point.integral.mode.factor.cancellation.max()
         used = np.flatnonzero(directions.any(axis=0))
-        moves, rough = self.tangents(point, directions[:, used])
+        moves, rough = self._curving(point, directions[:, used])
         for k, move, curvature in zip(used, moves, rough.diagonal()):
             step = differences.step(x, direction := directions[:, k], curvature, cancellation)
             columns[:, k] = rule(partial(gradient, direction, move), step)
