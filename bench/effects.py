@@ -76,7 +76,7 @@ def guards(rows):
     with full_precision():
         problem, began = problem_behind(fits["fit"]), time.perf_counter()
         warn_of_unaligned((X, loss))
-        warn_of_decisive_gaps(problem, problem.objective.rows.table, problem.start)
+        warn_of_decisive_gaps(problem, problem.dataset, problem.start)
     taken = time.perf_counter() - began
     print(f"Guards: {1e3 * taken:.2g} ms, {taken / warm['fit']:.2%} of a warm fit")
 

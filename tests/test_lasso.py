@@ -138,7 +138,7 @@ def test_a_path_reuses_only_a_constant_hessian(bend, route):
     curved = X[np.abs(y - X @ fit.params) < bend][:, fit.params != 0]
     assert_allclose(fit.stderr[fit.params != 0], np.diag(np.linalg.inv(curved.T @ curved)) ** 0.5)
     with full_precision():
-        assert objective_of(model, np.zeros(300), (X, y)).data.formula.is_quadratic == (bend > 1)
+        assert objective_of(model, np.zeros(300), (X, y)).data[0].formula.is_quadratic == (bend > 1)
 
 
 def test_path_is_traced_once_and_keeps_its_order():

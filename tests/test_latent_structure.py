@@ -106,7 +106,7 @@ def problem(name, size=SIZE, rows=ROWS):
 
 def integrand_of(fit):
     with jax.enable_x64():
-        return problem_behind(fit).objective.data.integrand
+        return problem_behind(fit).objective.integral.integrand
 
 
 QUICK = "intercepts", "slopes", "nested", "crossed", "random walk", "basis"

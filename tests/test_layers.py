@@ -8,9 +8,10 @@ import mleap_jax
 
 SOURCE = Path(mleap_jax.__file__).parent
 LAYERS = [
-    "common caches plan progress closed_form",
+    "archives common caches plan progress closed_form tables",
     "memory linalg",
     "constraints names data tracing",
+    "datasets labels",
     "model parameters priors",
     "execution",
     "objective",

@@ -192,5 +192,5 @@ def test_summary_is_short_convertible_and_escaped():
     assert len(str(summary).splitlines()) < 35
     assert "<b>" not in summary._repr_html_() and "&lt;b&gt;[0]" in summary._repr_html_()
     frame = summary.to_frame()
-    assert frame.shape == (100, 7)
+    assert frame.shape == (100, 8)
     assert_allclose(frame["pvalue"], 2 * scipy.stats.norm.sf(2 * 2**0.5))

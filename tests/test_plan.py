@@ -203,8 +203,8 @@ def test_a_sample_for_one_pass_holds_the_rows_of_any_other(route):
     design = np.where(weights[:, None] > 0, DESIGN, np.nan)
     with full_precision(), plan.forced(**ROUTES[route]):
         objective = objective_of(LOGISTIC, x, (design, LABELS), weights)
-        sample = objective.sample(70, 0).rows.table
-        found = objective.sample_for_one_pass(70, 0).hessian(x).hessian
+        sample = objective.sample(70, 0).data[0].rows.table
+        found = objective.sample(70, 0, one_pass=True).hessian(x).hessian
     rows = sample.columns[0]
     variance = sample.weights / (2 + 2 * np.cosh(rows @ x))
     assert_allclose(found, rows.T * variance @ rows, rtol=1e-12)

@@ -17,13 +17,16 @@ if TYPE_CHECKING:
     from .estimators.degrees import error_curve
     from .estimators.naive_bayes import NaiveBayes
     from .estimators.polynomial import PolynomialRegression
+    from .fitting.loading import load
     from .fitting.many import fit_many
     from .fitting.path import fit_path
-    from .inference.comparison import log_evidence, lr_test
+    from .inference.comparison import compare, log_evidence, lr_test
+    from .inference.grids import profile
+    from .inference.predictions import predict
     from .inference.profiles import profile_interval
     from .inference.resampling import bootstrap
     from .inference.sandwich import sandwich
-    from .inference.wald import delta
+    from .inference.wald import delta, wald_test
     from .verification import verify
 
 __all__ = [
@@ -41,24 +44,29 @@ __all__ = [
     "Status",
     "bootstrap",
     "closed_form",
+    "compare",
     "delta",
     "error_curve",
     "fit",
     "fit_many",
     "fit_path",
     "interval",
+    "load",
     "log_evidence",
     "lr_test",
     "ordered",
     "plot",
     "positive",
     "positive_definite",
+    "predict",
     "priors",
+    "profile",
     "profile_interval",
     "sandwich",
     "simplex",
     "unit_interval",
     "verify",
+    "wald_test",
 ]
 
 # What a plain fit does not need is imported on first use, from these modules.
@@ -67,15 +75,20 @@ _HOMES = {
     "NaiveBayes": "estimators.naive_bayes",
     "PolynomialRegression": "estimators.polynomial",
     "bootstrap": "inference.resampling",
+    "compare": "inference.comparison",
     "delta": "inference.wald",
     "error_curve": "estimators.degrees",
     "fit_many": "fitting.many",
     "fit_path": "fitting.path",
+    "load": "fitting.loading",
     "log_evidence": "inference.comparison",
     "lr_test": "inference.comparison",
+    "predict": "inference.predictions",
+    "profile": "inference.grids",
     "profile_interval": "inference.profiles",
     "sandwich": "inference.sandwich",
     "verify": "verification",
+    "wald_test": "inference.wald",
 }
 
 

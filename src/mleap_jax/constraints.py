@@ -63,6 +63,10 @@ class Constraint(ABC):
         """A mask of entries that determine the rest."""
         return np.ones(shape, bool)
 
+    def mirrored(self, shape: Shape) -> Mask:
+        """A mask of entries that only repeat another."""
+        return np.zeros(shape, bool)
+
 
 @dataclass(frozen=True, repr=False)
 class Interval(Constraint):
@@ -96,6 +100,7 @@ class Interval(Constraint):
         return self.lo, self.hi
 
 
+@dataclass(frozen=True, repr=False)
 class Simplex(Constraint):
     """Log-ratios to the last component."""
 
@@ -128,6 +133,7 @@ class Simplex(Constraint):
         return np.broadcast_to(np.arange(shape[-1]) < shape[-1] - 1, shape)
 
 
+@dataclass(frozen=True, repr=False)
 class Ordered(Constraint):
     """The first value, then the logarithms of the gaps."""
 
@@ -154,6 +160,7 @@ class Ordered(Constraint):
         return np.broadcast_to(np.arange(free_shape[-1]) > 0, free_shape)
 
 
+@dataclass(frozen=True, repr=False)
 class PositiveDefinite(Constraint):
     """The lower triangle of the Cholesky factor, with the logarithm of its diagonal."""
 
@@ -201,6 +208,9 @@ class PositiveDefinite(Constraint):
 
     def independent(self, shape: Shape) -> Mask:
         return np.tril(np.ones(shape, bool))
+
+    def mirrored(self, shape: Shape) -> Mask:
+        return ~self.independent(shape)
 
 
 def interval(lo: float, hi: float) -> Constraint:

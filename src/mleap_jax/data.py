@@ -40,11 +40,11 @@ class _Picked:
     """Some rows of a column. Like those on disk, they are read only when they are asked for."""
 
     column: Column
-    index: Indices
+    index: Indices  # with two axes for groups of rows
 
     @property
     def shape(self) -> Shape:
-        return len(self.index), *self.column.shape[1:]
+        return *self.index.shape, *self.column.shape[1:]
 
     @property
     def dtype(self) -> np.dtype:
@@ -63,6 +63,7 @@ class Table:
     labels: tuple[str, ...]
     text: tuple[Hashable, ...] = ()  # columns left out, an error only if `nll` asks for one
     weights: Floats | None = None
+    headings: tuple[tuple[str, ...], ...] = ()  # of each column that is a frame, if any is
 
     @cached_property
     def rows(self) -> int:
@@ -90,11 +91,11 @@ class Table:
         row = 0 if self.weights is None else int(np.argmax(self.weights > 0))
         return tuple(np.asarray(column[row : row + 1]) for column in self.columns)
 
-    def check_rows(self, joint: bool) -> None:
+    def check_rows(self, joint: bool, name: str = "data", least: int = 1) -> None:
         if not self.columns:
-            raise ValueError("`data` holds no numeric arrays.")
-        if self.rows == 0:
-            raise ValueError("`data` has no rows.")
+            raise ValueError(f"`{name}` holds no numeric arrays.")
+        if self.rows < least:
+            raise ValueError(f"`{name}` has no rows.")
         if joint:
             return
         for label, column in zip(self.labels, self.columns):
@@ -112,7 +113,7 @@ class Table:
     def holding(self, columns: tuple[Column, ...], weights: Floats | None) -> "Table":
         return replace(self, columns=columns, weights=weights)
 
-    def weighted(self, weights: ArrayLike | None, joint: bool) -> "Table":
+    def weighted(self, weights: ArrayLike | None, joint: bool, name: str = "weights") -> "Table":
         """With a user's weights, once they have been checked."""
         if weights is None:
             return self
@@ -121,7 +122,7 @@ class Table:
                 "`weights` repeat independent rows, which a joint model does not have. "
                 "Pass them as data and apply them inside `nll`."
             )
-        return replace(self, weights=as_weights(weights, (self.rows,)))
+        return replace(self, weights=as_weights(weights, (self.rows,), name))
 
     def take(self, index: Selection) -> "Table":
         """The rows at a slice or at an array of positions, in memory."""
@@ -169,12 +170,14 @@ class Table:
             target[uncounted] = self.real_row[number]
 
 
-def as_table(data: PyTree, weights: ArrayLike | None = None, *, joint: bool = False) -> Table:
+def as_table(data: PyTree, *, joint: bool = False, name: str = "data", least: int = 1) -> Table:
+    """`name` is for messages, and there must be at `least` so many rows."""
     if isinstance(data, list) and any(np.ndim(v) and hasattr(v, "shape") for v in data):
         raise TypeError(
-            "`data` is a list of arrays, which could be rows or arguments. Pass a tuple, such as "
-            "(X, y), for several arguments, or one stacked array."
+            f"`{name}` is a list of arrays, which could be rows or arguments. Pass a tuple, such "
+            "as (X, y), for several arguments, or one stacked array."
         )
+    headings: dict[int, tuple[str, ...]] = {}
     text: list[Any] = []
     labels: dict[int, str] = {}
 
@@ -186,6 +189,7 @@ def as_table(data: PyTree, weights: ArrayLike | None = None, *, joint: bool = Fa
             }
             text.extend(key for key, array in found.items() if array is None)
             labels.update({id(array): f"{label}[{key!r}]" for key, array in found.items()})
+            headings.update({id(found[key]): headings_of(v) for key, v in value.items()})
             return {key: array for key, array in found.items() if array is not None}
         array = _numeric(value, label)
         if array is None:
@@ -193,20 +197,33 @@ def as_table(data: PyTree, weights: ArrayLike | None = None, *, joint: bool = Fa
                 f"{label} is not numeric{_first_text(value)}. Encode text as integer codes or "
                 "dummy columns, and dates as numbers."
             )
-        labels[id(array)] = label
+        labels[id(array)], headings[id(array)] = label, headings_of(value)
         return array
 
     if isinstance(data, tuple):
-        arguments = tuple(gather(value, f"data[{k}]") for k, value in enumerate(data))
+        arguments = tuple(gather(value, f"{name}[{k}]") for k, value in enumerate(data))
     else:
-        arguments = (gather(frame_columns(data) or data, "data"),)
+        arguments = (gather(frame_columns(data) or data, name),)
     columns, structure = jax.tree.flatten(arguments)
     table = Table(tuple(columns), structure, tuple(labels[id(c)] for c in columns), tuple(text))
-    table.check_rows(joint)
-    return table.weighted(weights, joint)
+    table.check_rows(joint, name, least)
+    if any(headings.values()):
+        return replace(table, headings=tuple(headings[id(c)] for c in columns))
+    return table
 
 
-def warn_of_unaligned(data: PyTree, **others: Any) -> None:
+def headings_of(value: Any) -> tuple[str, ...]:
+    """The names of a frame's columns; none for anything else."""
+    return own_labels(getattr(value, "column_names", None) or getattr(value, "columns", ()))
+
+
+def own_labels(index: Any) -> tuple[str, ...]:
+    """As text; or none, if they only count from 0 as pandas' do by default."""
+    labels = tuple(map(str, index))
+    return () if all(label == str(k) for k, label in enumerate(labels)) else labels
+
+
+def warn_of_unaligned(data: PyTree, stacklevel: int = 3, /, **others: Any) -> None:
     """Rows are paired by position, where pandas would pair them by their labels."""
     if "pandas" not in sys.modules:
         return
@@ -227,7 +244,7 @@ def warn_of_unaligned(data: PyTree, **others: Any) -> None:
                 "rows are paired by position. Use `.loc` or `.reindex` to pair them by label, or "
                 "`.to_numpy()` if position is what is meant.",
                 DataWarning,
-                stacklevel=3,
+                stacklevel=stacklevel,
             )
             return
 
@@ -243,23 +260,23 @@ def unmasked(value: Any) -> Any:
     return np.where(value.mask, np.array(None), value.data.astype(object))
 
 
-def as_weights(weights: ArrayLike, shape: Shape) -> Floats:
-    array = _numeric(weights, "`weights`")
+def as_weights(weights: ArrayLike, shape: Shape, name: str = "weights") -> Floats:
+    array = _numeric(weights, f"`{name}`")
     if array is None:
-        raise TypeError("`weights` must be numbers.")
+        raise TypeError(f"`{name}` must be numbers.")
     if array.shape != shape:
-        raise ValueError(f"`weights` must have one value per row, {shape}, not {array.shape}.")
+        raise ValueError(f"`{name}` must have one value per row, {shape}, not {array.shape}.")
     if isinstance(array, jax.core.Tracer):
         return array  # type: ignore[return-value]  # only `Model.loss` is ever traced
     array = np.asarray(array, float)
     bad = np.argwhere(~(np.isfinite(array) & (array >= 0)))
     if len(bad):
         raise ValueError(
-            f"`weights` must be finite and not negative, but row {listing(bad[0])} has "
+            f"`{name}` must be finite and not negative, but row {listing(bad[0])} has "
             f"{array[tuple(bad[0])]}. Use 0 to leave a row out."
         )
     if not array.any():
-        raise ValueError("`weights` are all zero, so there are no rows to fit.")
+        raise ValueError(f"`{name}` are all zero, so there are no rows to fit.")
     return array
 
 
@@ -348,7 +365,9 @@ def _is_number(value: Any) -> bool:
 def _take(column: Column, index: Selection, spare: np.ndarray | None = None) -> Array:
     """Those rows. If they must be gathered, it is into the start of `spare` where that suits."""
     if isinstance(column, _Picked):
-        return _take(column.column, column.index[index], spare)
+        index = column.index[index]
+        rows = _take(column.column, index.ravel(), spare if index.ndim == 1 else None)
+        return rows.reshape(index.shape + rows.shape[1:])
     if isinstance(column, jax.Array):  # it stays on its device
         return column[index]
     if (

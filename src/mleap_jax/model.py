@@ -1,6 +1,6 @@
 """A likelihood and a prior, and the loss that they make."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import Any
@@ -8,13 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import ArrayLike
 
 from .caches import EXECUTABLES, Budget, Cache
 from .common import Array, PyTree, whole_number
 from .constraints import Constraint
-from .data import as_table, convert
-from .names import Names, as_tuple
+from .data import convert
+from .datasets import Dataset, Part, Parts, named
+from .labels import Headings, labels_in, with_columns
+from .names import Catalogue, Labels, Names, as_tuple, labelled
 from .tracing.traced import mended
 
 LogPrior = Callable[[PyTree], Array]
@@ -61,21 +62,26 @@ class Model:
     """loss(θ) = Σ wᵢ · nll(θ, rowᵢ) − log_prior(θ).
 
     Args:
-        nll: the negative log-density of one row, `nll(params, *row)`, in JAX.
+        nll: the negative log-density of one row, `nll(params, *row)`, in JAX. A dict of them
+            sums parts that share the parameters, and `data` is then a dict with the same keys.
+            A part whose data is None is called once, as `nll(params)`.
         log_prior: a function of the parameters, or a sequence of them that is summed.
         constraints: mirrors the parameters, and may leave keys out.
-        joint: `nll` sees the whole data and returns shape `()` or `(n,)`.
+        joint: `nll` sees the whole data and returns shape `()` or `(n,)`. It may list parts.
         latent: the leaves that a fit integrates out, with their density.
     """
 
-    nll: Callable[..., Array]
+    nll: Callable[..., Array] | Mapping[str, Callable[..., Array]]
     log_prior: LogPrior | Sequence[LogPrior] | None = None
     _: KW_ONLY
     constraints: PyTree = None
-    joint: bool = False
+    joint: bool | Names = False
     latent: Latent | None = None
     # What has been traced and compiled, by the shapes of the parameters and the data.
     _programs: Cache[Any] = field(
+        default_factory=lambda: Cache(Budget(_PROGRAMS)), init=False, repr=False
+    )
+    _traces: Cache[Any] = field(
         default_factory=lambda: Cache(Budget(_PROGRAMS)), init=False, repr=False
     )
     _losses: Cache[Callable[..., jax.Array]] = field(
@@ -83,8 +89,7 @@ class Model:
     )
 
     def __post_init__(self) -> None:
-        if not callable(self.nll):
-            raise TypeError(f"`nll` must be a function, not {self.nll!r}.")
+        self._check_parts()
         if isinstance(self.log_prior, Sequence):
             object.__setattr__(self, "log_prior", tuple(self.log_prior))
         if not all(map(callable, self._priors)):
@@ -106,30 +111,72 @@ class Model:
         rebuild = partial(Model, constraints=self.constraints, joint=self.joint, latent=self.latent)
         return rebuild, (self.nll, self.log_prior)
 
-    def loss(self, params: PyTree, data: PyTree, weights: ArrayLike | None = None) -> jax.Array:
+    def _check_parts(self) -> None:
+        keys: list[str] = []
+        if isinstance(self.nll, Mapping):
+            object.__setattr__(self, "nll", dict(self.nll))
+            if not (keys := list(self.nll)) or not all(isinstance(key, str) for key in keys):
+                raise TypeError(f"The parts of `nll` need names that are text, not {keys}.")
+        for part, function in self._functions.items():
+            if not callable(function):
+                raise TypeError(f"`{named('nll', part)}` must be a function, not {function!r}.")
+        if isinstance(self.joint, Iterable):
+            object.__setattr__(self, "joint", listed := as_tuple(self.joint, "joint"))
+            if unknown := [name for name in listed if name not in keys]:
+                raise ValueError(f"`joint` lists {unknown}, but the parts of `nll` are {keys}.")
+
+    @property
+    def _functions(self) -> dict[Part, Callable[..., Array]]:
+        return {**self.nll} if isinstance(self.nll, Mapping) else {None: self.nll}  # type: ignore[dict-item]
+
+    @property
+    def _parts(self) -> Parts:
+        joint = self.joint
+        return {p: p in joint if isinstance(joint, tuple) else bool(joint) for p in self._functions}
+
+    def loss(
+        self, params: PyTree, data: PyTree, weights: PyTree = None, *, groups: PyTree = None
+    ) -> jax.Array:
         """The compiled loss, in the caller's precision. It works under JAX's transforms.
 
         With latent variables it is the joint loss, with nothing integrated out.
         """
-        table = as_table(data, weights, joint=self.joint)
-        dtype = jnp.result_type(float)
-        columns = [convert(column, dtype) for column in table.columns]
-        params = jax.tree.map(lambda p: p.view() if isinstance(p, np.ndarray) else p, params)
-        frequencies = None if table.weights is None else convert(table.weights, dtype)
-        loss = self._losses.get(tuple(column.shape for column in columns), self._compile_loss)
-        return loss(params, table.structure.unflatten(columns), frequencies)
+        return self._loss(params, Dataset.of(self._parts, data, weights, groups), labels_in(params))
 
-    def _compile_loss(self) -> Callable[..., jax.Array]:
-        def loss(params: PyTree, data: tuple[PyTree, ...], weights: Array | None) -> jax.Array:
-            params = jax.tree.map(lambda p: jnp.asarray(p, float), params)
-            log_prior = self._log_prior(params) + self._log_density(params)
-            if self.joint:
-                return self._terms(params, *data).sum() - log_prior
-            if weights is not None:
-                row = jnp.where(weights > 0, jnp.arange(len(weights)), jnp.argmax(weights))
-                data = jax.tree.map(lambda column: column[row], data)
-            terms = jax.vmap(partial(self._terms, params))(*data)
-            return (terms if weights is None else weights * terms).sum() - log_prior
+    def _loss(self, params: PyTree, dataset: Dataset, given: Labels) -> jax.Array:
+        dtype, tables = jnp.result_type(float), [section.table for section in dataset.sections]
+        columns = [[convert(column, dtype) for column in table.columns] for table in tables]
+        data = [table.structure.unflatten(each) for table, each in zip(tables, columns)]
+        weights = [None if t.weights is None else convert(t.weights, dtype) for t in tables]
+        params = jax.tree.map(lambda p: np.asarray(p).view() if _on_host(p) else p, params)
+        calls = tuple((s.part, s.joint, s.table.headings) for s in dataset.sections)
+        key = calls, given, tuple(column.shape for each in columns for column in each)
+        return self._losses.get(key, partial(self._compile_loss, calls, given))(
+            params, data, weights
+        )
+
+    def _compile_loss(
+        self, calls: Sequence[tuple[Part, bool, Headings]], given: Labels
+    ) -> Callable[..., jax.Array]:
+        def loss(params: PyTree, data: list[PyTree], weights: list[Array | None]) -> jax.Array:
+            params, total, uses = (
+                jax.tree.map(lambda p: jnp.asarray(p, float), params),
+                jnp.zeros(()),
+                [],
+            )
+            for (part, joint, headings), rows, frequencies in zip(calls, data, weights):
+                nll = partial(self._terms, part, joint)
+                if frequencies is not None:
+                    counted = frequencies > 0
+                    row = jnp.where(counted, jnp.arange(len(counted)), jnp.argmax(counted))
+                    rows = jax.tree.map(lambda column, row=row: column[row], rows)
+                terms = nll(params, *rows) if joint else jax.vmap(partial(nll, params))(*rows)
+                total += (terms if frequencies is None else frequencies * terms).sum()
+                if headings and (self._priors or self.latent):
+                    unit = rows if joint else jax.tree.map(lambda column: column[0], rows)
+                    uses.append((jax.make_jaxpr(nll)(params, *unit).jaxpr, headings))
+            with labelled(with_columns(given, Catalogue.of(params).leaves, uses)):
+                return total - self._log_prior(params) - self._log_density(params)
 
         def on_copies(*args: PyTree) -> jax.Array:
             closed = jax.make_jaxpr(partial(loss))(*args)
@@ -143,18 +190,20 @@ class Model:
             return ()
         return self.log_prior if isinstance(self.log_prior, tuple) else (self.log_prior,)
 
-    def _terms(self, params: PyTree, *data: PyTree) -> jax.Array:
-        """`nll`, with its shape checked: a scalar for a row, a scalar or vector when joint."""
-        result = _as_number(self.nll(params, *data), "nll")
+    def _terms(self, part: Part, joint: bool, params: PyTree, *data: PyTree) -> jax.Array:
+        """`nll`, with its shape checked: a scalar for a unit, a scalar or vector when joint."""
+        name = named("nll", part)
+        result = _as_number(self._functions[part](params, *data), name)
         if result.size == 1:
             return result.reshape(())
-        if self.joint and result.ndim == 1:
+        if joint and result.ndim == 1:
             return result
-        if self.joint:
-            raise ValueError(f"A joint `nll` must return shape () or (n,), not {result.shape}.")
+        if joint:
+            raise ValueError(f"A joint `{name}` must return shape () or (n,), not {result.shape}.")
         raise ValueError(
-            f"`nll` must return one number for one row, but it returned shape {result.shape}. "
-            "Sum over the row's components, or use `joint=True` if it needs the whole data."
+            f"`{name}` must return one number for one row or group, but it returned shape "
+            f"{result.shape}. Sum over its components, or use `joint=True` if it needs the whole "
+            "data."
         )
 
     def _log_prior(self, params: PyTree) -> jax.Array:
@@ -166,6 +215,10 @@ class Model:
 
     def _log_density(self, params: PyTree) -> jax.Array:
         return _as_scalar(self.latent.log_density(params) if self.latent else 0.0, "log_density")
+
+
+def _on_host(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray) or hasattr(leaf, "to_numpy")
 
 
 def _as_scalar(result: Any, name: str) -> jax.Array:

@@ -69,6 +69,7 @@ class Layout:
     """Latent leaves have no free coordinates. Like fixed entries, they are read from an anchor."""
 
     latent_leaves: tuple[str, ...] = ()
+    axes: naming.Labels = ()
 
     def __init__(
         self,
@@ -77,13 +78,12 @@ class Layout:
         constraints: PyTree,
         fixed: tuple[str, ...],
         latent: tuple[str, ...] = (),
+        axes: naming.Labels = (),
     ) -> None:
-        self.structure, self.shapes = structure, shapes
+        self.structure, self.shapes, self.axes = structure, shapes, axes
         paths = jax.tree.leaves_with_path(structure.unflatten(range(len(shapes))))
         self._leaf_names = [naming.leaf_name(path) for path, _ in paths]
-        self.fixed = np.zeros(sum(map(prod, shapes)), bool)
-        if fixed:
-            self.fixed = naming.select(fixed, self.names, "fixed")
+        self.fixed = self.catalogue.select(fixed, "fixed")
         if latent:
             self.latent_leaves = naming.whole_leaves(latent, self._leaf_names, "ml.Latent")
         self.leaves = tuple(self._leaves(constraints))
@@ -93,12 +93,14 @@ class Layout:
             self.constrained[leaf.coordinates] = leaf.constraint != real
 
     def _leaves(self, constraints: PyTree) -> Iterator[Leaf]:
-        chosen = np.full(len(self.shapes), real, object)
+        chosen: dict[str, Constraint] = {}
         for path, constraint in jax.tree.leaves_with_path(constraints):
             wanted = naming.leaf_name(path) if path else self._leaf_names
-            chosen[naming.select(wanted, self._leaf_names, "constraints")] = constraint
+            covered = naming.whole_leaves(wanted, self._leaf_names, "constraints")
+            chosen |= dict.fromkeys(covered, constraint)
         entry = coordinate = 0
-        for name, shape, constraint in zip(self._leaf_names, self.shapes, chosen):
+        for name, shape in zip(self._leaf_names, self.shapes):
+            constraint = chosen.get(name, real)
             entries = slice(entry, entry + prod(shape))
             held = self.fixed[entries]
             if name in self.latent_leaves:
@@ -127,9 +129,23 @@ class Layout:
         return bool(self.latent_leaves or self.fixed.any())
 
     @cached_property
+    def catalogue(self) -> naming.Catalogue:
+        return naming.Catalogue(tuple(self._leaf_names), self.shapes, self.axes)
+
+    @property
     def names(self) -> tuple[str, ...]:
-        groups = map(naming.entry_names, self._leaf_names, self.shapes)
-        return tuple(name for group in groups for name in group)
+        return self.catalogue.names
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self.catalogue.labels
+
+    @cached_property
+    def mirrored(self) -> Mask:
+        """The entries that only repeat another."""
+        return np.concatenate(
+            [leaf.constraint.mirrored(leaf.shape).ravel() for leaf in self.leaves]
+        )
 
     @cached_property
     def exits(self) -> tuple[Exit, ...]:
@@ -157,7 +173,7 @@ class Layout:
 
     def unconstrain(self, theta: Floats) -> Floats:
         if not np.isfinite(theta).all():
-            bad = self.named(~np.isfinite(theta))
+            bad = self.labelled(~np.isfinite(theta))
             raise ValueError(f"`init` must be finite, but {listing(bad)} is not.")
         x = np.empty(self.size)
         for leaf in self.leaves:
@@ -172,7 +188,7 @@ class Layout:
         name, value = leaf.name, theta[leaf.free_entries]
         if leaf.constraint.elementwise:
             entry = leaf.free_entries.ravel()[np.argmin(np.isfinite(free))]
-            name, value = self.names[entry], theta[entry]
+            name, value = self.labels[entry], theta[entry]
         return (
             f"`init` must lie strictly inside its constraint, but {name} = {value} is not inside "
             f"{leaf.constraint}. Move the start, or name it in `fixed` to hold it there."
@@ -216,3 +232,6 @@ class Layout:
 
     def named(self, entries: Mask) -> tuple[str, ...]:
         return tuple(self.names[k] for k in entries.nonzero()[0])
+
+    def labelled(self, entries: Mask) -> tuple[str, ...]:
+        return tuple(self.labels[k] for k in entries.nonzero()[0])

@@ -5,7 +5,7 @@ Work is counted in elementwise operations on one number, each a few nanoseconds 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum, auto
@@ -39,6 +39,8 @@ BORDERED_NUMBERS = 5e7
 BORDERED_WORK = 1e10
 # Parameters. Beyond this one fit's linear algebra fills a core, so stacking fits gains nothing.
 STACK_LIMIT = 64
+# Sections that are compiled, the dearest first. More would evict each other's kernels.
+COMPILED_SECTIONS = 12
 
 # Work in one Hessian. Below this, second opinions on a doubtful fit take under a second.
 THOROUGH_WORK = 1e7
@@ -118,6 +120,7 @@ class Facts(NamedTuple):
     sharded: bool = False  # one fit's rows are spread over several devices
     devices_chosen: bool = False  # the user named several devices, or an accelerator
     latent: bool = False
+    sections: int = 1  # each of which is traced, and compiled, by itself
 
 
 class Plan(NamedTuple):
@@ -163,12 +166,52 @@ def plan_for(facts: Facts) -> Plan:
     return plan._replace(**overruled) if overruled else plan
 
 
-def for_one_pass(sample: Facts, whole: Plan) -> Plan:
+def combined(sections: Sequence[Facts]) -> Facts:
+    """The facts of a sum of sections, as if all their rows were of one average kind."""
+    if len(sections) == 1:
+        return sections[0]
+    rows, costs = sum(each.rows for each in sections), [each.likelihood for each in sections]
+
+    def mean(values: Iterator[float]) -> float:
+        return sum(value * each.rows for value, each in zip(values, sections)) / rows
+
+    predictors = [each.predictors or each.parameters for each in sections]
+    return sections[0]._replace(
+        likelihood=Cost(
+            per_row=mean(cost.per_row for cost in costs),
+            shared=max(cost.shared for cost in costs),
+            looped=max(cost.looped for cost in costs),
+            width=math.ceil(mean(cost.width for cost in costs)),
+            depth=math.ceil(mean(cost.depth for cost in costs)),
+        ),
+        rows=rows,
+        predictors=math.ceil(mean(iter(predictors))),
+        bytes_per_device=max(each.bytes_per_device for each in sections),
+        on_disk=any(each.on_disk for each in sections),
+        on_device=any(each.on_device for each in sections),
+        indivisible=all(each.indivisible for each in sections),
+        sections=len(sections),
+    )
+
+
+def plans_for(sections: Sequence[Facts]) -> tuple[Plan, list[Plan]]:
+    """The plan for a sum of sections, and that for passing over the rows of each."""
+    whole, own = plan_for(combined(sections)), list(map(plan_for, sections))
+    by_work = sorted(
+        range(len(own)), key=lambda k: -_work(sections[k].likelihood, sections[k].rows, 1)
+    )
+    for k in by_work[COMPILED_SECTIONS:]:
+        if not sections[k].devices_chosen:
+            host = {"engine": Engine.HOST, "single_pass_engine": Engine.HOST, "one_kernel": False}
+            own[k] = own[k]._replace(**host)  # type: ignore[arg-type]
+    return whole, own
+
+
+def for_one_pass(sample: Plan, whole: Plan) -> Plan:
     """For a sample that is asked one question. Streamed, it shares the kernels of the `whole`."""
     if whole.streamed:
         return whole
-    plan = plan_for(sample)
-    return plan._replace(engine=plan.single_pass_engine, one_kernel=False)
+    return sample._replace(engine=sample.single_pass_engine, one_kernel=False)
 
 
 @lru_cache
@@ -187,14 +230,15 @@ def choose(facts: Facts) -> Plan:
     rows = facts.rows * facts.fits
 
     def engine(cost: Cost, directions: int, passes: int = PASSES) -> Engine:
-        return Engine.XLA if facts.devices_chosen else engine_for(cost, rows, directions, passes)
+        each = engine_for(cost, -(-rows // facts.sections), directions, passes)
+        return Engine.XLA if facts.devices_chosen else each
 
     chosen = engine(cost, per_row or directions)
     only_for_loops = engine(cost._replace(looped=0), size) is Engine.HOST and chosen is Engine.XLA
     affordable = NEWTON_WORK / max(hessian_work + EIGENVALUE_WORK * (width or size) ** 3, 1)
     streamed, step_work = _streamed(facts), STEP_OVERHEAD
     if chosen is Engine.HOST:
-        step_work += _work(cost, rows, per_row or directions)
+        step_work += _work(cost, rows, per_row or directions) / facts.sections
     # Otherwise Python's part in a step is small, or the model itself is slow to compile.
     fusible = size <= CHEAP_HESSIAN and not streamed and math.isfinite(cost.looped)
     plan = Plan(

@@ -1,23 +1,35 @@
 """Pictures of results. Each function takes an optional Matplotlib `ax`, and returns the `ax`."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
+import scipy
 from jax.tree import leaves
 from numpy.typing import ArrayLike
 
-from .common import Indices, PyTree, check_level, critical_value, full_precision
+from .common import Floats, Indices, PyTree, check_level, critical_value, full_precision
+from .datasets import Dataset
 from .fitting.path import Path
 from .fitting.result import Fit
-from .inference.profiles import traced_profile
-from .names import Names, select
+from .inference import grids
+from .inference.profiles import spanning
+from .inference.springs import one_entry
+from .inference.wald import delta
+from .names import Catalogue, Names
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-__all__ = ["curve", "error_curve", "estimates", "history", "path", "profile"]
+__all__ = ["contour", "curve", "error_curve", "estimates", "history", "path", "profile"]
 
-_MOST_NAMES = 40
+_MOST_NAMES, _MOST_TICKS = 40, 7
+_CURVE_POINTS, _PROFILE_POINTS = 400, 49
+_CONTOUR_FITS, _CONTOUR_POINTS = 21, 201  # along each axis: fitted, and interpolated
+_BEYOND = 1.15  # the outermost contour, at which its axes end
+_OVERSHOOT = 0.5  # of the data's range, by which a curve may widen the axes
+_DECADES = 3  # shown on each side of the least test error; and spanned before a scale turns to logs
 
 
 def curve(
@@ -28,20 +40,30 @@ def curve(
     *,
     predict: Any = None,
     label: str = "fit",
+    level: float | None = None,
 ) -> "Axes":
-    """A fitted curve over the data, for an estimator or for a `Fit` with `predict(params, x)`."""
+    """A fitted curve over the data, for an estimator or for a `Fit` with `predict(params, x)`.
+
+    `level` adds a pointwise confidence band, for which `predict` must be written in JAX.
+    """
     points = np.asarray(x, float).reshape(len(x), -1)
     if points.shape[1] != 1:
         raise ValueError(f"A curve needs one column of `x`, not {points.shape[1]}.")
     if predict is None and isinstance(fitted, Fit):
         raise TypeError("A `Fit` has no curve of its own. Pass predict=lambda params, x: ...")
-    grid = np.linspace(points.min(), points.max(), 400)
-    if predict is not None:
-        values = predict(fitted.params, grid)
-    elif hasattr(x, "columns"):
-        values = fitted.predict(type(x)({x.columns[0]: grid}))
+    grid = np.linspace(points.min(), points.max(), _CURVE_POINTS)
+    column = type(x)({x.columns[0]: grid}) if hasattr(x, "columns") else grid[:, None]
+    if level is None:
+        with full_precision():
+            values = fitted.predict(column) if predict is None else predict(fitted.params, grid)
+    elif predict is None:
+        values, stderr = fitted.predict(column, return_std=True)
     else:
-        values = fitted.predict(grid[:, None])
+        values, stderr = delta(fitted, lambda params: predict(params, grid))
+    drawn = np.array([values], float)
+    if level is not None:
+        check_level(level)
+        drawn = values + critical_value(level) * stderr * np.array([[0], [-1], [1]])
     ax = _axes(
         ax,
         getattr(x, "columns", [getattr(x, "name", None) or "x"])[0],
@@ -49,7 +71,12 @@ def curve(
     )
     if not ax.collections:
         ax.scatter(points, y, s=14, color="0.55", label="data")
-    ax.plot(grid, values, label=_text(label))
+    (line,) = ax.plot(grid, drawn[0], label=_text(label))
+    if level is not None:
+        style: dict[str, Any] = {"color": line.get_color(), "alpha": 0.2, "linewidth": 0}
+        ax.fill_between(grid, drawn[1], drawn[2], label=f"{100 * level:g}% band", **style)
+    least, most = np.nanmin(observed := np.asarray(y, float)), np.nanmax(observed)
+    _confine(ax, least - _OVERSHOOT * (most - least), most + _OVERSHOOT * (most - least))
     ax.legend()
     return ax
 
@@ -69,10 +96,13 @@ def history(
     if isinstance(reference, Fit):
         losses = losses - reference.loss
     elif reference is not None:
-        if fit.model.latent is not None:
+        if fit._outline.nodes:
             raise ValueError("With latent variables `reference` must be a `Fit`, not parameters.")
+        given, axes = fit._given, fit._solution.layout.axes
         with full_precision():
-            losses = losses - float(fit.model.loss(reference, fit.data, fit.weights))
+            losses = losses - float(
+                fit.model._loss(reference, Dataset.of(fit.model._parts, *given), axes)
+            )
     ax = _axes(
         ax,
         "step (epoch for SGD)",
@@ -95,6 +125,9 @@ def error_curve(errors: Any, ax: "Axes | None" = None) -> "Axes":
     ax.semilogy(errors.degrees, errors.train, "o-", label="training")
     ax.semilogy(errors.degrees, errors.test, "o-", label="test")
     ax.axvline(errors.best_degree, color="0.5", linestyle=":", label="least test error")
+    if 0 < (least := np.nanmin(errors.test)) < np.inf:  # a perfect fit has an error of 1e-30
+        simplest = np.asarray(errors.train)[np.argmin(errors.degrees)]
+        _confine(ax, least / 10**_DECADES, max(least * 10**_DECADES, 10 * simplest))
     ax.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
     ax.legend()
     return ax
@@ -105,14 +138,16 @@ def path(result: Path, ax: "Axes | None" = None, *, names: Names | None = None) 
     order = np.argsort(result.strengths)
     strengths = result.strengths[order]
     values = np.hstack([leaf.reshape(len(order), -1) for leaf in leaves(result.params)])[order]
-    shown = _chosen(result.names, names)
+    shown = _chosen(
+        result._catalogue or Catalogue.of(jax.tree.map(lambda leaf: leaf[0], result.params)), names
+    )
     ax = _axes(ax, "strength of the prior", "coefficient")
     lines = ax.plot(strengths, values[:, shown])
     if strengths[0] > 0:
         ax.set_xscale("log")
     elif strengths[-1] > 0:
         ax.set_xscale("symlog", linthresh=strengths[strengths > 0][0])
-    entries = [(line, _text(result.names[k])) for line, k in zip(lines, shown) if len(shown) <= 10]
+    entries = [(line, _text(result.labels[k])) for line, k in zip(lines, shown) if len(shown) <= 10]
     if result.cv_loss is not None and result.best_strength is not None:
         twin = ax.twinx()
         twin.set_ylabel("mean held-out nll")
@@ -133,17 +168,43 @@ def path(result: Path, ax: "Axes | None" = None, *, names: Names | None = None) 
 def profile(fit: Fit, name: str, ax: "Axes | None" = None, *, level: float = 0.95) -> "Axes":
     """One parameter's profile likelihood, beside the parabola that its Wald interval assumes."""
     check_level(level)
-    entries = np.flatnonzero(select(name, fit.names, "name") & ~fit._solution.layout.fixed)
-    if len(entries) != 1:
-        raise ValueError(f"`name` must name one free entry, such as 'beta[0]', not {name!r}.")
-    height = critical_value(level)
-    ax = _axes(ax, name, "2 × rise in the loss")
-    theta, deviance = traced_profile(fit, entries[0], 1.3 * height)
-    wald = (theta - fit._solution.theta[entries]) / fit._solution.covariance.stderr(entries)
+    entry, height, solution = one_entry(fit, name, "name"), critical_value(level), fit._solution
+    theta = np.union1d(spanning(fit, entry, 1.3 * height, _PROFILE_POINTS), solution.theta[entry])
+    deviance = 2 * grids.profile(fit, {name: theta})
+    wald = (theta - solution.theta[entry]) / solution.covariance.stderr(np.array([entry]))
+    ax = _axes(ax, fit.labels[entry], "2 × rise in the loss")
     ax.plot(theta, deviance, label="profile")
     ax.plot(theta, wald**2, "--", label="Wald")
     ax.axhline(height**2, color="0.5", linestyle=":", label=f"{100 * level:g}% limit")
-    ax.set_ylim(min(1.1 * deviance.min(), 0), 1.8 * height**2)
+    ax.set_ylim(min(1.1 * float(np.nanmin(deviance)), 0), 1.8 * height**2)
+    ax.legend()
+    return ax
+
+
+def contour(
+    fit: Fit, a: str, b: str, ax: "Axes | None" = None, *, levels: Sequence[float] = (0.68, 0.95)
+) -> "Axes":
+    """Joint confidence regions for two parameters, from the likelihood profiled over the rest."""
+    levels = sorted(np.atleast_1d(levels).tolist())
+    for level in levels:
+        check_level(level)
+    entries = [one_entry(fit, a, "a"), one_entry(fit, b, "b")]
+    if entries[0] == entries[1]:
+        raise ValueError(f"A contour needs two parameters, but {a} and {b} are the same.")
+    rises = -np.log1p(-np.array(levels))  # half of chi-squared with two degrees of freedom
+    height = _BEYOND * np.sqrt(2 * rises[-1])
+    axes = [spanning(fit, entry, height, _CONTOUR_FITS) for entry in entries]
+    rise = grids.profile(fit, dict(zip((a, b), axes)))
+    if np.isfinite(rise).all():  # a narrow valley would fall between the points of the grid
+        spline = scipy.interpolate.RectBivariateSpline(*axes, rise)
+        axes = [np.linspace(axis[0], axis[-1], _CONTOUR_POINTS) for axis in axes]
+        rise = spline(*axes)
+    ax = _axes(ax, *(fit.labels[entry] for entry in entries))
+    (point,) = ax.plot(*fit._solution.theta[entries], "+", markersize=9, label="estimate")
+    styles = np.resize(["-", "--", ":", "-."], len(levels)).tolist()
+    ax.contour(*axes, rise.T, rises, colors=[point.get_color()], linestyles=styles)
+    for level, style in zip(levels, styles):
+        ax.plot([], [], style, color=point.get_color(), label=f"{100 * level:g}% region")
     ax.legend()
     return ax
 
@@ -157,8 +218,9 @@ def estimates(
     intervals: tuple[PyTree, PyTree] | None = None,
 ) -> "Axes":
     """Estimates with Wald limits, or with `intervals` from a profile or a bootstrap."""
-    shown = _chosen(fit.names, names)
-    shown = shown[~fit._solution.layout.latent] if names is None else shown
+    layout = fit._solution.layout
+    shown = _chosen(layout.catalogue, names)
+    shown = shown[~layout.latent & ~layout.mirrored] if names is None else shown
     if len(shown) > _MOST_NAMES:
         raise ValueError(f"{len(shown):,} estimates are too many to label. Choose with `names=`.")
     limits = fit.conf_int(level) if intervals is None else intervals
@@ -170,17 +232,35 @@ def estimates(
     ax.axvline(0, color="0.8")
     ax.hlines(rows, lower, upper)
     ax.plot(fit._solution.theta[shown], rows, "o")
-    ax.set_yticks(rows, [_text(fit.names[k]) for k in shown])
+    if threshold := _spans_decades(np.fmax(np.abs(lower), np.abs(upper))):
+        ax.set_xscale("symlog", linthresh=threshold)
+        ax.xaxis.get_major_locator().set_params(numticks=_MOST_TICKS)  # type: ignore[call-arg]
+    ax.set_yticks(rows, [_text(fit.labels[k]) for k in shown])
     ax.set_ylim(len(shown) - 0.5, -0.5)
     return ax
 
 
-def _chosen(all_names: tuple[str, ...], names: Names | None) -> Indices:
-    return (
-        np.arange(len(all_names))
-        if names is None
-        else np.flatnonzero(select(names, all_names, "names"))
-    )
+def _chosen(catalogue: Catalogue, names: Names | None) -> Indices:
+    return np.flatnonzero(catalogue.select(catalogue.leaves if names is None else names, "names"))
+
+
+def _confine(ax: "Axes", least: float, most: float) -> None:
+    """What lies beyond these heights runs off the axes, so that it does not flatten the rest."""
+    low, high = ax.dataLim.intervaly
+    if least < most and (low < least or high > most):
+        scale = ax.yaxis.get_transform()
+        ends = scale.transform(np.array([max(low, least), min(high, most)]))
+        ax.set_ylim(
+            *scale.inverted().transform(ends + ax.get_ymargin() * np.ptp(ends) * np.array([-1, 1]))
+        )
+
+
+def _spans_decades(sizes: Floats) -> float | None:
+    """If so, the power of ten below which a logarithmic scale is to be linear."""
+    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+    if not len(sizes) or sizes.max() < 10**_DECADES * sizes.min():
+        return None
+    return float(10 ** np.floor(np.log10(sizes.min())))
 
 
 def _text(label: Any) -> str:

@@ -40,15 +40,14 @@ def _prior(
 def _log_density(
     logpdf: Callable[..., Array], loc: Floats, scale: Floats, on: tuple[str, ...], params: PyTree
 ) -> Array:
-    leaves = {_names.leaf_name(path): leaf for path, leaf in jax.tree.leaves_with_path(params)}
+    catalogue, leaves = _names.Catalogue.of(params), jax.tree.leaves(params)
     if not on and len(leaves) > 1:
         raise ValueError(
-            f"Say which parameters the prior is for, with `on=`: there are {', '.join(leaves)}."
+            "Say which parameters the prior is for, with `on=`: there are "
+            f"{', '.join(catalogue.leaves)}."
         )
-    entries = [_names.entry_names(name, jnp.shape(leaf)) for name, leaf in leaves.items()]
-    chosen = _names.select(on or tuple(leaves), [name for e in entries for name in e], "on")
-    total = jnp.zeros(())
-    for leaf, mask in zip(leaves.values(), np.split(chosen, np.cumsum([len(e) for e in entries]))):
+    chosen, total = catalogue.select(on or catalogue.leaves, "on"), jnp.zeros(())
+    for leaf, mask in zip(leaves, np.split(chosen, np.cumsum(list(map(jnp.size, leaves))))):
         if mask.any():
             values = leaf if mask.all() else jnp.ravel(leaf)[mask]
             if np.broadcast_shapes(loc.shape, scale.shape, jnp.shape(values)) != jnp.shape(values):

@@ -15,8 +15,9 @@ from ..tracing.jaxprs import bind, equations
 from . import interpreter, xla
 from .elementwise import Operation
 
-# A host kernel is only a list of functions, but its folded constants take memory.
-_HOST_KERNELS = Budget(512)
+# A host kernel is only a list of functions, but its folded constants take memory. The limit is
+# for each owner: under a common one, the many sections of ragged groups would evict each other's.
+_HOST_KERNELS = 64
 
 
 class NotDifferentiable(TypeError):
@@ -33,7 +34,7 @@ class Kernels:
     """The kernels of one owner. They go when it does, or when newer ones need the room."""
 
     def __init__(self) -> None:
-        self._lowered: Cache[Callable[..., PyTree]] = Cache(_HOST_KERNELS)
+        self._lowered: Cache[Callable[..., PyTree]] = Cache(Budget(_HOST_KERNELS))
         self._compiled: Cache[Callable[..., PyTree]] = Cache(EXECUTABLES)
 
     def run(

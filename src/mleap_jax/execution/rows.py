@@ -155,6 +155,8 @@ class Rows:
     def sample(self, size: int, rng: np.random.Generator, copy: bool = True) -> "Rows":
         """A random row from each of `size` stretches, weighted to stand for all the rows."""
         table = self.table
+        if self.indivisible or not self.count:
+            return self
         counted = None if table.weights is None else np.flatnonzero(table.weights)
         available = table.rows if counted is None else len(counted)
         edges = np.linspace(0, available, min(size, available) + 1).astype(int)

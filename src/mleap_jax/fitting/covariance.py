@@ -1,9 +1,9 @@
 """The covariance of the estimates on the user's scale."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 import scipy
@@ -12,6 +12,8 @@ from ..common import Floats, Indices, Mask, TooLargeError, full_precision
 from ..curvature.products import Products
 from ..curvature.undetermined import Undetermined
 from ..latent.factor import Factor
+from ..latent.ordering import order
+from ..latent.pattern import Pattern
 from ..linalg import norm
 from ..objective import scaling
 from ..objective.active_set import ActiveSet, Smooth
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 
 
 Combination = Callable[[Any], Any]  # of the rows of a matrix, dense or sparse
+_ROUNDING = 1e-12  # of the largest eigenvalue of a matrix of correlations
 
 
 def refuse_if_huge(size: int, what: str) -> None:
@@ -58,22 +61,48 @@ class Local(NamedTuple):
     overlap: Floats | None = None  # O adds O Rᵀ + R Oᵀ, for the dense root R from the Hessian
 
 
-class Conditional(NamedTuple):
-    """The covariance of the latent variables given θ, which is H⁻¹ at their mode."""
+class Precision(NamedTuple):
+    """The Hessian in the latent variables, at their mode."""
 
     entries: Mask
+    links: Indices  # the keys of its `Pattern`
+    values: Floats  # by slot
+    kinds: Indices
+
+    def factor(self) -> Factor:
+        return Factor(
+            order(Pattern(len(self.kinds), [self.links]), self.kinds, np.inf), self.values
+        )
+
+
+class Conditional(NamedTuple):
+    """The covariance of the latent variables given θ, which is the inverse of that."""
+
+    precision: Precision
     factor: Factor
     variances: Floats  # of all the entries
 
     @classmethod
-    def of(cls, entries: Mask, factor: Factor) -> "Conditional":
-        variances = np.zeros(len(entries))
-        variances[entries] = factor.inverse()[: entries.sum()]
-        return cls(entries, factor, variances)
+    def of(cls, precision: Precision, factor: Factor) -> "Conditional":
+        variances = np.zeros(len(precision.entries))
+        variances[precision.entries] = factor.inverse()[: len(precision.kinds)]
+        return cls(precision, factor, variances)
+
+    @property
+    def entries(self) -> Mask:
+        return self.precision.entries
 
     def variances_of(self, jacobian: Floats) -> Floats:
+        """Only a function of several latent variables needs a solve."""
         rows = jacobian[:, self.entries]
-        return np.array([row @ self.factor.solve(row) if row.any() else 0.0 for row in rows])
+        variances = rows**2 @ self.variances[self.entries]
+        for k in np.flatnonzero(np.count_nonzero(rows, axis=1) > 1):
+            variances[k] = rows[k] @ self.factor.solve(rows[k])
+        return variances
+
+    def among(self, jacobian: Floats) -> Floats:
+        rows = jacobian[:, self.entries]
+        return rows @ np.array(list(map(self.factor.solve, rows))).T
 
     def matrix(self) -> Floats:
         columns = np.array(list(map(self.factor.solve, np.eye(self.entries.sum()))))
@@ -90,7 +119,7 @@ class _Covariance:
             return np.ones(len(jacobian), bool)
         return self.estimability.undetermined.estimable(jacobian)
 
-    def _has_stderr(self, jacobian: Floats) -> Mask:
+    def has_stderr(self, jacobian: Floats) -> Mask:
         lost = self.missing & (self.estimability is None or ~self.estimability.entries)
         return ~jacobian[:, lost].any(axis=1) & self.estimable(jacobian)
 
@@ -149,7 +178,21 @@ class Factored(_Covariance):
         spread = self._spread(sparse.__matmul__)
         if self.conditional is not None:
             spread = np.sqrt(spread**2 + self.conditional.variances_of(jacobian))
-        return np.where(self._has_stderr(jacobian), spread, np.nan)
+        return np.where(self.has_stderr(jacobian), spread, np.nan)
+
+    def root_of(self, jacobian: Floats) -> Floats:
+        """A root of the covariance of some functions, whose gradients are rows."""
+        dense, local = jacobian @ self.root, self.local
+        if local is None and self.conditional is None:
+            return dense  # which has twice the digits that a root of its square would
+        matrix = dense @ dense.T
+        if local is not None:
+            own = scipy.sparse.csr_array(jacobian) @ local.root
+            matrix += (own @ own.T).toarray()
+        if local is not None and local.overlap is not None:
+            shared = jacobian @ local.overlap @ (jacobian @ self.hessian_root).T
+            matrix += shared + shared.T
+        return _root(matrix + (self.conditional.among(jacobian) if self.conditional else 0))
 
     def _spread(self, combined: Combination) -> Floats:
         """The standard deviation of each of some combinations of the entries."""
@@ -175,7 +218,7 @@ class Implicit(_Covariance):
 
     def _restored(self) -> tuple[Objective, Smooth, Indices, Mask]:
         """The objective, its smooth part, the coordinates of that, and which of them may move."""
-        whole = self.recipe.objective()
+        whole = self.recipe.problem().objective
         if self.fingerprint is not None:
             self.fingerprint.check(whole, self.x)
         free = np.ones(whole.size, bool) if self.solvable is None else self.solvable
@@ -208,12 +251,58 @@ class Implicit(_Covariance):
         return np.where(self.missing[entries], np.nan, stderr)
 
     def stderr_of(self, jacobian: Floats) -> Floats:
-        stderr = np.full(len(jacobian), np.nan)
+        stderr, known = np.full(len(jacobian), np.nan), self.has_stderr(jacobian)
         with full_precision():
-            whole, smooth, index, free = self._restored()
-            hessian = Products(smooth.gradient(self.x[index]), smooth, self.x[index])
-            for k in np.flatnonzero(self._has_stderr(jacobian)):
-                right = whole.program.pull(whole.context, self.x, jacobian[k])[index]
-                solution = hessian.solve(right, free)
-                stderr[k] = np.nan if solution is None else np.sqrt(right @ solution)
+            stderr[known] = [np.sqrt(a @ b) for a, b in self._solved(jacobian[known])]
         return stderr
+
+    def root_of(self, jacobian: Floats) -> Floats:
+        with full_precision():
+            slopes, solutions = map(np.array, zip(*self._solved(jacobian)))
+        return _root(slopes @ solutions.T)
+
+    def _solved(self, jacobian: Floats) -> Iterator[tuple[Floats, Floats]]:
+        """Each gradient in the free coordinates, and H⁻¹ times that."""
+        whole, smooth, index, free = self._restored()
+        hessian = Products(smooth.gradient(self.x[index]), smooth, self.x[index])
+        for gradient in jacobian:
+            slope = whole.program.pull(whole.context, self.x, gradient)[index]
+            solution = hessian.solve(slope, free)
+            yield slope, slope * np.nan if solution is None else solution
+
+
+@dataclass(frozen=True, eq=False)
+class Recorded(_Covariance):
+    """What a file keeps of an `Implicit` one that is too large to factor: the summary's errors."""
+
+    known: dict[int, float]
+    missing: Mask
+    solvable: Mask | None
+    estimability: Estimability | None
+
+    def stderr(self, entries: Indices | slice = slice(None)) -> Floats:
+        if isinstance(entries, slice) or not self.known.keys() >= set(entries.tolist()):
+            self.matrix()
+        return np.array([self.known[entry] for entry in np.arange(len(self.missing))[entries]])
+
+    def matrix(self, *_: object) -> NoReturn:
+        raise TooLargeError(
+            f"The covariance of {len(self.missing):,} parameters was too large to save. Pass the "
+            "model and the data to ml.load, and then use ml.delta for the errors that you need."
+        )
+
+    stderr_of = root_of = matrix
+    factored = property(matrix)
+
+
+Covariance = Factored | Implicit | Recorded
+
+
+def _root(matrix: Floats) -> Floats:
+    """Of a covariance, without the directions in which it is only rounding error."""
+    if not np.isfinite(matrix).all():
+        return matrix
+    unit = np.sqrt(np.abs(matrix.diagonal()))
+    scale = np.where(unit > 0, unit, 1)
+    spread, axes = np.linalg.eigh((matrix + matrix.T) / 2 / scale / scale[:, None])
+    return unit[:, None] * axes * np.sqrt(np.where(spread > _ROUNDING * spread[-1], spread, 0))

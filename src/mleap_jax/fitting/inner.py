@@ -10,7 +10,7 @@ from ..objective.core import Objective
 from ..solvers.loop import Run, Stop
 from ..tracing.jaxprs import used_inputs
 from ..verdict.status import Cause, Verdict
-from .covariance import Conditional
+from .covariance import Conditional, Precision
 from .outcome import Outcome
 
 _CAUSES = {
@@ -26,9 +26,9 @@ def without_a_start(objective: Objective, x: Floats) -> Outcome | None:
     """The outcome if u has no mode at `x`. Bad input is an error instead."""
     if not isinstance(objective, Marginal):
         return None
-    if not isinstance(failure := objective.data.at(x), Failure):
+    if not isinstance(failure := objective.integral.at(x), Failure):
         return None
-    checks.check_start(objective.joint, x, gradient_too=False)
+    checks.check_start(objective.integral.joint, x, gradient_too=False)
     if failure.trouble is Trouble.NOT_FINITE:
         layout = objective.program.layout
         raise ValueError(
@@ -45,8 +45,8 @@ def explained(objective: Objective, outcome: Outcome) -> Outcome:
     if not isinstance(objective, Marginal):
         return outcome
     at_an_edge = not _EDGES.isdisjoint(outcome.verdict.findings)
-    at_an_edge |= isinstance(objective.data.at(outcome.run.x), Failure)
-    if not at_an_edge or (failure := objective.data.failure) is None:
+    at_an_edge |= isinstance(objective.integral.at(outcome.run.x), Failure)
+    if not at_an_edge or (failure := objective.integral.failure) is None:
         return outcome
     return Outcome(outcome.run, _blaming(objective, failure, Cause.INNER_EDGE, outcome.run.x))
 
@@ -57,8 +57,11 @@ def _blaming(objective: Objective, failure: Failure, cause: Cause, x: Floats) ->
 
 
 def conditional(objective: Objective, x: Floats) -> Conditional | None:
-    if isinstance(objective, Marginal) and isinstance(point := objective.data.at(x), Point):
-        return Conditional.of(objective.program.layout.latent, point.integral.mode.factor)
+    if isinstance(objective, Marginal) and isinstance(point := objective.integral.at(x), Point):
+        latent, kinds = objective.program.layout.latent, objective.program.variables.kinds
+        pattern, mode = point.integral.integrand.pattern, point.integral.mode
+        precision = Precision(latent, pattern.keys, mode.here.hessian, kinds)
+        return Conditional.of(precision, mode.factor)
     return None
 
 

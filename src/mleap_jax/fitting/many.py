@@ -4,9 +4,10 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Unpack
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
 from ..common import (
     ConvergenceWarning,
@@ -18,11 +19,13 @@ from ..common import (
     listing,
     whole_number,
 )
-from ..data import Table, as_labels, as_table, as_weights, warn_of_unaligned
+from ..data import Table, as_weights
+from ..datasets import Dataset, Section, as_tables, by_part, unit_codes, warn_of_unaligned_parts
 from ..execution.processes import Device, Team
 from ..model import Model
-from ..names import Names
+from ..names import Labels, Names
 from ..objective import stacks
+from ..objective.terms import DataTerm
 from ..progress import Progress
 from ..solvers.options import Solver
 from ..verdict.status import Status
@@ -45,6 +48,7 @@ class Fits:
     groups: np.ndarray
     names: tuple[str, ...]
     messages: dict[int, str]  # by position, for each fit whose status is not "converged"
+    labels: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         return f"<Fits: {tally(self.status)}>"
@@ -59,8 +63,8 @@ def fit_many(
     init: PyTree,
     data: PyTree,
     *,
-    by: ArrayLike | None = None,
-    weights: ArrayLike | None = None,
+    by: PyTree = None,
+    weights: PyTree = None,
     solver: Solver | None = None,
     fixed: Names | None = None,
     starts: int = 1,
@@ -78,34 +82,25 @@ def fit_many(
     if team.distributed:
         raise ValueError("`fit_many` runs within one process. Give each its own share of the fits.")
     check_model(model)
-    check_solver(model, solver, repeated=True)
     starts = whole_number("starts", starts)
     options: Options = {
         "fixed": fixed,
         "dtype": as_dtype(dtype),
         "devices": team.devices and team.devices[:1],
     }
-    warn_of_unaligned(data, weights=weights, by=by)
+    warn_of_unaligned_parts(model._parts, data, weights=weights, by=by)
     with full_precision():
         if by is None:
-            sets = as_table(data)
-            groups, first = np.arange(sets.rows), _first_set(sets, model.joint)
-            frequencies = None
-            if weights is not None:
-                first = first.weighted(np.ones(first.rows), model.joint)
-                frequencies = as_weights(weights, (sets.rows, first.rows))
-            problem = Problem.on_table(model, init, first, **options)
-            packing: stacks.Packing = stacks.EqualSets(sets, frequencies, problem.objective)
-            table = first if model.joint else _end_to_end(problem, sets, frequencies)
+            problem, packing, rows = _equal_sets(model, init, data, weights, options)
+            groups = np.arange(len(packing.counts))
         else:
-            table = as_table(data).weighted(weights, model.joint)
-            groups, group = as_labels(by, table.rows, "by")
-            sample = table.take(np.flatnonzero(group == 0) if model.joint else slice(0, 1))
-            problem = Problem.on_table(model, init, replace(sample, weights=None), **options)
-            packing = stacks.Groups(table, group, len(groups), problem.objective)
+            rows = Dataset.of(model._parts, data, weights)
+            groups, owners = unit_codes(rows.observed, by_part(by, model._parts, "by"), "by")
+            problem, packing = ragged_sets(model, init, rows, owners, len(groups), **options)
+        check_solver(problem, solver, repeated=True)
         fits = solve_many(problem, packing, team, progress, solver, starts=starts, seed=seed)
-        if by is None or not model.joint:
-            warn_of_decisive_gaps(problem, table, problem.start)
+        if by is None or not rows.is_joint:
+            warn_of_decisive_gaps(problem, rows, problem.start)
     failed = np.flatnonzero(~fits.converged)
     if len(failed):
         warnings.warn(
@@ -118,6 +113,46 @@ def fit_many(
     return replace(fits, groups=groups)
 
 
+def _equal_sets(
+    model: Model, init: PyTree, data: PyTree, weights: PyTree, options: Options
+) -> tuple[Problem, stacks.Datasets, Dataset]:
+    """The first set's problem, all the sets, and such rows as are to be searched for gaps."""
+    parts = model._parts
+    sets, given = as_tables(dict.fromkeys(parts, False), data), by_part(weights, parts, "weights")
+    if len({table.rows for table in sets.values() if table.columns}) != 1:
+        raise ValueError("Every part of `data` needs as many data sets, on its first axis.")
+    first = {part: _first_set(table, parts[part]) for part, table in sets.items()}
+    frequencies: list[Floats | None] = []
+    for part, table in first.items():
+        if given[part] is not None:
+            first[part] = table.weighted(np.ones(table.rows), parts[part] or not table.columns)
+        shape = sets[part].rows, table.rows
+        frequencies.append(None if given[part] is None else as_weights(given[part], shape))
+    problem = Problem.on_dataset(model, init, Dataset.of_tables(parts, first), **options)
+    packing = stacks.EqualSets(list(sets.values()), frequencies, problem.objective)
+    rows = map(_end_to_end, problem.objective.data, sets.values(), frequencies)
+    return problem, packing, Dataset(tuple(rows))
+
+
+def ragged_sets(
+    model: Model,
+    init: PyTree,
+    rows: Dataset,
+    owners: Sequence[Indices],
+    fits: int,
+    axes: Labels = (),
+    **options: Unpack[Options],
+) -> tuple[Problem, stacks.Datasets]:
+    """The fits to which `owners` assign each section's units, and a problem like theirs."""
+
+    def sample(section: Section, owner: Indices) -> Section:
+        chosen = np.flatnonzero(owner == owner.min()) if section.joint else np.zeros(1, int)
+        return section.take(chosen).with_weights(None)
+
+    problem = Problem.on_dataset(model, init, rows.map(sample, owners), axes, **options)
+    return problem, stacks.RaggedSets(rows, owners, fits, problem.objective)
+
+
 def _first_set(sets: Table, joint: bool) -> Table:
     if not joint and any(len(column.shape) < 2 for column in sets.columns):
         raise ValueError(
@@ -125,21 +160,23 @@ def _first_set(sets: Table, joint: bool) -> Table:
             "For one table of rows in groups, pass `by=`."
         )
     first = sets.holding(tuple(column[0] for column in sets.take(slice(0, 1)).columns), None)
-    first.check_rows(joint)
-    return first
+    if first.columns:
+        first.check_rows(joint)
+    return replace(first, headings=())
 
 
-def _end_to_end(problem: Problem, sets: Table, weights: Floats | None) -> Table:
+def _end_to_end(term: DataTerm, sets: Table, weights: Floats | None) -> Section:
     """The rows of all the sets, if any column is to be searched for gaps."""
-    if not problem.objective.program.compared_columns:
-        return problem.objective.rows.table
+    if term.section.joint or not term.formula.compared_columns:
+        return term.section
     columns = tuple(np.reshape(c[:], (-1, *c.shape[2:])) for c in sets.columns)
-    return sets.holding(columns, None if weights is None else weights.ravel())
+    table = sets.holding(columns, None if weights is None else weights.ravel())
+    return replace(term.section, table=table)
 
 
 def solve_many(
     problem: Problem,
-    packing: stacks.Packing,
+    packing: stacks.Datasets,
     team: Team,
     progress: bool | None,
     solver: Solver | None = None,
@@ -148,10 +185,10 @@ def solve_many(
     """Settle what can be settled side by side, and give each of the rest `fit`'s full search."""
 
     def alone(fit: int) -> Fit:
-        table = packing.alone(fit)
-        if not table.rows or not table.total_weight:
+        dataset = packing.alone(fit)
+        if not any(section.table.total_weight for section in dataset.sections):
             raise ValueError("This data set has no rows of positive weight.")
-        return solve(problem.on(table), solver, Progress(), **search)
+        return solve(problem.on(dataset), solver, Progress(), **search)
 
     stackable = solver is None and search.get("starts", 1) == 1
     settled = solve_stacks(problem.objective, problem.start, packing, team) if stackable else ()
@@ -172,7 +209,7 @@ def collect(
     messages, refusals, converged = {}, [], np.zeros(total, bool)
     with Progress(progress, "fit", total) as bar:
         for fits, estimates in settled:
-            theta[fits], stderr[fits], loglik[fits] = estimates
+            theta[fits], stderr[fits], loglik[fits], *_ = estimates
             status[fits], converged[fits] = np.array([Status.CONVERGED], object), True
             bar.advance(len(fits))
         for fit in np.flatnonzero(~converged).tolist():
@@ -203,4 +240,5 @@ def collect(
         np.arange(total),
         layout.names,
         messages,
+        layout.labels,
     )

@@ -1,7 +1,7 @@
 """`fit_path`: one model under a range of strengths of its prior, with cross-validation."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ..common import ConvergenceWarning, Floats, Mask, PyTree, full_precision, listing, whole_number
-from ..data import Table, as_labels, warn_of_unaligned
+from ..datasets import Section, by_part, unit_codes, warn_of_unaligned_parts
 from ..execution.processes import Device
 from ..model import Model
-from ..names import Names
+from ..names import Catalogue, Names
 from ..objective.core import Objective
 from ..progress import Progress
 from ..solvers.options import Solver
-from .problem import Problem
+from .problem import Problem, check_model
 from .result import Fit
 from .safeguards import warn_of_decisive_gaps
 from .solving import check_solver, solve
@@ -34,6 +34,11 @@ class Path:
     cv_loss: Floats | None = None  # the mean held-out nll
     best: Fit | None = None  # on all the rows, at the strength with the least `cv_loss`
     best_strength: float | None = None
+    _catalogue: Catalogue | None = None
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self.names if self._catalogue is None else self._catalogue.labels
 
     def __repr__(self) -> str:
         best = "" if self.best is None else f", best at {self.best_strength:.4g}"
@@ -46,10 +51,11 @@ def fit_path(
     data: PyTree,
     strengths: ArrayLike,
     *,
-    folds: ArrayLike | None = None,
+    folds: PyTree = None,
     seed: int = 0,
     solver: Solver | None = None,
-    weights: ArrayLike | None = None,
+    weights: PyTree = None,
+    groups: PyTree = None,
     fixed: Names | None = None,
     dtype: DTypeLike = "float64",
     devices: Sequence[Device] | None = None,
@@ -67,22 +73,24 @@ def fit_path(
         or not (np.isfinite(strengths) & (strengths >= 0)).all()
     ):
         raise ValueError("`strengths` must be a list of finite numbers that are not negative.")
-    check_solver(model, solver, repeated=True)
-    warn_of_unaligned(data, weights=weights, folds=folds)
+    check_model(model)
+    labels = None if np.isscalar(folds) else folds
+    warn_of_unaligned_parts(model._parts, data, weights=weights, groups=groups, folds=labels)
     with full_precision():
-        problem = Problem.of(model, init, data, weights, fixed=fixed, dtype=dtype, devices=devices)
+        problem = Problem.of(
+            model, init, data, weights, groups, fixed=fixed, dtype=dtype, devices=devices
+        )
+        check_solver(problem, solver, repeated=True)
         if not model._priors:
             raise ValueError("`fit_path` varies the strength of a prior, and the model has none.")
-        table, layout = problem.objective.rows.table, problem.objective.program.layout
-        held_out = [] if folds is None else _folds(problem, table, folds, seed)
+        dataset, layout = problem.dataset, problem.objective.program.layout
+        held_out = [] if folds is None else _folds(problem, folds, seed)
         with Progress(progress, "fit", len(strengths) * (1 + len(held_out))) as bar:
             walk = _Walk(strengths, solver, seed, bar)
             total, failures = np.zeros(len(strengths)), np.zeros(len(strengths), bool)
-            everything = np.ones(table.rows) if table.weights is None else table.weights
             for fold in held_out:
                 train, test = (
-                    problem.on(table.holding(table.columns, w))
-                    for w in (everything - fold(), fold())
+                    problem.on(dataset.map(Section.with_weights, dataset.split(w))) for w in fold()
                 )
                 for k, fit in walk(train):
                     total[k] += _likelihood(test.objective, fit._solution.x)
@@ -98,7 +106,7 @@ def fit_path(
                 theta[k], status[k] = fit._solution.theta, fit.status
                 chosen = fit if k == best else chosen
                 message = message if fit.converged else f" {fit.message}"
-        warn_of_decisive_gaps(problem, table, fit._solution.x)
+        warn_of_decisive_gaps(problem, dataset, fit._solution.x)
     converged = np.array([each.proper for each in status])
     if not converged.all() or failures.any():
         warnings.warn(
@@ -107,7 +115,9 @@ def fit_path(
             ConvergenceWarning,
             stacklevel=2,
         )
-    path = Path(strengths, layout.tree(theta), converged, status, layout.names)
+    path = Path(
+        strengths, layout.tree(theta), converged, status, layout.names, _catalogue=layout.catalogue
+    )
     if chosen is None or not held_out:
         return path
     return replace(path, cv_loss=cv_loss, best=chosen, best_strength=float(strengths[best]))
@@ -132,14 +142,13 @@ class _Walk:
 
 
 def _likelihood(objective: Objective, x: Floats) -> float:
-    return objective.with_strength(0.0).value(x)
+    return sum(term.values([x])[0] for term in objective.data if term.section.has_data)
 
 
-def _folds(
-    problem: Problem, table: Table, folds: ArrayLike, seed: int
-) -> list[Callable[[], Floats]]:
-    """For each fold, a function that gives the weights held out; so nothing is copied."""
-    if problem.model.joint:
+def _folds(problem: Problem, folds: PyTree, seed: int) -> list[Callable[[], tuple[Floats, Floats]]]:
+    """For each fold, a function that gives the weights kept and held out; so nothing is copied."""
+    sections = problem.dataset.observed
+    if problem.dataset.is_joint or not sections:
         raise ValueError("Cross-validation needs independent rows, which a joint model lacks.")
     if problem.model.latent is not None:
         raise ValueError(
@@ -148,16 +157,27 @@ def _folds(
         )
     if problem.objective.lockstep:
         raise ValueError("Cross-validation runs within one process.")
-    weights = np.ones(table.rows) if table.weights is None else table.weights
+    weights = np.concatenate([section.weights for section in sections])
     counted = np.flatnonzero(weights)
-    if np.ndim(folds):
-        label = as_labels(folds, table.rows, "folds")[1]
+    if isinstance(folds, Mapping) or np.ndim(folds):
+        labels = by_part(folds, problem.model._parts, "folds")
+        label = np.concatenate(unit_codes(sections, labels, "folds")[1])
     else:
         if (count := whole_number("folds", folds, least=2)) > len(counted):
-            raise ValueError(f"`folds` is {count}, but there are only {len(counted)} rows.")
-        label = np.zeros(table.rows, int)
-        label[counted] = np.random.default_rng(seed).permutation(len(counted)) % count
+            raise ValueError(
+                f"`folds` is {count}, but there are only {len(counted)} rows or groups."
+            )
+        label, rng, dealt = np.zeros(len(weights), int), np.random.default_rng(seed), 0
+        for units in problem.dataset.split(
+            np.arange(len(weights))
+        ):  # each gives each fold its share
+            units = units[weights[units] > 0]
+            label[units], dealt = (dealt + rng.permutation(len(units))) % count, dealt + len(units)
     present = np.unique(label[counted])
     if len(present) < 2:
         raise ValueError("`folds` must label at least two folds.")
-    return [partial(lambda fold: weights * (label == fold), fold) for fold in present]
+
+    def split(fold: int) -> tuple[Floats, Floats]:
+        return weights * (label != fold), weights * (label == fold)
+
+    return [partial(split, fold) for fold in present]

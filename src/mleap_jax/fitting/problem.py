@@ -1,20 +1,20 @@
 """Checked input, with its objective."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple, TypedDict, Unpack
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypedDict, Unpack
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
 from ..common import Floats, PyTree
-from ..data import Table, as_table
+from ..data import Table
+from ..datasets import Dataset
 from ..execution.processes import Device, Team
-from ..execution.rows import Rows, Whole
 from ..latent.marginal import Marginal
 from ..latent.program import LatentProgram
 from ..model import Model
-from ..names import Names
+from ..names import Labels, Names
 from ..objective import rounding
 from ..objective.core import Objective
 from ..objective.program import Program
@@ -29,17 +29,32 @@ class Options(TypedDict):
     devices: Sequence[Device] | None
 
 
+class _Devices(tuple[Device, ...]):
+    """They belong to this process, so a pickle leaves them behind."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+class Given(NamedTuple):
+    """The data as the user passed them."""
+
+    data: PyTree = None
+    weights: PyTree = None
+    groups: PyTree = None
+
+
 @dataclass(frozen=True)
 class Problem:
     """Checked input, with its objective. Use it within `full_precision`."""
 
     model: Model
-    data: PyTree
-    weights: ArrayLike | None
+    dataset: Dataset
     options: Options
     objective: Objective
     start: Floats
     init: Floats  # as first given, as the user's flat parameters
+    given: Given = field(default_factory=Given)
 
     @classmethod
     def of(
@@ -47,45 +62,48 @@ class Problem:
         model: Model,
         init: PyTree,
         data: PyTree,
-        weights: ArrayLike | None,
+        weights: PyTree,
+        groups: PyTree = None,
+        axes: Labels = (),
         **options: Unpack[Options],
     ) -> "Problem":
         check_model(model)
-        with Team(options["devices"]).together():
-            table = as_table(data, weights, joint=model.joint)
-        return cls.on_table(model, init, table, data, weights, **options)
+        team = Team(options["devices"])
+        if groups is not None and team.distributed:
+            raise ValueError("`groups` cannot be matched across processes.")
+        with team.together():
+            dataset = Dataset.of(model._parts, data, weights, groups)
+        problem = cls.on_dataset(model, init, dataset, axes, **options)
+        return replace(problem, given=Given(data, weights, groups))
 
     @classmethod
-    def on_table(
+    def on_dataset(
         cls,
         model: Model,
         init: PyTree,
-        table: Table,
-        data: PyTree = None,
-        weights: ArrayLike | None = None,
+        dataset: Dataset,
+        axes: Labels = (),
         **options: Unpack[Options],
     ) -> "Problem":
         team, dtype = Team(options["devices"]), as_dtype(options["dtype"])
-        if model.joint and team.size > 1:
+        if dataset.is_joint and team.size > 1:
             raise ValueError("A joint model has no independent rows to split over `devices`.")
         with team.together():
             kind = Program if model.latent is None else LatentProgram
-            program, theta = kind.of(model, init, table, options["fixed"], dtype, team)
+            program, theta = kind.of(model, init, dataset, options["fixed"], dtype, team, axes)
             start = program.layout.unconstrain(theta)
             context = program.context_at(theta, start)
-        team.check_agreement(start, table.width)
-        rows = (Whole if model.joint else Rows)(table, team, dtype)
-        objective = Objective.of(program, context, rows)
+        team.check_agreement(start, sum(section.table.width for section in dataset.sections))
+        objective = Objective.of(program, context, dataset, team)
         objective = objective if model.latent is None else Marginal.around(objective)
-        return cls(model, data, weights, options, objective, start, theta)
+        options["devices"] = team.devices and _Devices(team.devices)
+        return cls(model, dataset, options, objective, start, theta)
 
-    def on(self, table: Table) -> "Problem":
+    def on(self, dataset: Dataset) -> "Problem":
         """The same, on other rows."""
-        if self.model.joint:  # their number is part of what is traced
-            init = self.objective.program.layout.tree(self.init)
-            return self.on_table(self.model, init, table, **self.options)
-        rows = Rows(table, self.objective.rows.team, self.objective.rows.dtype)
-        return replace(self, objective=self.objective.on(rows))
+        if dataset.signature == self.dataset.signature:
+            return replace(self, dataset=dataset, objective=self.objective.on(dataset))
+        return replace(self.recipe._replace(table=dataset).problem(), start=self.start)
 
     def with_strength(self, strength: float) -> "Problem":
         """With the log-prior, if there is one, multiplied by `strength`."""
@@ -95,23 +113,26 @@ class Problem:
 
     @property
     def recipe(self) -> "Recipe":
-        objective = self.objective
-        init = objective.program.layout.tree(self.init)
-        return Recipe(self.model, init, objective.rows.table, self.options, objective.strength)
+        layout, strength = self.objective.program.layout, self.objective.strength
+        init = layout.tree(self.init)
+        return Recipe(self.model, init, self.dataset, self.options, strength, layout.axes)
 
 
 class Recipe(NamedTuple):
-    """A problem as a plain value, which holds no kernels and no copies of the rows."""
+    """A problem as a plain value, which holds no kernels."""
 
     model: Model
     init: PyTree
-    table: Table
+    table: Dataset | Table  # older pickles hold the latter
     options: Options
     strength: float
+    axes: Labels = ()
 
-    def objective(self) -> Objective:
-        problem = Problem.on_table(self.model, self.init, self.table, **self.options)
-        return problem.with_strength(self.strength).objective
+    def problem(self) -> Problem:
+        model, data = self.model, self.table
+        dataset = Dataset.of_tables(model._parts, {None: data}) if isinstance(data, Table) else data
+        problem = Problem.on_dataset(model, self.init, dataset, self.axes, **self.options)
+        return problem.with_strength(self.strength)
 
 
 class Fingerprint(NamedTuple):
@@ -127,8 +148,11 @@ class Fingerprint(NamedTuple):
         # The solution may lie one last step beyond the point that was judged.
         return cls(verdict.value, verdict.margin + verdict.distance**2)
 
+    def matches(self, loss: float) -> bool:
+        return abs(loss - self.loss) <= rounding.SAFETY * self.margin
+
     def check(self, objective: Objective, x: Floats) -> None:
-        if not abs((loss := objective.value(x)) - self.loss) <= rounding.SAFETY * self.margin:
+        if not self.matches(loss := objective.value(x)):
             raise ValueError(
                 f"The data, the weights or the model have changed since the fit: its loss was "
                 f"{self.loss:.10g} and is now {loss:.10g}. A fit refers to its data and does not "

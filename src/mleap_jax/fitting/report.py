@@ -8,11 +8,12 @@ from ..latent.marginal import Marginal
 from ..objective import checks
 from ..objective.core import Objective
 from ..objective.kinks import generic
+from ..objective.terms import DataTerm
 from ..solvers.options import Solver
-from ..tracing.jaxprs import aval
 from ..verdict.status import Cause, Status, Verdict
 from . import inner
 from .covariance import Estimability, Factored, Implicit, Local, by_blocks
+from .optima import Optima
 from .outcome import Outcome
 from .problem import Fingerprint, Problem
 from .result import Fit, Solution
@@ -50,7 +51,9 @@ class _UserScale:
         return Undetermined(self.push(free.directions)[1], np.abs(unit), free.tolerance)
 
 
-def report(problem: Problem, solver: Solver | None, outcome: Outcome) -> Fit:
+def report(
+    problem: Problem, solver: Solver | None, outcome: Outcome, optima: Optima | None = None
+) -> Fit:
     """`outcome` as the user is to see it."""
     objective, (run, verdict, _) = problem.objective, outcome
     layout, scale = objective.program.layout, _UserScale(objective, outcome)
@@ -88,8 +91,8 @@ def report(problem: Problem, solver: Solver | None, outcome: Outcome) -> Fit:
     run.history.flags.writeable = False
     return Fit(
         model=problem.model,
-        data=problem.data,
-        weights=problem.weights,
+        data=problem.given.data,
+        weights=problem.given.weights,
         solver=solver,
         loss=float(verdict.value),
         loglik=objective.penalty(run.x) - float(verdict.value),
@@ -103,7 +106,7 @@ def report(problem: Problem, solver: Solver | None, outcome: Outcome) -> Fit:
             theta=theta,
             init=problem.init,
             options=problem.options,
-            total_weight=_observations(objective),
+            total_weight=sum(map(_observations, objective.data)),
             strength=objective.strength,
             zeros=zeros,
             distance=verdict.distance,
@@ -111,6 +114,9 @@ def report(problem: Problem, solver: Solver | None, outcome: Outcome) -> Fit:
             covariance_kind=_covariance_kind(objective),
             fingerprint=fingerprint,
             flat_leaves=objective.program.flat if isinstance(objective, Marginal) else (),
+            groups=problem.given.groups,
+            headings=tuple({h: h for s in problem.dataset.sections for h in s.table.headings if h}),
+            optima=optima,
         ),
     )
 
@@ -123,7 +129,7 @@ def explanation(objective: Objective, outcome: Outcome) -> str:
 def _message(objective: Objective, verdict: Verdict, scale: _UserScale) -> str:
     if not verdict.findings and verdict.complete:
         return verdict.cause.explanation
-    flagged = objective.program.layout.named(scale.flagged)
+    flagged = objective.program.layout.labelled(scale.flagged)
     known = 0 < verdict.distance < np.inf
     distance = f"about {verdict.distance:.2g} standard errors" if known else "some way"
     row = ""
@@ -146,13 +152,13 @@ def _message(objective: Objective, verdict: Verdict, scale: _UserScale) -> str:
     return message
 
 
-def _observations(objective: Objective) -> float:
-    """NaN where a joint model's data have several lengths, and its terms match none of them."""
-    if not objective.rows.indivisible:
-        return objective.count
-    lengths = {column.shape[0] for column in objective.rows.table.columns if column.shape} or {1}
+def _observations(term: DataTerm) -> float:
+    """NaN where a joint `nll`'s data have several lengths, and its terms match none of them."""
+    if not (term.section.joint and term.section.has_data):
+        return term.count
+    lengths = {column.shape[0] for column in term.rows.table.columns if column.shape} or {1}
     if len(lengths) > 1:
-        lengths &= set(aval(objective.program.likelihood.nll.jaxpr.outvars[0]).shape)
+        lengths &= set(term.formula.shape)
     return float(lengths.pop()) if lengths else np.nan
 
 

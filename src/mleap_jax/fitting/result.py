@@ -1,47 +1,33 @@
 """The result of a fit."""
 
-from dataclasses import dataclass
+import os
+import pickle
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from ..common import Floats, Mask, PyTree, check_level, critical_value
+from ..common import Floats, PyTree, check_level
+from ..datasets import as_tables
 from ..model import Model
-from ..parameters import Layout
-from ..solvers.options import Solver
+from ..solvers.options import GD, SGD, NotStored, Solver
 from ..verdict.status import Status
-from .covariance import Factored, Implicit
-from .problem import Fingerprint, Options
+from .checksums import Checksum, checksums
+from .optima import Optimum
+from .problem import Given
+from .solution import Outline, Solution  # pickles look for `Solution` here
 from .summary import Summary, summarise
-
-
-class Solution(NamedTuple):
-    """What inference needs to take a fit up again. Pickles hold its fields in this order."""
-
-    layout: Layout
-    x: Floats
-    theta: Floats
-    init: Floats
-    options: Options  # as given
-    total_weight: float
-    strength: float  # of the prior
-    zeros: Mask  # the entries on an L1 kink
-    distance: float
-    covariance: Factored | Implicit
-    covariance_kind: str
-    fingerprint: Fingerprint | None = None
-    flat_leaves: tuple[str, ...] = ()  # the latent ones that have no density
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fit:
     """Estimates, their uncertainty and the verdict on them, in NumPy float64."""
 
-    model: Model
+    model: Model  # None if it was loaded alone, as are the next two
     data: PyTree
-    weights: ArrayLike | None
+    weights: PyTree
     solver: Solver | None
     loss: float
     loglik: float
@@ -64,6 +50,22 @@ class Fit:
     def names(self) -> tuple[str, ...]:
         return self._solution.layout.names
 
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """`names`, with the labels from frames and Series in the place of positions."""
+        return self._solution.layout.labels
+
+    @property
+    def optima(self) -> tuple[Optimum, ...]:
+        """The distinct proper optima that `starts` led to, best first."""
+        solution = self._solution
+        if solution.optima is None:
+            return (Optimum(self.loss, self.params, 1),) * self.converged
+        return tuple(
+            Optimum(float(loss), solution.layout.tree(theta.copy()), int(count))
+            for loss, theta, count in zip(*solution.optima)
+        )
+
     @cached_property
     def cov(self) -> Floats:
         """In the order of `names`."""
@@ -85,22 +87,59 @@ class Fit:
 
     @property
     def bic(self) -> float:
-        return self._criterion(float(np.log(self._solution.total_weight)))
+        return self._criterion(float(np.log(self._solution.total_weight or np.nan)))
 
     def _criterion(self, cost: float) -> float:
-        return np.nan if self.model._priors else cost * self._solution.layout.size - 2 * self.loglik
+        size = np.nan if self._outline.has_prior else self._solution.layout.size
+        return cost * size - 2 * self.loglik
 
-    def conf_int(self, level: float = 0.95) -> tuple[PyTree, PyTree]:
-        """Wald limits, `(lower, upper)`."""
+    def conf_int(self, level: float = 0.95, *, constrained: bool = False) -> tuple[PyTree, PyTree]:
+        """Wald limits, `(lower, upper)`.
+
+        With `constrained` they are found on the unconstrained scale, and so stay in range.
+        """
         check_level(level)
-        layout, theta = self._solution.layout, self._solution.theta
-        half = critical_value(level) * self._solution.covariance.stderr()
-        return layout.tree(theta - half), layout.tree(theta + half)
+        solution, stderr = self._solution, self._solution.covariance.stderr()
+        lower, upper = solution.wald_limits(slice(None), stderr, level, constrained)
+        return solution.layout.tree(lower), solution.layout.tree(upper)
 
-    def summary(self, level: float = 0.95) -> Summary:
+    def summary(self, level: float = 0.95, *, constrained: bool = False) -> Summary:
         """A table: text, HTML in a notebook, and columns for a data frame."""
         check_level(level)
-        return summarise(self, level)
+        return summarise(self, level, constrained)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a `.npz` file for `ml.load`, whole or not at all. It holds no code or rows."""
+        from . import storage  # which a plain fit does not need
+
+        storage.write(self, path)
+
+    @property
+    def _outline(self) -> Outline:
+        return self._solution.outline or Outline.of(self.model)
+
+    @property
+    def _given(self) -> Given:
+        if self.model is None or self.data is None:
+            raise ValueError(
+                "This needs the model and the data, and the fit was loaded without them. Use "
+                "ml.load(path, model, data)."
+            )
+        return Given(self.data, self.weights, self._solution.groups)
+
+    def _checksums(self) -> Sequence[Checksum]:
+        if self._solution.checksums is not None:
+            return self._solution.checksums
+        return checksums(as_tables(self.model._parts, self.data, self.weights))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Most Optax optimisers do not pickle, and no inference needs them."""
+        if isinstance(self.solver, GD | SGD):
+            try:
+                pickle.dumps(self.solver)
+            except (AttributeError, pickle.PicklingError):
+                return vars(self) | {"solver": replace(self.solver, optimizer=NotStored())}
+        return vars(self)
 
     def __repr__(self) -> str:
         return (

@@ -9,7 +9,10 @@ import numpy as np
 
 from ..common import DataWarning, Floats, Indices, listing
 from ..data import Column, Table
+from ..datasets import Dataset
+from ..execution.rows import Rows
 from ..objective.kinks import generic
+from ..objective.terms import DataTerm
 from .problem import Problem
 
 _NUMBERS_AT_ONCE = 2**22  # read from a column, which may be on disk
@@ -18,17 +21,25 @@ _OFFSET = 1e-6  # relative; at a point such as zero, two outcomes may happen to 
 _ROUNDING = 100  # epsilons, by which two evaluations of one formula may differ
 
 
-def warn_of_decisive_gaps(problem: Problem, table: Table, x: Floats) -> None:
-    """NaN compares as false, so a missing value in `table` may silently count as an outcome."""
-    program, found = problem.objective.program, []
+def warn_of_decisive_gaps(problem: Problem, dataset: Dataset, x: Floats) -> None:
+    """NaN compares as false, so a missing value in `dataset` may silently count as an outcome."""
     if problem.objective.lockstep:  # one process cannot evaluate rows by itself
         return
-    for number in program.compared_columns:
-        column = table.columns[number]
-        rows = np.concatenate([*_gaps(column), np.empty(0, int)])
-        rows = rows if table.weights is None else rows[table.weights[rows] > 0]
-        if len(rows) and _decides(problem, table, rows, x):
-            found.append(f"{table.labels[number]} is missing in {len(rows):,} rows, from {rows[0]}")
+    gaps: dict[str, list[Indices]] = {}
+    for section, term in zip(dataset.sections, problem.objective.data):
+        table = section.table
+        for number in term.formula.compared_columns:
+            units = np.concatenate([*_gaps(table.columns[number]), np.empty(0, int)])
+            units = units if table.weights is None else units[table.weights[units] > 0]
+            if len(units) and _decides(term, table, units, x):
+                if section.members is not None:
+                    rows = np.concatenate([*_gaps(section.given.columns[number])])
+                    units = np.intersect1d(section.members[units], rows)
+                gaps.setdefault(table.labels[number], []).append(units)
+    found = [
+        f"{label} is missing in {sum(map(len, rows)):,} rows, from {min(each[0] for each in rows)}"
+        for label, rows in gaps.items()
+    ]
     if found:
         warnings.warn(
             f"{listing(found)}, and `nll` compares it or uses it as a condition, so missing counts "
@@ -47,16 +58,16 @@ def _gaps(column: Column) -> Iterator[Indices]:
             yield start + np.flatnonzero(missing.reshape(len(missing), -1).any(axis=1))
 
 
-def _decides(problem: Problem, table: Table, rows: Indices, x: Floats) -> bool:
+def _decides(term: DataTerm, table: Table, rows: Indices, x: Floats) -> bool:
     """Whether any of these rows' terms changes if comparisons with NaN go the other way."""
-    if not problem.model.joint:
-        tried = table.take(rows[:: -(-len(rows) // _ROWS_TRIED)])
-        problem = problem.on(replace(tried, weights=None))
-    data, likelihood = problem.objective.data, problem.objective.program.likelihood
+    likelihood = term.formula
+    if not term.rows.indivisible:
+        tried = replace(table.take(rows[:: -(-len(rows) // _ROWS_TRIED)]), weights=None)
+        term = replace(term, rows=Rows(tried, term.rows.team, term.rows.dtype))
     x = x + _OFFSET * generic(len(x)) * np.maximum(np.abs(x), _OFFSET)
     plain, opposite = (
-        np.concatenate([np.ravel(terms) for _, terms in data.by_row(formula.terms, x)])
+        np.concatenate([np.ravel(terms) for _, terms in term.by_row(formula.terms, x)])
         for formula in (likelihood, likelihood.decided_otherwise)
     )
-    same = np.abs(opposite - plain) <= _ROUNDING * problem.objective.epsilon * np.abs(plain)
+    same = np.abs(opposite - plain) <= _ROUNDING * np.finfo(likelihood.dtype).eps * np.abs(plain)
     return bool((np.isfinite(plain) & ~same).any())

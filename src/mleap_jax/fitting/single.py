@@ -3,16 +3,16 @@
 import warnings
 from collections.abc import Sequence
 
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
 from ..common import ConvergenceWarning, PyTree, full_precision
-from ..data import warn_of_unaligned
+from ..datasets import warn_of_unaligned_parts
 from ..execution.processes import Device
 from ..model import Model
 from ..names import Names
 from ..progress import Progress
 from ..solvers.options import GD, SGD, Solver
-from .problem import Problem
+from .problem import Problem, check_model
 from .result import Fit
 from .safeguards import warn_of_decisive_gaps
 from .solving import solve
@@ -24,7 +24,8 @@ def fit(
     data: PyTree,
     *,
     solver: Solver | None = None,
-    weights: ArrayLike | None = None,
+    weights: PyTree = None,
+    groups: PyTree = None,
     fixed: Names | None = None,
     starts: int = 1,
     seed: int = 0,
@@ -37,10 +38,12 @@ def fit(
     Args:
         model: the likelihood, prior and constraints.
         init: the start, any pytree of numbers or arrays, strictly inside its constraints.
-        data: a tuple is unpacked into `nll`'s arguments; anything else is one argument.
+        data: a tuple is unpacked into `nll`'s arguments; anything else is one argument. For a
+            model with parts it is a dict of those, as `weights` and `groups` are.
         solver: `Newton`, `LBFGS`, `GD` or `SGD`; None chooses one that needs no tuning.
         weights: a frequency for each row.
-        fixed: names of parameters to hold at their `init` values.
+        groups: a label for each row. `nll` then sees all the rows of one group at a time.
+        fixed: names, labels or slices of parameters to hold at their `init` values.
         starts: adds `starts - 1` perturbed starts and keeps the best proper optimum.
         seed: for those starts, for shuffling and for sampling rows.
         dtype: the precision in which rows are evaluated, "float64" or "float32".
@@ -51,12 +54,15 @@ def fit(
         ConvergenceWarning: if the fit is not `converged`.
         DataWarning: if a missing value counts as an outcome, or pandas indexes disagree.
     """
-    warn_of_unaligned(data, weights=weights)
+    check_model(model)
+    warn_of_unaligned_parts(model._parts, data, weights=weights, groups=groups)
     with full_precision():
-        problem = Problem.of(model, init, data, weights, fixed=fixed, dtype=dtype, devices=devices)
+        problem = Problem.of(
+            model, init, data, weights, groups, fixed=fixed, dtype=dtype, devices=devices
+        )
         with progress_bar(progress, solver) as bar:
             result = solve(problem, solver, bar, starts=starts, seed=seed)
-        warn_of_decisive_gaps(problem, problem.objective.rows.table, result._solution.x)
+        warn_of_decisive_gaps(problem, problem.dataset, result._solution.x)
     if not result.converged:
         warnings.warn(f"{result.status}: {result.message}", ConvergenceWarning, stacklevel=2)
     return result

@@ -6,14 +6,15 @@ from dataclasses import replace
 import numpy as np
 
 from ..common import Floats, whole_number
-from ..model import Model
 from ..objective import checks, queries, scaling
+from ..objective.terms import DataTerm
 from ..plan import Method
 from ..progress import Progress
 from ..solvers.options import SGD, Solver
 from ..verdict.limits import TRAVELLED
 from ..verdict.status import Cause
 from . import inner
+from .optima import Basins
 from .outcome import Outcome
 from .problem import Problem
 from .report import report
@@ -29,20 +30,25 @@ def solve(
     problem: Problem, solver: Solver | None, progress: Progress, starts: int = 1, seed: int = 0
 ) -> Fit:
     """Check the start, search from it and from any further ones, and report the best."""
-    check_solver(problem.model, solver, repeated=whole_number("starts", starts) > 1)
+    check_solver(problem, solver, repeated=whole_number("starts", starts) > 1)
     objective, seed = problem.objective, whole_number("seed", seed, least=0)
     if solver is None and objective.plan.method in _BY_WAY_OF_GRADIENTS:
-        objective.data.compile((queries.hessian, queries.gradient, queries.value), problem.start)
+        for term in objective.terms:
+            if isinstance(term, DataTerm):
+                term.compile((queries.hessian, queries.gradient, queries.value), problem.start)
     if (hopeless := inner.without_a_start(objective, problem.start)) is not None:
         return report(problem, solver, hopeless)
     value = checks.check_start(objective, problem.start, solver is not None and objective.size > 0)
     best = Search(objective, problem.start, value, progress, seed).by(solver)
     if not best.run.steps and best.verdict.cause is Cause.EDGE:
         checks.check_gradient(objective, problem.start)
+    basins = Basins(objective)
+    basins.add(best)
     for start, value in _other_starts(problem, best, starts - 1, seed):
-        rival = Search(objective, start, value, progress, seed).by(solver)
+        basins.add(rival := Search(objective, start, value, progress, seed).by(solver))
         best = rival if rival.improves_on(best, problem.start, proper_first=True) else best
-    return report(problem, solver, inner.explained(objective, best))
+    optima = basins.ranked(best) if starts > 1 else None
+    return report(problem, solver, inner.explained(objective, best), optima)
 
 
 def problem_behind(fit: Fit, interior: bool = False) -> Problem:
@@ -51,10 +57,10 @@ def problem_behind(fit: Fit, interior: bool = False) -> Problem:
     With `interior`, what has reached a limit starts where it first did: beside a limit the loss is
     too level for a solver to find its way back.
     """
-    solution = fit._solution
+    solution, data = fit._solution, fit._given
     # The estimates may lie too near a limit to be mapped back, so `init` is used.
     init = solution.layout.tree(np.where(solution.layout.latent, solution.theta, solution.init))
-    problem = Problem.of(fit.model, init, fit.data, fit.weights, **solution.options)
+    problem = Problem.of(fit.model, init, *data, solution.layout.axes, **solution.options)
     problem = problem.with_strength(solution.strength)
     if solution.fingerprint is not None:
         solution.fingerprint.check(problem.objective, solution.x)
@@ -64,14 +70,17 @@ def problem_behind(fit: Fit, interior: bool = False) -> Problem:
     return replace(problem, start=start)
 
 
-def check_solver(model: Model, solver: Solver | None, repeated: bool) -> None:
+def check_solver(problem: Problem, solver: Solver | None, repeated: bool) -> None:
     if solver is not None and not isinstance(solver, Solver):
         raise TypeError(
             "`solver` must be None, ml.Newton(), ml.LBFGS(), ml.GD() or ml.SGD(), not "
             f"{type(solver).__name__}. An Optax optimiser goes inside: ml.GD(optax.adam(0.01))."
         )
-    if isinstance(solver, SGD) and model.joint:
+    model, dataset = problem.model, problem.dataset
+    if isinstance(solver, SGD) and (dataset.is_joint or not dataset.observed):
         raise ValueError("SGD needs independent rows, which a joint model lacks. Use ml.GD().")
+    if isinstance(solver, SGD) and problem.objective.lockstep and len(dataset.sections) > 1:
+        raise ValueError("SGD on a model with parts runs within one process. Use ml.GD().")
     if isinstance(solver, SGD) and model.latent is not None:
         raise ValueError(
             "SGD needs a loss that is a sum over rows, which one with latent variables integrated "

@@ -11,15 +11,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..common import Array, Floats, Indices, namespace
+from ..common import Array, Floats, Indices, PyTree, namespace
 from ..execution.kernels import NotDifferentiable
 from ..execution.processes import Team
 from ..execution.rows import in_parallel
 from ..objective import queries
 from ..objective.core import Formulas, Objective, Operands
 from ..objective.kinks import off_zero
+from ..objective.penalties import Spring
 from ..objective.program import Program
-from ..objective.stacks import Packing, ask_stack
+from ..objective.stacks import Packing, ask_stack, sprung
 from ..plan import Engine, plan_for
 from ..solvers import newton
 from ..verdict.plain import plain_minimum
@@ -37,6 +38,8 @@ class Estimates(NamedTuple):
     theta: Array
     stderr: Array
     loglik: Array
+    loss: Array
+    x: Array
 
 
 def solve_stacks(
@@ -50,17 +53,20 @@ def solve_stacks(
     def task(number: int, formulas: Formulas = objective.formulas) -> tuple[Indices, Estimates]:
         fits, stack = packing.members[number], packing.stack(number)
         counts = np.pad(packing.counts[fits], (0, packing.slots - len(fits)))
+        operands, x = (
+            objective.operands(stack.sections),
+            start if stack.starts is None else stack.starts,
+        )
+        given = operands, stack.springs, x, counts
         if plan.engine is Engine.HOST:
-            call = partial(program.kernels.run, Engine.HOST)
-            answer = _settle(call, program, formulas, objective.operands(stack), start, counts)
+            answer = _settle(partial(program.kernels.run, Engine.HOST), program, formulas, *given)
         else:
             if team.devices:
-                stack = jax.device_put(stack, team.devices[number % team.size])
-            given = (_inline, program, formulas), objective.operands(stack), start, counts
-            options = program.likelihood.xla_options
-            answer = program.kernels.run(Engine.XLA, _settle, *given, options=options)
+                given = jax.device_put(given, team.devices[number % team.size])
+            static, options = (_inline, program, formulas), formulas.xla_options
+            answer = program.kernels.run(Engine.XLA, _settle, static, *given, options=options)
         settled, spoiled, estimates = jax.tree.map(np.asarray, answer)
-        if spoiled.any() and not formulas.data.strong_zeros:
+        if spoiled.any() and not all(formula.strong_zeros for formula in formulas.data):
             return task(number, formulas.with_strong_zeros)
         kept = np.flatnonzero(settled)
         return fits[kept], Estimates(*(part[kept] for part in estimates))
@@ -78,7 +84,13 @@ def _inline(function: Callable[..., Any], static: tuple[Hashable, ...], *args: A
 
 
 def _settle(
-    call: Call, program: Program, formulas: Formulas, operands: Operands, x: Array, counts: Array
+    call: Call,
+    program: Program,
+    formulas: Formulas,
+    operands: Operands,
+    springs: Spring | None,
+    x: Array,
+    counts: Array,
 ) -> tuple[Array, Array, Estimates]:
     """Whether each fit is a plain minimum, whether it needs strong zeros, and its results.
 
@@ -87,7 +99,7 @@ def _settle(
     xp, logarithmic = namespace(counts), program.layout.logarithmic
 
     def ask(query: queries.Query, x: Array, formulas: Formulas = formulas) -> Any:
-        return call(ask_stack, (formulas, query), operands, x)
+        return call(ask_stack, (formulas, query), operands, springs, x)
 
     def values(first: Array, second: Array) -> Array:
         return xp.stack([ask(queries.value, first), ask(queries.value, second)])
@@ -99,20 +111,20 @@ def _settle(
         values, states.x, states.here, None, logarithmic, counts, settings.epsilon
     )
     settled = (counts > 0) & states.done & (states.nonconvex_steps <= PLAIN_JOURNEY)
-    if program.has_indexing:
-        strict = formulas._replace(data=program.likelihood.strict)
+    if any(each.has_indexing for each in program.likelihoods):
+        strict = formulas._replace(data=tuple(each.strict for each in program.likelihoods))
         settled &= xp.isfinite(ask(queries.value, states.x, strict))
-    found = states.x, plain.factor, states.loss
-    estimates = call(_estimates, (program, formulas), operands._replace(data=None), *found)
+    found = springs, states.x, plain.factor, states.loss
+    estimates = call(_estimates, (program, formulas), operands._replace(data=()), *found)
     return settled & plain.confirmed, queries.is_spoiled(states.here), estimates
 
 
 def _estimates(
-    program: Program, formulas: Formulas, operands: Operands, *found: jax.Array
+    program: Program, formulas: Formulas, operands: Operands, *found: PyTree
 ) -> Estimates:
-    def one(x: jax.Array, factor: jax.Array, loss: jax.Array) -> Estimates:
+    def one(spring: Spring | None, x: jax.Array, factor: jax.Array, loss: jax.Array) -> Estimates:
         theta, root = program.pushed(operands.context, x, factor)
-        loglik = formulas.with_penalties(operands, queries.value, -loss, x)
-        return Estimates(theta, jnp.linalg.norm(root, axis=1), loglik)
+        loglik = formulas.with_penalties(sprung(operands, spring), queries.value, -loss, x)
+        return Estimates(theta, jnp.linalg.norm(root, axis=1), loglik, loss, x)
 
     return jax.vmap(one)(*found)

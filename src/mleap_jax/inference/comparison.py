@@ -1,24 +1,28 @@
-"""Comparing models: the likelihood-ratio test and the evidence."""
+"""Comparing models: the likelihood-ratio test, information criteria and the evidence."""
 
 import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from itertools import combinations
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
 
 from ..common import Floats, Mask, full_precision, listing
-from ..data import Table, as_table
+from ..fitting.checksums import same_observations
 from ..fitting.result import Fit
 from ..fitting.solving import problem_behind
 from ..objective.core import Objective
 from ..objective.kinks import generic
+from ..tables import Printable
 from ..verdict.status import Status
-from .guards import require_converged, require_estimates
+from .guards import labels_of, require_converged, require_estimates
 
 _SHORTFALL, _SHORTFALL_ROUNDING = 1e-4, 1e-9  # absolute and relative; two fits may tie this loosely
 _ON_LIMIT = 1e-8  # a value fixed this near a limit is meant to be on it
-_COMPARED_NUMBERS = 2**24  # of larger data, evenly spaced rows are compared
 _NEARBY = 1e-3  # relative; a prior's slope may vanish at the mode itself
 
 
@@ -34,19 +38,11 @@ def lr_test(restricted: Fit, full: Fit) -> LRTest:
     """Test a model against a larger one that contains it, both fitted to the same data."""
     for fit in (restricted, full):
         require_estimates(fit, "lr_test")
-        if fit.model._priors:
+        if fit._outline.has_prior:
             raise ValueError(
                 "A likelihood-ratio test needs maximum-likelihood fits, with no prior."
             )
-    if not _same_rows(
-        *(as_table(fit.data, fit.weights, joint=fit.model.joint) for fit in (restricted, full))
-    ):
-        raise ValueError("The two fits are to different data or weights, so cannot be compared.")
-    if _flat_leaves(restricted) != _flat_leaves(full):
-        raise ValueError(
-            "The two fits integrate different coefficients under a flat density, as REML does, so "
-            "their likelihoods cannot be compared. To test coefficients, fit both by ML."
-        )
+    _require_comparable({"`restricted`": restricted, "`full`": full}, nested=True)
     escaping = [fit.flagged if fit.status is Status.UNBOUNDED else () for fit in (restricted, full)]
     if len(escaping[0]) != len(escaping[1]):  # what is tested is then among them
         require_converged(full if escaping[1] else restricted, "lr_test")
@@ -65,14 +61,15 @@ def lr_test(restricted: Fit, full: Fit) -> LRTest:
     added = [name for name in at_limit[1] if name not in restricted.names]
     if null := [*_fixed_at_limit(restricted, full), *added] or _new_variances(restricted, full):
         warnings.warn(
-            f"Under the null, {listing(null)} lies on the boundary of its range, so the statistic "
-            "is not chi-squared. For one such parameter, halve the p-value.",
+            f"Under the null, {labels_of(full, null)} lies on the boundary of its range, so the "
+            "statistic is not chi-squared. For one such parameter, halve the p-value.",
             stacklevel=2,
         )
     elif at_limit[0]:
         warnings.warn(
-            f"{listing(at_limit[0])} is estimated on the boundary of its range, so the statistic "
-            "may not be chi-squared. Hold it there in both fits, or simulate the statistic.",
+            f"{labels_of(restricted, at_limit[0])} is estimated on the boundary of its range, so "
+            "the statistic may not be chi-squared. Hold it there in both fits, or simulate the "
+            "statistic.",
             stacklevel=2,
         )
     statistic = max(statistic, 0.0)
@@ -114,32 +111,74 @@ def _fixed_at_limit(restricted: Fit, full: Fit) -> list[str]:
     ]
 
 
-def _same_rows(first: Table, second: Table) -> bool:
-    """A smaller model may use fewer columns, so each of its own must be among the other's.
+def _require_comparable(fits: Mapping[str, Fit], nested: bool) -> None:
+    sums = cache(Fit._checksums)
+    for (one, first), (other, second) in combinations(fits.items(), 2):
+        identical = first.data is second.data is not None and first.weights is second.weights
+        if not (identical or same_observations(sums(first), sums(second), nested)):
+            raise ValueError(
+                f"The fits {one} and {other} are to different data or weights, so cannot be "
+                "compared. If only their covariates differ, give both all the columns."
+            )
+        if _flat_leaves(first) != _flat_leaves(second):
+            raise ValueError(
+                f"The fits {one} and {other} integrate different coefficients under a flat "
+                "density, as REML does, so their likelihoods cannot be compared. To test "
+                "coefficients, fit both by ML."
+            )
 
-    Designs may be coded differently too, so a matrix need not match if a response does.
-    """
-    weights = [np.ones(t.rows) if t.weights is None else t.weights for t in (first, second)]
-    if not np.array_equal(weights[0], weights[1]):
-        return False
-    if all(any(column is other for other in second.columns) for column in first.columns):
-        return True
-    rows = np.flatnonzero(weights[0])
-    rows = rows[:: max(1, len(rows) * max(first.width, second.width) // _COMPARED_NUMBERS)]
 
-    def vectors(table: Table) -> list[set[bytes]]:
-        kept = (c for c in table.columns if c.shape[:1] == (table.rows,))
-        parts = table.holding(tuple(kept), None).take(rows).columns
-        return [
-            {v.tobytes() for v in np.asarray(c).reshape(len(rows), -1).T.astype(np.float32)}
-            for c in parts
-        ]
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison(Printable):
+    """Information criteria, with a row for each fit in the order given."""
 
-    mine, theirs = vectors(first), vectors(second)
-    known = set().union(*theirs)
-    unmatched = [part for part in mine if not part <= known]
-    recoded = all(len(part) > 1 and len(part) not in map(len, theirs) for part in unmatched)
-    return recoded and len(unmatched) < len(mine)
+    _columns: dict[str, Any]
+    _notes: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        """By column: name, loglik, k, aic, aicc, bic, delta and weight."""
+        return {heading: column.copy() for heading, column in self._columns.items()}
+
+    @property
+    def _cells(self) -> list[list[str]]:
+        rows = [["", "log-likelihood", "k", "AIC", "AICc", "BIC", "delta", "weight"]]
+        for name, loglik, k, *criteria, weight in zip(*self._columns.values()):
+            rounded = (f"{each:.2f}" for each in criteria)
+            rows.append([str(name), f"{loglik:.3f}", str(k), *rounded, f"{weight:.3f}"])
+        return rows
+
+
+def compare(fits: Mapping[str, Fit]) -> Comparison:
+    """AIC, AICc and BIC for maximum-likelihood fits to the same data, and Akaike's weights."""
+    if not isinstance(fits, Mapping) or not fits:
+        raise TypeError("`compare` takes a dict of fits, such as {'small': fit1, 'large': fit2}.")
+    for name, fit in fits.items():
+        require_estimates(fit, "compare")
+        if fit._outline.has_prior:
+            raise ValueError(
+                f"`compare` needs maximum-likelihood fits, but {name!r} has a prior. Use "
+                "ml.log_evidence; or, if it is a measurement, make it a part of the model."
+            )
+    _require_comparable({repr(name): fit for name, fit in fits.items()}, nested=False)
+    loglik, k, n = (
+        np.array(column)
+        for column in zip(
+            *((f.loglik, _dimension(f), f._solution.total_weight) for f in fits.values())
+        )
+    )
+    with np.errstate(all="ignore"):
+        aic, bic = 2 * k - 2 * loglik, k * np.log(n) - 2 * loglik
+        aicc = aic + np.where(n <= k + 1, np.inf, 2 * k * (k + 1) / (n - k - 1))
+        delta = aicc - aicc.min()
+        weight = np.exp(-delta / 2) / np.exp(-delta / 2).sum()
+    columns = {"name": list(fits), "loglik": loglik, "k": k, "aic": aic, "aicc": aicc, "bic": bic}
+    notes = [f"n = {n[0]:,.10g}. delta and weight are by AICc."]
+    notes += [
+        f"{name} is {fit.status}, so k counts only what the data determine."
+        for name, fit in fits.items()
+        if not fit.converged
+    ]
+    return Comparison(columns | {"delta": delta, "weight": weight}, tuple(notes))
 
 
 def log_evidence(fit: Fit) -> float:
@@ -147,7 +186,7 @@ def log_evidence(fit: Fit) -> float:
     require_converged(fit, "log_evidence")
     if fit.flagged:
         raise ValueError(
-            f"The evidence needs an interior mode, but {listing(fit.flagged)} is at a limit."
+            f"The evidence needs an interior mode, but {labels_of(fit, fit.flagged)} is at a limit."
         )
     solution, layout = fit._solution, fit._solution.layout
     if solution.strength != 1:
@@ -166,7 +205,7 @@ def log_evidence(fit: Fit) -> float:
     if bare.any() or solution.flat_leaves:
         raise ValueError(
             "The evidence needs a normalised prior on every free parameter, and there is none "
-            f"on {listing([*layout.named(bare), *solution.flat_leaves])}."
+            f"on {listing([*layout.labelled(bare), *solution.flat_leaves])}."
         )
     covariance = solution.covariance.factored
     if covariance.local is not None and objective.program.effects is not None:

@@ -1,13 +1,9 @@
 """What a fit must be before anything is inferred from it."""
 
-import numpy as np
-from numpy.typing import ArrayLike
+from collections.abc import Sequence
 
-from ..common import Indices, Mask
-from ..data import Table, as_labels
-from ..fitting.problem import Problem
+from ..common import Mask, listing
 from ..fitting.result import Fit
-from ..tracing.jaxprs import aval
 from ..verdict.status import Status
 
 
@@ -35,19 +31,7 @@ def inestimable(fit: Fit) -> Mask:
     return solution.covariance.missing & ~solution.zeros & (not fit.converged)
 
 
-def independent_terms(problem: Problem, what: str) -> int:
-    if not problem.model.joint:
-        return problem.objective.rows.table.rows
-    shape = aval(problem.objective.program.likelihood.nll.jaxpr.outvars[0]).shape
-    if not shape:
-        raise ValueError(f"The {what} needs a joint `nll` to return one term per row.")
-    return shape[0]
-
-
-def cluster_codes(clusters: ArrayLike, table: Table, rows: int) -> tuple[Indices, int]:
-    """A code for each row, and the number of clusters that have any weight."""
-    codes = as_labels(clusters, rows, "clusters")[1]
-    present = np.unique(codes if table.weights is None else codes[table.weights > 0])
-    if len(present) < 2:
-        raise ValueError("`clusters` has a single cluster, which says nothing about variation.")
-    return np.searchsorted(present, codes).clip(max=len(present) - 1), len(present)
+def labels_of(fit: Fit, names: Sequence[str]) -> str:
+    """For a message."""
+    labels = dict(zip(fit.names, fit.labels))
+    return listing([labels.get(name, name) for name in names])

@@ -1,13 +1,12 @@
-"""The bootstrap, as many fits that differ only in their weights."""
+"""The bootstrap, as many fits that differ only in their weights or in their simulated rows."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import jax
 import numpy as np
-from numpy.typing import ArrayLike
 
 from ..common import (
     ConvergenceWarning,
@@ -20,7 +19,7 @@ from ..common import (
     full_precision,
     whole_number,
 )
-from ..data import warn_of_unaligned
+from ..datasets import Dataset, Part, warn_of_unaligned_parts
 from ..fitting.many import Fits, collect, solve_many, tally
 from ..fitting.problem import Problem
 from ..fitting.result import Fit
@@ -30,7 +29,11 @@ from ..latent.units import Units
 from ..objective.stacks import Resamples
 from ..progress import Progress
 from ..verdict.status import Status
-from .guards import cluster_codes, independent_terms, inestimable, require_estimates
+from .clusters import cluster_codes, observed
+from .guards import inestimable, require_estimates
+from .simulation import simulated
+
+Simulate = Callable[[PyTree, np.random.Generator], PyTree]
 
 _HEAVY = 20  # a mean weight above which drawing each repeated row would be slow
 _MOST_NUMBERS = 2**28  # in the estimates, which take 2 GiB and their errors as much again
@@ -71,13 +74,16 @@ def bootstrap(
     fit: Fit,
     replicates: int = 1000,
     seed: int = 0,
-    clusters: ArrayLike | None = None,
+    clusters: PyTree = None,
     *,
+    simulate: Simulate | None = None,
     progress: bool | None = None,
 ) -> Bootstrap:
-    """Refit to resamples of the rows, or of whole clusters.
+    """Refit to resamples of the rows, `groups` or clusters of each part, or to simulated data.
 
     With latent variables their independent groups are resampled, and their own entries are NaN.
+    `simulate(params, rng)` returns data like the fit's, given a NumPy generator. The fit's
+    `weights` and `groups` apply to them.
     """
     require_estimates(fit, "bootstrap")
     replicates, seed = whole_number("replicates", replicates, 2), whole_number("seed", seed, 0)
@@ -86,15 +92,22 @@ def bootstrap(
             f"{replicates:,} replicates of {len(fit.names):,} parameters would not fit in memory. "
             "A few thousand are enough for an interval; for a large model use ml.sandwich."
         )
-    warn_of_unaligned(fit.data, clusters=clusters)
-    if fit.model.joint and fit.model.latent is None:
-        raise ValueError("The bootstrap needs independent rows, which a joint model lacks.")
+    if simulate is not None and clusters is not None:
+        raise ValueError(
+            "`simulate` draws whole data sets, so there are no `clusters` to resample."
+        )
+    given = fit._given
+    warn_of_unaligned_parts(fit.model._parts, given.data, clusters=clusters)
     with full_precision():
         problem = problem_behind(fit, interior=True)
         if problem.objective.lockstep:
             raise ValueError("The bootstrap runs within one process.")
-        refit = _by_rows if fit.model.latent is None else _by_groups
-        fits = refit(problem, replicates, seed, clusters, progress)
+        if simulate is None:
+            fits = _resampled(problem, replicates, seed, clusters, progress)
+        else:
+            fits = simulated(
+                problem, lambda rng: simulate(fit.params, rng), replicates, seed, progress
+            )
     result, lost, layout = (
         Bootstrap(fits.params, fits.converged),
         inestimable(fit),
@@ -120,56 +133,83 @@ def bootstrap(
     return result
 
 
-def _multiplicities(count: int, seed: int, replicate: int) -> Indices:
-    """How often each of `count` units is drawn."""
-    draws = np.random.default_rng([seed, replicate]).integers(count, size=count)
-    return np.bincount(draws, minlength=count)
-
-
-def _by_rows(
-    problem: Problem, replicates: int, seed: int, clusters: ArrayLike | None, progress: bool | None
+def _resampled(
+    problem: Problem, replicates: int, seed: int, clusters: PyTree, progress: bool | None
 ) -> Fits:
-    objective, table = problem.objective, problem.objective.rows.table
-    weights = np.ones(table.rows) if table.weights is None else table.weights
-    if clusters is not None:
-        codes, count = cluster_codes(clusters, table, table.rows)
-    elif (weights % 1).any():
+    objective, dataset = problem.objective, problem.dataset
+    marginal = objective if isinstance(objective, Marginal) else None
+    sections = [term.section for term in observed(marginal.outside if marginal else objective.data)]
+    if any(section.joint for section in sections) or not dataset.observed:
         raise ValueError(
-            "The bootstrap resamples repeated rows, so `weights` must be whole numbers."
+            "The bootstrap needs independent rows, which a joint model lacks. Pass `simulate=` "
+            "for a parametric one."
         )
-    ends = np.cumsum(weights)
-
-    def draw(replicate: int) -> np.ndarray:
-        if clusters is not None:
-            return weights * _multiplicities(count, seed, replicate)[codes]
-        rng = np.random.default_rng([seed, replicate])
-        if ends[-1] > _HEAVY * len(ends):
-            return rng.multinomial(int(ends[-1]), weights / ends[-1])
-        # The very draws that the repeated rows would get.
-        picks = rng.integers(int(ends[-1]), size=int(ends[-1]))
-        return np.bincount(
-            picks if table.weights is None else ends.searchsorted(picks, "right"),
-            minlength=len(ends),
-        )
-
-    packing = Resamples(draw, replicates, objective)
-    return solve_many(problem, packing, objective.rows.team, progress)
-
-
-def _by_groups(
-    problem: Problem, replicates: int, seed: int, clusters: ArrayLike | None, progress: bool | None
-) -> Fits:
-    """A group drawn twice has two sets of latent variables, which row weights could not give it."""
-    assert isinstance(problem.objective, Marginal)
-    units = Units(problem.objective, problem.start, "bootstrap")
-    codes: Indices = np.arange(count := units.count)
+    # The units are those of each section, and after them the groups of latent variables.
+    units = marginal and Units(marginal, problem.start, "bootstrap")
+    weights = [section.weights for section in sections] + ([np.ones(units.count)] if units else [])
+    numbers = np.split(np.arange(sum(map(len, weights))), np.cumsum(list(map(len, weights))))
+    members = [(section.part, each) for section, each in zip(sections, numbers)]
+    members += [(part, numbers[-2][k]) for part, k in units.parts().items()] if units else []
+    codes = None
     if clusters is not None:
-        table = problem.objective.rows.table
-        codes, count = cluster_codes(clusters, table, independent_terms(problem, "bootstrap"))
-        codes = units.clustered(codes)
+        found = cluster_codes(problem, clusters, "bootstrap")[0]
+        codes = np.concatenate(
+            [*map(found.__getitem__, sections), *([units.clustered(found)] if units else [])]
+        )
+    draw = _Draw(np.concatenate(weights), members, codes, seed)
+    if units is None:
+        return solve_many(problem, Resamples(draw, replicates, objective), objective.team, progress)
 
     def refit(replicate: int) -> Fit:
-        objective = units.resampled(_multiplicities(count, seed, replicate)[codes] * 1.0)
-        return solve(replace(problem, objective=objective), None, Progress())
+        """A group drawn twice has two sets of latent variables, which no row weights give it."""
+        drawn = draw(replicate) * 1.0
+        changed = {s: s.with_weights(drawn[each]) for s, each in zip(sections, numbers)}
+        rows = Dataset(tuple(changed.get(section, section) for section in dataset.sections))
+        resampled = units.resampled(drawn[numbers[-2]], rows)
+        return solve(replace(problem, objective=resampled), None, Progress())
 
     return collect(problem, replicates, refit, progress)
+
+
+class _Draw:
+    """The weights of a replicate. What is drawn is replaced by its like from the same parts."""
+
+    def __init__(
+        self,
+        weights: Floats,
+        members: Sequence[tuple[Part, Indices]],
+        clusters: Indices | None,
+        seed: int,
+    ) -> None:
+        if clusters is None and (weights % 1).any():
+            raise ValueError(
+                "The bootstrap resamples repeated rows, so `weights` must be whole numbers."
+            )
+        self._weights, self._clusters, self._seed = weights, clusters, seed
+        self._frequencies = weights if clusters is None else np.ones(clusters.max() + 1)
+        stratum = np.zeros(len(self._frequencies), int)
+        for part in dict.fromkeys(part for part, _ in members):
+            units = np.concatenate([each for own, each in members if own == part])
+            drawn = units if clusters is None else clusters[units[weights[units] > 0]]
+            stratum *= 2
+            stratum[drawn] |= 1
+            stratum = np.unique(stratum, return_inverse=True)[1]
+        self._strata = [np.flatnonzero(stratum == k) for k in range(stratum.max(), -1, -1)]
+
+    def __call__(self, replicate: int) -> np.ndarray:
+        rng = np.random.default_rng([self._seed, replicate])
+        counts = np.empty(len(self._frequencies), int)
+        for stratum in self._strata:
+            counts[stratum] = _multiplicities(self._frequencies[stratum], rng)
+        return counts if self._clusters is None else self._weights * counts[self._clusters]
+
+
+def _multiplicities(frequencies: Floats, rng: np.random.Generator) -> Indices:
+    """How often each unit is drawn."""
+    total = int(frequencies.sum())
+    if total > _HEAVY * len(frequencies):
+        return rng.multinomial(total, frequencies / total)
+    picks = rng.integers(total, size=total)  # the very draws that the repeated rows would get
+    if (frequencies != 1).any():
+        picks = np.cumsum(frequencies).searchsorted(picks, "right")
+    return np.bincount(picks, minlength=len(frequencies))

@@ -1,21 +1,29 @@
-"""The delta method."""
+"""The delta method and Wald's test."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
+import scipy
 
-from ..common import Floats, PyTree, full_precision
-from ..execution.kernels import Kernels
+from ..common import Floats, PyTree, full_precision, listing
+from ..fitting.covariance import refuse_if_huge
 from ..fitting.result import Fit
-from ..plan import engine_for
-from ..tracing.cost import cost_of
-from ..tracing.jaxprs import aval
-from ..tracing.traced import Traced, trace
+from ..linalg import norm
+from ..names import Names
+from .derived import Derived
 from .guards import require_estimates
 
-_JACOBIAN_NUMBERS = 2**22  # held at once
+_REDUNDANT = 1e-12  # of the largest singular value, for restrictions in units of their errors
+_CONSISTENT = 1e-6  # relative; redundant restrictions must agree so well
+
+
+class WaldTest(NamedTuple):
+    """A Wald statistic, referred to chi-squared."""
+
+    statistic: float
+    df: int
+    pvalue: float
 
 
 def delta(fit: Fit, fn: Callable[[PyTree], PyTree]) -> tuple[PyTree, PyTree]:
@@ -24,38 +32,62 @@ def delta(fit: Fit, fn: Callable[[PyTree], PyTree]) -> tuple[PyTree, PyTree]:
     Both are NaN for what a fit that is `unbounded` or `not_identified` does not determine.
     """
     require_estimates(fit, "delta")
-    layout, theta = fit._solution.layout, fit._solution.theta
-    results: list[PyTree] = []
-
-    def flat(theta: jax.Array) -> jax.Array:
-        result = jax.tree.map(lambda leaf: jnp.asarray(leaf, float), fn(layout.tree(theta)))
-        results.append(jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, float), result))
-        return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(result)])
-
     with full_precision():
-        traced = trace(flat, [jax.ShapeDtypeStruct(theta.shape, float)], np.dtype(float), "fn")
-        (size,) = aval(traced.jaxpr.outvars[0]).shape
-        step = max(1, min(size, _JACOBIAN_NUMBERS // max(len(theta), size)))
-        engine = engine_for(cost_of(traced.jaxpr, 1), rows=0, directions=size, passes=1)
-        value, stderr, kernels = np.empty(0), np.empty(size), Kernels()
-        for start in range(0, size, step):
-            wanted = np.eye(step, size, start)
-            value, rows = kernels.run(engine, _jacobian, (traced,), theta, wanted)
-            rows = np.where(layout.fixed, 0, np.asarray(rows)[: size - start])
-            stderr[start : start + step] = fit._solution.covariance.stderr_of(rows)
+        derived, found = Derived(fit, fn, "fn"), [np.empty((2, 0))]
+        for value, rows in derived.jacobians():
+            found.append(np.array([value, fit._solution.covariance.stderr_of(rows)]))
+    value, stderr = np.hstack(found)
     value = np.where(np.isnan(stderr) & (not fit.converged), np.nan, value)
-    leaves, structure = jax.tree.flatten(results[-1])
+    return derived.shaped(value), derived.shaped(stderr)
 
-    def shaped(flat: Floats) -> PyTree:
-        parts = np.split(np.array(flat), np.cumsum([leaf.size for leaf in leaves]))
-        return jax.tree.unflatten(
-            structure, [p.reshape(leaf.shape)[()] for p, leaf in zip(parts, leaves)]
+
+def wald_test(fit: Fit, what: Names | Callable[[PyTree], PyTree]) -> WaldTest:
+    """Test that the named parameters, or all the results of `what(params)`, are zero.
+
+    `df` leaves out restrictions that follow from the others.
+    """
+    require_estimates(fit, "wald_test")
+    covariance = fit._solution.covariance
+    with full_precision():
+        value, jacobian, labels = _restrictions(fit, what)
+        lost = ~(covariance.has_stderr(jacobian) & np.isfinite(jacobian.sum(axis=1) + value))
+        if lost.any():
+            raise ValueError(
+                f"{listing(labels[lost])} has no standard error, so it has no Wald test: it is not "
+                "finite, on a limit or an L1 kink, or not determined by the data."
+            )
+        root = covariance.root_of(jacobian)
+    stderr = np.asarray(norm(root))
+    if not np.isfinite(stderr).all():
+        raise ValueError("The Hessian is too ill-conditioned to solve with, so there is no test.")
+    if (certain := stderr == 0).all() or value[certain].any():
+        raise ValueError(f"{listing(labels[certain])} is fixed, so there is nothing to test.")
+    z = value[~certain] / stderr[~certain]
+    axes, spread, _ = np.linalg.svd(root[~certain] / stderr[~certain, None], full_matrices=False)
+    df = int(np.sum(spread > _REDUNDANT * spread[0]))
+    along = z @ axes[:, :df]
+    if norm(z - axes[:, :df] @ along) > _CONSISTENT * max(norm(z), 1):
+        raise ValueError(
+            f"The covariance of these {len(z)} restrictions has rank {df}: they cannot all hold at "
+            "once, or there are too few clusters to test so many."
         )
+    statistic = float(np.sum((along / spread[:df]) ** 2))
+    return WaldTest(statistic, df, float(scipy.special.chdtrc(df, statistic)))
 
-    return shaped(value), shaped(stderr)
 
-
-def _jacobian(function: Traced, theta: jax.Array, wanted: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The function's value, and the gradient of each `wanted` combination of its entries."""
-    value, pull = jax.vjp(function, theta)
-    return value, jax.vmap(pull)(wanted)[0]
+def _restrictions(
+    fit: Fit, what: Names | Callable[[PyTree], PyTree]
+) -> tuple[Floats, Floats, np.ndarray]:
+    """Their values, their gradients and words for each."""
+    layout, theta = fit._solution.layout, fit._solution.theta
+    if callable(what):
+        derived = Derived(fit, what, "what")
+        refuse_if_huge(derived.size, "A test")
+        value, jacobian = map(np.concatenate, zip(*derived.jacobians()))
+        return value, jacobian, np.array([f"result {k} of `what`" for k in range(len(value))])
+    entries = np.flatnonzero(layout.catalogue.select(what, "what"))
+    if not len(entries):
+        raise ValueError("`what` must name at least one parameter.")
+    refuse_if_huge(len(entries), "A test")
+    jacobian = (entries[:, None] == np.arange(len(theta))) & ~layout.fixed
+    return theta[entries], jacobian * 1.0, np.array([layout.labels[k] for k in entries])

@@ -1,14 +1,15 @@
 """f(θ, u) = Σ wᵢ·nll − log_density on one set of rows, with the structure of its Hessian in u."""
 
-import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
 
 from ..common import Floats, Indices
+from ..execution.processes import Team
 from ..objective.terms import DataTerm
+from ..plan import Plan
 from .factor import Factor
 from .ordering import order
 from .pattern import Pattern
@@ -24,15 +25,17 @@ T = TypeVar("T", Expansion, Slopes)
 class Integrand:
     """Its methods are a `Summand`'s, for the sum, and with no spare entry in u or its gradient."""
 
-    def __init__(self, program: LatentProgram, data: DataTerm) -> None:
+    def __init__(
+        self, program: LatentProgram, data: Sequence[DataTerm], team: Team, plan: Plan
+    ) -> None:
         self.variables, self.size = program.variables, program.variables.size
-        self.density = Whole(program.density, self.variables, program.kernels, data.rows.team, -1.0)
-        self.likelihood = _likelihood(program, data)
-        self._summands: tuple[Summand, ...] = self.likelihood, self.density
+        self.density = Whole(program.density, self.variables, program.kernels, team, -1.0)
+        self.likelihoods = [_likelihood(program, term) for term in data]
+        self._summands: tuple[Summand, ...] = *self.likelihoods, self.density
         self.pattern = Pattern(self.size, [key for s in self._summands for key in s.links()])
         if program.nodes > 1:
             self.pattern = self.pattern.with_dense_blocks()
-        self._ordering = order(self.pattern, self.variables.kinds, data.plan.latent_rounds)
+        self._ordering = order(self.pattern, self.variables.kinds, plan.latent_rounds)
         for each in self._summands:
             each.place(self.pattern)
 
@@ -78,8 +81,8 @@ def spared(array: Floats) -> Floats:
 
 
 def _total(answers: Iterable[T]) -> T:
-    first, second = answers
-    return type(first)(*map(operator.add, first, second))
+    first, *others = answers
+    return type(first)(*(sum(rest, start) for start, *rest in zip(first, *others)))
 
 
 def _slopes(answers: Iterable[Slopes]) -> Slopes:
@@ -88,13 +91,12 @@ def _slopes(answers: Iterable[Slopes]) -> Slopes:
 
 
 def _likelihood(program: LatentProgram, data: DataTerm) -> Summand:
-    if program.sites is not None and data.plan.latent_sites:
-        return ByRow(program.sites, data, program.kernels)
-    rows, given = data.rows, (program.variables, program.kernels, data.rows.team, 1.0)
+    nll, kernels, rows = data.formula.nll, data.formula.kernels, data.rows
+    if (sites := program.sites[nll]) is not None and data.plan.latent_sites:
+        return ByRow(sites, data, kernels)
+    given, block = (program.variables, kernels, rows.team, 1.0), rows.resident
     if rows.indivisible:
-        return Whole(program.likelihood.nll, *given, rows.resident.columns)
-    block = rows.resident
+        return Whole(nll, *given, block.columns)
     weights = np.ones(block.rows) if block.weights is None else block.weights
-    return Whole(
-        program.over_rows(block._replace(weights=weights)), *given, (*block.columns, weights)
-    )
+    traced = program.over_rows(nll, block._replace(weights=weights))
+    return Whole(traced, *given, (*block.columns, weights))

@@ -3,16 +3,17 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial, reduce
-from typing import NamedTuple, Self
+from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 
 from ..common import Floats, Indices
-from ..execution.rows import Rows
+from ..datasets import Dataset
 from ..objective import differences, queries
 from ..objective.core import Objective
 from ..objective.queries import Evaluation, HostEvaluation
-from ..objective.terms import DataTerm
+from ..objective.terms import DataTerm, Term
 from ..plan import Engine
 from .integrals import Laplace, Quadrature
 from .integrand import Integrand
@@ -34,17 +35,22 @@ class Point(NamedTuple):
 
 
 @dataclass(eq=False)
-class MarginalTerm(DataTerm):
-    """The rows and the latent density, with u integrated out. It is NaN where u has no mode."""
+class MarginalTerm:
+    """The rows that read u and its density, with u integrated out; NaN where u has no mode."""
 
     program: LatentProgram
+    joint: Objective
     counts: Floats | None = None  # of each block, in a resample
     failure: Failure | None = field(default=None, init=False)  # the latest that u was to blame for
     _known: dict[str, Point] = field(default_factory=dict, init=False)  # the lowest, and the latest
 
     @cached_property
     def integrand(self) -> Integrand:
-        return Integrand(self.program, self)
+        return Integrand(self.program, self.inside, self.joint.team, self.joint.plan)
+
+    @property
+    def inside(self) -> list[DataTerm]:
+        return list(compress(self.joint.data, self.program.inside))
 
     def at(self, x: Floats) -> Point | Failure:
         """From the nearest mode that is known."""
@@ -63,7 +69,7 @@ class MarginalTerm(DataTerm):
 
     @property
     def _anchor(self) -> Floats:
-        return np.asarray(self.context.anchor)
+        return np.asarray(self.joint.context.anchor)
 
     def theta_at(self, x: Floats) -> tuple[Theta, Floats]:
         """With the Jacobian of its moving entries."""
@@ -79,9 +85,8 @@ class MarginalTerm(DataTerm):
             return mode
         given = self.integrand, theta, mode, self.counts
         if program.nodes > 1:
-            return Point(
-                np.array(x), jacobian, Quadrature(*given, program.nodes, self.rows.table.rows)
-            )
+            rows = sum(term.section.table.rows * term.section.rows_a_unit for term in self.inside)
+            return Point(np.array(x), jacobian, Quadrature(*given, program.nodes, rows))
         return Point(np.array(x), jacobian, Laplace(*given))
 
     def values(self, points: Sequence[Floats], index: Indices | None = None) -> list[float]:
@@ -116,9 +121,6 @@ class MarginalTerm(DataTerm):
             return here._replace(hessian=np.full((len(x), len(x)), np.nan))
         hessian = self._curving(point, np.eye(len(x)))[1]
         return here._replace(hessian=(hessian + hessian.T) / 2)
-
-    def compile(self, wanted: Sequence[queries.Query], x: Floats) -> None:
-        """None of these kernels is used."""
 
     def products(self, x: Floats, directions: Floats) -> HostEvaluation:
         return self._differences(x, directions, differences.extrapolated)
@@ -180,30 +182,32 @@ class Marginal(Objective):
     """The loss in θ alone."""
 
     program: LatentProgram
-    data: MarginalTerm
+    integral: MarginalTerm = field(kw_only=True)
 
     @classmethod
     def around(cls, joint: Objective) -> "Marginal":
-        """From the objective in which u is held at its start."""
-        program = joint.program
+        """From the objective in which u is held at its start, as it stays in `data`."""
+        program, given = joint.program, (joint.facts, joint.plan, joint.data, joint.penalties)
         assert isinstance(program, LatentProgram)
-        data = MarginalTerm(joint.data.formula, joint.context, joint.rows, joint.plan, program)
-        return cls(program, joint.facts, data, joint.penalties)
+        return cls(program, *given, integral=MarginalTerm(program, joint))
 
     @property
-    def joint(self) -> Objective:
-        """That objective."""
-        data = DataTerm(self.data.formula, self.context, self.rows, self.plan)
-        return Objective(self.program, self.facts, data, self.penalties)
+    def outside(self) -> list[DataTerm]:
+        """The sections that read no latent variable."""
+        return [term for term, inside in zip(self.data, self.program.inside) if not inside]
 
-    def on(self, rows: Rows) -> "Marginal":
-        return self.around(self.joint.on(rows))
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        return self.integral, *self.outside, *self.penalties
 
-    def resampled(self, counts: Floats) -> Self:
-        """With each block counted so many times."""
-        data = replace(self.data, counts=counts)
-        data.integrand = self.data.integrand
-        return replace(self, data=data)
+    def on(self, dataset: Dataset) -> "Marginal":
+        return self.around(super().on(dataset))
+
+    def resampled(self, counts: Floats, dataset: Dataset) -> "Marginal":
+        """With each block counted so many times, and the rows outside weighted as in `dataset`."""
+        integral = replace(self.integral, counts=counts)
+        integral.integrand = self.integral.integrand
+        return replace(self.on(dataset), integral=integral)
 
     @property
     def by_differences(self) -> bool:
@@ -212,20 +216,20 @@ class Marginal(Objective):
     def push(self, x: Floats, directions: Floats) -> tuple[Floats, Floats]:
         """The latent entries are the modes, and move as they do."""
         theta, moved = map(np.array, super().push(x, directions))
-        point, latent = self.data.at(x), self.program.layout.latent
+        point, latent = self.integral.at(x), self.program.layout.latent
         if isinstance(point, Failure):
             return np.where(latent, np.nan, theta), moved
         theta[latent] = point.integral.mode.u
-        moved[latent] = self.data.tangents(point, directions)[0].T
+        moved[latent] = self.integral.tangents(point, directions)[0].T
         return theta, moved
 
     def noise(self, x: Floats) -> float:
         """The rounding error that the inner Hessian brings to the loss."""
-        if isinstance(point := self.data.at(x), Failure):
+        if isinstance(point := self.integral.at(x), Failure):
             return np.inf
         return float(self.epsilon * point.integral.mode.factor.cancellation.sum())
 
     def profiled(self, x: Floats) -> HostEvaluation:
         """With the part of the Hessian that needs no further mode."""
-        others = (term.hessian(x) for term in self.penalties)
-        return reduce(queries.add, others, self.data.profiled(x))
+        others = (term.hessian(x) for term in self.terms[1:])
+        return reduce(queries.add, others, self.integral.profiled(x))

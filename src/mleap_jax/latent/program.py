@@ -1,5 +1,6 @@
 """A model with latent variables, traced: its density, and how its rows read them."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import jax
@@ -8,7 +9,6 @@ import numpy as np
 
 from ..caches import Budget, Cache
 from ..common import Array, TooLargeError, listing
-from ..data import Table
 from ..execution.blocks import Block
 from ..execution.processes import Team
 from ..model import Model
@@ -28,18 +28,19 @@ class LatentProgram(Program):
     """What it inherits evaluates the rows with u held at its start."""
 
     def __init__(
-        self, model: Model, layout: Layout, table: Table, dtype: np.dtype, team: Team
+        self,
+        model: Model,
+        layout: Layout,
+        nlls: Sequence[tuple[Traced, bool]],
+        dtype: np.dtype,
+        team: Team,
     ) -> None:
         assert model.latent is not None
         _check_options(layout, dtype, team)
-        super().__init__(model, layout, table, dtype, team)
+        super().__init__(model, layout, nlls, dtype, team)
         self.variables, self.nodes = Variables(layout), model.latent.nodes
         self._avals = [jax.ShapeDtypeStruct(shape, float) for shape in layout.shapes]
-
-        def log_density(*leaves: jax.Array) -> jax.Array:
-            return model._log_density(layout.structure.unflatten(leaves))
-
-        self.density = trace(log_density, self._avals, dtype, "log_density")
+        self.density = self._of_params(model._log_density, "log_density")
         self.flat = tuple(
             name for name in layout.latent_leaves if not self._uses(self.density, name)
         )
@@ -52,23 +53,29 @@ class LatentProgram(Program):
                 f"`log_prior` uses {listing(used)}, which is latent. Its density belongs in "
                 "`ml.Latent`'s `log_density`, and `log_prior` is for the other parameters."
             )
-        self.sites = None if model.joint else Sites.of(self.likelihood.nll, self.variables)
-        self._over_rows: Cache[Traced] = Cache(Budget(_LENGTHS))
+        # By section. One that reads no latent variable stays outside the integral.
+        self.inside = [
+            any(self._uses(nll, name) for name in layout.latent_leaves) for nll, _ in nlls
+        ]
+        self.sites = {nll: None if joint else Sites.of(nll, self.variables) for nll, joint in nlls}
+        self._over_rows: Cache[Traced] = Cache(Budget(_LENGTHS * len(nlls)))
 
     def _uses(self, traced: Traced, name: str) -> bool:
         return any(self.layout.leaves[k].name == name for k in used_inputs(traced.jaxpr))
 
-    def over_rows(self, block: Block) -> Traced:
+    def over_rows(self, nll: Traced, block: Block) -> Traced:
         """Each row's weighted `nll`, from the parameters, the columns and the weights."""
         leaves, data = len(self._avals), [*block.columns, np.asarray(block.weights)]
 
         def terms(*args: Array) -> jax.Array:
             *columns, weights = args[leaves:]
-            each = jax.vmap(partial(self.likelihood.nll, *args[:leaves]))(*columns)
+            each = jax.vmap(partial(nll, *args[:leaves]))(*columns)
             return jnp.where(weights > 0, weights * each, 0)
 
         avals = self._avals + [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in data]
-        return self._over_rows.get(block.rows, lambda: trace(terms, avals, self.dtype, "nll"))
+        return self._over_rows.get(
+            (nll, block.rows), lambda: trace(terms, avals, self.dtype, "nll")
+        )
 
 
 def _check_options(layout: Layout, dtype: np.dtype, team: Team) -> None:

@@ -1,10 +1,12 @@
 """The independent units of a marginal loss: the blocks of latent variables that the rows read."""
 
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 import numpy as np
 
 from ..common import Floats, Indices
+from ..datasets import Dataset, Part, Section
 from ..objective import differences, rounding
 from ..objective.kinks import generic
 from .integrand import spared
@@ -19,10 +21,11 @@ class Units:
     """Those at the estimate `x`. It is an error, in the name of `what`, if there are none."""
 
     def __init__(self, objective: Marginal, x: Floats, what: str) -> None:
-        self._objective, self._term, self._x = objective, objective.data, x
-        self._integrand = integrand = objective.data.integrand
+        self._objective, self._term, self._x = objective, objective.integral, x
+        self._integrand = integrand = objective.integral.integrand
         self._observed = np.zeros(integrand.owners[-1] + 1, bool)
-        self._observed[integrand.owners[integrand.likelihood.readings().ravel()]] = True
+        for likelihood in integrand.likelihoods:
+            self._observed[integrand.owners[likelihood.readings().ravel()]] = True
         self._observed[-1] = False
         self.count = int(self._observed.sum())
         if self.count < 2:
@@ -31,7 +34,7 @@ class Units:
                 "other, as they do with crossed effects, in a series or spline, and under REML. "
                 "Use the model's own errors or `profile_interval`; in place of REML, fit by ML."
             )
-        if self._has_shared_terms(integrand.likelihood) or (
+        if any(map(self._has_shared_terms, integrand.likelihoods)) or (
             self._has_shared_terms(integrand.density) and not self._alike()
         ):
             raise ValueError(
@@ -58,19 +61,37 @@ class Units:
         terms = self._terms(self._integrand.density, self._x, generic(kinds[-1] + 1)[kinds])[:-1]
         return not np.ptp(np.bincount(blocks)) and np.ptp(terms) <= _SAME * np.abs(terms).max()
 
-    def clustered(self, codes: Indices) -> Indices:
-        """The cluster of each unit, from those of the rows."""
-        weights, rows = self._objective.rows.table.weights, np.arange(len(codes))
-        blocks = self._integrand.owners[self._integrand.likelihood.readings()[rows].max(axis=1)]
-        rows = rows[self._observed[blocks] & (True if weights is None else weights > 0)]
-        of_block = np.zeros(len(self._observed), int)
-        of_block[blocks[rows]] = codes[rows]
-        if len(split := rows[of_block[blocks[rows]] != codes[rows]]):
-            raise ValueError(
-                f"Row {split[0]} shares latent variables with rows of other `clusters`, so those "
-                "are not independent. Each cluster must hold whole groups."
+    def _blocks(self) -> Iterator[tuple[Section, Indices, Indices]]:
+        """For each section with data in the integral, the units that count and their blocks."""
+        for term, likelihood in zip(self._term.inside, self._integrand.likelihoods):
+            section, blocks = (
+                term.section,
+                self._integrand.owners[likelihood.readings().max(axis=1)],
             )
+            rows = np.arange(len(blocks)) if section.joint else np.flatnonzero(section.weights)
+            if section.has_data:
+                rows = rows[self._observed[blocks[rows]]]
+                yield section, rows, blocks[rows]
+
+    def clustered(self, codes: Mapping[Section, Indices]) -> Indices:
+        """The cluster of each unit, from those of the rows."""
+        of_block, readers = np.zeros(len(self._observed), int), list(self._blocks())
+        for section, rows, blocks in readers:
+            of_block[blocks] = codes[section][rows]
+        for section, rows, blocks in readers:
+            if len(split := rows[of_block[blocks] != codes[section][rows]]):
+                raise ValueError(
+                    f"What is{section.place(split[0])} shares latent variables with rows of other "
+                    "`clusters`, so those are not independent. Each cluster must hold whole groups."
+                )
         return of_block[self._observed]
+
+    def parts(self) -> dict[Part, Indices]:
+        """The units that have rows in each part."""
+        numbers, found = np.cumsum(self._observed) - 1, dict[Part, Indices]()
+        for section, _, blocks in self._blocks():
+            found[section.part] = np.append(found.get(section.part, blocks[:0]), numbers[blocks])
+        return found
 
     def scores(self, directions: Floats) -> Floats:
         """Each unit's slope along these directions of one standard error, by differences."""
@@ -86,8 +107,8 @@ class Units:
         losses = point.integral.by_block
         return losses[self._observed] + losses[-1] / (len(losses) - 1)
 
-    def resampled(self, counts: Floats) -> Marginal:
+    def resampled(self, counts: Floats, dataset: Dataset) -> Marginal:
         """The loss with each unit counted so many times."""
         by_block = np.zeros(len(self._observed))
         by_block[self._observed] = counts
-        return self._objective.resampled(by_block[:-1])
+        return self._objective.resampled(by_block[:-1], dataset)

@@ -10,12 +10,16 @@ import numpy as np
 
 from ..common import Floats, Indices, Mask, PyTree, bucket, power_of_two
 from ..constraints import Exit
-from ..execution.rows import ROW_STEP, Rows
-from ..plan import CHEAP_HESSIAN, Engine, Facts, Plan, for_one_pass, plan_for
+from ..datasets import Dataset, Section
+from ..execution import xla
+from ..execution.processes import Team
+from ..execution.rows import ROW_STEP, Rows, Whole
+from ..plan import CHEAP_HESSIAN, Engine, Facts, Plan, combined, for_one_pass, plans_for
 from . import queries
 from .effects import Effects
 from .formula import Context, Formula
-from .penalties import Spring
+from .likelihood import Likelihood
+from .penalties import QuadraticPenalty, Spring
 from .program import Program
 from .queries import HostEvaluation, Query
 from .terms import DataTerm, OneKernelTerm, Penalty, Term
@@ -24,30 +28,36 @@ T = TypeVar("T")
 Ask = Callable[..., Any]  # answers a query, given its arguments
 
 _LEAST_SUBMATRIX = 128  # a smaller one would cost as much, the time going on reading the rows
+_LEAST_SHARE = 4  # a short section gets this part of an equal share, or one row would speak for it
 
 
 class Operands(NamedTuple):
     """The numbers of an objective, to pass to a compiled function."""
 
     context: Context
-    data: PyTree
+    data: tuple[PyTree, ...]
     penalties: tuple[PyTree, ...]
 
 
 class Formulas(NamedTuple):
     """The rest of an objective, which is compiled in."""
 
-    data: Formula[Any]
+    data: tuple[Likelihood, ...]
     penalties: tuple[Formula[Any], ...]
 
     @property
     def with_strong_zeros(self) -> "Formulas":
-        penalties = tuple(formula.with_strong_zeros for formula in self.penalties)
-        return Formulas(self.data.with_strong_zeros, penalties)
+        data = tuple(formula.with_strong_zeros for formula in self.data)
+        return Formulas(data, tuple(formula.with_strong_zeros for formula in self.penalties))
+
+    @property
+    def xla_options(self) -> xla.Options:
+        return max(self.data, key=lambda formula: formula.cost.width).xla_options
 
     def ask(self, operands: Operands, query: Query, *args: jax.Array) -> Any:
         """The answer for the whole loss, under a trace."""
-        total = self.data.total(query, operands.context, operands.data, *args)
+        pairs = zip(self.data, operands.data)
+        total = _total(f.total(query, operands.context, block, *args) for f, block in pairs)
         return self.with_penalties(operands, query, total, *args)
 
     def with_penalties(self, operands: Operands, query: Query, total: T, *args: jax.Array) -> T:
@@ -62,66 +72,76 @@ class Objective:
 
     program: Program
     facts: Facts
-    data: DataTerm
+    plan: Plan
+    data: tuple[DataTerm, ...]  # one for each section
     penalties: tuple[Penalty, ...] = ()  # the prior comes first
 
     @classmethod
-    def of(cls, program: Program, context: Context, rows: Rows) -> "Objective":
-        """The likelihood of `rows`, with the prior if there is one."""
-        facts = _facts(program, context, rows)
-        objective = cls(program, facts, _data_term(program, context, rows, plan_for(facts)))
+    def of(cls, program: Program, context: Context, dataset: Dataset, team: Team) -> "Objective":
+        """The likelihood of `dataset`, with the prior if there is one."""
+        rows = [
+            (Whole if s.joint else Rows)(s.table, team, program.dtype) for s in dataset.sections
+        ]
+        objective = cls(program, *_planned(program, context, dataset.sections, rows))
         if program.prior is None:
             return objective
         prior = Penalty(program.prior, context, np.float64(1), objective.plan.prior_engine)
         return replace(objective, penalties=(prior,))
 
-    def on(self, rows: Rows) -> Self:
-        """The same on other rows, with a plan to suit them."""
-        facts = _facts(self.program, self.context, rows)
-        data = _data_term(self.program, self.context, rows, plan_for(facts))
-        return replace(self, facts=facts, data=data)
+    def on(self, dataset: Dataset) -> "Objective":
+        """The same on other rows of the same shapes, with a plan to suit them."""
+        fresh = Objective.of(self.program, self.context, dataset, self.team)
+        return replace(fresh, penalties=self.penalties)
 
-    def sample(self, size: int, seed: int) -> Self:
-        """A cheap likeness of this objective, from about `size` observations per process."""
-        return self.on(self.rows.sample(size, np.random.default_rng(seed)))
+    def sample(self, size: int, seed: int, one_pass: bool = False) -> Self:
+        """A cheap likeness of this objective, from about `size` units per process.
 
-    def sample_for_one_pass(self, size: int, seed: int) -> Self:
-        """The same for a single query, for which streamed rows are not worth copying."""
-        rows = self.rows.sample(size, np.random.default_rng(seed), copy=not self.plan.streamed)
-        facts = _facts(self.program, self.context, rows)
-        data = _data_term(self.program, self.context, rows, for_one_pass(facts, self.plan))
-        return replace(self, facts=facts, data=data)
+        If it is for `one_pass` only, streamed rows are not worth copying, nor a kernel compiling.
+        """
+        rng = np.random.default_rng(seed)
+        rows = [
+            term.rows.sample(share, rng, copy=not (one_pass and term.plan.streamed))
+            for term, share in zip(self.data, self.shares(size))
+        ]
+        sections = [term.section for term in self.data]
+        wholes = [term.plan for term in self.data] if one_pass else ()
+        facts, plan, data = _planned(self.program, self.context, sections, rows, wholes)
+        return replace(self, facts=facts, plan=plan, data=data)
+
+    def shares(self, size: int) -> list[int]:
+        """So many units shared among the sections, by their lengths but with a few for each."""
+        lengths = [term.rows.length * term.section.has_data for term in self.data]
+        least = size // (_LEAST_SHARE * len(lengths))
+        return [max(-(-size * length // max(sum(lengths), 1)), least, 1) for length in lengths]
 
     def with_strength(self, strength: float) -> Self:
         """With the log-prior multiplied by `strength`."""
         prior, *others = self.penalties
         return replace(self, penalties=(replace(prior, numbers=np.float64(strength)), *others))
 
-    def with_spring(self, spring: Spring) -> Self:
-        held = Penalty(self.program.quadratic_penalty, self.context, spring, Engine.HOST)
+    def with_spring(self, spring: Spring, formula: QuadraticPenalty | None = None) -> Self:
+        formula = formula or self.program.quadratic_penalty
+        held = Penalty(formula, self.context, spring, Engine.HOST)
         return replace(self, penalties=(*self.penalties, held))
 
     def ignoring_kinks(self) -> Self:
         """With any L1 terms left to autodiff, as an optimiser of the user's expects."""
         context = Context(self.context.anchor)
         penalties = tuple(replace(term, context=context) for term in self.penalties)
-        return replace(self, data=replace(self.data, context=context), penalties=penalties)
+        data = tuple(replace(term, context=context) for term in self.data)
+        return replace(self, data=data, penalties=penalties)
 
     @property
     def terms(self) -> tuple[Term, ...]:
-        return self.data, *self.penalties
+        return *self.data, *self.penalties
 
     @property
-    def plan(self) -> Plan:
-        return self.data.plan
-
-    @property
-    def rows(self) -> Rows:
-        return self.data.rows
+    def team(self) -> Team:
+        return self.data[0].rows.team
 
     @property
     def context(self) -> Context:
-        return self.data.context
+        return self.data[0].context
 
     @property
     def size(self) -> int:
@@ -134,7 +154,7 @@ class Objective:
     @property
     def count(self) -> float:
         """The number of observations, for judging the size of a typical term."""
-        return self.rows.count
+        return sum(term.count for term in self.data) or 1.0
 
     @property
     def exits(self) -> Sequence[Exit]:
@@ -156,7 +176,7 @@ class Objective:
     @property
     def lockstep(self) -> bool:
         """Whether other processes must make the very same calls."""
-        return self.rows.team.distributed
+        return self.team.distributed
 
     @property
     def strength(self) -> float:
@@ -169,21 +189,24 @@ class Objective:
     @property
     def by_differences(self) -> bool:
         """Whether some second derivative has had to come from differences of the gradient."""
-        return any(term.formula.by_differences for term in self.terms)
+        return any(term.formula.by_differences for term in (*self.data, *self.penalties))
 
     @property
     def formulas(self) -> Formulas:
-        return Formulas(self.data.formula, tuple(term.formula for term in self.penalties))
+        data = tuple(term.formula for term in self.data)
+        return Formulas(data, tuple(term.formula for term in self.penalties))
 
-    def operands(self, data: PyTree) -> Operands:
-        """With these `data` in the place of its own rows."""
-        return Operands(self.context, data, tuple(term.operand for term in self.penalties))
+    def operands(self, data: Iterable[PyTree]) -> Operands:
+        """With these `data` in the place of each section's own rows."""
+        return Operands(self.context, tuple(data), tuple(term.operand for term in self.penalties))
 
     def compiled(self, function: Callable[..., T], *static: Hashable) -> Callable[..., T]:
         """`function(ask, *static, ...)` in one compiled program, on rows that are not streamed."""
         given = Engine.XLA, _with_ask, (self.formulas, function, static)
-        operands, options = self.operands(self.data.operand), self.data.formula.xla_options
-        return partial(self.program.kernels.run, *given, operands, options=options)
+        operands = self.operands(term.operand for term in self.data)
+        return partial(
+            self.program.kernels.run, *given, operands, options=self.formulas.xla_options
+        )
 
     def count_steps(self, loop: Hashable, steps: int) -> None:
         """Note that a solver's `loop` has taken more steps on this model and size of data."""
@@ -195,7 +218,8 @@ class Objective:
         return taken >= self.plan.steps_before_compiling and not self.by_differences
 
     def _loop_key(self, loop: Hashable) -> Hashable:
-        return loop, self.formulas, bucket(self.facts.rows, ROW_STEP)
+        lengths = (1 if t.rows.indivisible else bucket(t.rows.length, ROW_STEP) for t in self.data)
+        return loop, self.formulas, *lengths
 
     def push(self, x: Floats, directions: Floats) -> tuple[Floats, Floats]:
         """The user's flat parameters at `x`, and the free `directions` on their scale."""
@@ -246,7 +270,7 @@ class Objective:
         """
         if self.size <= self.plan.cheap_hessian:
             return self.hessian(x).hessian[np.ix_(index, index)]
-        (_, fetched), _ = self.data.latest.get(queries.submatrix, ((x, index[:0]), None))
+        (_, fetched), _ = self.data[0].latest.get(queries.submatrix, ((x, index[:0]), None))
         needed = self._padded(index)
         if len(fetched) != len(needed) or not np.isin(index, fetched).all():
             spare = index[:0] if likely is None else likely[~np.isin(likely, index)]
@@ -274,12 +298,30 @@ def _with_ask(
     return function(partial(formulas.ask, operands), *static, *args)
 
 
-def _facts(program: Program, context: Context, rows: Rows) -> Facts:
-    team, linear = rows.team, program.linear_likelihood
+def _planned(
+    program: Program,
+    context: Context,
+    sections: Sequence[Section],
+    rows: Sequence[Rows],
+    wholes: Sequence[Plan] = (),
+) -> tuple[Facts, Plan, tuple[DataTerm, ...]]:
+    """With the plans of some `wholes`, the rows are samples of those for a single query."""
+    facts = [_facts(program, context, number, each) for number, each in enumerate(rows)]
+    plan, plans = plans_for(facts)
+    terms = []
+    for k, own in enumerate(map(for_one_pass, plans, wholes) if wholes else plans):
+        formula = (program.linear_likelihoods[k] if own.linear else None) or program.likelihoods[k]
+        kind = OneKernelTerm if own.one_kernel else DataTerm
+        terms.append(kind(formula, context, sections[k], rows[k], own))
+    return combined(facts), plan, tuple(terms)
+
+
+def _facts(program: Program, context: Context, section: int, rows: Rows) -> Facts:
+    team, linear = rows.team, program.linear_likelihoods[section]
     latent = bool(program.layout.latent_leaves)
     effects = program.effects if program.layout.size > CHEAP_HESSIAN and not latent else None
     return Facts(
-        likelihood=program.likelihood.cost,
+        likelihood=program.likelihoods[section].cost,
         parameters=program.layout.size,
         rows=1 if rows.indivisible else rows.length,
         prior=program.prior_cost,
@@ -295,8 +337,3 @@ def _facts(program: Program, context: Context, rows: Rows) -> Facts:
         devices_chosen=team.devices is not None and (team.size > 1 or not team.on_cpu),
         latent=latent,
     )
-
-
-def _data_term(program: Program, context: Context, rows: Rows, plan: Plan) -> DataTerm:
-    formula = (program.linear_likelihood if plan.linear else None) or program.likelihood
-    return (OneKernelTerm if plan.one_kernel else DataTerm)(formula, context, rows, plan)

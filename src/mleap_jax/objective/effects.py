@@ -23,15 +23,15 @@ class Effects:
     one_a_term: bool  # each term of the likelihood uses a single block
 
     @classmethod
-    def of(cls, layout: Layout, jaxprs: Sequence[Jaxpr]) -> "Effects | None":
-        """Those common to the likelihood's jaxpr and the prior's, if there are any."""
+    def of(cls, layout: Layout, nlls: Sequence[Jaxpr], others: Sequence[Jaxpr]) -> "Effects | None":
+        """Those common to the jaxprs that see data and the `others`, if there are any."""
         candidates = [
             (number, axis)
             for number, leaf in enumerate(layout.leaves)
             for axis in range(len(leaf.shape) - leaf.constraint.tied_axes)
             if leaf.shape[axis] > 1 and leaf.coordinates.stop > leaf.coordinates.start
         ]
-        axes, one_a_term = find_effects(jaxprs, candidates)
+        axes, one_a_term = find_effects([*nlls, *others], candidates, len(nlls))
         if not axes:
             return None
         coordinates, entries = np.full(layout.size, BORDER), np.full(len(layout.fixed), BORDER)

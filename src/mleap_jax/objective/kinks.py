@@ -25,7 +25,7 @@ def generic(size: int) -> Floats:
 
 def off_zero(x: X) -> X:
     """Just to the right of zero. At zero itself `abs` and `max` give misleading derivatives."""
-    return x + (x == 0) * (TINY * generic(len(x)))  # type: ignore[return-value]
+    return x + (x == 0) * (TINY * generic(x.shape[-1]))  # type: ignore[return-value]
 
 
 def _jump(penalty: Scalar, x: jax.Array, across: Array, offset: Array | float) -> jax.Array:

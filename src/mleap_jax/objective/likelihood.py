@@ -1,6 +1,6 @@
 """The term of the loss that depends on the rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Self
@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..common import Array, power_of_two
+from ..common import Array, Shape, power_of_two
 from ..execution import xla
 from ..execution.blocks import Block
 from ..execution.processes import Team
 from ..plan import Cost
-from ..tracing.indexing import strictly_indexed
+from ..tracing.indexing import has_indexing, strictly_indexed
 from ..tracing.jaxprs import aval, dependants
-from ..tracing.missing import decided_otherwise
+from ..tracing.missing import compared_inputs, decided_otherwise
 from ..tracing.traced import Traced
 from . import queries
 from .formula import Context, Formula, differentiating
@@ -46,6 +46,19 @@ class Likelihood(Formula[Block]):
     team: Team
     linear: Linear
     rewrite: Rewrite | None = None
+
+    @cached_property
+    def has_indexing(self) -> bool:
+        return has_indexing(self.nll.jaxpr)
+
+    @cached_property
+    def compared_columns(self) -> Sequence[int]:
+        return compared_inputs(self.nll.jaxpr, len(self.layout.leaves))
+
+    @property
+    def shape(self) -> Shape:
+        """Of what `nll` returns."""
+        return aval(self.nll.jaxpr.outvars[0]).shape
 
     @cached_property
     def strict(self) -> Self:

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..common import Array, Indices, PyTree
+from ..common import Array, Indices, PyTree, Shape
 from ..execution.blocks import Block
 from ..memory import aligned_empty
 from ..plan import Engine
 from . import queries
 from .core import Formulas, Objective, Operands
 from .queries import ArrayEvaluation
+from .terms import DataTerm
 
 # Takes a function that evaluates one batch, x and its own memory, and returns the last two.
 Step = Callable[
@@ -29,6 +30,7 @@ _PREFETCHED_NUMBERS = 2**15
 _CAN_GAIN_BY_PREFETCHING = jax.__version_info__ >= (0, 12)
 _PREFETCHED_WIDTHS = range(8, 129)  # a narrower row is one read, and a wider one is streamed
 _CACHE_LINE = 64  # bytes
+_LOAD_NUMBERS = 2**22  # gathered at once from several sections that are streamed
 
 
 class Walk(NamedTuple):
@@ -39,51 +41,114 @@ class Walk(NamedTuple):
     ends: Array  # x at the end of each epoch
 
 
+class Shuffle(NamedTuple):
+    """What SGD is to visit of one section."""
+
+    block: Block
+    orders: Sequence[Indices]  # the rows of each epoch in turn; none if there are no data
+    size: int  # rows in a batch
+
+
 class Minibatches:
     """Shuffled rows on the device. Each batch's loss is an unbiased estimate of the whole.
 
-    `orders` has the rows of each epoch in turn. There is `room` for more, to keep one shape.
+    Every section has as many batches. There is `room` for more epochs, to keep one shape.
     """
 
-    def __init__(
-        self, objective: Objective, size: int, room: int, block: Block, orders: Sequence[Indices]
-    ) -> None:
-        source = objective.rows
-        most, rows = -(-block.rows // size), len(orders[0])
-        team, width = source.team, source.table.width
+    def __init__(self, objective: Objective, room: int, shuffles: Sequence[Shuffle]) -> None:
+        team, pairs = objective.team, list(zip(objective.data, shuffles))
+        visited = [(term, each) for term, each in pairs if each.orders]
+        block, orders, size = visited[0][1]
+        most = -(-max(block.rows, len(orders[0])) // size)
+        width = max(term.rows.table.width for term, _ in visited)
         beyond_cache = team.on_cpu and team.size == 1 and block.rows * width > _GROUP_NUMBERS
         self._prefetch = _CAN_GAIN_BY_PREFETCHING and beyond_cache and width in _PREFETCHED_WIDTHS
         numbers = _PREFETCHED_NUMBERS if self._prefetch else _GROUP_NUMBERS
-        groups = -(-most // max(numbers // (size * width), 1))
-        shape = room, groups, -(-most // groups), size
-        index = aligned_empty(shape, np.int32 if block.rows <= np.iinfo(np.int32).max else int)
-        index.fill(0)
-        for padded, order in zip(index.reshape(room, -1), orders):
-            padded[:rows] = order
-        self._objective, self._rows = objective, (rows, source.epoch_rows(objective.plan.streamed))
+        a_batch = sum(each.size * term.rows.table.width for term, each in visited)
+        groups = -(-most // max(numbers // a_batch, 1))
+        shape = room, groups, -(-most // groups)
+        indices = [_padded(each, shape) if each.orders else None for each in shuffles]
         in_place = team.on_cpu or team.devices
-        self._data = objective.operands(block), index if in_place else jax.device_put(index)
-        self.count = len(orders) * -(-rows // size)
+        operands = objective.operands(each.block for each in shuffles)
+        self._objective, self._data = (
+            objective,
+            (operands, indices if in_place else jax.device_put(indices)),
+        )
+        self._batches = -(-len(orders[0]) // size)
+        self._rows = [
+            count
+            for term, each in pairs
+            for count in (len(each.orders and each.orders[0]), _epoch_rows(term))
+        ]
+        self.count = len(orders) * self._batches
 
     def fold(self, step: Step, start: int, stop: int, walk: Walk) -> Walk:
         """`step` for each of these batches, compiled."""
-        objective, counts = self._objective, np.array([start, stop, *self._rows])
+        objective, counts = self._objective, np.array([start, stop, self._batches, *self._rows])
         static = objective.formulas, step, self._prefetch
         return objective.program.kernels.run(Engine.XLA, _fold, static, *self._data, counts, walk)
+
+
+def _padded(shuffle: Shuffle, shape: Shape) -> Indices:
+    narrow = shuffle.block.rows <= np.iinfo(np.int32).max
+    index = aligned_empty((*shape, shuffle.size), np.int32 if narrow else int)
+    index.fill(0)
+    for padded, order in zip(index.reshape(len(index), -1), shuffle.orders):
+        padded[: len(order)] = order
+    return index
+
+
+def _epoch_rows(term: DataTerm) -> int:
+    return term.rows.epoch_rows(term.plan.streamed) if term.section.has_data else 0
+
+
+def epoch_rows(objective: Objective) -> int:
+    return sum(map(_epoch_rows, objective.data))
 
 
 def minibatches(
     objective: Objective, shuffles: Sequence[np.random.Generator], size: int, room: int = 1
 ) -> Iterator[Minibatches]:
     """An epoch for each generator, up to `room`: all in one part, or else a part to a load."""
-    rows, streamed = objective.rows, objective.plan.streamed
-    part = partial(Minibatches, objective, size, room)
-    if (whole := rows.to_shuffle(streamed)) is not None:
-        yield part(whole, [rng.permutation(rows.epoch_rows(streamed)) for rng in shuffles])
+    part = partial(Minibatches, objective, room)
+    if len(objective.data) > 1:
+        yield from map(part, _stratified(objective, shuffles, size))
+        return
+    (term,) = objective.data
+    if (whole := term.rows.to_shuffle(term.plan.streamed)) is not None:
+        yield part([Shuffle(whole, [rng.permutation(_epoch_rows(term)) for rng in shuffles], size)])
         return
     (rng,) = shuffles
-    for block, order in rows.shuffled_loads(rng, size):
-        yield part(block, [order])
+    for block, order in term.rows.shuffled_loads(rng, size):
+        yield part([Shuffle(block, [order], size)])
+
+
+def _stratified(
+    objective: Objective, shuffles: Sequence[np.random.Generator], size: int
+) -> Iterator[list[Shuffle]]:
+    """Each batch takes its share of every section, and a short one is gone through many times."""
+    terms = objective.data
+    lengths = [term.rows.length for term in terms]
+    sizes = list(map(min, objective.shares(size), lengths))
+    batches = max(-(-length // each) for length, each in zip(lengths, sizes))
+    a_batch = sum(each * term.rows.table.width for term, each in zip(terms, sizes))
+    loads = -(-batches * a_batch // _LOAD_NUMBERS) if objective.plan.streamed else 1
+    a_load = -(-batches // loads)
+    orders = [
+        [np.resize(rng.permutation(length), (loads, a_load * each)) for rng in shuffles]
+        for length, each in zip(lengths, sizes)
+    ]
+
+    def shuffled(load: int, term: DataTerm, orders: list[Indices], size: int) -> Shuffle:
+        rows, wanted = term.rows, [order[load] for order in orders if term.section.has_data]
+        if objective.plan.streamed and wanted:
+            count = len(wanted[0]) + -len(wanted[0]) % rows.team.size
+            block = rows.team.place(Block(*rows.table.read(wanted[0], count, rows.dtype)))
+            return Shuffle(block, [np.arange(len(wanted[0]))], size)
+        return Shuffle(rows.resident, wanted, size)
+
+    for load in range(loads):
+        yield list(map(partial(shuffled, load), terms, orders, sizes))
 
 
 def _fold(
@@ -91,13 +156,12 @@ def _fold(
     step: Step,
     prefetch: bool,
     operands: Operands,
-    index: jax.Array,
+    indices: Sequence[jax.Array | None],
     counts: jax.Array,
     walk: Walk,
 ) -> Walk:
-    block = operands.data
-    (start, stop, rows, all_rows), (_, groups, group, size) = counts, index.shape
-    batches, index = -(-rows // size), index.reshape(-1, group, size)
+    (start, stop, batches), lengths = counts[:3], counts[3:].reshape(-1, 2)
+    _, groups, group, _ = jax.tree.leaves(indices)[0].shape
     at = partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
 
     def group_of(batch: jax.Array) -> jax.Array:
@@ -105,9 +169,17 @@ def _fold(
 
     def over_group(number: jax.Array, walk: Walk) -> Walk:
         epoch, first = lax.div(number, groups), lax.rem(number, groups) * group
-        taken = jnp.clip(rows - (first + jnp.arange(group)[:, None]) * size, 1, size)
-        wanted = _prefetched(block, at(index, number)) if prefetch else at(index, number)
-        fetched = block.gather(wanted, (jnp.arange(size) < taken) * (all_rows / taken))
+
+        def fetch(block: Block, index: jax.Array | None, length: jax.Array) -> Block:
+            if index is None:
+                return block
+            (rows, all_rows), size = length, index.shape[-1]
+            taken = jnp.clip(rows - (first + jnp.arange(group)[:, None]) * size, 1, size)
+            wanted = at(index.reshape(-1, group, size), number)
+            wanted = _prefetched(block, wanted) if prefetch else wanted
+            return block.gather(wanted, (jnp.arange(size) < taken) * (all_rows / taken))
+
+        fetched = tuple(map(fetch, operands.data, indices, lengths))
 
         def over_batch(place: jax.Array, state: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
             batch = jax.tree.map(lambda column: at(column, place), fetched)

@@ -42,7 +42,7 @@ class Prior(Formula[Array]):
 
 
 class Spring(NamedTuple):
-    """½ stiffness (θ[entry] − centre)², on one of the user's parameters."""
+    """½ Σ stiffness (θ[entry] − centre)², on a few of the user's parameters."""
 
     entry: Array
     centre: Array
@@ -51,13 +51,16 @@ class Spring(NamedTuple):
 
 @dataclass(eq=False)
 class QuadraticPenalty(Formula[Spring]):
-    """What holds a parameter near a chosen value while a profile is traced."""
+    """What holds parameters near chosen values while a profile is traced."""
+
+    derived: Traced | None = None  # a vector function of θ, whose entries are held instead
 
     def loss(
         self, context: Context, spring: Spring, x: jax.Array, focus: Focus | None = None
     ) -> tuple[jax.Array, jax.Array]:
         theta = jnp.concatenate([leaf.ravel() for leaf in self.leaves(context, x, focus)])
-        return _with_magnitude((theta[spring.entry] - spring.centre) ** 2 * spring.stiffness / 2)
+        held = (theta if self.derived is None else self.derived(theta))[spring.entry]
+        return _with_magnitude(jnp.sum((held - spring.centre) ** 2 * spring.stiffness) / 2)
 
 
 def _with_magnitude(value: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -1,24 +1,25 @@
-"""A model, traced for one layout of parameters and one shape of row."""
+"""A model, traced for one layout of parameters and one shape of row in each section."""
 
 from collections import Counter
-from collections.abc import Hashable
-from functools import cached_property
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property, partial
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 
-from ..common import Floats, PyTree
-from ..data import Table, working_dtype
+from ..common import Floats, PyTree, Shape
+from ..data import working_dtype
+from ..datasets import Dataset, Section, named
 from ..execution.kernels import Kernels
 from ..execution.processes import Team
+from ..labels import labels_in, with_columns
 from ..model import Model
-from ..names import Names, as_tuple
+from ..names import Catalogue, Labels, Names, as_tuple, labelled
 from ..parameters import Layout, flatten
 from ..plan import Engine, engine_for
 from ..tracing.cost import cost_of
-from ..tracing.indexing import has_indexing
-from ..tracing.missing import compared_inputs
-from ..tracing.traced import trace
+from ..tracing.traced import Traced, trace
 from .effects import Effects
 from .formula import Context
 from .likelihood import JointLikelihood, Likelihood, LinearLikelihood
@@ -32,67 +33,82 @@ class Program:
     """The formulas of a model's terms, and the map from free coordinates to its parameters."""
 
     def __init__(
-        self, model: Model, layout: Layout, table: Table, dtype: np.dtype, team: Team
+        self,
+        model: Model,
+        layout: Layout,
+        nlls: Sequence[tuple[Traced, bool]],
+        dtype: np.dtype,
+        team: Team,
     ) -> None:
+        """`nlls` has each section's traced `nll`, and whether it is joint."""
         self.layout, self.dtype, self.kernels = layout, dtype, Kernels()
         self.epsilon = float(np.finfo(dtype).eps)
         self.steps_taken: Counter[Hashable] = Counter()
         leaves = len(layout.shapes)
 
-        def nll(*args: jax.Array) -> jax.Array:
-            params = layout.structure.unflatten(args[:leaves])
-            return model._terms(params, *table.structure.unflatten(args[leaves:]))
-
-        def log_prior(*args: jax.Array) -> jax.Array:
-            return model._log_prior(layout.structure.unflatten(args))
-
-        avals = [jax.ShapeDtypeStruct(shape, dtype) for shape in layout.shapes] + [
-            jax.ShapeDtypeStruct(shape, working_dtype(kind, dtype))
-            for shape, kind in _row_signature(table, model.joint)
-        ]
-        traced = trace(nll, avals, dtype, "nll", table.text)
-        parts = layout, traced, cost_of(traced.jaxpr, leaves), dtype, team, Linear(traced, layout)
-        self.likelihood = (JointLikelihood if model.joint else Likelihood)(*parts)
-        self.linear_likelihood = None
-        if self.likelihood.linear.predictors and not model.joint:
-            self.linear_likelihood = LinearLikelihood(*parts)
-        self.has_indexing = has_indexing(traced.jaxpr)
-        self.compared_columns = compared_inputs(traced.jaxpr, leaves)
+        self.likelihoods: list[Likelihood] = []
+        self.linear_likelihoods: list[LinearLikelihood | None] = []
+        for nll, joint in nlls:
+            given = layout, nll, cost_of(nll.jaxpr, leaves), dtype, team, Linear(nll, layout)
+            self.likelihoods.append((JointLikelihood if joint else Likelihood)(*given))
+            is_linear = given[-1].predictors and not joint
+            self.linear_likelihoods.append(LinearLikelihood(*given) if is_linear else None)
 
         self.prior, self.prior_cost = None, None
-        if model._priors:  # one evaluation in all, so there is nothing to gain from float32
-            avals = [jax.ShapeDtypeStruct(shape, float) for shape in layout.shapes]
-            self.prior = Prior(layout, trace(log_prior, avals, np.dtype(float), "log_prior"))
+        if model._priors:
+            self.prior = Prior(layout, self._of_params(model._log_prior, "log_prior"))
             self.prior_cost = cost_of(self.prior.log_prior.jaxpr, leaves)
         self.quadratic_penalty = QuadraticPenalty(layout)
 
+    def _of_params(self, function: Callable[[PyTree], jax.Array], name: str) -> Traced:
+        """It is evaluated once in all, so there is nothing to gain from float32."""
+        layout = self.layout
+        avals = [jax.ShapeDtypeStruct(shape, float) for shape in layout.shapes]
+        with labelled(layout.axes):
+            return trace(
+                lambda *args: function(layout.structure.unflatten(args)),
+                avals,
+                np.dtype(float),
+                name,
+            )
+
     @cached_property
     def effects(self) -> Effects | None:
-        priors = [] if self.prior is None else [self.prior.log_prior.jaxpr]
-        return Effects.of(self.layout, [self.likelihood.nll.jaxpr, *priors])
+        jaxprs, leaves = [each.nll.jaxpr for each in self.likelihoods], len(self.layout.leaves)
+        others = [jaxpr for jaxpr in jaxprs if len(jaxpr.invars) == leaves]
+        others += [] if self.prior is None else [self.prior.log_prior.jaxpr]
+        return Effects.of(self.layout, [j for j in jaxprs if len(j.invars) > leaves], others)
 
     @classmethod
     def of(
         cls,
         model: Model,
         init: PyTree,
-        table: Table,
+        dataset: Dataset,
         fixed: Names | None,
         dtype: np.dtype,
         team: Team,
+        axes: Labels = (),
     ) -> tuple["Program", Floats]:
-        """The model's program for these shapes, traced only if it is new; and `init`, flat."""
+        """The model's program for these shapes, traced only if it is new; and `init`, flat.
+
+        `axes` stands in for the labels of `init`, where that has been flattened and rebuilt.
+        """
         theta, structure, shapes = flatten(init)
-        held = as_tuple(fixed, "fixed")
+        held, sections, axes = as_tuple(fixed, "fixed"), dataset.sections, axes or labels_in(init)
+        traces = structure, shapes, dataset.signature, dtype
+        one = partial(_traced, model, structure, shapes, dtype)
+        nlls = model._traces.get(traces, lambda: [(one(each), each.joint) for each in sections])
+        # The sections of one part differ only in the size of their groups.
+        uses = {s.part: (nll.jaxpr, s.table.headings) for s, (nll, _) in zip(sections, nlls)}
+        if any(headings for _, headings in uses.values()):
+            axes = with_columns(axes, Catalogue.of(init).leaves, uses.values())
 
         def build() -> Program:
-            layout = Layout(structure, shapes, model.constraints, held, model._latent_names)
-            layout.unconstrain(theta)  # a bad start is the plainer error, so it comes first
-            return cls(model, layout, table, dtype, team)
+            layout = Layout(structure, shapes, model.constraints, held, model._latent_names, axes)
+            return cls(model, layout, nlls, dtype, team)
 
-        row = table.structure, _row_signature(table, model.joint)
-        key = structure, shapes, held, row, dtype, team.size, team.on_cpu
-        return model._programs.get(key, build), theta
+        return model._programs.get((traces, held, axes, team.size, team.on_cpu), build), theta
 
     def context_at(self, theta: Floats, x: Floats) -> Context:
         """For a fit that starts at `x`, which is `theta` on the user's scale."""
@@ -135,9 +151,13 @@ class Program:
         return not (self.layout.constrained.any() or self.layout.anchored)
 
 
-def _row_signature(table: Table, joint: bool) -> tuple[tuple[tuple[int, ...], str], ...]:
-    """The shape and the kind of number of each of `nll`'s arguments after the parameters."""
-    return tuple(
-        (column.shape[0 if joint else 1 :], column.dtype.kind.replace("u", "i"))
-        for column in table.columns
-    )
+def _traced(
+    model: Model, structure: PyTreeDef, shapes: tuple[Shape, ...], dtype: np.dtype, section: Section
+) -> Traced:
+    def nll(*args: jax.Array) -> jax.Array:
+        params, row = structure.unflatten(args[: len(shapes)]), args[len(shapes) :]
+        return model._terms(section.part, section.joint, params, *table.structure.unflatten(row))
+
+    table, avals = section.table, [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+    avals += [jax.ShapeDtypeStruct(s, working_dtype(kind, dtype)) for s, kind in section.arguments]
+    return trace(nll, avals, dtype, named("nll", section.part), table.text)

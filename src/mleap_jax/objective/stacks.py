@@ -1,8 +1,9 @@
 """Many objectives of one model, packed to be evaluated side by side."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -10,11 +11,14 @@ import numpy as np
 
 from ..common import Array, Floats, Indices, bucket, power_of_two
 from ..data import Table, convert
+from ..datasets import Dataset, Section
 from ..execution.blocks import Block
 from ..execution.rows import ROW_STEP
 from ..memory import aligned_empty
 from .core import Formulas, Objective, Operands
-from .queries import Query
+from .likelihood import Likelihood
+from .penalties import Spring
+from .queries import Query, add
 
 _CPU_NUMBERS = 2**17  # in one stack, derivatives included, so that it stays in cache
 _DEVICE_NUMBERS = 2**27
@@ -24,29 +28,52 @@ _LARGEST_TILE = 256  # rows; adding up tiles of this size already costs next to 
 _SPARE_SLOTS = 1.25  # for stacks whose groups are smaller than the median
 
 
-class Stack(NamedTuple):
-    """Tiles of rows. Each belongs to one fit, so fits of any sizes share one shape."""
+class Tiles(NamedTuple):
+    """Rows of one section. Each tile belongs to one fit, so fits of any sizes share one shape."""
 
     tiles: Block  # arrays of (tile, row, …)
     owners: Array | None = None  # the fit of each tile; None for one tile to a fit
-    shared: tuple[Array, ...] | None = None  # the columns, if fits differ only in their weights
+    shared: Block | None = None  # the rows, if fits differ in their weights at most
 
 
-def ask_stack(formulas: Formulas, query: Query, operands: Operands, *args: jax.Array) -> Any:
-    """The answer for each fit in the stack `operands.data`; `args` have a leading axis of fits."""
-    tiles, owners, shared = operands.data
+class Stack(NamedTuple):
+    """What sets some fits apart."""
 
-    def over_rows(tile: Block, *where: jax.Array) -> Any:
-        tile = tile if shared is None else tile._replace(columns=shared)
-        return formulas.data.total(query, operands.context, tile, *where)
+    sections: tuple[Tiles, ...]
+    springs: Spring | None = None  # one for each, in the place of the objective's own
+    starts: Array | None = None
 
-    if owners is None:
-        totals = jax.vmap(over_rows)(tiles, *args)
-    else:
+
+_NO_TILES = Tiles(Block(()))  # for a section with no data
+
+
+def ask_stack(
+    formulas: Formulas, query: Query, operands: Operands, springs: Spring | None, *args: jax.Array
+) -> Any:
+    """The answer for each fit, from the `Tiles` in `operands`; `args` have an axis of fits."""
+
+    def over_section(formula: Likelihood, section: Tiles) -> Any:
+        tiles, owners, shared = section
+
+        def over_rows(tile: Block, *where: jax.Array) -> Any:
+            if shared is not None:
+                tile = shared if tile.weights is None else shared._replace(weights=tile.weights)
+            return formula.total(query, operands.context, tile, *where)
+
+        if owners is None:
+            return jax.vmap(over_rows)(tiles, *args)
         parts = jax.vmap(over_rows)(tiles, *(arg[owners] for arg in args))
-        add = partial(jax.ops.segment_sum, segment_ids=owners, num_segments=len(args[0]))
-        totals = jax.tree.map(add, parts)
-    return jax.vmap(partial(formulas.with_penalties, operands, query))(totals, *args)
+        return jax.tree.map(lambda part: jax.ops.segment_sum(part, owners, len(args[0])), parts)
+
+    def with_penalties(spring: Spring | None, total: Any, *where: jax.Array) -> Any:
+        return formulas.with_penalties(sprung(operands, spring), query, total, *where)
+
+    totals = reduce(add, map(over_section, formulas.data, operands.data))
+    return jax.vmap(with_penalties)(springs, totals, *args)
+
+
+def sprung(operands: Operands, spring: Spring | None) -> Operands:
+    return operands._replace(penalties=(*operands.penalties[:-1], spring)) if spring else operands
 
 
 class Packing(ABC):
@@ -60,11 +87,8 @@ class Packing(ABC):
     @abstractmethod
     def stack(self, number: int) -> Stack: ...
 
-    @abstractmethod
-    def alone(self, fit: int) -> Table: ...
-
     def _split_evenly(self, fits: int, rows: int, objective: Objective) -> None:
-        most = _CPU_FITS if objective.rows.team.on_cpu else fits
+        most = _CPU_FITS if objective.team.on_cpu else fits
         stacks = -(-fits // int(np.clip(_room(objective) / rows, 1, most)))
         self.slots = bucket(-(-fits // stacks))
         self.members = np.split(np.arange(fits), np.arange(self.slots, fits, self.slots))
@@ -73,123 +97,169 @@ class Packing(ABC):
         return np.resize(self.members[number], self.slots)
 
 
+class Datasets(Packing):
+    """Fits that differ in their data."""
+
+    @abstractmethod
+    def alone(self, fit: int) -> Dataset: ...
+
+
 def _room(objective: Objective) -> float:
     """The rows that one stack can hold."""
-    numbers = _CPU_NUMBERS if objective.rows.team.on_cpu else _DEVICE_NUMBERS
+    numbers = _CPU_NUMBERS if objective.team.on_cpu else _DEVICE_NUMBERS
     return numbers / (objective.facts.likelihood.width + objective.size)
 
 
-class EqualSets(Packing):
+class EqualSets(Datasets):
     """Data sets on the leading axis of each column. `objective` is that of the first."""
 
-    def __init__(self, sets: Table, weights: Floats | None, objective: Objective) -> None:
-        self._sets, self._one, self._weights = sets, objective.rows.table, weights
-        self._dtype, self._joint = objective.program.dtype, objective.rows.indivisible
-        self.rows = objective.facts.rows
-        self._split_evenly(sets.rows, 1 if self._joint else bucket(self.rows), objective)
-        self.counts = (
-            np.full(sets.rows, float(self._one.rows)) if weights is None else weights.sum(1)
-        )
+    def __init__(
+        self, sets: Sequence[Table], weights: Sequence[Floats | None], objective: Objective
+    ) -> None:
+        self._sets, self._weights, self._dtype = sets, weights, objective.program.dtype
+        self._first = [term.section for term in objective.data]
+        self.rows, fits = objective.facts.rows, max(table.rows for table in sets)
+        self._split_evenly(fits, bucket(self.rows), objective)
+        self.counts = np.zeros(fits)
+        for term, each in zip(objective.data, weights):
+            self.counts += term.count if each is None else each.sum(1)
 
     def stack(self, number: int) -> Stack:
-        fits = self._filled(number)
-        columns = tuple(convert(c, self._dtype) for c in self._sets.take(fits).columns)
-        if self._joint:
-            return Stack(Block(columns))
-        weights = np.zeros((len(fits), bucket(self.rows)))
-        weights[:, : self.rows] = 1 if self._weights is None else self._weights[fits]
+        tiles = partial(self._tiles, self._filled(number))
+        return Stack(tuple(map(tiles, self._first, self._sets, self._weights)))
+
+    def _tiles(self, fits: Indices, first: Section, sets: Table, given: Floats | None) -> Tiles:
+        columns = tuple(convert(c, self._dtype) for c in sets.take(fits).columns)
+        if first.joint:
+            return Tiles(Block(columns))
+        rows = first.table.rows
+        weights = np.zeros((len(fits), bucket(rows)))
+        weights[:, :rows] = 1 if given is None else given[fits]
         owners, uncounted = np.nonzero(weights == 0)
         real = weights.argmax(1)[owners]
 
         def padded(column: Array) -> np.ndarray:
             tiles = aligned_empty(weights.shape + column.shape[2:], column.dtype)
-            tiles[:, : self.rows] = column
+            tiles[:, :rows] = column
             tiles[owners, uncounted] = tiles[owners, real]
             return tiles
 
-        return Stack(Block(tuple(map(padded, columns)), weights))
+        return Tiles(Block(tuple(map(padded, columns)), weights))
 
-    def alone(self, fit: int) -> Table:
-        columns = tuple(column[0] for column in self._sets.take(slice(fit, fit + 1)).columns)
-        return self._one.holding(columns, None if self._weights is None else self._weights[fit])
+    def alone(self, fit: int) -> Dataset:
+        def one(first: Section, sets: Table, weights: Floats | None) -> Section:
+            columns = tuple(column[0] for column in sets.take(slice(fit, fit + 1)).columns)
+            table = first.table.holding(columns, None if weights is None else weights[fit])
+            return replace(first, table=table)
+
+        return Dataset(tuple(map(one, self._first, self._sets, self._weights)))
 
 
-class Groups(Packing):
-    """Rows labelled by group. A group takes as many tiles as it needs, so little is padding."""
+class _Labelled:
+    """The rows of one section, each labelled by its fit."""
 
-    def __init__(self, table: Table, group: Indices, groups: int, objective: Objective) -> None:
-        self._table, self._dtype, self.rows = (
-            table,
-            objective.program.dtype,
-            -(-table.rows // groups),
-        )
-        self._weights = np.ones(table.rows) if table.weights is None else table.weights
+    def __init__(self, section: Section, owner: Indices, fits: int, room: float) -> None:
+        self.section, self._weights = section, section.weights
         counted = np.flatnonzero(self._weights)
-        self._order = counted[np.argsort(group[counted], kind="stable")]
-        self._sizes = np.bincount(group[counted], minlength=groups)
+        self._order = counted[np.argsort(owner[counted], kind="stable")]
+        self._sizes = np.bincount(owner[counted], minlength=fits)
         self._starts = np.cumsum(self._sizes) - self._sizes
-        self.counts = np.bincount(group, self._weights, groups).astype(float)
+        self.counts = np.bincount(owner, self._weights, fits) * float(section.rows_a_unit)
         self._tile = min(power_of_two(np.median(self._sizes) / _TILES_A_GROUP), _LARGEST_TILE)
-        self._needs = -(-self._sizes // self._tile)
-        self._tiles = bucket(np.clip(_room(objective) / self._tile, 1, self._needs.sum()))
-        self.slots = bucket(
-            np.clip(_SPARE_SLOTS * self._tiles / np.median(self._needs).clip(1), 1, groups)
-        )
-        self.members = [] if objective.rows.indivisible else list(self._packed())
+        self.needs = -(-self._sizes // self._tile)
+        self.room = bucket(np.clip(room / self._tile, 1, self.needs.sum()))  # in tiles
 
-    def _packed(self) -> Iterator[Indices]:
-        members: list[int] = []
-        used = 0
-        for fit, need in enumerate(self._needs):
-            if not 0 < need <= self._tiles:
-                continue
-            if used + need > self._tiles or len(members) == self.slots:
-                yield np.array(members)
-                members, used = [], 0
-            members.append(fit)
-            used += need
-        if members:
-            yield np.array(members)
-
-    def stack(self, number: int) -> Stack:
-        fits = self.members[number]
-        needs = self._needs[fits]
+    def tiles(self, fits: Indices, dtype: np.dtype) -> Tiles:
+        needs, table = self.needs[fits], self.section.table
         owners = np.repeat(np.arange(len(fits)), needs)
         ranks = np.arange(len(owners)) - np.repeat(np.cumsum(needs) - needs, needs)
         place = ranks[:, None] * self._tile + np.arange(self._tile)
-        spare = (0, self._tiles - len(owners))
-        owners, place = (
-            np.pad(owners, spare),
-            np.pad(place, (spare, (0, 0)), constant_values=self._table.rows),
-        )
+        spare = (0, self.room - len(owners))
+        owners = np.pad(owners, spare)
+        place = np.pad(place, (spare, (0, 0)), constant_values=table.rows)
         real = place < self._sizes[fits[owners], None]
-        rows = self._order[self._starts[fits[owners], None] + place * real]
-        columns = (convert(c, self._dtype) for c in self._table.take(rows.ravel()).columns)
+        rows = self._order.take(self._starts[fits[owners], None] + place * real, mode="clip")
+        columns = (convert(c, dtype) for c in table.take(rows.ravel()).columns)
         tiles = tuple(column.reshape(rows.shape + column.shape[1:]) for column in columns)
-        return Stack(Block(tiles, self._weights[rows] * real), owners)
+        return Tiles(Block(tiles, self._weights[rows] * real), owners)
 
-    def alone(self, fit: int) -> Table:
-        return self._table.take(self._order[self._starts[fit] :][: self._sizes[fit]])
+    def rows_of(self, fit: int) -> Indices:
+        return self._order[self._starts[fit] :][: self._sizes[fit]]
 
 
-class Resamples(Packing):
-    """Bootstrap replicates: the rows of `objective`, each time with the weights from `draw`."""
+class RaggedSets(Datasets):
+    """Rows labelled by their fit. A fit takes as many tiles as it needs, so little is padding."""
 
-    def __init__(self, draw: Callable[[int], np.ndarray], fits: int, objective: Objective) -> None:
-        self._table, self._draw, self.rows = objective.rows.table, draw, objective.rows.length
-        self._size = bucket(self.rows, ROW_STEP)
-        self._split_evenly(fits, self._size, objective)
-        self.counts = np.full(fits, self._table.total_weight)
-        self._dtype = objective.program.dtype
+    def __init__(
+        self, dataset: Dataset, owners: Sequence[Indices], fits: int, objective: Objective
+    ) -> None:
+        self._dataset, self._dtype = dataset, objective.program.dtype
+        total = sum(map(len, owners))
+        self.rows = -(-total // fits)
+        self._labelled = [
+            _Labelled(section, owner, fits, _room(objective) * len(owner) / total)
+            for section, owner in zip(dataset.observed, owners)
+        ]
+        self.counts = np.sum([each.counts for each in self._labelled], axis=0)
+        typical = min(each.room / np.median(each.needs).clip(1) for each in self._labelled)
+        self.slots = bucket(np.clip(_SPARE_SLOTS * typical, 1, fits))
+        self.members = [] if dataset.is_joint else list(self._packed())
 
-    @cached_property
-    def _columns(self) -> tuple[Array, ...]:
-        return self._table.read(slice(None), self._size, self._dtype)[0]
+    def _packed(self) -> Iterator[Indices]:
+        needs = np.column_stack([each.needs for each in self._labelled])
+        room = np.array([each.room for each in self._labelled])
+        fits = np.flatnonzero(needs.any(axis=1) & (needs <= room).all(axis=1))
+        while len(fits):
+            count = (needs[fits[: self.slots]].cumsum(axis=0) <= room).all(axis=1).sum()
+            yield fits[:count]
+            fits = fits[count:]
 
     def stack(self, number: int) -> Stack:
-        weights = np.zeros((self.slots, self._size))
-        weights[:, : self.rows] = [self._draw(fit) for fit in self._filled(number).tolist()]
-        return Stack(Block((), weights), shared=self._columns)
+        tiles = (each.tiles(self.members[number], self._dtype) for each in self._labelled)
+        return Stack(
+            tuple(next(tiles) if s.has_data else _NO_TILES for s in self._dataset.sections)
+        )
 
-    def alone(self, fit: int) -> Table:
-        return self._table.holding(self._table.columns, self._draw(fit) * 1.0)
+    def alone(self, fit: int) -> Dataset:
+        return self._dataset.map(Section.take, [each.rows_of(fit) for each in self._labelled])
+
+
+class Resamples(Datasets):
+    """Bootstrap replicates: the units of `objective`, each time with the weights from `draw`."""
+
+    def __init__(self, draw: Callable[[int], np.ndarray], fits: int, objective: Objective) -> None:
+        self._dataset = Dataset(tuple(term.section for term in objective.data))
+        self._draw, self.rows, self._dtype = draw, objective.facts.rows, objective.program.dtype
+        self._split_evenly(fits, bucket(self.rows, ROW_STEP), objective)
+        self.counts = np.full(fits, objective.count)
+
+    @cached_property
+    def _blocks(self) -> list[Block]:
+        tables = (section.table for section in self._dataset.observed)
+        return [Block(*t.read(slice(None), bucket(t.rows, ROW_STEP), self._dtype)) for t in tables]
+
+    def stack(self, number: int) -> Stack:
+        draws = np.array([self._draw(fit) for fit in self._filled(number).tolist()], float)
+        padded = (
+            Tiles(Block((), np.pad(part.T, [(0, 0), (0, block.rows - len(part))])), shared=block)
+            for part, block in zip(self._dataset.split(draws.T), self._blocks)
+        )
+        return Stack(
+            tuple(next(padded) if s.has_data else _NO_TILES for s in self._dataset.sections)
+        )
+
+    def alone(self, fit: int) -> Dataset:
+        return self._dataset.map(Section.with_weights, self._dataset.split(self._draw(fit) * 1.0))
+
+
+class Grid(Packing):
+    """The points of a profile: one objective, each time with a spring and a start of its own."""
+
+    def __init__(self, springs: Spring, starts: Floats, objective: Objective) -> None:
+        self._objective, self._given, self.rows = objective, (springs, starts), objective.facts.rows
+        self._split_evenly(len(starts), bucket(self.rows, ROW_STEP), objective)
+        self.counts = np.full(len(starts), objective.count)
+
+    def stack(self, number: int) -> Stack:
+        shared = tuple(Tiles(Block(()), shared=term.operand) for term in self._objective.data)
+        return Stack(shared, *jax.tree.map(lambda each: each[self._filled(number)], self._given))

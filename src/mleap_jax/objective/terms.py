@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 
 from ..common import Floats, Indices, PyTree
+from ..datasets import Section
 from ..execution.blocks import Block
 from ..execution.kernels import NotDifferentiable
 from ..execution.rows import Rows, in_parallel
@@ -23,9 +24,19 @@ from .queries import HostEvaluation, Query
 Arguments = tuple[np.ndarray, ...]
 
 
+class Term(Protocol):
+    """What an objective adds up. Its answers are NumPy float64."""
+
+    def values(self, points: Sequence[Floats], index: Indices | None = None) -> list[float]: ...
+    def gradient(self, x: Floats) -> HostEvaluation: ...
+    def products(self, x: Floats, directions: Floats) -> HostEvaluation: ...
+    def hessian(self, x: Floats) -> HostEvaluation: ...
+    def submatrix(self, x: Floats, index: Indices) -> Floats: ...
+
+
 @dataclass(eq=False)
-class Term(ABC):
-    """Its answers are NumPy float64."""
+class FormulaTerm(ABC):
+    """A `Term` whose answers come from differentiating a formula."""
 
     formula: Formula[Any]
     context: Context
@@ -80,7 +91,7 @@ class Term(ABC):
 
 
 @dataclass(eq=False)
-class Penalty(Term):
+class Penalty(FormulaTerm):
     """A term with no rows."""
 
     numbers: PyTree
@@ -100,10 +111,11 @@ class Penalty(Term):
 
 
 @dataclass(eq=False)
-class DataTerm(Term):
-    """A likelihood on its rows, which the plan says how to pass over."""
+class DataTerm(FormulaTerm):
+    """A likelihood on the rows of one section, which the plan says how to pass over."""
 
     formula: Likelihood
+    section: Section
     rows: Rows
     plan: Plan
     # The last gradient and submatrix, with which the next fit on a path begins.
@@ -112,6 +124,11 @@ class DataTerm(Term):
     @property
     def operand(self) -> Block:
         return self.rows.resident
+
+    @property
+    def count(self) -> float:
+        """Its rows, as the user counts them."""
+        return self.rows.count * self.section.rows_a_unit
 
     def ask(self, query: Query, *args: np.ndarray) -> Any:
         if query is not queries.gradient and query is not queries.submatrix:

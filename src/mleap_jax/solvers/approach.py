@@ -48,7 +48,7 @@ def by_sampling(
     It returns the run from `x`, whose loss is `value`, and a basis in which to finish. The run's
     last step is not checked, and should end `within` so many standard errors of the optimum.
     """
-    rows, width = objective.rows.length, objective.facts.likelihood.width
+    rows, width = objective.facts.rows, objective.facts.likelihood.width
     larger = max(int(min(rows * _HESSIAN_SHARE, _HESSIAN_NUMBERS / width)), 1)
     larger -= larger % (power_of_two(larger) // _WHOLE_PARTS or 1)
     smaller = min(max(_ROWS_A_PARAMETER * objective.size, _FEWEST_ROWS), larger)
@@ -63,7 +63,7 @@ def by_sampling(
     assert rough.evaluation is not None
     evidence = (rough.x - x) ** 2 * np.abs(np.diag(rough.evaluation.hessian)) * smaller / rows
     x = np.where(evidence < 1, x, rough.x)
-    here = objective.sample_for_one_pass(larger, seed + 1).hessian(x)
+    here = objective.sample(larger, seed + 1, one_pass=True).hessian(x)
     basis, curved = scaling.whitening(here.hessian, objective.epsilon)
     if not curved.all():  # it missed a rare column, or there is a flat direction
         here = objective.hessian(x)

@@ -1,14 +1,13 @@
 """SGD's state between two epochs, as one `.npz` file with no pickle in it."""
 
-import os
 import time
-import zipfile
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from .. import archives
 from ..common import Array, Floats, PyTree
 from ..objective.core import Objective
 from ..objective.queries import ArrayEvaluation, Evaluation
@@ -26,7 +25,7 @@ _AGREEMENT, _AGREEMENT_NEAR_ZERO = 1e-9, 1e-13  # another machine may round diff
 class Checkpoint:
     def __init__(self, options: SGD, objective: Objective, start: Floats, seed: int) -> None:
         assert options.checkpoint is not None
-        self._team = objective.rows.team
+        self._team = objective.team
         self.path = Path(options.checkpoint)
         if self._team.distributed:
             self.path = self.path.with_name(f"{self.path.name}.{jax.process_index()}")
@@ -34,7 +33,7 @@ class Checkpoint:
         here = objective.gradient(start)
         # Functions have no stable identity, so the model and optimiser are known by what they do.
         self._identity = {
-            "data shape": np.array([objective.rows.length, objective.rows.table.width]),
+            "data shape": np.ravel([(t.rows.length, t.rows.table.width) for t in objective.data]),
             "set of parameters": np.array(" ".join(objective.program.layout.names)),
             "batch size or seed": np.array([options.batch_size, seed]),
             "optimiser": _behaviour(options.optimizer, objective),
@@ -65,12 +64,9 @@ class Checkpoint:
 
     def _read(self, like: PyTree) -> tuple[PyTree, list[float], Stop | None]:
         try:
-            with self.path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-                if zipfile.ZipFile(file).testzip():
-                    raise zipfile.BadZipFile("a checksum does not match")
-                stored = dict(archive)
+            stored = archives.read(self.path)
             version = int(stored["version"])
-        except (zipfile.BadZipFile, EOFError, KeyError, OSError, RuntimeError, ValueError) as error:
+        except (KeyError, OSError, TypeError, ValueError) as error:
             raise self._refusal("is truncated, damaged or not a checkpoint") from error
         if version != FORMAT_VERSION:
             raise self._refusal(f"has format version {version}, not {FORMAT_VERSION}")
@@ -105,16 +101,8 @@ class Checkpoint:
             "history": history,
             "stop": stop.name if stop else "",
         }
-        partial = self.path.with_name(self.path.name + ".partial")
         with self._team.together():
-            try:
-                with partial.open("wb") as file:
-                    np.savez(file, **contents)
-                    file.flush()
-                    os.fsync(file.fileno())
-                os.replace(partial, self.path)
-            finally:
-                partial.unlink(missing_ok=True)
+            archives.write(self.path, contents)
         self._due = began + (time.monotonic() - began) / _SHARE_OF_TIME
 
 

@@ -277,7 +277,8 @@ def solve_stacked(
         told = tell(settings, states, hessian(states.candidate))
         return choose(states.done, states, told), taken + 1
 
-    one = init(x)
+    one = init(np.zeros(x.shape[-1]))
     states = jax.tree.map(lambda leaf: xp.broadcast_to(leaf, wanted.shape + leaf.shape), one)
-    start = states._replace(done=~wanted), 0
+    x = xp.broadcast_to(x, states.x.shape)
+    start = states._replace(x=x, candidate=x, done=~wanted), 0
     return loop.repeat_while(lambda c: ~c[0].done.all() & (c[1] <= steps), step, start)[0]

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import KW_ONLY, dataclass
+from typing import NoReturn
 
 from ..common import whole_number
 from .optimizers import Transformation
@@ -68,6 +69,16 @@ class SGD:
         whole_number("batch_size", self.batch_size)
         if self.epochs is not None:
             whole_number("epochs", self.epochs, least=0)
+
+
+@dataclass(frozen=True)
+class NotStored:
+    """In a stored fit's solver, the place of an Optax optimiser, which is code."""
+
+    def init(self, *args: object, **options: object) -> NoReturn:
+        raise ValueError("The optimiser was not stored with its fit. Make a new ml.GD or ml.SGD.")
+
+    update = init
 
 
 Solver = Newton | LBFGS | GD | SGD

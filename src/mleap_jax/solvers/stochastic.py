@@ -15,7 +15,7 @@ from ..execution.processes import Device
 from ..objective import queries, rounding, scaling
 from ..objective.active_set import least_subgradient
 from ..objective.core import Ask, Objective
-from ..objective.minibatches import Step, Walk, minibatches
+from ..objective.minibatches import Step, Walk, epoch_rows, minibatches
 from ..progress import Progress
 from . import loop
 from .checkpoint import Checkpoint
@@ -42,7 +42,7 @@ class _Epochs:
 
     def __init__(self, objective: Objective, batch_size: int, seed: int, grouped: bool) -> None:
         self.objective, self.seed = objective, seed
-        rows = objective.rows.epoch_rows(objective.plan.streamed)
+        rows = epoch_rows(objective)
         self.batch_size, self._width = min(batch_size, rows), min(batch_size, bucket(rows))
         self.batches = -(-rows // self.batch_size)
         # A return to Python costs more than a short epoch does.
@@ -121,7 +121,7 @@ def solve(
     else:
         optimizer = Optimizer(options.optimizer, objective.program.layout.split)
         state = _Given(x, optimizer.init(x))
-        overlap = unbroken and objective.rows.team.size == 1  # collectives must keep their order
+        overlap = unbroken and objective.team.size == 1  # collectives must keep their order
         proceed, limit = (
             partial(_given_epochs, epochs, _GivenStep(optimizer), overlap),
             _GIVEN_EPOCHS,
@@ -237,7 +237,7 @@ def _retune(epochs: _Epochs, state: _Tuned, number: int) -> _Tuned:
     """Take the metric from a sample, and the step size from the worse of two batches."""
     objective, x = epochs.objective, state.x
     sample = objective
-    if objective.rows.length > 2 * _TUNING_ROWS:
+    if objective.facts.rows > 2 * _TUNING_ROWS:
         sample = objective.sample(_TUNING_ROWS, epochs.seed + number)
     if state.metric.ndim == 2:
         hessian = sample.hessian(x).hessian

@@ -38,12 +38,13 @@ _Mark = _Sliced | _Mixed | None  # None for what depends on no effect
 
 
 def find_effects(
-    jaxprs: Sequence[Jaxpr], candidates: Sequence[tuple[int, int]]
+    jaxprs: Sequence[Jaxpr], candidates: Sequence[tuple[int, int]], flagged: int = 1
 ) -> tuple[dict[int, int], bool]:
     """The leaves that are effects in every jaxpr, each with the axis along which it is sliced.
 
     `candidates` are pairs of a leaf, which is a position among the inputs, and an axis. The longest
-    axis that serves is taken. The flag tells whether each result of the first jaxpr uses one slice.
+    axis that serves is taken. The flag tells whether each result of the first `flagged` jaxprs uses
+    one slice.
     """
 
     def length(candidate: tuple[int, int]) -> int:
@@ -56,7 +57,8 @@ def find_effects(
             continue
         marks = [_result_mark(jaxpr, axes | {leaf: axis}) for jaxpr in jaxprs]
         if _Mixed.TANGLED not in marks:
-            axes[leaf], slices, one_a_term = axis, length((leaf, axis)), marks[0] is not _Mixed.SUM
+            axes[leaf], slices = axis, length((leaf, axis))
+            one_a_term = _Mixed.SUM not in marks[:flagged]
     return axes, one_a_term
 
 

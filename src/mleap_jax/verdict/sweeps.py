@@ -43,16 +43,21 @@ def _by_place(objective: Objective, x: Floats, unit: Floats, free: Mask) -> Iter
     effects = objective.effects
     if effects is None or not effects.one_a_term or objective.lockstep:
         return
-    scores = objective.data.scores(x, effects.numbered(unit * generic(len(x))))
-    owners = effects.owners(np.vstack([each for _, each in scores]))
-    if (weights := objective.rows.table.weights) is not None:
-        owners[weights == 0] = BORDER
+    directions = effects.numbered(unit * generic(len(x)))
+    owners = []
+    for term in objective.data:
+        if not term.section.has_data:
+            return
+        own = effects.owners(np.vstack([each for _, each in term.scores(x, directions)]))
+        if (weights := term.rows.table.weights) is not None:
+            own[weights == 0] = BORDER
+        owners.append(own)
     for place in effects.index.T:
         blocks = np.flatnonzero(np.append(free, False)[place])
-        yield Sweep(place[blocks], partial(_possible, objective, owners, blocks))
+        yield Sweep(place[blocks], partial(_possible, objective, np.concatenate(owners), blocks))
 
 
 def _possible(objective: Objective, owners: Indices, blocks: Indices, x: Floats) -> Mask:
-    data = objective.data
-    terms = np.concatenate([each for _, each in data.by_row(data.formula.terms, x)])
+    by_row = (each for term in objective.data for _, each in term.by_row(term.formula.terms, x))
+    terms = np.concatenate(list(by_row))
     return ~np.isin(blocks, owners[~np.isfinite(terms)])

@@ -1,0 +1,70 @@
+"""All that a `Fit` knows beyond what it shows."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..common import Floats, Indices, Mask, PyTree, critical_value
+from ..model import Model
+from ..parameters import Layout
+from .checksums import Checksum
+from .covariance import Covariance
+from .optima import Optima
+from .problem import Fingerprint, Options
+
+
+class Outline(NamedTuple):
+    """What a table needs to know of the model."""
+
+    has_prior: bool
+    nodes: int  # 0 with no latent variables
+
+    @classmethod
+    def of(cls, model: Model) -> "Outline":
+        return cls(bool(model._priors), 0 if model.latent is None else model.latent.nodes)
+
+
+class Solution(NamedTuple):
+    """What inference needs to take a fit up again. Pickles hold its fields in this order."""
+
+    layout: Layout
+    x: Floats
+    theta: Floats
+    init: Floats
+    options: Options  # as given
+    total_weight: float
+    strength: float  # of the prior
+    zeros: Mask  # the entries on an L1 kink
+    distance: float
+    covariance: Covariance
+    covariance_kind: str
+    fingerprint: Fingerprint | None = None
+    flat_leaves: tuple[str, ...] = ()  # the latent ones that have no density
+    groups: PyTree = None
+    headings: tuple[tuple[str, ...], ...] = ()  # of the frames in the data
+    optima: Optima | None = None  # None if there was one start
+    # From a file, in the place of the model and the data.
+    outline: Outline | None = None
+    checksums: Sequence[Checksum] | None = None
+
+    def wald_limits(
+        self, entries: Indices | slice, stderr: Floats, level: float, constrained: bool
+    ) -> Floats:
+        """If `constrained`, they are symmetric in the log or logit for each entry's range."""
+        theta = self.theta[entries]
+        half = critical_value(level) * stderr * np.array([[-1], [1]])
+        if not constrained:
+            return theta + half
+        least, most = self.layout.limits[:, entries]
+        with np.errstate(all="ignore"):
+            below, above = theta - least, most - theta
+            ratio = np.exp(half * (1 / below + 1 / above))
+            choices = (
+                theta + half,
+                least + below * ratio,
+                most - above / ratio,
+                least + (most - least) / (1 + above / below / ratio),
+            )
+        kind = (np.isfinite(least) + 2 * np.isfinite(most)) * (stderr > 0)
+        return np.choose(kind, choices)

@@ -1,0 +1,158 @@
+"""A function of each row at the estimates, with its standard error by the delta method."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..common import (
+    Array,
+    Floats,
+    PyTree,
+    check_level,
+    critical_value,
+    full_precision,
+    listing,
+    power_of_two,
+)
+from ..data import Table, as_table, headings_of
+from ..datasets import Section
+from ..execution.blocks import Block
+from ..fitting.covariance import Implicit
+from ..fitting.result import Fit
+from ..plan import MATRIX_FREE_DIRECTIONS, MATRIX_LIMIT, engine_for
+from ..tables import as_frame
+from ..tracing.indexing import has_indexing, strictly_indexed
+from ..tracing.jaxprs import aval
+from ..tracing.traced import Traced
+from .derived import FLOAT, Derived, jacobian
+from .guards import require_estimates
+
+_NUMBERS_AT_ONCE = 2**17  # in the gradients of a chunk of rows, so that they stay in cache
+_FEWEST_ROWS = 16  # in a chunk, however long the gradients
+
+
+class Prediction(NamedTuple):
+    """Each has a leading axis of rows. `stderr` is on the scale of `fn`, before any transform."""
+
+    value: PyTree
+    stderr: PyTree
+    lower: PyTree
+    upper: PyTree
+
+    def to_frame(self, backend: Literal["pandas", "polars"] = "pandas") -> Any:
+        """As a pandas or Polars frame, if there is one number for each row."""
+        if np.ndim(self.value) != 1:
+            raise ValueError("A frame needs `fn` to return one number for each row.")
+        return as_frame(self._asdict(), backend)
+
+
+def predict(
+    fit: Fit,
+    fn: Callable[..., PyTree],
+    data: PyTree,
+    level: float = 0.95,
+    *,
+    transform: Callable[[Floats], Floats] | None = None,
+) -> Prediction:
+    """`fn(params, *row)` for each row of `data`, with its standard error and confidence limits.
+
+    Args:
+        fit: its covariance is used, so that of `ml.sandwich(fit)` gives robust errors.
+        fn: written in JAX, for one row.
+        data: as for `fit`. A frame must have the columns that the fit had, in their order.
+        level: of the limits, which are for `fn` itself and leave out the noise in a new row.
+        transform: a monotone map for the value and the limits, such as an inverse link.
+    """
+    require_estimates(fit, "predict")
+    check_level(level)
+    rows = Section(None, _as_rows(fit, data), joint=False)
+    with full_precision():
+        derived = Derived(fit, fn, "fn", rows)
+        value, stderr = _by_row(fit, derived, rows.table)
+        if not fit.converged:
+            value[np.isnan(stderr)] = np.nan
+        half = critical_value(level) * stderr
+        value, stderr, lower, upper = map(
+            derived.shaped, (value, stderr, value - half, value + half)
+        )
+        if transform is not None:
+            value, *ends = jax.tree.map(
+                lambda v: np.array(transform(v), float), (value, lower, upper)
+            )
+            lower, upper = (jax.tree.map(pick, *ends) for pick in (np.minimum, np.maximum))
+    return Prediction(value, stderr, lower, upper)
+
+
+def _by_row(fit: Fit, derived: Derived, table: Table) -> tuple[Floats, Floats]:
+    theta, covariance, size = fit._solution.theta, fit._solution.covariance, derived.size
+    one_by_one = table.rows * size * MATRIX_FREE_DIRECTIONS < len(theta)
+    if isinstance(covariance, Implicit) and len(theta) <= MATRIX_LIMIT and not one_by_one:
+        covariance = covariance.factored
+    step = power_of_two(_NUMBERS_AT_ONCE / (size * max(len(theta), derived.cost.width)))
+    step = min(max(step, _FEWEST_ROWS), table.rows)
+    run = partial(derived.kernels.run, engine_for(derived.cost, table.rows, size, passes=1))
+    strict = has_indexing(derived.traced.jaxpr), not fit._solution.layout.latent_leaves
+    value, stderr = np.empty((2, table.rows, size))
+    for start in range(0, table.rows if size else 0, step):
+        rows = slice(start, min(start + step, table.rows))
+        columns, count = table.read(rows, step, FLOAT)[0], rows.stop - start
+        found = run(_on_chunk, (derived.traced, *strict), theta, Block(columns))
+        value[rows], gradients, checked = (np.asarray(each)[:count] for each in found)
+        if len(bad := np.argwhere(np.isnan(checked) & ~np.isnan(value[rows]))):
+            raise ValueError(
+                f"`fn` indexes out of range in row {start + bad[0, 0]}, which JAX would silently "
+                "clamp. Codes must run from 0 to one less than the length of what they index."
+            )
+        gradients = derived.free(gradients.reshape(count * size, -1))
+        stderr[rows] = covariance.stderr_of(gradients).reshape(count, size)
+    return value, np.where(np.isnan(value), np.nan, stderr)
+
+
+def _on_chunk(
+    fn: Traced, indexes: bool, from_the_end: bool, theta: jax.Array, block: Block
+) -> tuple[jax.Array, ...]:
+    """The values and their gradients; and the values again, but NaN for an index out of range."""
+
+    def of_row(*row: Array) -> tuple[jax.Array, ...]:
+        value, gradients = jacobian(fn, theta, jnp.eye(aval(fn.jaxpr.outvars[0]).size), *row)
+        checked = strictly_indexed(fn, theta, *row, from_the_end=from_the_end) if indexes else value
+        return value, gradients, checked
+
+    return jax.vmap(of_row)(*block.columns)
+
+
+def _as_rows(fit: Fit, data: PyTree) -> Table:
+    """A frame by itself is read as the fit read its own: as a matrix, or else by column name."""
+    solution = fit._solution
+    labelled = (axis for leaf in solution.layout.axes for axis in leaf if axis and None not in axis)
+    known = [*solution.headings, *labelled]
+    own = set(headings_of(data))
+    if own and (solution.headings or not all(map(own.isdisjoint, known))):
+        data = (data,)
+    table = as_table(data)
+    for columns in table.headings:
+        if columns and known and columns not in known:
+            _refuse_columns(columns, known, strictly=bool(solution.headings))
+    return table
+
+
+def _refuse_columns(columns: Sequence[str], known: Sequence[Any], strictly: bool) -> None:
+    nearest = max(
+        known, key=lambda each: (len({*each} & {*columns}), -abs(len(each) - len(columns)))
+    )
+    if set(nearest).isdisjoint(columns) and not strictly:
+        return
+    missing, extra = (
+        [repr(c) for c in a if c not in b] for a, b in [(nearest, columns), (columns, nearest)]
+    )
+    faults = [f"{listing(missing)} is missing"] * bool(missing)
+    faults += [f"{listing(extra)} is new"] * bool(extra)
+    fault = " and ".join(faults) or "they are in another order"
+    raise ValueError(
+        f"The columns of `data` are not those of the fit: {fault}. The fit had {listing(nearest)}. "
+        "Select those, or pass `.to_numpy()` to go by position."
+    )

@@ -1,0 +1,130 @@
+"""Holding a quantity near a chosen value while the rest are fitted.
+
+A spring pulls it there. Wherever it comes to rest is exactly on the profile, under any constraint
+and for any function of the parameters, with no change of coordinates.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from ..common import ConvergenceWarning, Floats, Indices, PyTree, listing
+from ..fitting.result import Fit
+from ..fitting.retries import Retries
+from ..fitting.search import Search
+from ..fitting.solving import problem_behind
+from ..objective.kinks import off_zero
+from ..objective.penalties import QuadraticPenalty, Spring
+from ..plan import Engine, Method
+from ..progress import Progress
+from ..verdict.status import Cause, Status
+from .derived import Derived, jacobian
+
+ROUGH = 1e-2  # in standard errors: near enough to a limit, an optimum or a height to count
+_GUESSED_SCALE = 1e-2  # of the estimate's size, where there is no standard error
+_STEPS = 1000  # Newton's, for one point
+_WALLS = {Cause.AT_WALL, Cause.OBLIQUE_WALL, Cause.EDGE}
+_BETTER = 1e-3  # a loss lower by this much is another optimum
+
+
+class Rest(NamedTuple):
+    """Where a spring has come to rest."""
+
+    x: Floats
+    values: Floats  # of what it holds
+    rise: float  # in the loss without it, which is negative in a better basin
+    failed: bool
+    walled: bool  # an edge of the likelihood's support, or of a derived range, is in the way
+
+
+class Held:
+    """Some entries of the parameters, or a function of them. Use it within `full_precision`."""
+
+    def __init__(self, fit: Fit, what: Indices | Callable[[PyTree], PyTree]) -> None:
+        self.fit, solution, layout = fit, fit._solution, fit._solution.layout
+        self.formula: QuadraticPenalty | None = None
+        self.determined = True  # by the data
+        if callable(what):
+            self._derived = derived = Derived(fit, what, "of")
+            if derived.size != 1:
+                raise ValueError(f"`of` must return one number, not {derived.size}.")
+            ((self.estimate, gradient),) = derived.jacobians()
+            self.entries, self.labels = np.zeros(1, int), ["the function `of`"]
+            self.limits, self.flagged = np.array([[-np.inf], [np.inf]]), np.zeros(1, bool)
+            self.formula, read = QuadraticPenalty(layout, derived.traced), gradient[0] != 0
+            self.stderr = solution.covariance.stderr_of(gradient)
+            self.determined = fit.converged or bool(solution.covariance.estimable(gradient)[0])
+            size = np.abs(self._values(solution.init))
+            if not np.isfinite(self.estimate).all():
+                raise ValueError(f"`of` is {self.estimate[0]} at the estimates.")
+        else:
+            self.entries, self.labels = what, [layout.labels[k] for k in what]
+            self.estimate, self.limits = solution.theta[what], layout.limits[:, what]
+            self.flagged = np.array([layout.names[k] in fit.flagged for k in what])
+            self.stderr, size = solution.covariance.stderr(what), np.abs(solution.init[what])
+            read = np.isin(np.arange(len(solution.theta)), what)
+        refuse_latent(fit, read)
+        guess = _GUESSED_SCALE * np.fmax(np.fmax(np.abs(self.estimate), size), _GUESSED_SCALE)
+        self.scale = np.where(self.stderr > 0, self.stderr, guess)
+        self.problem = problem_behind(fit, interior=True)
+        self._lowest = 0.0, self.estimate
+
+    def _values(self, theta: Floats) -> Floats:
+        if self.formula is None:
+            return theta[self.entries]
+        derived = self._derived
+        return derived.kernels.run(Engine.HOST, jacobian, (derived.traced,), theta, np.eye(1))[0]
+
+    def rest(self, centre: Floats, stiffness: Floats, start: Floats) -> Rest:
+        objective = self.problem.objective
+        held = objective.with_spring(Spring(self.entries, centre, stiffness), self.formula)
+        if objective.plan.method is Method.LBFGS or objective.facts.latent:
+            run, verdict, _ = Search(held, start, held.value(start), Progress()).by(None)
+        else:
+            start = off_zero(start) if objective.kinked is None else start
+            run, verdict, _ = Retries(held, self.problem.start, Progress()).locally(start, _STEPS)
+        values = self._values(objective.push(run.x, np.empty((len(run.x), 0)))[0])
+        self.note(rise := objective.value(run.x) - self.fit.loss, values)
+        failed = verdict.status is Status.NOT_CONVERGED and verdict.distance > ROUGH
+        walled = not _WALLS.isdisjoint(verdict.findings) or (
+            self.formula is not None and not failed
+        )
+        return Rest(run.x, values, rise, failed, walled)
+
+    def note(self, rise: float, values: Floats) -> None:
+        self._lowest = min(self._lowest, (rise, values), key=lambda pair: pair[0])
+
+    @property
+    def better_optimum(self) -> tuple[float, str] | None:
+        """Its loss and its place, if one has been met."""
+        (rise, values), fit = self._lowest, self.fit
+        place = ", ".join(f"{label} = {value:.6g}" for label, value in zip(self.labels, values))
+        return (fit.loss + rise, place) if rise < -_BETTER - fit._solution.distance**2 else None
+
+
+def refuse_latent(fit: Fit, entries: np.ndarray) -> None:
+    layout = fit._solution.layout
+    if latent := layout.labelled(entries & layout.latent):
+        raise ValueError(
+            f"{listing(latent)} is integrated out, so it has no profile. `fit.conf_int()` has its "
+            "prediction interval. For a coefficient under REML, fit by ML."
+        )
+
+
+def one_entry(fit: Fit, name: str, option: str) -> int:
+    layout = fit._solution.layout
+    entries = np.flatnonzero(layout.catalogue.select(name, option) & ~layout.fixed)
+    if len(entries) != 1:
+        raise ValueError(f"`{option}` must name one free entry, such as 'beta[0]', not {name!r}.")
+    return int(entries[0])
+
+
+def warn_of_better(fit: Fit, optimum: tuple[float, str], stacklevel: int) -> None:
+    loss, place = optimum
+    message = (
+        f"Profiling found a better optimum, with loss {loss:.8g} against {fit.loss:.8g}, "
+        f"near {place}. Refit from there, or use `starts=`."
+    )
+    warnings.warn(message, ConvergenceWarning, stacklevel=stacklevel)
