@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from .estimators.degrees import error_curve
     from .estimators.naive_bayes import NaiveBayes
     from .estimators.polynomial import PolynomialRegression
-    from .fitting.loading import load
     from .fitting.many import fit_many
     from .fitting.path import fit_path
+    from .fitting.storage.loading import load
     from .inference.comparison import compare, log_evidence, lr_test
     from .inference.grids import profile
     from .inference.predictions import predict
@@ -80,7 +80,7 @@ _HOMES = {
     "error_curve": "estimators.degrees",
     "fit_many": "fitting.many",
     "fit_path": "fitting.path",
-    "load": "fitting.loading",
+    "load": "fitting.storage.loading",
     "log_evidence": "inference.comparison",
     "lr_test": "inference.comparison",
     "predict": "inference.predictions",

@@ -2,7 +2,8 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import zip_longest
 
 import jax
@@ -10,8 +11,8 @@ import numpy as np
 from jax.extend.core import Jaxpr
 
 from .common import DataWarning, Indices, PyTree, listing
-from .data import headings_of, own_labels
-from .names import Axis, Labels, leaf_name
+from .data import Table, headings_of, own_labels
+from .names import Axis, Catalogue, Labels, leaf_name
 from .tracing.jaxprs import aval
 from .tracing.pairings import UNKNOWN, Marks, pairings
 
@@ -27,6 +28,23 @@ def labels_in(init: PyTree) -> Labels:
             _refuse_repeats(axis, f"{leaf_name(path)} in `init`")
         found.append(axes if any(axes) else ())
     return tuple(found) if any(found) else ()
+
+
+@contextmanager
+def checking_lengths(init: PyTree, tables: Sequence[Table]) -> Iterator[None]:
+    """JAX's complaint about shapes, put in terms of labels if their number is the cause."""
+    try:
+        yield
+    except TypeError as error:
+        widths = {c.shape[-1] for table in tables for c in table.columns if len(c.shape) > 1}
+        for leaf, axes in zip(Catalogue.of(init).leaves, labels_in(init)):
+            lengths = [len(axis) for axis in axes if axis]
+            if "shape" in str(error) and lengths and widths and widths.isdisjoint(lengths):
+                raise ValueError(
+                    f"{leaf} has {listing(lengths)} labels in `init`, but the data have "
+                    f"{listing(sorted(widths))} columns: {error}"
+                ) from error
+        raise
 
 
 def with_columns(

@@ -110,9 +110,9 @@ class Fit:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.npz` file for `ml.load`, whole or not at all. It holds no code or rows."""
-        from . import storage  # which a plain fit does not need
+        from .storage import files  # which a plain fit does not need
 
-        storage.write(self, path)
+        files.write(self, path)
 
     @property
     def _outline(self) -> Outline:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..common import ConvergenceWarning, Floats, TooLargeError, full_precision
+from ..common import ConvergenceWarning, Floats, Mask, TooLargeError, full_precision
 from ..data import as_floats
 from ..fitting.result import Fit
 from ..fitting.stacked import solve_stacks
@@ -14,12 +14,14 @@ from ..objective.penalties import Spring
 from ..objective.stacks import Grid
 from ..progress import Progress
 from .guards import require_estimates
-from .springs import ROUGH, Held, one_entry, warn_of_better
+from .springs import Held, one_entry, warn_of_better
 
 # In units of the loss's own curvature. The result errs by about the inverse of its square.
-_STIFFNESS = 1e4
-_STIFFENINGS = 1, 1e2, 1e4, 1e6  # where the loss is far steeper than at the estimate
-_INSIDE = 1e-8  # standard errors; a point on a limit stands for one so near it
+_STIFFNESS = 1e6
+_STIFFENINGS = 1, 1e2, 1e4  # where the loss is far steeper than at the estimate
+_CLOSE, _ROUNDING = 1e-4, 4e-15  # a spring's greatest yield: of its reach, and of its target
+# A point on a limit stands for one so near it: in standard errors, and relative to the limit.
+_INSIDE, _DISTINCT = 1e-8, 1e-9
 _MOST_NUMBERS = 2**27  # in the solutions at all the points, which take 1 GiB
 
 
@@ -46,7 +48,7 @@ def profile(fit: Fit, grids: Mapping[str, ArrayLike], *, progress: bool | None =
         held, rise = Held(fit, entries), np.full(len(points), np.inf)
         least, most = held.limits
         possible = ((points >= least) & (points <= most)).all(axis=1)
-        margin = _INSIDE * held.scale
+        margin = np.maximum(_INSIDE * held.scale, _DISTINCT * np.abs(points[possible]))
         if possible.any():
             with Progress(progress, "fit", int(possible.sum())) as bar:
                 rise[possible] = _rises(
@@ -70,9 +72,9 @@ def _rises(held: Held, targets: Floats, bar: Progress) -> Floats:
     sprung = objective.with_spring(Spring(*(each[0] for each in springs)))
     packing = Grid(springs, _moved(held, solutions, targets), sprung)
     for points, found in solve_stacks(sprung, centre, packing, objective.team):
-        gap = found.theta[:, held.entries] - targets[points]
+        gap = np.asarray(found.theta)[:, held.entries] - targets[points]
         energy = np.sum(springs.stiffness[points] * gap**2, axis=1) / 2
-        close = (np.abs(gap) <= ROUGH * reach[points]).all(axis=1)
+        close = _is_close(gap, targets[points], reach[points])
         rise[points[close]] = (found.loss + energy - held.fit.loss)[close]
         solutions[points] = found.x
         bar.advance(int(close.sum()))
@@ -96,9 +98,13 @@ def _alone(held: Held, target: Floats, reach: Floats, start: Floats) -> tuple[fl
     for factor in _STIFFENINGS:
         stiffness = factor * _STIFFNESS / reach**2
         start, values, rise, failed, walled = held.rest(target, stiffness, start)
-        if (np.abs(values - target) <= ROUGH * reach).all():
+        if _is_close(values - target, target, reach):
             return (np.nan if failed else rise + float(stiffness @ (values - target) ** 2)), start
     return (np.nan if failed and not walled else np.inf), start
+
+
+def _is_close(gap: Floats, target: Floats, reach: Floats) -> Mask:
+    return np.asarray((np.abs(gap) <= _CLOSE * reach + _ROUNDING * np.abs(target)).all(axis=-1))
 
 
 def _moved(held: Held, starts: Floats, targets: Floats) -> Floats:

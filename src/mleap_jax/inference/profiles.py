@@ -28,6 +28,7 @@ _POINTS = 60  # at most, to pass a height and again to find where
 _CROSSED, _NARROWEST = 1e-7, 1e-10  # in standard errors: the miss in height, and the bracket
 _INSIDE = 1e-9  # of the bracket, by which a trial stays off its ends
 _TOWARDS_A_LIMIT = 8  # the factor by which one step may close the gap
+_CLOSING_IN = 30  # the factor by which steps shrink near the end of a function's range
 _LEVEL = 1e-4  # of the rise still needed; a step that gains less has met a plateau
 # In standard errors: where a lagging spring means a wall, where steps grow faster, and infinity.
 _WALL, _FAR, _ENDLESS = 10, 30, 1e4
@@ -52,9 +53,9 @@ class Profile:
         self.centre = Point(float(held.estimate[0]), 0.0, held.problem.start)
         self.limits, self.scale, self.failed = held.limits[:, 0], float(held.scale[0]), False
 
-    def near(self, target: float, start: Floats) -> Point:
-        """A point of the profile close to `target`."""
-        reach = min(abs(target - self.centre.theta) or self.scale, *np.abs(self.limits - target))
+    def near(self, target: float, origin: float, start: Floats) -> Point:
+        """A point of the profile close to `target`, as seen from `origin`."""
+        reach = min(abs(target - origin) or self.scale, *np.abs(self.limits - target))
         stiffness = 2 * _STIFFNESS / np.square([reach])
         x, (theta,), rise, self.failed, walled = self.held.rest(
             np.array([target]), stiffness, start
@@ -71,13 +72,20 @@ class Profile:
             target = origin + side * step
             if side * (limit - target) < abs(limit - inner_target) / _TOWARDS_A_LIMIT:
                 target = limit + (inner_target - limit) / _TOWARDS_A_LIMIT
-            point = self.near(target, inner.x)
+            point = self.near(target, origin, inner.x)
             if point.root >= height:
-                return self._crossing(inner_target, inner, target, point, height)
+                return self._crossing(origin, inner_target, inner, target, point, height)
             level = abs(point.root**2 - inner.root**2) < _LEVEL * (height**2 - point.root**2)
             pressed = abs(target - limit) < ROUGH * abs(origin - limit)
-            lagging = abs(point.theta - target) > abs(target - origin) / 2 > _WALL * self.scale
-            if lagging and point.walled:
+            lagging = abs(point.theta - target) > abs(target - origin) / 2
+            if lagging and self.held.formula is not None:
+                # A function's range is not known. Its end is near, so go on in shorter steps.
+                origin = inner_target = point.theta
+                inner, step = point, step / _CLOSING_IN
+                if step < _NARROWEST * max(self.scale, abs(origin)):
+                    return origin
+                continue
+            if lagging and point.walled and abs(target - origin) / 2 > _WALL * self.scale:
                 return point.theta  # a wall in the likelihood holds it back
             if level and (pressed or (step > _ENDLESS * max(self.scale, abs(origin)))):
                 return float(limit)
@@ -90,14 +98,14 @@ class Profile:
         return float(limit)
 
     def _crossing(
-        self, low: float, below: Point, high: float, above: Point, height: float
+        self, origin: float, low: float, below: Point, high: float, above: Point, height: float
     ) -> float:
         """The Illinois method on the spring's target."""
         weights, last = [1.0, 1.0], None
         for _ in range(_POINTS):
             short, over = weights[0] * (height - below.root), weights[1] * (above.root - height)
             target = low + (high - low) * np.clip(short / (short + over), _INSIDE, 1 - _INSIDE)
-            point = self.near(target, below.x)
+            point = self.near(target, origin, below.x)
             side = int(point.root >= height)
             (low, below), (high, above) = (
                 ((low, below), (target, point)) if side else ((target, point), (high, above))

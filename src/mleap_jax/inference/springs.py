@@ -36,7 +36,7 @@ class Rest(NamedTuple):
     values: Floats  # of what it holds
     rise: float  # in the loss without it, which is negative in a better basin
     failed: bool
-    walled: bool  # an edge of the likelihood's support, or of a derived range, is in the way
+    walled: bool  # the edge of the likelihood's support is in the way
 
 
 class Held:
@@ -88,10 +88,7 @@ class Held:
         values = self._values(objective.push(run.x, np.empty((len(run.x), 0)))[0])
         self.note(rise := objective.value(run.x) - self.fit.loss, values)
         failed = verdict.status is Status.NOT_CONVERGED and verdict.distance > ROUGH
-        walled = not _WALLS.isdisjoint(verdict.findings) or (
-            self.formula is not None and not failed
-        )
-        return Rest(run.x, values, rise, failed, walled)
+        return Rest(run.x, values, rise, failed, not _WALLS.isdisjoint(verdict.findings))
 
     def note(self, rise: float, values: Floats) -> None:
         self._lowest = min(self._lowest, (rise, values), key=lambda pair: pair[0])

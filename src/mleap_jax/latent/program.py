@@ -61,7 +61,7 @@ class LatentProgram(Program):
         self._over_rows: Cache[Traced] = Cache(Budget(_LENGTHS * len(nlls)))
 
     def _uses(self, traced: Traced, name: str) -> bool:
-        return any(self.layout.leaves[k].name == name for k in used_inputs(traced.jaxpr))
+        return self.layout.catalogue.leaves.index(name) in used_inputs(traced.jaxpr)
 
     def over_rows(self, nll: Traced, block: Block) -> Traced:
         """Each row's weighted `nll`, from the parameters, the columns and the weights."""

@@ -13,7 +13,7 @@ from ..data import working_dtype
 from ..datasets import Dataset, Section, named
 from ..execution.kernels import Kernels
 from ..execution.processes import Team
-from ..labels import labels_in, with_columns
+from ..labels import checking_lengths, labels_in, with_columns
 from ..model import Model
 from ..names import Catalogue, Labels, Names, as_tuple, labelled
 from ..parameters import Layout, flatten
@@ -98,7 +98,8 @@ class Program:
         held, sections, axes = as_tuple(fixed, "fixed"), dataset.sections, axes or labels_in(init)
         traces = structure, shapes, dataset.signature, dtype
         one = partial(_traced, model, structure, shapes, dtype)
-        nlls = model._traces.get(traces, lambda: [(one(each), each.joint) for each in sections])
+        with checking_lengths(init, [section.given for section in sections]):
+            nlls = model._traces.get(traces, lambda: [(one(s), s.joint) for s in sections])
         # The sections of one part differ only in the size of their groups.
         uses = {s.part: (nll.jaxpr, s.table.headings) for s, (nll, _) in zip(sections, nlls)}
         if any(headings for _, headings in uses.values()):

@@ -5,17 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..common import PyTree, full_precision
-from ..datasets import as_tables
-from ..model import Model
-from ..parameters import Layout
-from . import storage
-from .checksums import checksums, same_observations
-from .covariance import Implicit, Recorded
-from .problem import Fingerprint, check_model
-from .result import Fit
-from .solution import Outline
-from .solving import problem_behind
+from ...common import PyTree, full_precision
+from ...datasets import as_tables
+from ...model import Model
+from ...parameters import Layout
+from ..checksums import checksums, same_observations
+from ..covariance import Implicit, Recorded
+from ..problem import Fingerprint, check_model
+from ..result import Fit
+from ..solution import Outline
+from ..solving import problem_behind
+from . import files
 
 _SAME_LOSS = 1e-8  # relative, where the fit knows nothing of its own rounding
 
@@ -31,7 +31,7 @@ def load(
     Alone it has all that a `Fit` shows, and serves whatever needs only the covariance. Given the
     model, data and weights, which are checked against it, it serves all inference.
     """
-    fit = Fit(model=model, data=data, weights=weights, **storage.read(path))  # type: ignore[arg-type]
+    fit = Fit(model=model, data=data, weights=weights, **files.read(path))  # type: ignore[arg-type]
     if model is None:
         if data is not None or weights is not None:
             raise ValueError("`data` and `weights` are of no use without the `model`. Pass it too.")
