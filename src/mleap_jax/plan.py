@@ -39,6 +39,10 @@ BORDERED_NUMBERS = 5e7
 BORDERED_WORK = 1e10
 # Parameters. Beyond this one fit's linear algebra fills a core, so stacking fits gains nothing.
 STACK_LIMIT = 64
+# Passes that a profile's point counts for. Its stack shares the cost of each NumPy call.
+HELD_PASSES = 2
+# Numbers in one array of such a stack that still stay in cache, and the most rows that it has.
+HELD_NUMBERS, HELD_ROWS = 2**15, 1024
 # Sections that are compiled, the dearest first. More would evict each other's kernels.
 COMPILED_SECTIONS = 12
 
@@ -205,6 +209,16 @@ def plans_for(sections: Sequence[Facts]) -> tuple[Plan, list[Plan]]:
             host = {"engine": Engine.HOST, "single_pass_engine": Engine.HOST, "one_kernel": False}
             own[k] = own[k]._replace(**host)  # type: ignore[arg-type]
     return whole, own
+
+
+def for_held_fits(facts: Facts) -> tuple[Engine, int]:
+    """For fits side by side on the same rows, by gradients: the engine, and the fits in a stack."""
+    cost = facts.likelihood
+    engine = engine_for(cost, facts.rows * facts.fits // facts.sections, 1, HELD_PASSES)
+    engine = Engine.XLA if facts.devices_chosen or facts.on_device else engine
+    engine = (_forced.get() or {}).get("engine", engine)
+    most = max(HELD_NUMBERS // (min(facts.rows, HELD_ROWS) * cost.depth + facts.parameters**2), 1)
+    return engine, -(-facts.fits // -(-facts.fits // most))
 
 
 def for_one_pass(sample: Plan, whole: Plan) -> Plan:

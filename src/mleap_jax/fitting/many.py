@@ -115,7 +115,7 @@ def fit_many(
 
 def _equal_sets(
     model: Model, init: PyTree, data: PyTree, weights: PyTree, options: Options
-) -> tuple[Problem, stacks.Datasets, Dataset]:
+) -> tuple[Problem, stacks.Packing, Dataset]:
     """The first set's problem, all the sets, and such rows as are to be searched for gaps."""
     parts = model._parts
     sets, given = as_tables(dict.fromkeys(parts, False), data), by_part(weights, parts, "weights")
@@ -142,7 +142,7 @@ def ragged_sets(
     fits: int,
     axes: Labels = (),
     **options: Unpack[Options],
-) -> tuple[Problem, stacks.Datasets]:
+) -> tuple[Problem, stacks.Packing]:
     """The fits to which `owners` assign each section's units, and a problem like theirs."""
 
     def sample(section: Section, owner: Indices) -> Section:
@@ -176,7 +176,7 @@ def _end_to_end(term: DataTerm, sets: Table, weights: Floats | None) -> Section:
 
 def solve_many(
     problem: Problem,
-    packing: stacks.Datasets,
+    packing: stacks.Packing,
     team: Team,
     progress: bool | None,
     solver: Solver | None = None,
@@ -209,7 +209,7 @@ def collect(
     messages, refusals, converged = {}, [], np.zeros(total, bool)
     with Progress(progress, "fit", total) as bar:
         for fits, estimates in settled:
-            theta[fits], stderr[fits], loglik[fits], *_ = estimates
+            theta[fits], stderr[fits], loglik[fits] = estimates
             status[fits], converged[fits] = np.array([Status.CONVERGED], object), True
             bar.advance(len(fits))
         for fit in np.flatnonzero(~converged).tolist():

@@ -11,22 +11,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..common import Array, Floats, Indices, PyTree, namespace
+from ..common import Array, Floats, Indices, Mask, namespace
+from ..execution.blocks import Block
 from ..execution.kernels import NotDifferentiable
 from ..execution.processes import Team
 from ..execution.rows import in_parallel
+from ..linalg import inverse_root, norm, times
 from ..objective import queries
 from ..objective.core import Formulas, Objective, Operands
 from ..objective.kinks import off_zero
-from ..objective.penalties import Spring
 from ..objective.program import Program
-from ..objective.stacks import Packing, ask_stack, sprung
-from ..plan import Engine, plan_for
+from ..objective.stacks import Packing, Tiles, ask_stack
+from ..plan import Engine, for_held_fits, plan_for
 from ..solvers import newton
-from ..verdict.plain import plain_minimum
+from ..verdict.plain import away_from_limits, plain_minimum
 from .retries import PLAIN_JOURNEY
 
 _STEPS = 50  # a fit that needs more goes on alone, and holds up no other
+_NEAR_ENOUGH = 3e-3  # standard errors; less the predicted gain, the loss is then good to 1e-6
 
 # Calls a JAX function with these static arguments, followed by arrays.
 Call = Callable[..., Any]
@@ -38,8 +40,6 @@ class Estimates(NamedTuple):
     theta: Array
     stderr: Array
     loglik: Array
-    loss: Array
-    x: Array
 
 
 def solve_stacks(
@@ -53,11 +53,7 @@ def solve_stacks(
     def task(number: int, formulas: Formulas = objective.formulas) -> tuple[Indices, Estimates]:
         fits, stack = packing.members[number], packing.stack(number)
         counts = np.pad(packing.counts[fits], (0, packing.slots - len(fits)))
-        operands, x = (
-            objective.operands(stack.sections),
-            start if stack.starts is None else stack.starts,
-        )
-        given = operands, stack.springs, x, counts
+        given = objective.operands(stack), start, counts
         if plan.engine is Engine.HOST:
             answer = _settle(partial(program.kernels.run, Engine.HOST), program, formulas, *given)
         else:
@@ -79,6 +75,42 @@ def solve_stacks(
         return
 
 
+def solve_held(
+    objective: Objective, starts: Floats, held: Mask, hessian: Floats
+) -> Iterator[tuple[Indices, Floats, Floats]]:
+    """Of fits that keep the `held` coordinates of their `starts`: which settle, where and how low.
+
+    They need no errors of their own, so gradients will do, with a nearby `hessian` as a guess.
+    """
+    engine, slots = for_held_fits(objective.facts._replace(fits=len(starts)))
+    formulas, logarithmic = objective.formulas, objective.logarithmic
+    operands = objective.operands(Tiles(Block(()), shared=term.operand) for term in objective.data)
+    settings = newton.Settings.of(logarithmic, objective.epsilon)._replace(enough=_NEAR_ENOUGH)
+    guess = np.where(held | held[:, None], np.eye(len(held)), hessian)
+
+    def gradient(states: newton.State) -> Any:
+        given = ask_stack, (formulas, queries.gradient), operands, states.candidate
+        here = objective.program.kernels.run(engine, *given, options=formulas.xla_options)
+        here = jax.tree.map(np.asarray, here)
+        slope = np.where(held, 0, here.gradient)
+        return here._replace(gradient=slope, hessian=newton.by_secant(states, slope, guess))
+
+    def task(number: int) -> tuple[Indices, Floats, Floats]:
+        fits = np.arange(number * slots, (number + 1) * slots)
+        wanted, x = fits < len(starts), starts.take(fits, axis=0, mode="clip")
+        states: Any = newton.solve_stacked(gradient, settings, x, wanted, _STEPS)
+        inside = away_from_limits(logarithmic, np.sqrt(states.here.hessian.diagonal(0, 1, 2)))
+        distance = norm(times(inverse_root(states.here.hessian).mT, states.here.gradient))
+        tested = (states.x != x).any(axis=1) | held.all()  # or the guess may be far too steep
+        kept = wanted & tested & inside & np.isfinite(states.loss) & (distance <= _NEAR_ENOUGH)
+        return fits[kept], states.x[kept], (states.loss - distance**2 / 2)[kept]
+
+    count = -(-len(starts) // slots)
+    if engine is Engine.HOST:  # whose many short calls would only contend for the GIL
+        return map(task, range(count))
+    return in_parallel(task, count, objective.team)
+
+
 def _inline(function: Callable[..., Any], static: tuple[Hashable, ...], *args: Any) -> Any:
     return function(*static, *args)
 
@@ -88,7 +120,6 @@ def _settle(
     program: Program,
     formulas: Formulas,
     operands: Operands,
-    springs: Spring | None,
     x: Array,
     counts: Array,
 ) -> tuple[Array, Array, Estimates]:
@@ -99,13 +130,16 @@ def _settle(
     xp, logarithmic = namespace(counts), program.layout.logarithmic
 
     def ask(query: queries.Query, x: Array, formulas: Formulas = formulas) -> Any:
-        return call(ask_stack, (formulas, query), operands, springs, x)
+        return call(ask_stack, (formulas, query), operands, x)
 
     def values(first: Array, second: Array) -> Array:
         return xp.stack([ask(queries.value, first), ask(queries.value, second)])
 
     settings = newton.Settings.of(logarithmic, program.epsilon)
-    hessian = partial(ask, queries.hessian)
+
+    def hessian(states: newton.State) -> Any:
+        return ask(queries.hessian, states.candidate)
+
     states = newton.solve_stacked(hessian, settings, off_zero(x), counts > 0, _STEPS)
     plain = plain_minimum(
         values, states.x, states.here, None, logarithmic, counts, settings.epsilon
@@ -114,17 +148,17 @@ def _settle(
     if any(each.has_indexing for each in program.likelihoods):
         strict = formulas._replace(data=tuple(each.strict for each in program.likelihoods))
         settled &= xp.isfinite(ask(queries.value, states.x, strict))
-    found = springs, states.x, plain.factor, states.loss
+    found = states.x, plain.factor, states.loss
     estimates = call(_estimates, (program, formulas), operands._replace(data=()), *found)
     return settled & plain.confirmed, queries.is_spoiled(states.here), estimates
 
 
 def _estimates(
-    program: Program, formulas: Formulas, operands: Operands, *found: PyTree
+    program: Program, formulas: Formulas, operands: Operands, *found: jax.Array
 ) -> Estimates:
-    def one(spring: Spring | None, x: jax.Array, factor: jax.Array, loss: jax.Array) -> Estimates:
+    def one(x: jax.Array, factor: jax.Array, loss: jax.Array) -> Estimates:
         theta, root = program.pushed(operands.context, x, factor)
-        loglik = formulas.with_penalties(sprung(operands, spring), queries.value, -loss, x)
-        return Estimates(theta, jnp.linalg.norm(root, axis=1), loglik, loss, x)
+        loglik = formulas.with_penalties(operands, queries.value, -loss, x)
+        return Estimates(theta, jnp.linalg.norm(root, axis=1), loglik)
 
     return jax.vmap(one)(*found)

@@ -1,27 +1,30 @@
 """The profiled loss on a grid, as many fits side by side."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..common import ConvergenceWarning, Floats, Mask, TooLargeError, full_precision
+from ..common import ConvergenceWarning, Floats, Indices, TooLargeError, full_precision
 from ..data import as_floats
 from ..fitting.result import Fit
-from ..fitting.stacked import solve_stacks
-from ..objective.penalties import Spring
-from ..objective.stacks import Grid
+from ..fitting.stacked import solve_held
+from ..objective.kinks import generic
+from ..objective.scaling import whitening
 from ..progress import Progress
+from ..verdict.status import Status
 from .guards import require_estimates
 from .springs import Held, one_entry, warn_of_better
 
-# In units of the loss's own curvature. The result errs by about the inverse of its square.
+# A spring's, in units of the loss's curvature. The result errs by about the inverse of its square.
 _STIFFNESS = 1e6
 _STIFFENINGS = 1, 1e2, 1e4  # where the loss is far steeper than at the estimate
 _CLOSE, _ROUNDING = 1e-4, 4e-15  # a spring's greatest yield: of its reach, and of its target
 # A point on a limit stands for one so near it: in standard errors, and relative to the limit.
 _INSIDE, _DISTINCT = 1e-8, 1e-9
+# In standard errors: how far a quadratic is trusted, and a start's offset from what it predicts.
+_PREDICTED, _NUDGE = 5, 0.02
 _MOST_NUMBERS = 2**27  # in the solutions at all the points, which take 1 GiB
 
 
@@ -63,56 +66,63 @@ def profile(fit: Fit, grids: Mapping[str, ArrayLike], *, progress: bool | None =
 
 
 def _rises(held: Held, targets: Floats, bar: Progress) -> Floats:
-    """A spring yields by slope / stiffness, and across that the loss rises by twice its energy."""
-    objective, centre = held.problem.objective, held.problem.start
-    reach = np.minimum(held.scale, np.abs(targets - held.limits[:, None]).min(axis=0))
-    springs = Spring(np.broadcast_to(held.entries, targets.shape), targets, _STIFFNESS / reach**2)
+    centre, places = held.problem.start, (targets - held.estimate) / held.scale
     rise, solutions = np.full(len(targets), np.nan), np.tile(centre, (len(targets), 1))
-
-    sprung = objective.with_spring(Spring(*(each[0] for each in springs)))
-    packing = Grid(springs, _moved(held, solutions, targets), sprung)
-    for points, found in solve_stacks(sprung, centre, packing, objective.team):
-        gap = np.asarray(found.theta)[:, held.entries] - targets[points]
-        energy = np.sum(springs.stiffness[points] * gap**2, axis=1) / 2
-        close = _is_close(gap, targets[points], reach[points])
-        rise[points[close]] = (found.loss + energy - held.fit.loss)[close]
-        solutions[points] = found.x
-        bar.advance(int(close.sum()))
-
+    for points, x, loss in _side_by_side(held, targets):
+        solutions[points], rise[points] = x, loss - held.fit.loss
+        bar.advance(len(points))
     # The others go alone, outwards from the estimate, each from the nearest that is known.
-    places = (targets - held.estimate) / held.scale
     for k in sorted(np.flatnonzero(np.isnan(rise)), key=lambda k: places[k] @ places[k]):
         distances = np.where(np.isfinite(rise), np.sum((places - places[k]) ** 2, axis=1), np.inf)
         start = solutions[distances.argmin()] if distances.min() < places[k] @ places[k] else centre
-        rise[k], solutions[k] = _alone(held, targets[k], reach[k], start)
+        rise[k], solutions[k] = _alone(held, targets[k], start)
         bar.advance(1)
     lowest = np.argmin(np.nan_to_num(rise, nan=np.inf))
     held.note(rise[lowest], targets[lowest])
     return rise
 
 
-def _alone(held: Held, target: Floats, reach: Floats, start: Floats) -> tuple[float, Floats]:
-    """Infinite if no spring can bring the parameters to `target`."""
-    (moved,) = _moved(held, start[None], target[None])
+def _side_by_side(held: Held, targets: Floats) -> Iterable[tuple[Indices, Floats, Floats]]:
+    """Around a regular optimum, where each entry has a free coordinate that can simply be held."""
+    fit, objective, centre = held.fit, held.problem.objective, held.problem.start
+    own = _own_coordinates(held, targets)
+    regular = fit.status is Status.CONVERGED and objective.plan.stacked
+    if not regular or len(own) < len(held.entries):
+        return ()
+    hessian, kept = objective.hessian(centre).hessian, np.isin(np.arange(len(centre)), list(own))
+    free_root = whitening(hessian, objective.epsilon)[0]
+    slopes = objective.push(centre, free_root)[1][held.entries]
+    # Each starts where a quadratic would have it, but off any point of symmetry.
+    moves = (targets - held.estimate) / held.scale @ np.linalg.pinv(slopes.T / held.scale)
+    moves *= _PREDICTED / np.maximum(np.linalg.norm(moves, axis=1, keepdims=True), _PREDICTED)
+    starts = centre + (moves + _NUDGE * generic(len(centre))) @ free_root.T
+    starts[:, list(own)] = np.column_stack(list(own.values()))
+    return solve_held(objective, starts, kept, hessian)
+
+
+def _alone(held: Held, target: Floats, start: Floats) -> tuple[float, Floats]:
+    """Infinite if no spring can bring the parameters to `target`.
+
+    A spring yields by slope / stiffness, and across that gap the loss rises by twice its energy.
+    """
+    moved, reach = start.copy(), np.minimum(held.scale, np.abs(target - held.limits).min(axis=0))
+    for coordinate, (value,) in _own_coordinates(held, target[None]).items():
+        moved[coordinate] = value
     start = moved if np.isfinite(held.problem.objective.value(moved)) else start
     for factor in _STIFFENINGS:
         stiffness = factor * _STIFFNESS / reach**2
         start, values, rise, failed, walled = held.rest(target, stiffness, start)
-        if _is_close(values - target, target, reach):
+        if (np.abs(values - target) <= _CLOSE * reach + _ROUNDING * np.abs(target)).all():
             return (np.nan if failed else rise + float(stiffness @ (values - target) ** 2)), start
     return (np.nan if failed and not walled else np.inf), start
 
 
-def _is_close(gap: Floats, target: Floats, reach: Floats) -> Mask:
-    return np.asarray((np.abs(gap) <= _CLOSE * reach + _ROUNDING * np.abs(target)).all(axis=-1))
-
-
-def _moved(held: Held, starts: Floats, targets: Floats) -> Floats:
-    """With each entry that has a free coordinate to itself put on its target."""
-    starts = starts.copy()
+def _own_coordinates(held: Held, targets: Floats) -> dict[int, Floats]:
+    """For each entry that has a free coordinate to itself, that and its values at the targets."""
+    found = {}
     for entry, values in zip(held.entries, targets.T):
         for leaf in held.fit._solution.layout.leaves:
             if leaf.constraint.elementwise and entry in leaf.free_entries:
                 place = leaf.coordinates.start + leaf.free_entries.ravel().searchsorted(entry)
-                starts[:, place] = leaf.constraint.unconstrain(values)
-    return starts
+                found[int(place)] = leaf.constraint.unconstrain(values)
+    return found

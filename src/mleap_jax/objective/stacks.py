@@ -17,7 +17,6 @@ from ..execution.rows import ROW_STEP
 from ..memory import aligned_empty
 from .core import Formulas, Objective, Operands
 from .likelihood import Likelihood
-from .penalties import Spring
 from .queries import Query, add
 
 _CPU_NUMBERS = 2**17  # in one stack, derivatives included, so that it stays in cache
@@ -36,21 +35,13 @@ class Tiles(NamedTuple):
     shared: Block | None = None  # the rows, if fits differ in their weights at most
 
 
-class Stack(NamedTuple):
-    """What sets some fits apart."""
-
-    sections: tuple[Tiles, ...]
-    springs: Spring | None = None  # one for each, in the place of the objective's own
-    starts: Array | None = None
-
+Stack = tuple[Tiles, ...]  # for each section
 
 _NO_TILES = Tiles(Block(()))  # for a section with no data
 
 
-def ask_stack(
-    formulas: Formulas, query: Query, operands: Operands, springs: Spring | None, *args: jax.Array
-) -> Any:
-    """The answer for each fit, from the `Tiles` in `operands`; `args` have an axis of fits."""
+def ask_stack(formulas: Formulas, query: Query, operands: Operands, *args: jax.Array) -> Any:
+    """The answer for each fit in the stack `operands.data`; `args` have a leading axis of fits."""
 
     def over_section(formula: Likelihood, section: Tiles) -> Any:
         tiles, owners, shared = section
@@ -65,15 +56,8 @@ def ask_stack(
         parts = jax.vmap(over_rows)(tiles, *(arg[owners] for arg in args))
         return jax.tree.map(lambda part: jax.ops.segment_sum(part, owners, len(args[0])), parts)
 
-    def with_penalties(spring: Spring | None, total: Any, *where: jax.Array) -> Any:
-        return formulas.with_penalties(sprung(operands, spring), query, total, *where)
-
     totals = reduce(add, map(over_section, formulas.data, operands.data))
-    return jax.vmap(with_penalties)(springs, totals, *args)
-
-
-def sprung(operands: Operands, spring: Spring | None) -> Operands:
-    return operands._replace(penalties=(*operands.penalties[:-1], spring)) if spring else operands
+    return jax.vmap(partial(formulas.with_penalties, operands, query))(totals, *args)
 
 
 class Packing(ABC):
@@ -87,6 +71,9 @@ class Packing(ABC):
     @abstractmethod
     def stack(self, number: int) -> Stack: ...
 
+    @abstractmethod
+    def alone(self, fit: int) -> Dataset: ...
+
     def _split_evenly(self, fits: int, rows: int, objective: Objective) -> None:
         most = _CPU_FITS if objective.team.on_cpu else fits
         stacks = -(-fits // int(np.clip(_room(objective) / rows, 1, most)))
@@ -97,20 +84,13 @@ class Packing(ABC):
         return np.resize(self.members[number], self.slots)
 
 
-class Datasets(Packing):
-    """Fits that differ in their data."""
-
-    @abstractmethod
-    def alone(self, fit: int) -> Dataset: ...
-
-
 def _room(objective: Objective) -> float:
     """The rows that one stack can hold."""
     numbers = _CPU_NUMBERS if objective.team.on_cpu else _DEVICE_NUMBERS
     return numbers / (objective.facts.likelihood.width + objective.size)
 
 
-class EqualSets(Datasets):
+class EqualSets(Packing):
     """Data sets on the leading axis of each column. `objective` is that of the first."""
 
     def __init__(
@@ -126,7 +106,7 @@ class EqualSets(Datasets):
 
     def stack(self, number: int) -> Stack:
         tiles = partial(self._tiles, self._filled(number))
-        return Stack(tuple(map(tiles, self._first, self._sets, self._weights)))
+        return tuple(map(tiles, self._first, self._sets, self._weights))
 
     def _tiles(self, fits: Indices, first: Section, sets: Table, given: Floats | None) -> Tiles:
         columns = tuple(convert(c, self._dtype) for c in sets.take(fits).columns)
@@ -187,7 +167,7 @@ class _Labelled:
         return self._order[self._starts[fit] :][: self._sizes[fit]]
 
 
-class RaggedSets(Datasets):
+class RaggedSets(Packing):
     """Rows labelled by their fit. A fit takes as many tiles as it needs, so little is padding."""
 
     def __init__(
@@ -216,15 +196,13 @@ class RaggedSets(Datasets):
 
     def stack(self, number: int) -> Stack:
         tiles = (each.tiles(self.members[number], self._dtype) for each in self._labelled)
-        return Stack(
-            tuple(next(tiles) if s.has_data else _NO_TILES for s in self._dataset.sections)
-        )
+        return tuple(next(tiles) if s.has_data else _NO_TILES for s in self._dataset.sections)
 
     def alone(self, fit: int) -> Dataset:
         return self._dataset.map(Section.take, [each.rows_of(fit) for each in self._labelled])
 
 
-class Resamples(Datasets):
+class Resamples(Packing):
     """Bootstrap replicates: the units of `objective`, each time with the weights from `draw`."""
 
     def __init__(self, draw: Callable[[int], np.ndarray], fits: int, objective: Objective) -> None:
@@ -244,22 +222,7 @@ class Resamples(Datasets):
             Tiles(Block((), np.pad(part.T, [(0, 0), (0, block.rows - len(part))])), shared=block)
             for part, block in zip(self._dataset.split(draws.T), self._blocks)
         )
-        return Stack(
-            tuple(next(padded) if s.has_data else _NO_TILES for s in self._dataset.sections)
-        )
+        return tuple(next(padded) if s.has_data else _NO_TILES for s in self._dataset.sections)
 
     def alone(self, fit: int) -> Dataset:
         return self._dataset.map(Section.with_weights, self._dataset.split(self._draw(fit) * 1.0))
-
-
-class Grid(Packing):
-    """The points of a profile: one objective, each time with a spring and a start of its own."""
-
-    def __init__(self, springs: Spring, starts: Floats, objective: Objective) -> None:
-        self._objective, self._given, self.rows = objective, (springs, starts), objective.facts.rows
-        self._split_evenly(len(starts), bucket(self.rows, ROW_STEP), objective)
-        self.counts = np.full(len(starts), objective.count)
-
-    def stack(self, number: int) -> Stack:
-        shared = tuple(Tiles(Block(()), shared=term.operand) for term in self._objective.data)
-        return Stack(shared, *jax.tree.map(lambda each: each[self._filled(number)], self._given))

@@ -263,22 +263,36 @@ def _compiled_step(ask: Ask, settings: Settings, state: State) -> State:
 
 
 def solve_stacked(
-    hessian: Callable[[Array], ArrayEvaluation[Array]],
+    evaluate: Callable[[State], ArrayEvaluation[Array]],
     settings: Settings,
     x: Array,
     wanted: Array,
     steps: int,
 ) -> State:
-    """The same steps for each `wanted` problem of a stack, on the host or under a trace."""
+    """The same steps for each `wanted` problem of a stack, on the host or under a trace.
+
+    `evaluate` gives the loss at the candidates, with its Hessian or an estimate of that.
+    """
     xp = namespace(wanted)
 
     def step(carry: tuple[State, int]) -> tuple[State, int]:
         states, taken = carry
-        told = tell(settings, states, hessian(states.candidate))
-        return choose(states.done, states, told), taken + 1
+        return choose(states.done, states, tell(settings, states, evaluate(states))), taken + 1
 
     one = init(np.zeros(x.shape[-1]))
     states = jax.tree.map(lambda leaf: xp.broadcast_to(leaf, wanted.shape + leaf.shape), one)
     x = xp.broadcast_to(x, states.x.shape)
     start = states._replace(x=x, candidate=x, done=~wanted), 0
     return loop.repeat_while(lambda c: ~c[0].done.all() & (c[1] <= steps), step, start)[0]
+
+
+def by_secant(state: State, gradient: Array, guess: Floats) -> Array:
+    """An estimate of the Hessian at the candidate: `guess` at first, and then BFGS's updates."""
+    hessian, move = state.here.hessian, state.candidate - state.x
+    expected, change = times(hessian, move), gradient - state.here.gradient
+
+    def outer(vector: Array) -> Array:
+        return vector[..., None] * vector[..., None, :] / dot(vector, move)[..., None, None]
+
+    updated = choose(dot(change, move) > 0, hessian + outer(change) - outer(expected), hessian)
+    return choose(state.loss == np.inf, np.broadcast_to(guess, hessian.shape), updated)

@@ -57,6 +57,10 @@ def rises_as_predicted(
     return (abs(ahead - slope * length) < allowed) & (abs(behind + slope * length) < allowed)
 
 
+def away_from_limits(logarithmic: Mask, sharpness: Array) -> Array:
+    return ~(logarithmic & (sharpness < _NEAR_A_LIMIT)).any(-1)  # type: ignore[return-value]
+
+
 def plain_minimum(
     values: Callable[[Any, Any], Array],
     x: Array,
@@ -79,7 +83,7 @@ def plain_minimum(
     if basis is not None:
         factor = basis @ factor
         sharpness = 1 / norm(factor)
-    inside = ~(logarithmic & (sharpness < _NEAR_A_LIMIT)).any(-1)
+    inside = away_from_limits(logarithmic, sharpness)
     slope = times(factor.mT, here.gradient)
     distance = norm(slope)
     resolution = rounding.resolution(x, sharpness, epsilon)
