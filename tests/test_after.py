@@ -312,4 +312,13 @@ def test_bands_and_axes_on_an_overfitted_polynomial():
     low, high = ml.plot.curve(wild, x, y, level=0.95).get_ylim()
     assert np.ptp(wild.predict(grid[:, 2:3])) > 10 * np.ptp(y)
     assert low < y.min() < y.max() < high < low + 2.5 * np.ptp(y)
+    assert ml.plot.estimates(fit).get_xscale() == "linear"
+
+    x_test = np.linspace(0, 1.5, 20)
+    errors = quietly(ml.error_curve, x, y, x_test, np.sin(6 * x_test), [0, 3, 11])
+    low, high = ml.plot.error_curve(errors).get_ylim()
+    assert np.max(errors.test) > 1e12 * np.min(errors.train)
+    assert low < np.min(errors.test) < high < 1e7 * low
+    raw = ml.fit(SQUARES, np.zeros(4), (np.vander(1000 * x, 4), y))
+    assert ml.plot.estimates(raw).get_xscale() == "symlog"
     pyplot.close("all")

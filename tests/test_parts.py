@@ -289,9 +289,8 @@ def test_latent_variables_across_parts_and_groups():
         return jnp.append(jnp.array(groups), stats.norm.logpdf(direct, mu, sigma))
 
     with jax.enable_x64():
-        values, scores = map(
-            np.asarray, (terms(theta := flat(both.params)[:3]), jax.jacfwd(terms)(theta))
-        )
+        with_scores = jax.jit(lambda theta: (terms(theta), jax.jacfwd(terms)(theta)))
+        values, scores = map(np.asarray, with_scores(flat(both.params)[:3]))
     assert_allclose(both.loglik, values.sum())
     assert_allclose(scores.sum(axis=0), 0, atol=1e-4)
     bread = both.cov[:3, :3]

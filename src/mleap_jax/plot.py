@@ -25,10 +25,12 @@ if TYPE_CHECKING:
 __all__ = ["contour", "curve", "error_curve", "estimates", "history", "path", "profile"]
 
 _MOST_NAMES, _MOST_TICKS = 40, 7
+_LONG_TICKS = 5  # that fit side by side, with labels such as -0.00015
 _CURVE_POINTS, _PROFILE_POINTS = 400, 49
 _CONTOUR_FITS, _CONTOUR_POINTS = 21, 201  # along each axis: fitted, and interpolated
 _BEYOND = 1.15  # the outermost contour, at which its axes end
 _OVERSHOOT = 0.5  # of the data's range, by which a curve may widen the axes
+_WORSE = 3  # held-out loss is shown up to this many times its rise under the strongest prior
 _DECADES = 3  # shown on each side of the least test error; and spanned before a scale turns to logs
 
 
@@ -115,6 +117,8 @@ def history(
         losses,
         label=_text(label or ("default" if fit.solver is None else type(fit.solver).__name__)),
     )
+    if reference is None:
+        _scale_to_show(ax, "y", np.fmax(np.abs(losses), 1))
     ax.legend()
     return ax
 
@@ -152,16 +156,11 @@ def path(result: Path, ax: "Axes | None" = None, *, names: Names | None = None) 
         twin = ax.twinx()
         twin.set_ylabel("mean held-out nll")
         entries.append((twin.plot(strengths, result.cv_loss[order], "k--")[0], "held-out nll"))
+        best, simplest = float(np.nanmin(result.cv_loss)), float(result.cv_loss[order[-1]])
+        _confine(twin, best, best + _WORSE * max(simplest - best, 1))
         entries.append((ax.axvline(result.best_strength, color="0.5", linestyle=":"), "best"))
     if entries:
-        ax.legend(
-            *zip(*entries),
-            fontsize="small",
-            loc="lower center",
-            bbox_to_anchor=(0.5, 1),
-            ncols=4,
-            frameon=False,
-        )
+        _legend_above(ax, *zip(*entries))
     return ax
 
 
@@ -173,6 +172,7 @@ def profile(fit: Fit, name: str, ax: "Axes | None" = None, *, level: float = 0.9
     deviance = 2 * grids.profile(fit, {name: theta})
     wald = (theta - solution.theta[entry]) / solution.covariance.stderr(np.array([entry]))
     ax = _axes(ax, fit.labels[entry], "2 × rise in the loss")
+    ax.locator_params("x", nbins=_LONG_TICKS)
     ax.plot(theta, deviance, label="profile")
     ax.plot(theta, wald**2, "--", label="Wald")
     ax.axhline(height**2, color="0.5", linestyle=":", label=f"{100 * level:g}% limit")
@@ -200,12 +200,13 @@ def contour(
         axes = [np.linspace(axis[0], axis[-1], _CONTOUR_POINTS) for axis in axes]
         rise = spline(*axes)
     ax = _axes(ax, *(fit.labels[entry] for entry in entries))
+    ax.locator_params("x", nbins=_LONG_TICKS)
     (point,) = ax.plot(*fit._solution.theta[entries], "+", markersize=9, label="estimate")
     styles = np.resize(["-", "--", ":", "-."], len(levels)).tolist()
     ax.contour(*axes, rise.T, rises, colors=[point.get_color()], linestyles=styles)
     for level, style in zip(levels, styles):
         ax.plot([], [], style, color=point.get_color(), label=f"{100 * level:g}% region")
-    ax.legend()
+    _legend_above(ax)
     return ax
 
 
@@ -232,9 +233,7 @@ def estimates(
     ax.axvline(0, color="0.8")
     ax.hlines(rows, lower, upper)
     ax.plot(fit._solution.theta[shown], rows, "o")
-    if threshold := _spans_decades(np.fmax(np.abs(lower), np.abs(upper))):
-        ax.set_xscale("symlog", linthresh=threshold)
-        ax.xaxis.get_major_locator().set_params(numticks=_MOST_TICKS)  # type: ignore[call-arg]
+    _scale_to_show(ax, "x", np.fmax(np.abs(lower), np.abs(upper)))
     ax.set_yticks(rows, [_text(fit.labels[k]) for k in shown])
     ax.set_ylim(len(shown) - 0.5, -0.5)
     return ax
@@ -255,12 +254,21 @@ def _confine(ax: "Axes", least: float, most: float) -> None:
         )
 
 
-def _spans_decades(sizes: Floats) -> float | None:
-    """If so, the power of ten below which a logarithmic scale is to be linear."""
-    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
-    if not len(sizes) or sizes.max() < 10**_DECADES * sizes.min():
-        return None
-    return float(10 ** np.floor(np.log10(sizes.min())))
+def _scale_to_show(ax: "Axes", axis: str, values: Floats) -> None:
+    """Logarithmic on both sides of zero, if on a linear scale the least of these would vanish."""
+    sizes = np.abs(values[np.isfinite(values) & (values != 0)])
+    if len(sizes) and (decades := np.log10(sizes.max()) - np.log10(sizes.min())) > _DECADES:
+        linear = 10 ** np.floor(np.log10(sizes.min()))
+        room = 2 * decades / _MOST_TICKS  # or the labels on either side of zero would overlap
+        getattr(ax, f"set_{axis}scale")("symlog", linthresh=linear, linscale=room)
+        getattr(ax, f"{axis}axis").get_major_locator().set_params(numticks=_MOST_TICKS)
+        ax.autoscale(axis=axis)  # type: ignore[arg-type]
+
+
+def _legend_above(ax: "Axes", *entries: Any) -> None:
+    """For a picture that leaves no corner free."""
+    place: dict[str, Any] = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "ncols": 4}
+    ax.legend(*entries, fontsize="small", frameon=False, **place)
 
 
 def _text(label: Any) -> str:

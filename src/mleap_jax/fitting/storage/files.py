@@ -1,6 +1,6 @@
 """A fit as one `.npz` file: a JSON header and arrays, with no pickle and no code.
 
-docs/inference.md describes the format. What is written here must stay readable for ever.
+docs/saving.md describes the format. What is written here must stay readable for ever.
 """
 
 import json
