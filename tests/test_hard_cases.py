@@ -75,6 +75,15 @@ def test_optimum_at_a_limit(solver):
     assert np.isnan(fit.stderr["a"])
 
 
+def test_lbfgs_does_not_chase_rounding_beside_a_limit():
+    for mu in np.linspace(0.5, 4, 20):
+        fit = ml.fit(
+            OVERDISPERSED, {"mu": mu, "a": 1}, UNDERDISPERSED, solver=ml.LBFGS(max_steps=150)
+        )
+        assert fit.status == "boundary"
+        assert fit.steps < 150
+
+
 @pytest.mark.parametrize("outcome", [0, 1])
 def test_probability_at_either_limit(outcome):
     fit = ml.fit(BERNOULLI, 0.5, [outcome] * 10)

@@ -16,16 +16,17 @@ from ..curvature.undetermined import Undetermined
 from ..objective import scaling
 from ..objective.core import Objective
 from ..progress import Progress
-from ..solvers import loop, newton
+from ..solvers import lbfgs, loop, newton
 from ..verdict.frames import whiten
 from ..verdict.status import Cause, Status, Verdict
 from .outcome import Outcome
 
 _CRAWL = 50  # steps; Newton's method takes far fewer unless it is following a curve
 _SLIGHT = 0.1  # of a typical term: the gain in the second half of them, and in the last drop
-_STEPS_BACK, _NEWTON_STEPS = 3, 50  # along the valley, and to reach its floor at each
+_STEPS_BACK, _FLOOR_STEPS = 3, 50  # along the valley, and to reach its floor at each
 _RATIOS, _WOBBLE = (0.05, 0.9), 0.4  # of successive drops, and the most that its logarithm changes
 _UNDIMINISHED = 0.75  # a coordinate with a finite limit moves half as far at each step, or less
+_FASTEST = 8  # a move's growth from step to step, which is that of the pivot's cube
 _MOVING = 1e-6  # of its size
 _TOLERANCE = 1e-4  # in the valley's direction, as for a straight escape
 
@@ -45,19 +46,23 @@ def receding(objective: Objective, outcome: Outcome, start: Floats) -> Outcome:
     if not run.history[run.steps // 2] - verdict.value < slight:
         return outcome
     pivot, here = int(np.argmax(np.abs(run.x - start))), _Station(run.x, verdict.value)
-    behind = list(_walk(objective, here, start, pivot, 0.5, _STEPS_BACK))
-    ahead = list(_walk(objective, here, start, pivot, 2.0, 1))
-    drops = -np.diff([station.value for station in (*behind[::-1], here, *ahead)])
+    behind = list(_walk(objective, here, start, pivot))
+    if len(behind) < _STEPS_BACK:
+        return outcome
+    last, before = -np.diff([here.x, behind[0].x, behind[1].x], axis=0)
+    # Rounding grows along the valley and spoils its tangent, so the steps behind point the way.
+    growth = np.nan_to_num(last / before).clip(0, _FASTEST)
+    ahead = _floor(objective, [here.x + last * growth], pivot)
+    drops = -np.diff([station.value for station in (*behind[::-1], here, ahead) if station])
     ratios = drops[1:] / drops[:-1]
     if not (
-        len(behind) == _STEPS_BACK
-        and verdict.margin < drops[-1] < slight
+        verdict.margin < drops[-1] < slight
         and ((_RATIOS[0] < ratios) & (ratios < _RATIOS[1])).all()
         and (np.abs(np.diff(np.log(ratios))) < _WOBBLE).all()
     ):
         return outcome
 
-    last, before = np.abs(np.diff([here.x, behind[0].x, behind[1].x], axis=0))
+    last, before = np.abs(last), np.abs(before)
     blamed = (last > _UNDIMINISHED * before) & (last > _MOVING * (1 + np.abs(here.x)))
     curvature = Dense(objective.hessian(here.x), objective.epsilon)
     others = curvature.among(np.arange(objective.size) != pivot)
@@ -74,30 +79,39 @@ def receding(objective: Objective, outcome: Outcome, start: Floats) -> Outcome:
     return outcome._replace(verdict=found)
 
 
-def _walk(
-    objective: Objective, here: _Station, start: Floats, pivot: int, factor: float, steps: int
-) -> Iterator[_Station]:
-    """The valley's floor after each step, for as long as the loss is finite there."""
-    held, logged = np.delete(np.eye(objective.size), pivot, axis=1), objective.logarithmic
-    for _ in range(steps):
+def _walk(objective: Objective, here: _Station, start: Floats, pivot: int) -> Iterator[_Station]:
+    """The valley's floor after each step back, for as long as the loss is finite there."""
+    logged = objective.logarithmic
+    for _ in range(_STEPS_BACK):
         tangent, travel = _tangent(objective.hessian(here.x).hessian, pivot), here.x - start
-        logarithmic = linear = np.sign(travel[pivot]) * np.log(factor)
+        logarithmic = linear = -np.sign(travel[pivot]) * np.log(2)
         if not logged[pivot]:
-            logarithmic, linear = travel[pivot] * np.log(factor), travel[pivot] * (factor - 1)
+            logarithmic, linear = -travel[pivot] * np.log(2), -travel[pivot] / 2
         # Each other coordinate may follow the pivot itself, or its logarithm, or stay put.
         follows = logged, np.zeros_like(logged), np.arange(objective.size) != pivot
         guesses = [here.x + tangent * np.where(each, logarithmic, linear) for each in follows]
         guesses.append(here.x + linear * (np.arange(objective.size) == pivot))
-        values = np.nan_to_num(
-            list(map(objective.value, guesses)), nan=np.inf, posinf=np.inf, neginf=np.inf
-        )
-        if values.min() == np.inf:
+        if (found := _floor(objective, guesses, pivot)) is None:
             return
-        settings = newton.settings_for(objective, held)
-        run = newton.solve(objective, guesses[values.argmin()], _NEWTON_STEPS, Progress(), settings)
-        if run.evaluation is None or not loop.all_finite(run.evaluation):
-            return
-        yield (here := _Station(run.x, run.history[-1]))
+        yield (here := found)
+
+
+def _floor(objective: Objective, guesses: list[Floats], pivot: int) -> _Station | None:
+    """From the best of the guesses, with the pivot held."""
+    values = np.nan_to_num(
+        list(map(objective.value, guesses)), nan=np.inf, posinf=np.inf, neginf=np.inf
+    )
+    if values.min() == np.inf:
+        return None
+    x, others = guesses[values.argmin()], np.delete(np.eye(objective.size), pivot, axis=1)
+    settings = newton.settings_for(objective, others)
+    run = newton.solve(objective, x, _FLOOR_STEPS, Progress(), settings)
+    if run.evaluation is None or not loop.all_finite(run.evaluation):
+        return None
+    # So far out the Hessian may be too inexact to finish with, so gradients go on from there.
+    metric = others.any(axis=1) * scaling.units(objective, run.x) ** 2
+    run = lbfgs.descend(objective, run.x, metric, _FLOOR_STEPS, Progress())[1]
+    return _Station(run.x, run.history[-1])
 
 
 def _tangent(hessian: Floats, pivot: int) -> Floats:

@@ -65,7 +65,8 @@ class _Path:
     def stage(self, x: Floats, steps: int) -> loop.Run:
         objective = self.objective
         basis, _ = scaling.whitening(objective.profiled(x).hessian, objective.epsilon)
-        advance = partial(self._step, lbfgs.settings_for(objective, basis @ basis.T, self.enough))
+        settings = lbfgs.settings_for(objective, basis @ basis.T, self.enough)
+        advance = partial(self._step, settings._replace(noisiest=0.0))  # its rounding is known
         state = lbfgs.State(x, loop.unevaluated(len(x)), x)
         return loop.run(advance, state, steps, self.progress)[1]
 

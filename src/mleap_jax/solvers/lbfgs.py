@@ -20,6 +20,9 @@ _SUFFICIENT_DECREASE = 1e-4  # Armijo's constant
 _CLEARLY_CONVEX = 1e-3  # the curvature along a move, beside its slope, for the pair to be kept
 _LENGTHENING, _SHORTENING = 3, 4  # of a step that met no curvature, and of one that failed
 _SHORTEST = 1e-30  # of the quasi-Newton step
+# A rise that the slopes cannot explain is rounding, up to a size that changes no inference. So many
+# times that rise is then left to the gradients, and this share of it is the least gain to seek.
+_NOISIEST, _NOISE_MARGIN, _NOISE_GAIN = 1e-3, 4, 1e-4
 
 
 class Settings(NamedTuple):
@@ -29,6 +32,7 @@ class Settings(NamedTuple):
     reach: Floats  # the longest step in each coordinate
     epsilon: float
     enough: float  # stop so many standard errors from the minimum, or else at rounding level
+    noisiest: float = _NOISIEST
 
 
 class Pair(NamedTuple):
@@ -45,6 +49,7 @@ class State(NamedTuple):
     fraction: float = 1.0  # of the quasi-Newton step
     done: np.bool_ = np.False_
     decrement: float = np.inf  # the square of the distance left, in standard errors
+    noise: float = 0.0  # in the loss, as failed steps have shown it
 
     @property
     def loss(self) -> float:
@@ -53,11 +58,12 @@ class State(NamedTuple):
 
 def tell(settings: Settings, state: State, new: HostEvaluation) -> State:
     """Accept or reject the candidate, given the loss there, and propose the next."""
-    x, here, _, pairs, fraction, *_ = state
+    x, here, _, pairs, fraction, *_, noise = state
     move, turn = state.candidate - x, new.gradient - here.gradient
     promised = float(least_subgradient(x, here) @ move)
-    margin = rounding.margin(here.magnitude, settings.epsilon)
+    margin = rounding.margin(here.magnitude, settings.epsilon) + noise
     change = loop.loss_change(here, new, x, state.candidate, margin)
+    explained = rounding.SAFETY * (abs(promised) + abs(move @ new.gradient)) + noise
     if np.isinf(here.value):
         x, here = state.candidate, new
     elif loop.all_finite(new) and change <= _SUFFICIENT_DECREASE * min(promised, 0):
@@ -68,9 +74,11 @@ def tell(settings: Settings, state: State, new: HostEvaluation) -> State:
             pairs, fraction = (Pair(move, turn, curvature), *pairs[: _MEMORY - 1]), 1.0
         else:
             fraction *= _LENGTHENING
+    elif explained < change < settings.noisiest:
+        noise, fraction = _NOISE_MARGIN * float(change), 1.0
     else:
         fraction /= _SHORTENING
-    return proposing(settings, State(x, here, x, pairs, fraction))
+    return proposing(settings, State(x, here, x, pairs, fraction, noise=noise))
 
 
 def proposing(settings: Settings, state: State) -> State:
@@ -84,11 +92,12 @@ def proposing(settings: Settings, state: State) -> State:
     if here.l1 is not None:
         candidate = np.where((here.l1 > 0) & (candidate * x < 0), 0, candidate)
 
-    target = max(settings.enough**2, rounding.least_gain(here.magnitude, settings.epsilon))
+    least = rounding.least_gain(here.magnitude, settings.epsilon)
+    target = max(settings.enough**2, least, _NOISE_GAIN * state.noise)
     stuck = (candidate == x).all() or fraction < _SHORTEST or not np.isfinite(candidate).all()
     decrement = float(-slope @ direction)
     done = decrement <= target or stuck or here.value < rounding.RUNAWAY
-    return State(x, here, candidate, pairs, fraction, np.bool_(done), decrement)
+    return State(x, here, candidate, pairs, fraction, np.bool_(done), decrement, state.noise)
 
 
 def _inverse_hessian_times(slope: Floats, pairs: tuple[Pair, ...], metric: Floats) -> Floats:
