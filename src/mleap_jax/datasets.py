@@ -3,7 +3,7 @@
 A part of a model has one section, or with `groups` a section for each size of group.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -133,7 +133,7 @@ class Dataset:
     def observed(self) -> list[Section]:
         return [section for section in self.sections if section.has_data]
 
-    def map(self, change: Any, values: Sequence[Any]) -> "Dataset":
+    def map(self, change: Callable[[Section, Any], Section], values: Sequence[Any]) -> "Dataset":
         """With `change(section, value)` in the place of each section that is `observed`."""
         given = iter(values)
         changed = (change(s, next(given)) if s.has_data else s for s in self.sections)
