@@ -9,7 +9,7 @@ import mleap_jax
 SOURCE = Path(mleap_jax.__file__).parent
 LAYERS = [
     "archives common caches plan progress closed_form tables",
-    "memory linalg",
+    "memory linalg sparse",
     "constraints names data tracing",
     "datasets labels",
     "model parameters priors",

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
 from math import prod
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import jax
 import numpy as np
@@ -15,6 +15,10 @@ from numpy.typing import ArrayLike
 
 from .common import Array, DataWarning, Floats, Indices, Mask, PyTree, Shape, listing
 from .memory import aligned_empty
+from .sparse import Compressed, as_csr, is_sparse, without_gaps
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 # Scattered rows on disk are read in stretches of at most so many numbers, and this share of the
 # file. Rows less than the same share of a stretch apart are read together.
@@ -64,6 +68,28 @@ class Table:
     text: tuple[Hashable, ...] = ()  # columns left out, an error only if `nll` asks for one
     weights: Floats | None = None
     headings: tuple[tuple[str, ...], ...] = ()  # of each column that is a frame, if any is
+    # Parallel to the columns, if any is sparse. Such a column holds only its rows' numbers.
+    matrices: tuple["csr_array | None", ...] = ()
+
+    @property
+    def sparse(self) -> dict[int, "csr_array"]:
+        return {k: matrix for k, matrix in enumerate(self.matrices) if matrix is not None}
+
+    @property
+    def compressed(self) -> dict[str, Compressed]:
+        """The sparse matrices as kernels take them, by label."""
+        return {self.labels[k]: Compressed.of(matrix) for k, matrix in self.sparse.items()}
+
+    @property
+    def nonzeros(self) -> int:
+        """In a typical row."""
+        return sum(-(-each.nnz // max(each.shape[0], 1)) for each in self.sparse.values())
+
+    @property
+    def shapes(self) -> list[Shape]:
+        """Of the columns, as the user sees them."""
+        widths = {k: matrix.shape[1:] for k, matrix in self.sparse.items()}
+        return [column.shape + widths.get(k, ()) for k, column in enumerate(self.columns)]
 
     @cached_property
     def rows(self) -> int:
@@ -88,7 +114,10 @@ class Table:
     @cached_property
     def real_row(self) -> tuple[Array, ...]:
         """A row that counts, to stand in for those that do not: 0 × NaN would be NaN."""
-        row = 0 if self.weights is None else int(np.argmax(self.weights > 0))
+        cost = np.zeros(()) if self.weights is None else np.where(self.weights > 0, 0, np.inf)
+        for k, matrix in self.sparse.items():  # the shortest, since it may be read many times
+            cost = cost + np.diff(matrix.indptr)[self.columns[k][:]].reshape(self.rows, -1).sum(1)
+        row = int(np.argmin(cost))
         return tuple(np.asarray(column[row : row + 1]) for column in self.columns)
 
     def check_rows(self, joint: bool, name: str = "data", least: int = 1) -> None:
@@ -123,6 +152,14 @@ class Table:
                 "Pass them as data and apply them inside `nll`."
             )
         return replace(self, weights=as_weights(weights, (self.rows,), name))
+
+    def checked(self) -> "Table":
+        """With no NaN among the non-zeros, where `nll` could not see it."""
+        matrices = (
+            None if matrix is None else without_gaps(matrix, label, self.weights)
+            for matrix, label in zip(self.matrices, self.labels)
+        )
+        return replace(self, matrices=tuple(matrices)) if self.matrices else self
 
     def take(self, index: Selection) -> "Table":
         """The rows at a slice or at an array of positions, in memory."""
@@ -180,18 +217,26 @@ def as_table(data: PyTree, *, joint: bool = False, name: str = "data", least: in
     headings: dict[int, tuple[str, ...]] = {}
     text: list[Any] = []
     labels: dict[int, str] = {}
+    matrices: dict[int, csr_array] = {}
+
+    def column(value: Any, label: str) -> Column | None:
+        if not is_sparse(value) or value.ndim == 1:
+            return _numeric(value, label)
+        numbers = np.arange(value.shape[0])
+        matrices[id(numbers)] = as_csr(value, label)
+        return numbers
 
     def gather(value: Any, label: str) -> PyTree:
-        if isinstance(value, Mapping):
+        if _is_mapping(value):
             found = {
-                key: (gather if isinstance(v, Mapping) else _numeric)(v, f"{label}[{key!r}]")
+                key: (gather if _is_mapping(v) else column)(v, f"{label}[{key!r}]")
                 for key, v in value.items()
             }
             text.extend(key for key, array in found.items() if array is None)
             labels.update({id(array): f"{label}[{key!r}]" for key, array in found.items()})
             headings.update({id(found[key]): headings_of(v) for key, v in value.items()})
             return {key: array for key, array in found.items() if array is not None}
-        array = _numeric(value, label)
+        array = column(value, label)
         if array is None:
             raise TypeError(
                 f"{label} is not numeric{_first_text(value)}. Encode text as integer codes or "
@@ -207,6 +252,8 @@ def as_table(data: PyTree, *, joint: bool = False, name: str = "data", least: in
     columns, structure = jax.tree.flatten(arguments)
     table = Table(tuple(columns), structure, tuple(labels[id(c)] for c in columns), tuple(text))
     table.check_rows(joint, name, least)
+    if matrices:
+        table = replace(table, matrices=tuple(matrices.get(id(c)) for c in columns))
     if any(headings.values()):
         return replace(table, headings=tuple(headings[id(c)] for c in columns))
     return table
@@ -232,7 +279,7 @@ def warn_of_unaligned(data: PyTree, stacklevel: int = 3, /, **others: Any) -> No
     def indexes(value: Any, label: str) -> Iterator[tuple[str, Any]]:
         if isinstance(value, pandas.Series | pandas.DataFrame):
             yield label, value.index
-        elif isinstance(value, Mapping) or (value is data and isinstance(value, tuple)):
+        elif _is_mapping(value) or (value is data and isinstance(value, tuple)):
             for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
                 yield from indexes(part, f"{label}[{key!r}]")
 
@@ -358,6 +405,10 @@ def _in_memory(column: Any) -> bool:
     return isinstance(column, np.ndarray | jax.Array)
 
 
+def _is_mapping(value: Any) -> bool:
+    return isinstance(value, Mapping) and not is_sparse(value)  # as one in DOK format is
+
+
 def _is_number(value: Any) -> bool:
     return isinstance(value, int | float | np.number)
 
@@ -413,9 +464,14 @@ def _numeric(value: Any, label: str) -> Column | None:
         devices = () if isinstance(value, jax.core.Tracer) else value.devices()
         return np.asarray(value) if [d.platform for d in devices] == ["cpu"] else value
     if not isinstance(value, np.ndarray):
-        if hasattr(type(value), "todense"):  # SciPy's and JAX's alike
-            raise TypeError(f"{label} is sparse. Pass it dense, or pass codes and index with them.")
-        if hasattr(value, "to_numpy"):
+        if is_sparse(value) and value.ndim == 1:  # one number for each row
+            value = value.toarray()
+        elif hasattr(type(value), "todense"):  # SciPy's and JAX's alike
+            raise TypeError(
+                f"{label} is sparse. Only a matrix in a model's `data` can be, and it must be "
+                "SciPy's, such as a `scipy.sparse.csr_array`."
+            )
+        elif hasattr(value, "to_numpy"):
             value = np.asarray(value)
         elif isinstance(value, np.generic) or not isinstance(getattr(value, "dtype", 0), np.dtype):
             try:

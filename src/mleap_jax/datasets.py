@@ -13,6 +13,7 @@ import numpy as np
 
 from .common import Floats, Indices, PyTree, listing
 from .data import Table, as_labels, as_table, warn_of_unaligned
+from .sparse import Compressed
 
 Part: TypeAlias = str | None  # None in a model that has no parts
 Parts: TypeAlias = Mapping[Part, bool]  # whether each is joint
@@ -52,15 +53,20 @@ class Section:
     @property
     def signature(self) -> tuple[Any, ...]:
         """All that a trace of `nll` depends on."""
-        return self.part, self.joint, self.table.structure, self.arguments
+        return self.part, self.joint, self.table.structure, self.arguments, *self.table.sparse
 
     @property
     def arguments(self) -> tuple[tuple[tuple[int, ...], str], ...]:
         """The shape and the kind of number of each of `nll`'s arguments after the parameters."""
+        table, first = self.table, 0 if self.joint else 1
         return tuple(
-            (column.shape[0 if self.joint else 1 :], column.dtype.kind.replace("u", "i"))
-            for column in self.table.columns
+            (shape[first:], "f" if k in table.sparse else column.dtype.kind.replace("u", "i"))
+            for k, (shape, column) in enumerate(zip(table.shapes, table.columns))
         )
+
+    def sparse_labels(self, before: int) -> dict[int, str]:
+        """Those of the sparse arguments by position, if so many others come `before` the data."""
+        return {before + k: self.table.labels[k] for k in self.table.sparse}
 
     def rows_of(self, unit: int) -> list[int]:
         return [unit] if self.members is None else self.members[unit].tolist()
@@ -130,6 +136,12 @@ class Dataset:
         return any(section.joint and section.has_data for section in self.sections)
 
     @property
+    def matrices(self) -> dict[str, Compressed] | None:
+        """All that are sparse, by label."""
+        found = (pair for section in self.sections for pair in section.table.compressed.items())
+        return dict(found) or None
+
+    @property
     def observed(self) -> list[Section]:
         return [section for section in self.sections if section.has_data]
 
@@ -180,7 +192,8 @@ def as_tables(parts: Parts, data: PyTree, weights: Any = None) -> dict[Part, Tab
         if part not in bare:
             # Beside an extended term, to have seen no events is a measurement too.
             table = as_table(given[part], joint=joint, name=named("data", part), least=not bare)
-            tables[part] = table.weighted(frequencies[part], joint, named("weights", part))
+            table = table.weighted(frequencies[part], joint, named("weights", part))
+            tables[part] = table.checked()
         elif frequencies[part] is not None:
             raise ValueError(f"Part {part!r} has no data, so it has no rows for `weights`.")
         else:

@@ -36,7 +36,7 @@ def checking_lengths(init: PyTree, tables: Sequence[Table]) -> Iterator[None]:
     try:
         yield
     except TypeError as error:
-        widths = {c.shape[-1] for table in tables for c in table.columns if len(c.shape) > 1}
+        widths = {shape[-1] for table in tables for shape in table.shapes if len(shape) > 1}
         for leaf, axes in zip(Catalogue.of(init).leaves, labels_in(init)):
             lengths = [len(axis) for axis in axes if axis]
             if "shape" in str(error) and lengths and widths and widths.isdisjoint(lengths):

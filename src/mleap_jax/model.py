@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,15 +13,32 @@ from .caches import EXECUTABLES, Budget, Cache
 from .common import Array, PyTree, whole_number
 from .constraints import Constraint
 from .data import convert
-from .datasets import Dataset, Part, Parts, named
+from .datasets import Dataset, Part, Parts, Section, named
 from .labels import Headings, labels_in, with_columns
 from .names import Catalogue, Labels, Names, as_tuple, labelled
-from .tracing.traced import mended
+from .sparse import Compressed
+from .tracing.sparse import on_sparse_rows
+from .tracing.traced import mended, trace
 
 LogPrior = Callable[[PyTree], Array]
 
 _PROGRAMS = 64  # for one model; a joint one has a program for each length of its data
 _MOST_NODES = 100  # the outer weights of a longer rule are below 1e-80, and add nothing
+
+
+class _Call(NamedTuple):
+    """What `Model.loss` compiles in of one section."""
+
+    part: Part
+    joint: bool
+    headings: Headings
+    sparse: tuple[tuple[int, str, int], ...]  # the position, label and width of each such column
+
+    @classmethod
+    def of(cls, section: Section) -> "_Call":
+        table = section.table
+        sparse = tuple((k, table.labels[k], each.shape[1]) for k, each in table.sparse.items())
+        return cls(section.part, section.joint, table.headings, sparse)
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,23 +166,29 @@ class Model:
         data = [table.structure.unflatten(each) for table, each in zip(tables, columns)]
         weights = [None if t.weights is None else convert(t.weights, dtype) for t in tables]
         params = jax.tree.map(lambda p: np.asarray(p).view() if _on_host(p) else p, params)
-        calls = tuple((s.part, s.joint, s.table.headings) for s in dataset.sections)
+        calls = tuple(map(_Call.of, dataset.sections))
+        matrices = jax.tree.map(np.ndarray.view, dataset.matrices or {})
         key = calls, given, tuple(column.shape for each in columns for column in each)
         return self._losses.get(key, partial(self._compile_loss, calls, given))(
-            params, data, weights
+            params, data, weights, matrices
         )
 
-    def _compile_loss(
-        self, calls: Sequence[tuple[Part, bool, Headings]], given: Labels
-    ) -> Callable[..., jax.Array]:
-        def loss(params: PyTree, data: list[PyTree], weights: list[Array | None]) -> jax.Array:
+    def _compile_loss(self, calls: Sequence[_Call], given: Labels) -> Callable[..., jax.Array]:
+        def loss(
+            params: PyTree,
+            data: list[PyTree],
+            weights: list[Array | None],
+            matrices: Mapping[str, Compressed],
+        ) -> jax.Array:
             params, total, uses = (
                 jax.tree.map(lambda p: jnp.asarray(p, float), params),
                 jnp.zeros(()),
                 [],
             )
-            for (part, joint, headings), rows, frequencies in zip(calls, data, weights):
+            for (part, joint, headings, sparse), rows, frequencies in zip(calls, data, weights):
                 nll = partial(self._terms, part, joint)
+                if sparse:
+                    nll = partial(_on_sparse, nll, named("nll", part), sparse, matrices)
                 if frequencies is not None:
                     counted = frequencies > 0
                     row = jnp.where(counted, jnp.arange(len(counted)), jnp.argmax(counted))
@@ -215,6 +238,25 @@ class Model:
 
     def _log_density(self, params: PyTree) -> jax.Array:
         return _as_scalar(self.latent.log_density(params) if self.latent else 0.0, "log_density")
+
+
+def _on_sparse(
+    nll: Callable[..., jax.Array],
+    name: str,
+    sparse: Sequence[tuple[int, str, int]],
+    matrices: Mapping[str, Compressed],
+    params: PyTree,
+    *row: PyTree,
+) -> jax.Array:
+    """`nll`, given the numbers of the rows that are `sparse`."""
+    args, structure = jax.tree.flatten((params, *row))
+    avals = [jax.ShapeDtypeStruct(arg.shape, arg.dtype) for arg in args]
+    before, dtype = len(jax.tree.leaves(params)), jnp.result_type(float)
+    for k, _, width in sparse:
+        avals[before + k] = jax.ShapeDtypeStruct((*avals[before + k].shape, width), dtype)
+    traced = trace(lambda *args: nll(*jax.tree.unflatten(structure, args)), avals, dtype, name)
+    labels = {before + k: label for k, label, _ in sparse}
+    return on_sparse_rows(traced, labels, matrices, name, *args)
 
 
 def _on_host(leaf: Any) -> bool:

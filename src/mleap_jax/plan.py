@@ -93,6 +93,7 @@ class Method(Enum):
     SAMPLE_THEN_NEWTON = auto()
     LBFGS_THEN_NEWTON = auto()
     LBFGS = auto()
+    TRUNCATED_NEWTON = auto()
 
 
 class Cost(NamedTuple):
@@ -125,6 +126,7 @@ class Facts(NamedTuple):
     devices_chosen: bool = False  # the user named several devices, or an accelerator
     latent: bool = False
     sections: int = 1  # each of which is traced, and compiled, by itself
+    sparse: bool = False  # some rows are; their typical length is part of the cost's width
 
 
 class Plan(NamedTuple):
@@ -195,6 +197,7 @@ def combined(sections: Sequence[Facts]) -> Facts:
         on_device=any(each.on_device for each in sections),
         indivisible=all(each.indivisible for each in sections),
         sections=len(sections),
+        sparse=any(each.sparse for each in sections),
     )
 
 
@@ -274,7 +277,29 @@ def choose(facts: Facts) -> Plan:
         gradient_work=gradient_work,
         traceable=not streamed,
     )
+    plan = _sparse(plan, facts, bool(width)) if facts.sparse else plan
     return _marginal(plan, facts) if facts.latent else plan
+
+
+def _sparse(plan: Plan, facts: Facts, bordered: bool) -> Plan:
+    """SciPy's products are quicker than XLA's, and no dense array may outgrow the non-zeros."""
+    engine = Engine.XLA if facts.devices_chosen else Engine.HOST
+    small = (facts.predictors or math.inf) ** 2 <= facts.likelihood.width + ROW_OVERHEAD
+    plan = plan._replace(
+        engine=engine,
+        single_pass_engine=engine,
+        prior_engine=Engine.HOST,
+        one_kernel=False,
+        linear=small and engine is Engine.HOST and not facts.on_disk,
+        steps_before_compiling=math.inf,
+        traceable=plan.traceable and engine is Engine.XLA,
+    )
+    if facts.parameters > DENSE_LIMIT and not bordered:
+        return plan._replace(
+            method=Method.TRUNCATED_NEWTON, dense_limit=0, newton_steps=NEWTON_STEPS[0]
+        )
+    # A sample would miss the rare columns.
+    return plan._replace(method=Method.NEWTON)
 
 
 def _marginal(plan: Plan, facts: Facts) -> Plan:

@@ -11,8 +11,9 @@ import numpy as np
 from ..common import Floats, Mask
 from ..objective import scaling
 from ..objective.active_set import Smooth
-from ..objective.kinks import generic
+from ..objective.operators import Operator
 from ..objective.queries import HostEvaluation
+from .gradients import conjugate_gradients
 from .interface import SOLVED_ACCURACY, Blocks, Curvature, Remainder
 
 _DAMPING = 0.75  # of epsilon: added to the scaled diagonal, so that a flat direction stalls nothing
@@ -22,6 +23,7 @@ _FAR = 1.0  # standard errors from a minimum, at which its flat directions are n
 _MOST_STEPS = 2000  # of conjugate gradients
 # Of the squared residual: what they aim for, and what is accepted at their limit.
 _TARGET, _ACCEPTED = 1e-16, 1e-6
+_HELD = 1e-9  # of a coordinate's curvature; a prior that gives less does no more than the damping
 
 
 @dataclass(eq=False)
@@ -33,15 +35,16 @@ class Products(Curvature):
     x: Floats
     factored = False
 
-    def times(self, direction: Floats) -> Floats:
-        return self.objective.product(self.x, direction)
-
     @cached_property
+    def _operator(self) -> Operator:
+        return scaling.operator(self.objective, self.x)
+
+    def times(self, direction: Floats) -> Floats:
+        return self._operator.times(direction)
+
+    @property
     def diagonal(self) -> Floats:
-        """An estimate, within a small factor; but zero only for a row of zeros."""
-        unit = scaling.units(self.objective, self.x)
-        image = self.times(unit * generic(len(unit)))
-        return np.where(image == 0, 0, unit**-2 + 0 * image)
+        return self._operator.diagonal
 
     def blocks(self, free: Mask) -> Blocks:
         index, axes = np.arange(len(free))[:, None], (free / self.sharpness)[:, None, None]
@@ -51,14 +54,19 @@ class Products(Curvature):
     def remainder(self, free: Mask, blocks: Blocks, sound: Mask, journey: Floats) -> Remainder:
         """Newton's step, and what has no curvature in the journey and in a random vector."""
         unit, accuracy = sound[:, 0] / self.sharpness, self.objective.epsilon**SOLVED_ACCURACY
-        step, complete = self._solve(-unit * self.here.gradient, unit)
+        # Where nothing curves down, a direction is flat only if it leaves alone what a prior holds.
+        floor, suspect = self._operator.floor, sound[:, 0]
+        if floor is not None and (floor >= 0).all():
+            suspect = suspect & (floor * unit**2 < _HELD)
+        target = _TARGET if floor is None else _ACCEPTED
+        step, complete = self._solve(-unit * self.here.gradient, unit, target)
         complete &= abs(float(unit * self.here.gradient @ step)) < _FAR**2
         found: list[Floats] = []
         random = np.random.default_rng(0).normal(size=len(unit))
         for vector in (random, journey * self.sharpness) if complete else ():
-            flat, solved = self._without_curvature(vector * sound[:, 0], unit)
+            flat, solved = self._without_curvature(vector * suspect, unit * suspect)
             complete &= solved
-            if not _extend(found, flat, np.linalg.norm(vector * sound[:, 0])):
+            if not _extend(found, flat, np.linalg.norm(vector * suspect)):
                 break
         _extend(found, step, np.linalg.norm(step))
         basis = unit[:, None] * np.reshape(found, (len(found), len(unit))).T
@@ -80,21 +88,14 @@ class Products(Curvature):
                 break
         return vector, solved
 
-    def _solve(self, right: Floats, unit: Floats) -> tuple[Floats, bool]:
+    def _solve(self, right: Floats, unit: Floats, target: float = _TARGET) -> tuple[Floats, bool]:
         """Conjugate gradients in these units. They fail with any way down that they meet."""
         damping = self.objective.epsilon**_DAMPING
-        solution, residual, direction = np.zeros_like(right), right, right
-        first = size = float(right @ right)
-        for _ in range(_MOST_STEPS):
-            if size <= max(_TARGET, damping**2) * first:
-                return solution, True
-            image = unit * self.times(unit * direction) + damping * direction
-            if not (bend := direction @ image) > 0:
-                return direction, False
-            solution, residual = solution + size / bend * direction, residual - size / bend * image
-            size, previous = float(residual @ residual), size
-            direction = residual + size / previous * direction
-        return solution, size <= _ACCEPTED * first
+        target = max(target, damping**2)
+        solution, left, downhill = conjugate_gradients(
+            lambda v: unit * self.times(unit * v) + damping * v, right, target, _MOST_STEPS
+        )
+        return (solution, left <= max(target, _ACCEPTED)) if downhill is None else (downhill, False)
 
 
 def _extend(orthonormal: list[Floats], vector: Floats, length: float | np.floating) -> bool:

@@ -9,6 +9,7 @@ from jax.extend.core import JaxprEqn
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ..common import Indices, Shape
+from ..sparse import Compressed
 from ..tracing.jaxprs import aval
 from .elementwise import Operation
 
@@ -74,6 +75,24 @@ def scatter(combine: np.ufunc | None, eqn: JaxprEqn) -> Operation | None:
         return flat[:-1].reshape(x.shape)
 
     return write
+
+
+def sparse_product(eqn: JaxprEqn) -> Operation:
+    """By SciPy. Leading axes make one block-diagonal matrix."""
+    width, result = eqn.params["width"], aval(eqn.outvars[0])
+
+    def product(*operands: np.ndarray) -> np.ndarray:
+        *arrays, rows, dense = operands
+        matrix = Compressed.of(Compressed(*arrays).rows(rows.ravel(), width))
+        if (blocks := prod(rows.shape[:-1])) > 1:
+            lengths = np.diff(matrix.starts[:: rows.shape[-1]])
+            columns = matrix.columns + width * np.arange(blocks).repeat(lengths)
+            matrix = Compressed(matrix.values, columns, matrix.starts.astype(columns.dtype))
+        form = matrix.transpose if eqn.params["transposed"] else matrix.matrix
+        found = form(blocks * width) @ dense.reshape(prod(dense.shape[:-1]), dense.shape[-1])
+        return np.asarray(found, result.dtype).reshape(result.shape)
+
+    return product
 
 
 def _window(shape: Shape, starts: Sequence[np.integer], sizes: Shape) -> tuple[slice, ...]:

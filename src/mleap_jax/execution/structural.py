@@ -215,6 +215,7 @@ STRUCTURAL: dict[str, Rule] = {
     "cumlogsumexp": partial(_cumulative, np.logaddexp),
     "sort": _sort,
     "dot_general": _dot_general,
+    "sparse_product": indexed.sparse_product,
     "conv_general_dilated": _convolution,
     "cholesky": lambda eqn: linalg.cholesky,
     "triangular_solve": _triangular_solve,

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..data import Table
 from ..datasets import Part
+from ..sparse import transposed, with_values
 
 _NUMBERS_AT_ONCE = 2**18
 _ODD = np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio. Stored fits depend on it.
@@ -30,15 +31,20 @@ def checksums(tables: Mapping[Part, Table]) -> list[Checksum]:
 
 def _checksum(part: Part, table: Table) -> Checksum:
     weights = np.ones(table.rows) if table.weights is None else table.weights
-    by_row = [column for column in table.columns if column.shape[:1] == (table.rows,)]
-    sums = [np.zeros((2, prod(column.shape[1:])), np.uint64) for column in by_row]
+    by_row = [k for k, shape in enumerate(table.shapes) if shape[:1] == (table.rows,)]
+    sums = [np.zeros((2, prod(table.shapes[k][1:])), np.uint64) for k in by_row]
     # A row of weight 0 has factors of 0.
     mixed = _mixed(weights)
     factors = np.stack([mixed * (_mixed(np.arange(table.rows), np.float64) | 1), mixed])
-    for column, total in zip(by_row, sums):
+    for k, total in zip(by_row, sums):
+        if (
+            matrix := table.sparse.get(k)
+        ) is not None:  # zeros add nothing, so it matches the dense
+            total += (transposed(with_values(matrix, _mixed(matrix.data))) @ factors.T).T
+            continue
         step = max(_NUMBERS_AT_ONCE // max(total.shape[1], 1), 1)
         for start in range(0, table.rows, step):
-            cells = np.asarray(column[start : start + step])
+            cells = np.asarray(table.columns[k][start : start + step])
             total += factors[:, start : start + step] @ _mixed(cells.reshape(len(cells), -1))
     in_order, in_any_order = ([total[k].tolist() for total in sums] for k in range(2))
     return Checksum(part, int(factors[0].sum()), in_order, in_any_order)

@@ -216,6 +216,12 @@ class Implicit(_Covariance):
     estimability: Estimability | None = None
     fingerprint: Fingerprint | None = None
 
+    @property
+    def order(self) -> int:
+        """That of a square matrix as large as its root, which has no columns for an L1's zeros."""
+        moving = len(self.missing) if self.solvable is None else self.solvable.sum()
+        return int(np.ceil(np.sqrt(len(self.missing) * moving)))
+
     def _restored(self) -> tuple[Objective, Smooth, Indices, Mask]:
         """The objective, its smooth part, the coordinates of that, and which of them may move."""
         whole = self.recipe.problem().objective
@@ -229,7 +235,7 @@ class Implicit(_Covariance):
 
     @cached_property
     def factored(self) -> Factored:
-        refuse_if_huge(len(self.missing), "The covariance, or every standard error,")
+        refuse_if_huge(self.order, "The covariance, or every standard error,")
         with full_precision():
             whole, smooth, index, free = self._restored()
             units = (np.eye(1, len(index), k)[0] for k in np.flatnonzero(free).tolist())

@@ -119,6 +119,10 @@ def _equal_sets(
     """The first set's problem, all the sets, and such rows as are to be searched for gaps."""
     parts = model._parts
     sets, given = as_tables(dict.fromkeys(parts, False), data), by_part(weights, parts, "weights")
+    if any(table.sparse for table in sets.values()):
+        raise ValueError(
+            "A sparse matrix has no axis for data sets. Stack the rows, and pass `by=`."
+        )
     if len({table.rows for table in sets.values() if table.columns}) != 1:
         raise ValueError("Every part of `data` needs as many data sets, on its first axis.")
     first = {part: _first_set(table, parts[part]) for part, table in sets.items()}

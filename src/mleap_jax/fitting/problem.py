@@ -88,6 +88,11 @@ class Problem:
         team, dtype = Team(options["devices"]), as_dtype(options["dtype"])
         if dataset.is_joint and team.size > 1:
             raise ValueError("A joint model has no independent rows to split over `devices`.")
+        if dataset.matrices and (model.latent is not None or team.distributed):
+            raise ValueError(
+                f"{next(iter(dataset.matrices))} is sparse, which it cannot be with latent "
+                "variables or across processes. Pass it dense, or pass codes and index with them."
+            )
         with team.together():
             kind = Program if model.latent is None else LatentProgram
             program, theta = kind.of(model, init, dataset, options["fixed"], dtype, team, axes)

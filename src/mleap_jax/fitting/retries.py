@@ -9,8 +9,9 @@ from ..curvature.forms import curvature_at, is_dense
 from ..objective import scaling
 from ..objective.active_set import Smooth
 from ..objective.core import Objective
+from ..plan import Method
 from ..progress import Progress
-from ..solvers import bordered, newton, proximal
+from ..solvers import bordered, newton, proximal, truncated
 from ..solvers.loop import Run, Stop
 from ..verdict.judgement import judge
 from ..verdict.status import Cause, Restart, Status
@@ -82,8 +83,10 @@ class Retries:
 
     def locally(self, x: Floats, steps: int, basis: Floats | None = None) -> Outcome:
         """The bottom of the basin that `x` is in."""
+        if self.objective.plan.method is Method.TRUNCATED_NEWTON:
+            return self._matrix_free(x, steps)
         if self.objective.kinked is not None:
-            return self._sparse(x, steps)
+            return self._with_l1(x, steps)
         return self._settled(self.objective, Restart(x, basis), self.start, steps)
 
     def _run(self, objective: Smooth, restart: Restart, steps: int, rule: newton.StepRule) -> Run:
@@ -141,7 +144,17 @@ class Retries:
             size=len(x)
         )
 
-    def _sparse(self, x: Floats, steps: int) -> Outcome:
+    def _matrix_free(self, x: Floats, steps: int) -> Outcome:
+        """A slope that looks negligible is not, if the Hessian is far from its diagonal."""
+        objective, progress = self.objective, self.progress
+        run = truncated.solve(objective, x, steps, progress)
+        outcome = judged(objective, run, self.start)
+        if outcome.verdict.cause is not Cause.SHORT:
+            return outcome
+        onward = truncated.solve(objective, run.x, steps - run.steps, progress, enough=0.0)
+        return judged(objective, onward.after(run), self.start)
+
+    def _with_l1(self, x: Floats, steps: int) -> Outcome:
         objective = self.objective
         outcome = judged(objective, proximal.solve(objective, x, steps, self.progress), self.start)
         for _ in range(_RESTARTS):

@@ -45,6 +45,10 @@ class Search:
         match solver:
             case None:
                 return self._by_default(x)
+            case Newton(max_steps=steps) if objective.plan.method is Method.TRUNCATED_NEWTON:
+                return self._newton.locally(
+                    x, objective.plan.newton_steps if steps is None else steps
+                )
             case Newton(max_steps=steps):
                 if objective.size > MATRIX_LIMIT and objective.kinked is objective.effects is None:
                     raise TooLargeError(
@@ -80,6 +84,8 @@ class Search:
         match objective.plan.method:
             case Method.LBFGS:
                 return self.by(LBFGS())
+            case Method.TRUNCATED_NEWTON:
+                return self.by(Newton())
             case Method.NEWTON:
                 # All that is not zero would enter the first working set.
                 if kinked is not None and np.count_nonzero(x) > objective.plan.dense_limit:

@@ -14,6 +14,7 @@ from ..fitting.result import Fit
 from ..plan import engine_for
 from ..tracing.cost import cost_of
 from ..tracing.jaxprs import aval
+from ..tracing.sparse import with_sparse_rows
 from ..tracing.traced import Traced, trace
 
 _JACOBIAN_NUMBERS = 2**22  # held at once
@@ -41,7 +42,8 @@ class Derived:
 
         avals = [jax.ShapeDtypeStruct(self._solution.theta.shape, float)]
         avals += [jax.ShapeDtypeStruct(s, working_dtype(kind, FLOAT)) for s, kind in rows.arguments]
-        self.traced = trace(flat, avals, FLOAT, name, table.text)
+        traced = trace(flat, avals, FLOAT, name, table.text)
+        self.traced = with_sparse_rows(traced, rows.sparse_labels(1), name)
         (self.size,) = aval(self.traced.jaxpr.outvars[0]).shape
         self.cost = cost_of(self.traced.jaxpr, 1)
 

@@ -1,6 +1,6 @@
 """A function of each row at the estimates, with its standard error by the delta method."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -23,10 +23,12 @@ from ..datasets import Section
 from ..execution.blocks import Block
 from ..fitting.covariance import Implicit
 from ..fitting.result import Fit
-from ..plan import MATRIX_FREE_DIRECTIONS, MATRIX_LIMIT, engine_for
+from ..plan import MATRIX_FREE_DIRECTIONS, MATRIX_LIMIT, Engine, engine_for
+from ..sparse import Compressed
 from ..tables import as_frame
 from ..tracing.indexing import has_indexing, strictly_indexed
 from ..tracing.jaxprs import aval
+from ..tracing.sparse import reading
 from ..tracing.traced import Traced
 from .derived import FLOAT, Derived, jacobian
 from .guards import require_estimates
@@ -90,17 +92,18 @@ def predict(
 def _by_row(fit: Fit, derived: Derived, table: Table) -> tuple[Floats, Floats]:
     theta, covariance, size = fit._solution.theta, fit._solution.covariance, derived.size
     one_by_one = table.rows * size * MATRIX_FREE_DIRECTIONS < len(theta)
-    if isinstance(covariance, Implicit) and len(theta) <= MATRIX_LIMIT and not one_by_one:
+    if isinstance(covariance, Implicit) and covariance.order <= MATRIX_LIMIT and not one_by_one:
         covariance = covariance.factored
     step = power_of_two(_NUMBERS_AT_ONCE / (size * max(len(theta), derived.cost.width)))
     step = min(max(step, _FEWEST_ROWS), table.rows)
-    run = partial(derived.kernels.run, engine_for(derived.cost, table.rows, size, passes=1))
+    engine = engine_for(derived.cost, table.rows, size, passes=1)
+    run = partial(derived.kernels.run, Engine.HOST if table.sparse else engine)
     strict = has_indexing(derived.traced.jaxpr), not fit._solution.layout.latent_leaves
-    value, stderr = np.empty((2, table.rows, size))
+    (value, stderr), matrices = np.empty((2, table.rows, size)), table.compressed
     for start in range(0, table.rows if size else 0, step):
         rows = slice(start, min(start + step, table.rows))
         columns, count = table.read(rows, step, FLOAT)[0], rows.stop - start
-        found = run(_on_chunk, (derived.traced, *strict), theta, Block(columns))
+        found = run(_on_chunk, (derived.traced, *strict), theta, Block(columns), matrices)
         value[rows], gradients, checked = (np.asarray(each)[:count] for each in found)
         if len(bad := np.argwhere(np.isnan(checked) & ~np.isnan(value[rows]))):
             raise ValueError(
@@ -113,9 +116,15 @@ def _by_row(fit: Fit, derived: Derived, table: Table) -> tuple[Floats, Floats]:
 
 
 def _on_chunk(
-    fn: Traced, indexes: bool, from_the_end: bool, theta: jax.Array, block: Block
+    fn: Traced,
+    indexes: bool,
+    from_the_end: bool,
+    theta: jax.Array,
+    block: Block,
+    matrices: Mapping[str, Compressed],
 ) -> tuple[jax.Array, ...]:
     """The values and their gradients; and the values again, but NaN for an index out of range."""
+    fn = reading(fn, matrices)
 
     def of_row(*row: Array) -> tuple[jax.Array, ...]:
         value, gradients = jacobian(fn, theta, jnp.eye(aval(fn.jaxpr.outvars[0]).size), *row)
@@ -133,7 +142,7 @@ def _as_rows(fit: Fit, data: PyTree) -> Table:
     own = set(headings_of(data))
     if own and (solution.headings or not all(map(own.isdisjoint, known))):
         data = (data,)
-    table = as_table(data)
+    table = as_table(data).checked()
     for columns in table.headings:
         if columns and known and columns not in known:
             _refuse_columns(columns, known, strictly=bool(solution.headings))

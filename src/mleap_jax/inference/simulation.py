@@ -53,7 +53,7 @@ def simulated(
             raise _BadDraw from error
         return solve(problem.on(dataset), None, Progress())
 
-    stackable = objective.plan.stacked and not like.is_joint and like.observed
+    stackable = objective.plan.stacked and like.observed and not (like.is_joint or like.matrices)
     try:
         return collect(problem, replicates, alone, progress, settled() if stackable else ())
     except _BadDraw as bad:

@@ -6,6 +6,7 @@ import numpy as np
 
 from ..common import Floats, X
 from .core import Objective
+from .operators import Operator
 from .queries import Evaluation, HostEvaluation
 
 
@@ -75,6 +76,9 @@ class ActiveSet:
 
     def gradient(self, z: Floats) -> HostEvaluation:
         return self.restrict(z, self.whole.gradient(self.embed(z)))
+
+    def operator(self, z: Floats) -> Operator | None:
+        return self.whole.operator(self.embed(z), self.index)
 
     def product(self, z: Floats, direction: Floats) -> Floats:
         return self.whole.product(self.embed(z), self.embed(direction))[self.index]

@@ -129,7 +129,11 @@ def _contents(term: DataTerm, unit: int | None, kinds: str) -> str:
         for label, column, headings in zip(
             table.labels, table.columns, table.headings or repeat(())
         ):
-            if column.dtype.kind in kinds and row < (column.shape or [0])[0]:
+            if (
+                label not in table.compressed
+                and column.dtype.kind in kinds
+                and row < (column.shape or [0])[0]
+            ):
                 cells = np.asarray(column[row : row + 1])[0]
                 suspect = ~np.isfinite(cells) if kinds == "f" else np.ones(cells.shape, bool)
                 for index in np.argwhere(suspect):

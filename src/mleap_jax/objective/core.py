@@ -19,9 +19,11 @@ from . import queries
 from .effects import Effects
 from .formula import Context, Formula
 from .likelihood import Likelihood
+from .operators import Operator
 from .penalties import QuadraticPenalty, Spring
 from .program import Program
 from .queries import HostEvaluation, Query
+from .sparse import SparseTerm
 from .terms import DataTerm, OneKernelTerm, Penalty, Term
 
 T = TypeVar("T")
@@ -79,12 +81,14 @@ class Objective:
     @classmethod
     def of(cls, program: Program, context: Context, dataset: Dataset, team: Team) -> "Objective":
         """The likelihood of `dataset`, with the prior if there is one."""
+        context = context._replace(matrices=dataset.matrices)
         rows = [
             (Whole if s.joint else Rows)(s.table, team, program.dtype) for s in dataset.sections
         ]
         objective = cls(program, *_planned(program, context, dataset.sections, rows))
         if program.prior is None:
             return objective
+        context = context._replace(matrices=None)  # whose shapes its kernels need not know
         prior = Penalty(program.prior, context, np.float64(1), objective.plan.prior_engine)
         return replace(objective, penalties=(prior,))
 
@@ -126,7 +130,7 @@ class Objective:
 
     def ignoring_kinks(self) -> Self:
         """With any L1 terms left to autodiff, as an optimiser of the user's expects."""
-        context = Context(self.context.anchor)
+        context = self.context._replace(kinked=None)
         penalties = tuple(replace(term, context=context) for term in self.penalties)
         data = tuple(replace(term, context=context) for term in self.data)
         return replace(self, data=data, penalties=penalties)
@@ -245,6 +249,16 @@ class Objective:
     def hessian(self, x: Floats) -> HostEvaluation:
         return _total(term.hessian(x) for term in self.terms)
 
+    def operator(self, x: Floats, index: Indices | None = None) -> Operator | None:
+        """The Hessian, or that at `index`, if every term can prepare for many products."""
+        if not any(isinstance(term, SparseTerm) for term in self.data):
+            return None
+        parts = [
+            t.operator(x, index) if isinstance(t, SparseTerm) else Operator.if_diagonal(t, x, index)
+            for t in self.terms
+        ]
+        return None if None in parts else Operator.sum(list(filter(None, parts)))
+
     def product(self, x: Floats, direction: Floats) -> Floats:
         """The Hessian times `direction`."""
         return self.products(x, direction[:, None]).hessian[:, 0]
@@ -312,6 +326,8 @@ def _planned(
     for k, own in enumerate(map(for_one_pass, plans, wholes) if wholes else plans):
         formula = (program.linear_likelihoods[k] if own.linear else None) or program.likelihoods[k]
         kind = OneKernelTerm if own.one_kernel else DataTerm
+        if facts[k].sparse:
+            formula, kind = program.likelihoods[k], SparseTerm if own.linear else DataTerm
         terms.append(kind(formula, context, sections[k], rows[k], own))
     return combined(facts), plan, tuple(terms)
 
@@ -320,8 +336,9 @@ def _facts(program: Program, context: Context, section: int, rows: Rows) -> Fact
     team, linear = rows.team, program.linear_likelihoods[section]
     latent = bool(program.layout.latent_leaves)
     effects = program.effects if program.layout.size > CHEAP_HESSIAN and not latent else None
+    cost = program.likelihoods[section].cost
     return Facts(
-        likelihood=program.likelihoods[section].cost,
+        likelihood=cost._replace(width=cost.width + rows.table.nonzeros),
         parameters=program.layout.size,
         rows=1 if rows.indivisible else rows.length,
         prior=program.prior_cost,
@@ -336,4 +353,5 @@ def _facts(program: Program, context: Context, section: int, rows: Rows) -> Fact
         sharded=team.size > 1,
         devices_chosen=team.devices is not None and (team.size > 1 or not team.on_cpu),
         latent=latent,
+        sparse=bool(rows.table.sparse),
     )

@@ -1,7 +1,7 @@
 """A term of the loss as a pure function, apart from the numbers that it is evaluated on."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from ..common import Array
 from ..execution.kernels import Kernels, NotDifferentiable
 from ..parameters import Layout
+from ..sparse import Compressed
 from ..tracing.zeros import with_strong_zeros
 from . import queries
 from .kinks import off_zero
@@ -27,6 +28,7 @@ class Context(NamedTuple):
 
     anchor: Array | None = None  # flat parameters, for the values of those that are fixed
     kinked: Array | None = None  # a mask of the coordinates with an L1 term
+    matrices: Mapping[str, Compressed] | None = None  # the sparse data, which rows refer to
 
 
 @dataclass(eq=False)

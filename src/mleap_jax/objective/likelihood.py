@@ -18,6 +18,7 @@ from ..plan import Cost
 from ..tracing.indexing import has_indexing, strictly_indexed
 from ..tracing.jaxprs import aval, dependants
 from ..tracing.missing import compared_inputs, decided_otherwise
+from ..tracing.sparse import reading
 from ..tracing.traced import Traced
 from . import queries
 from .formula import Context, Formula, differentiating
@@ -88,10 +89,10 @@ class Likelihood(Formula[Block]):
         self, context: Context, block: Block, x: jax.Array, focus: Focus | None = None
     ) -> jax.Array:
         """Each row's `nll`, in float64 so that sums are accurate."""
-        nll: Callable[..., jax.Array] = self.nll
+        nll: Callable[..., jax.Array] = reading(self.nll, context.matrices)
         if self.rewrite is not None:
-            nll = partial(self.rewrite, self.nll)
-        elif focus is not None:
+            nll = partial(self.rewrite, nll)
+        elif focus is not None and not self.linear.is_sparse:
             nll = partial(self.linear.narrowed, focus)
         of_rows = self._over_rows(partial(nll, *self.params(context, x, focus)))
         return of_rows(*block.columns).astype(float)

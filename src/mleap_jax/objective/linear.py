@@ -1,7 +1,7 @@
 """Quicker derivatives where parameters reach a row only through linear predictors."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby
 from math import gcd
 from typing import NamedTuple
@@ -38,6 +38,22 @@ class _Inner(NamedTuple):
     size: int
     predictor: Predictor | None = None
 
+    def by_output(self, features: int) -> list[slice]:
+        """For each of its variables, the coordinates that so many features multiply."""
+        start, stop = self.coordinates.start, self.coordinates.stop
+        if self.predictor is not None and self.predictor.axis == 0:
+            return [slice(start + k, stop, self.size) for k in range(self.size)]
+        return [slice(first, first + features) for first in range(start, stop, features)]
+
+
+class RowDerivatives(NamedTuple):
+    """The loss, and as many of each row's derivatives in its inner variables as were asked for."""
+
+    value: jax.Array
+    magnitude: jax.Array
+    slopes: jax.Array | None = None  # (variable, row)
+    bends: jax.Array | None = None  # (variable, variable, row)
+
 
 class _Slopes(NamedTuple):
     """The loss, and for each `_Inner` what makes up its gradient."""
@@ -52,10 +68,16 @@ class Linear:
     """A traced `nll`, seen as a function of its linear predictors and its other parameters."""
 
     def __init__(self, nll: Traced, layout: Layout) -> None:
-        self._nll, self._layout = nll, layout
+        self._nll, self._layout, self.is_sparse = nll.dense or nll, layout, nll.dense is not None
         unconstrained = [leaf.constraint == real and leaf.free is None for leaf in layout.leaves]
-        self.predictors = find_predictors(nll.jaxpr, unconstrained)
-        self._inner = [
+        self.predictors = find_predictors(self._nll.jaxpr, unconstrained)
+        inputs = list(zip(self._nll.jaxpr.invars, nll.jaxpr.invars))[len(layout.leaves) :]
+        self._sparse = {a: k for k, (a, b) in enumerate(inputs) if aval(a).ndim > aval(b).ndim}
+        found = {id(eqn) for each in self.predictors for eqn in each.equations}
+        others = (eqn for eqn in self._nll.jaxpr.eqns if id(eqn) not in found)
+        if any(atom is row for eqn in others for atom in eqn.invars for row in self._sparse):
+            self.predictors = []  # a sparse row can be left out only if nothing else needs it
+        self.inner = [
             _Inner(layout.leaves[each.leaf].coordinates, each.size, each)
             for each in self.predictors
         ]
@@ -63,12 +85,41 @@ class Linear:
         for is_linear, run in groupby(enumerate(layout.leaves), lambda pair: pair[0] in linear):
             spans = [leaf.coordinates for _, leaf in run]
             if not is_linear and (size := spans[-1].stop - spans[0].start):
-                self._inner.append(_Inner(slice(spans[0].start, spans[-1].stop), size))
-        self._inner.sort(key=lambda inner: inner.coordinates.start)
-        self.inner_size = sum(inner.size for inner in self._inner)
+                self.inner.append(_Inner(slice(spans[0].start, spans[-1].stop), size))
+        self.inner.sort(key=lambda inner: inner.coordinates.start)
+        self._edges = np.cumsum([0] + [inner.size for inner in self.inner])
+        self.inner_size = int(self._edges[-1])
         # Inner variables that share their coordinates are different predictors of one leaf.
-        starts = [inner.coordinates.start for inner in self._inner]
+        starts = [inner.coordinates.start for inner in self.inner]
         self._groups = [list(run) for _, run in groupby(range(len(starts)), starts.__getitem__)]
+
+    def sparse_column(self, inner: _Inner) -> int | None:
+        """The column of the data that holds its features, if they are sparse."""
+        return None if inner.predictor is None else self._sparse.get(inner.predictor.features)
+
+    @cached_property
+    def sparse_variables(self) -> list[int]:
+        sparse = [self.sparse_column(inner) is not None for inner in self.inner]
+        return np.flatnonzero(np.repeat(sparse, np.diff(self._edges))).tolist()
+
+    def features(self, context: Context, block: Block, x: jax.Array) -> list[jax.Array]:
+        """Those that multiply each `inner`, by row; ones in the place of any that are sparse."""
+        return self._loss(context, block, x, self._zeros(block))[1][1]
+
+    def by_row(
+        self, order: int, context: Context, block: Block, x: jax.Array, predictors: jax.Array
+    ) -> RowDerivatives:
+        """Given each variable's value if it is a sparse predictor, and otherwise zeros."""
+        shifts = jnp.split(predictors, self._edges[1:-1])
+        if order == 0:
+            value, (magnitude, _) = self._loss(context, block, x, shifts)
+            return RowDerivatives(value, magnitude)
+        if order == 1:
+            here, bends = self._slopes(context, block, x, shifts), None
+        else:
+            here, parts = self._bends(context, block, x, shifts)
+            bends = jnp.concatenate(parts, axis=1)
+        return RowDerivatives(here.value, here.magnitude, jnp.concatenate(here.slopes), bends)
 
     def _run(
         self,
@@ -108,23 +159,12 @@ class Linear:
         self, context: Context, block: Block, x: jax.Array, times: Product
     ) -> ArrayEvaluation[jax.Array]:
         """With XᵀWX too, where W is each row's Hessian in the inner variables."""
-
-        def bend(direction: Sequence[Array]) -> tuple[_Slopes, list[jax.Array]]:
-            slopes = partial(self._slopes, context, block, x)
-            here, change = jax.jvp(slopes, (self._zeros(block),), (list(map(spread, direction)),))
-            return here, change.slopes
-
-        def spread(direction: Array) -> jax.Array:
-            return jnp.broadcast_to(direction[:, None], (len(direction), block.rows))
-
-        edges = np.cumsum([0] + [inner.size for inner in self._inner])
-        units = np.split(np.eye(self.inner_size), edges[1:-1], axis=1)
-        here, bends = jax.vmap(bend, out_axes=(None, 0))(units)
+        (here, bends), edges = self._bends(context, block, x, self._zeros(block)), self._edges
 
         def pair(j: int, k: int) -> jax.Array:
             weights = bends[k][edges[j] : edges[j + 1]]
             block = _weighted_products(here.features[j], weights, here.features[k], j == k)
-            return _as_coordinates(self._inner[k], _as_coordinates(self._inner[j], block), 1)
+            return _as_coordinates(self.inner[k], _as_coordinates(self.inner[j], block), 1)
 
         groups = self._groups
         lower = [
@@ -138,26 +178,44 @@ class Linear:
         return self._evaluation(here, times)._replace(hessian=jnp.block(blocks))
 
     def _zeros(self, block: Block) -> list[jax.Array]:
-        return [jnp.zeros((inner.size, block.rows)) for inner in self._inner]
+        return [jnp.zeros((inner.size, block.rows)) for inner in self.inner]
+
+    def _loss(
+        self, context: Context, block: Block, x: jax.Array, shifts: list[jax.Array]
+    ) -> tuple[jax.Array, tuple[jax.Array, list[jax.Array]]]:
+        x = x if context.kinked is None else off_zero(x)
+        by_row = jax.vmap(lambda *each: self._term(context, x, *each), (-1, 0))
+        terms, features = by_row(shifts, block.columns)
+        value, magnitude = block.weighted_sum(terms)
+        return value, (magnitude, features)
 
     def _slopes(
         self, context: Context, block: Block, x: jax.Array, shifts: list[jax.Array]
     ) -> _Slopes:
-        x = x if context.kinked is None else off_zero(x)
-
-        def loss(shifts: list[jax.Array]) -> tuple[jax.Array, tuple[jax.Array, list[jax.Array]]]:
-            by_row = jax.vmap(lambda *each: self._term(context, x, *each), (-1, 0))
-            terms, features = by_row(shifts, block.columns)
-            value, magnitude = block.weighted_sum(terms)
-            return value, (magnitude, features)
-
-        (value, (magnitude, features)), slopes = jax.value_and_grad(loss, has_aux=True)(shifts)
+        loss = jax.value_and_grad(partial(self._loss, context, block, x), has_aux=True)
+        (value, (magnitude, features)), slopes = loss(shifts)
         return _Slopes(value, magnitude, slopes, features)
+
+    def _bends(
+        self, context: Context, block: Block, x: jax.Array, shifts: list[jax.Array]
+    ) -> tuple[_Slopes, list[jax.Array]]:
+        """With the change in each of the slopes along every inner variable."""
+
+        def bend(direction: Sequence[Array]) -> tuple[_Slopes, list[jax.Array]]:
+            slopes = partial(self._slopes, context, block, x)
+            here, change = jax.jvp(slopes, (shifts,), (list(map(spread, direction)),))
+            return here, change.slopes
+
+        def spread(direction: Array) -> jax.Array:
+            return jnp.broadcast_to(direction[:, None], (len(direction), block.rows))
+
+        units = np.split(np.eye(self.inner_size), self._edges[1:-1], axis=1)
+        return jax.vmap(bend, out_axes=(None, 0))(units)
 
     def _evaluation(self, here: _Slopes, times: Product) -> ArrayEvaluation[jax.Array]:
         def slope(j: int) -> jax.Array:
             product = times(here.slopes[j].astype(here.features[j].dtype), here.features[j])
-            return _as_coordinates(self._inner[j], product).astype(float)
+            return _as_coordinates(self.inner[j], product).astype(float)
 
         gradient = jnp.concatenate([sum(map(slope, group)) for group in self._groups])
         return Evaluation(here.value, here.magnitude, gradient, jnp.zeros((len(gradient), 0)))
@@ -166,18 +224,20 @@ class Linear:
         self, context: Context, x: jax.Array, shifts: list[jax.Array], row: tuple[jax.Array, ...]
     ) -> tuple[jax.Array, list[jax.Array]]:
         """One row's `nll` with each inner variable shifted, and the features that multiply each."""
-        features = [jnp.ones(1)] * len(self._inner)
-        numbers = {id(inner.predictor): k for k, inner in enumerate(self._inner)}
+        features = [jnp.ones(1)] * len(self.inner)
+        numbers = {id(inner.predictor): k for k, inner in enumerate(self.inner)}
 
         def free(leaf: Leaf) -> jax.Array:
             first, last = leaf.coordinates.start, leaf.coordinates.stop
-            for (span, _, predictor), shift in zip(self._inner, shifts):
+            for (span, _, predictor), shift in zip(self.inner, shifts):
                 if predictor is None and span.start <= first < span.stop:
                     return lax.add(x[first:last], shift[first - span.start : last - span.start])
             return x[first:last]
 
         def product(each: Predictor, eqn: JaxprEqn, inputs: list[jax.Array]) -> jax.Array:
             data, number = _operands(each, eqn, inputs)[0], numbers[id(each)]
+            if each.features in self._sparse:  # the shift is all of it
+                return shifts[number].reshape(aval(eqn.outvars[0]).shape)
             (result,) = bind(eqn, inputs, eqn.params)
             features[number] = data.astype(result.dtype)
             return lax.add(result, shifts[number].reshape(result.shape).astype(result.dtype))

@@ -19,6 +19,7 @@ from ..names import Catalogue, Labels, Names, as_tuple, labelled
 from ..parameters import Layout, flatten
 from ..plan import Engine, engine_for
 from ..tracing.cost import cost_of
+from ..tracing.sparse import with_sparse_rows
 from ..tracing.traced import Traced, trace
 from .effects import Effects
 from .formula import Context
@@ -74,7 +75,8 @@ class Program:
 
     @cached_property
     def effects(self) -> Effects | None:
-        jaxprs, leaves = [each.nll.jaxpr for each in self.likelihoods], len(self.layout.leaves)
+        jaxprs = [(each.nll.dense or each.nll).jaxpr for each in self.likelihoods]
+        leaves = len(self.layout.leaves)
         others = [jaxpr for jaxpr in jaxprs if len(jaxpr.invars) == leaves]
         others += [] if self.prior is None else [self.prior.log_prior.jaxpr]
         return Effects.of(self.layout, [j for j in jaxprs if len(j.invars) > leaves], others)
@@ -161,4 +163,6 @@ def _traced(
 
     table, avals = section.table, [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
     avals += [jax.ShapeDtypeStruct(s, working_dtype(kind, dtype)) for s, kind in section.arguments]
-    return trace(nll, avals, dtype, named("nll", section.part), table.text)
+    name = named("nll", section.part)
+    traced = trace(nll, avals, dtype, name, table.text)
+    return with_sparse_rows(traced, section.sparse_labels(len(shapes)), name)

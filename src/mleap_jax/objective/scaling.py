@@ -1,11 +1,14 @@
 """Units in which a loss is about equally curved everywhere, for methods with no Hessian."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from ..common import Floats, Mask
 from .active_set import Smooth
+from .kinks import generic
+from .operators import Operator
 
 _PROBES = (1, 1, 1, 2, 2, 2, 4)  # in each round of equilibration; the early ones may be rough
 _LARGEST_UNIT = 1e20  # a larger one means that the loss has no curvature there at all
@@ -17,8 +20,26 @@ def units(objective: Smooth, x: Floats) -> Floats:
     """About 1/√H_jj: each coordinate's standard error with the others held."""
     if objective.size <= objective.plan.cheap_hessian:
         hessian = objective.hessian(x).hessian
-        return _usable(np.abs(np.diag(hessian)) ** -0.5)
-    # Ruiz's equilibration, with the norms of the rows estimated from random signs.
+        return units_of(np.diag(hessian))
+    known = objective.operator(x)
+    return units_of(known.diagonal) if known else _equilibrated(objective, x)
+
+
+def units_of(diagonal: Floats) -> Floats:
+    return _usable(np.abs(diagonal) ** -0.5)
+
+
+def operator(objective: Smooth, x: Floats) -> Operator:
+    """A diagonal that is not known is estimated: roughly, but as 0 only for a row of zeros."""
+    if known := objective.operator(x):
+        return known
+    times, unit = partial(objective.product, x), units(objective, x)
+    image = times(unit * generic(len(unit)))
+    return Operator(times, np.where(image == 0, 0, unit**-2 + 0 * image))
+
+
+def _equilibrated(objective: Smooth, x: Floats) -> Floats:
+    """Ruiz's equilibration, with the norms of the rows estimated from random signs."""
     rng = np.random.default_rng(0)
     unit: Floats = np.ones(objective.size)
     for probes in _PROBES:
@@ -35,7 +56,7 @@ def _usable(unit: Floats) -> Floats:
 def whitening(hessian: Floats, epsilon: float) -> tuple[Floats, Mask]:
     """A basis in which |hessian| is the identity, and which of its directions have curvature."""
     hessian = np.nan_to_num(hessian, posinf=0, neginf=0)
-    unit = _usable(np.abs(np.diag(hessian)) ** -0.5)
+    unit = units_of(np.diag(hessian))
     curvature, axes = np.linalg.eigh(hessian * unit * unit[:, None])
     curved = np.abs(curvature) > _CURVED * epsilon * np.abs(curvature).max(initial=0)
     return unit[:, None] * axes / np.sqrt(np.where(curved, np.abs(curvature), 1)), curved

@@ -179,7 +179,7 @@ def _evaluated(
 ) -> tuple[Floats, Floats]:
     points = np.array(ends)[:count]
     with full_precision(), jax.default_device(device):
-        if objective.plan.streamed:
+        if not objective.plan.traceable:
             losses = np.array([objective.value(x) for x in points])
         else:
             losses = np.asarray(objective.compiled(_values)(ends, count))

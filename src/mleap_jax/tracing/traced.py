@@ -22,6 +22,7 @@ class Traced:
 
     jaxpr: Jaxpr
     consts: Sequence[Array]
+    dense: "Traced | None" = None  # if it takes the numbers of sparse rows: the same, of the rows
 
     def __call__(self, *args: Array) -> jax.Array:
         return jax.core.eval_jaxpr(self.jaxpr, self.consts, *args)[0]

@@ -1,0 +1,51 @@
+"""The Hessian at one point, made ready for the many products of conjugate gradients."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ..common import Floats, Indices
+from .kinks import generic
+from .terms import Term
+
+_SAME = 1e-12  # relative; a diagonal matrix's products differ from its entries' by rounding alone
+
+
+class Operator(NamedTuple):
+    times: Callable[[Floats], Floats]
+    diagonal: Floats
+    floor: Floats | None = None  # H − diag(floor) is known to be positive semidefinite
+
+    @classmethod
+    def if_diagonal(cls, term: Term, x: Floats, index: Indices | None) -> "Operator | None":
+        """That of a term such as a prior that is independent for each parameter."""
+        probes = np.column_stack([np.ones(len(x)), generic(len(x))])
+        diagonal, image = np.array(term.products(x, probes).hessian.T)
+        if not np.allclose(image, diagonal * probes[:, 1], rtol=_SAME, atol=0):
+            return None
+        diagonal = diagonal if index is None else diagonal[index]
+        return cls(partial(np.multiply, diagonal), diagonal, diagonal)
+
+    @classmethod
+    def sum(cls, parts: Sequence["Operator"]) -> "Operator":
+        floors = [part.floor for part in parts if part.floor is not None]
+        return cls(
+            lambda vector: sum((part.times(vector) for part in parts[1:]), parts[0].times(vector)),
+            np.sum([part.diagonal for part in parts], axis=0),
+            np.sum(floors, axis=0) if len(floors) == len(parts) else None,
+        )
+
+    def among(self, index: Indices | None) -> "Operator":
+        """With any other coordinates held."""
+        if index is None or len(index) == len(self.diagonal):
+            return self
+
+        def times(part: Floats) -> Floats:
+            whole = np.zeros(len(self.diagonal))
+            whole[index] = part
+            return self.times(whole)[index]
+
+        floor = None if self.floor is None else self.floor[index]
+        return Operator(times, self.diagonal[index], floor)

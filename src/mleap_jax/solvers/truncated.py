@@ -1,0 +1,131 @@
+"""Newton's method with no matrix: Nocedal and Wright, Numerical Optimization, section 7.1.
+
+Conjugate gradients solve for each step roughly, and more exactly as the optimum nears. Under an L1
+prior they work within one orthant at a time, as in Moré and Toraldo's GPCG.
+"""
+
+from functools import partial
+
+import numpy as np
+
+from ..common import Floats
+from ..curvature.gradients import conjugate_gradients, inner
+from ..objective import rounding, scaling
+from ..objective.active_set import ActiveSet, least_subgradient
+from ..objective.core import Objective
+from ..objective.queries import HostEvaluation
+from ..progress import Progress
+from . import loop, newton
+
+_ENOUGH = 1e-6  # the slope in standard errors, for terms of ordinary size
+_ROUGHEST = 0.1  # the share of its slope that a step's model may keep
+_ORTHANTS = 8  # in one step; the next step's gradient is a better guide than more would be
+_PRODUCTS = 500  # in one orthant
+# Levenberg's damping, as a share of the diagonal: where it starts, its factor, and its range.
+_FIRST_DAMPING, _DAMPING_FACTOR, _LEAST_DAMPING, _MOST_DAMPING = 1e-2, 10, 1e-12, 1e20
+_SHORTENING, _TRIALS = 3, 4  # of a step that fails, before it is solved for again
+_GOOD = 0.5  # the actual gain over the predicted, at which the damping is eased
+
+
+def solve(
+    objective: Objective, x: Floats, steps: int, progress: Progress, enough: float = _ENOUGH
+) -> loop.Run:
+    here = objective.gradient(x)
+    history, damping, first = [here.value], _FIRST_DAMPING, 0.0
+    while loop.all_finite(here) and here.value > rounding.RUNAWAY and damping < _MOST_DAMPING:
+        model = _Model(ActiveSet(objective, x, here), x, here, damping)
+        slope, target = model.steepness, model.target(enough)
+        if slope <= target:
+            break
+        if len(history) > steps:
+            return loop.Run(x, np.array(history), loop.Stop.OUT_OF_STEPS)
+        first = first or slope
+        move = model.minimised(max(slope * min(_ROUGHEST, (slope / first) ** 0.5), target / 2))
+        del model.operator  # with its copy of the active columns, before the next is made
+        agreement, x, here = _searched(objective, x, here, move, model.gain)
+        if (
+            not agreement
+            and model.gain < newton.STALL_ROUNDING * objective.epsilon * here.magnitude
+        ):
+            break
+        factor = 1 / _DAMPING_FACTOR if agreement > _GOOD else _DAMPING_FACTOR
+        damping = max(damping * factor, _LEAST_DAMPING)
+        history.append(here.value)
+        progress.advance(1, here.value)
+    return loop.Run(x, np.array(history), loop.Stop.FINISHED)
+
+
+class _Model:
+    """The damped quadratic with its L1 terms, and the lowest point of it that has been found."""
+
+    def __init__(self, active: ActiveSet, x: Floats, here: HostEvaluation, damping: float) -> None:
+        self._active, self._l1, self.gain = active, active.l1, 0.0
+        self._start = self._point = x[active.index]
+        self._there = here._replace(gradient=here.gradient[active.index], l1=active.l1)
+        self.operator = scaling.operator(active, self._start)
+        self._unit = scaling.units_of(self.operator.diagonal)
+        self._damping = damping / self._unit**2
+
+    @property
+    def steepness(self) -> float:
+        slope = self._unit * least_subgradient(self._point, self._there)
+        return inner(slope, slope) ** 0.5
+
+    def target(self, enough: float) -> float:
+        """The steepness that is as good as none."""
+        magnitude, epsilon, z = (
+            self._there.magnitude,
+            self._active.epsilon,
+            self._start / self._unit,
+        )
+        wanted = enough * min(magnitude / self._active.count, 1) ** 0.5
+        return max(
+            wanted, rounding.least_gain(magnitude, epsilon) ** 0.5, epsilon * inner(z, z) ** 0.5
+        )
+
+    def _times(self, unit: Floats | float, vector: Floats) -> Floats:
+        move = unit * vector
+        return unit * (self.operator.times(move) + self._damping * move)
+
+    def minimised(self, allowed: float) -> Floats:
+        """The move to where no more steepness than that is left."""
+        for _ in range(_ORTHANTS):
+            if (steepness := self.steepness) <= allowed:
+                break
+            point, l1, slope = self._point, self._l1, least_subgradient(self._point, self._there)
+            unit = self._unit * ((point != 0) | (slope != 0) | (l1 == 0))
+            times, share = partial(self._times, unit), allowed / steepness
+            found = conjugate_gradients(times, -unit * slope, share**2, _PRODUCTS)
+            step = unit * (found.solution if found.solution.any() else -unit * slope)
+            signs = np.where(point == 0, -np.sign(slope), np.sign(point)) * (l1 > 0)
+            if not self._advance(step, signs) or found.downhill is not None:
+                break
+        return self._active.embed(self._point - self._start)
+
+    def _advance(self, step: Floats, signs: Floats) -> bool:
+        """As far along `step` as gains, with what would change sign left at zero."""
+        for trial in range(_TRIALS):
+            point = self._point + step / _SHORTENING**trial
+            point[point * signs < 0] = 0
+            move, gradient = point - self._point, self._there.gradient
+            change = self._times(1.0, move)
+            if (gain := -inner(move, gradient + change / 2 + self._l1 * signs)) > 0:
+                self._point, self._there = point, self._there._replace(gradient=gradient + change)
+                self.gain += gain
+                return True
+        return False
+
+
+def _searched(
+    objective: Objective, x: Floats, here: HostEvaluation, move: Floats, gain: float
+) -> tuple[float, Floats, HostEvaluation]:
+    """The first point on the way that gains enough, after its actual gain over the predicted."""
+    margin = rounding.margin(here.magnitude, objective.epsilon)
+    longest = np.abs(move[objective.logarithmic]).max(initial=loop.LONGEST_LOG_STEP)
+    for trial in range(_TRIALS if gain > 0 else 0):
+        share = loop.LONGEST_LOG_STEP / longest / _SHORTENING**trial
+        new = objective.gradient(candidate := x + share * move)
+        agreement = -float(loop.loss_change(here, new, x, candidate, margin)) / gain
+        if agreement > newton.ACCEPTED and loop.all_finite(new):
+            return agreement, candidate, new
+    return 0.0, x, here
