@@ -9,7 +9,7 @@ import mleap_jax
 SOURCE = Path(mleap_jax.__file__).parent
 LAYERS = [
     "archives common caches plan progress closed_form tables",
-    "memory linalg sparse",
+    "memory linalg matrices sparse",
     "constraints names data tracing",
     "datasets labels",
     "model parameters priors",

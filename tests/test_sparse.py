@@ -288,7 +288,7 @@ def test_any_other_use_of_a_sparse_row_is_named(use, named):
 def test_what_cannot_be_sparse_is_refused():
     X, y = words()
     latent = ml.Model(logistic, latent=ml.Latent("w", lambda p: -p["w"] @ p["w"]))
-    with pytest.raises(ValueError, match="sparse.*latent"):
+    with pytest.raises(ValueError, match=r"sparse.*latent"):
         ml.fit(latent, zeros(X), (X, y))
     with pytest.raises(ValueError, match="`by=`"):
         ml.fit_many(RIDGE, zeros(X), (X, y))

@@ -73,6 +73,13 @@ LATENT_LINKS = 5e7
 # Latent variables in one block, under quadrature. The nodes multiply with each.
 QUADRATURE_LIMIT = 3
 
+# Slopes of a likelihood's kinks, each in every parameter: the most that are held, a few times over
+# at 400 MB each; and the most that are computed at each step if only their non-zeros are held.
+KINK_SLOPES, SPARSE_KINK_SLOPES = 5e7, 2e9
+# Steps on kinks: those that this many multiplications for each pass over the slopes buy, within
+# these bounds. If the fewest cost more, and the kinks may well be harmless, they are left alone.
+KINK_WORK, KINK_STEPS = 2e9, (30, 300)
+
 # Larger data are streamed on a CPU too: in place, and with a load on each core.
 CPU_RESIDENT_BYTES = 2**25
 # Of a device's free memory. The rest is for what is computed from the data.
@@ -126,6 +133,7 @@ class Facts(NamedTuple):
     devices_chosen: bool = False  # the user named several devices, or an accelerator
     latent: bool = False
     sections: int = 1  # each of which is traced, and compiled, by itself
+    piecewise: bool = False  # the likelihood adds up kinks, so its optimum is likely to be on some
     sparse: bool = False  # some rows are; their typical length is part of the cost's width
 
 
@@ -151,6 +159,14 @@ class Plan(NamedTuple):
     traceable: bool  # the whole loss can be evaluated within a compiled loop
     latent_sites: bool = True  # each row has a small Hessian of its own, where its jaxpr allows
     latent_rounds: float = math.inf  # of sparse elimination at most, before the rest is dense
+
+
+class KinkRoute(NamedTuple):
+    """For a likelihood with kinks."""
+
+    first: bool  # otherwise Newton's method for a smooth loss is tried before
+    sparse: bool  # their slopes are held as a sparse matrix
+    steps: int
 
 
 _forced: ContextVar[dict[str, Any] | None] = ContextVar("forced", default=None)
@@ -197,6 +213,7 @@ def combined(sections: Sequence[Facts]) -> Facts:
         on_device=any(each.on_device for each in sections),
         indivisible=all(each.indivisible for each in sections),
         sections=len(sections),
+        piecewise=any(each.piecewise for each in sections),
         sparse=any(each.sparse for each in sections),
     )
 
@@ -222,6 +239,19 @@ def for_held_fits(facts: Facts) -> tuple[Engine, int]:
     engine = (_forced.get() or {}).get("engine", engine)
     most = max(HELD_NUMBERS // (min(facts.rows, HELD_ROWS) * cost.depth + facts.parameters**2), 1)
     return engine, -(-facts.fits // -(-facts.fits // most))
+
+
+def for_kinks(facts: Facts, count: int, are_terms: bool) -> KinkRoute | None:
+    """For so many in all the rows; None if they are too many to solve for."""
+    size, sparse = facts.parameters, facts.sparse or facts.bordered_width is not None
+    if not 0 < size <= DENSE_LIMIT or count * size > (
+        SPARSE_KINK_SLOPES if sparse else KINK_SLOPES
+    ):
+        return None
+    affordable = KINK_WORK / ((count + size) * size**2)
+    if affordable < KINK_STEPS[0] and not are_terms:
+        return None
+    return KinkRoute(are_terms, sparse, int(min(max(affordable, KINK_STEPS[0]), KINK_STEPS[1])))
 
 
 def for_one_pass(sample: Plan, whole: Plan) -> Plan:
@@ -273,7 +303,8 @@ def choose(facts: Facts) -> Plan:
         look_ahead_limit=LOOK_AHEAD_LIMIT,
         newton_steps=int(min(max(affordable, NEWTON_STEPS[0]), NEWTON_STEPS[1])),
         steps_before_compiling=LOOP_COMPILING_WORK / step_work if fusible else math.inf,
-        stacked=0 < size <= STACK_LIMIT and not (facts.kinked or streamed or facts.sharded),
+        stacked=0 < size <= STACK_LIMIT
+        and not (facts.kinked or facts.piecewise or streamed or facts.sharded),
         gradient_work=gradient_work,
         traceable=not streamed,
     )

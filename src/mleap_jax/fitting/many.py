@@ -49,6 +49,7 @@ class Fits:
     names: tuple[str, ...]
     messages: dict[int, str]  # by position, for each fit whose status is not "converged"
     labels: tuple[str, ...] = ()
+    _intervals: tuple[int, ...] = ()  # the fits that have a whole interval of optima
 
     def __repr__(self) -> str:
         return f"<Fits: {tally(self.status)}>"
@@ -211,6 +212,7 @@ def collect(
     loglik, status = np.full(total, np.nan), np.empty(total, object)
     status.fill(Status.NOT_CONVERGED)
     messages, refusals, converged = {}, [], np.zeros(total, bool)
+    intervals: list[int] = []
     with Progress(progress, "fit", total) as bar:
         for fits, estimates in settled:
             theta[fits], stderr[fits], loglik[fits] = estimates
@@ -231,6 +233,7 @@ def collect(
                 )
                 if alone.status is not Status.CONVERGED:
                     messages[fit] = alone.message
+                    intervals += [fit] * (alone._has_estimates and not alone.converged)
             bar.advance(1)
     if len(refusals) == total:
         raise refusals[0]
@@ -245,4 +248,5 @@ def collect(
         layout.names,
         messages,
         layout.labels,
+        tuple(intervals),
     )

@@ -29,6 +29,13 @@ class Outcome(NamedTuple):
         straight = verdict.cause is Cause.FLAT and not verdict.curved
         return straight and len(verdict.findings) == 1 and self.run.nonconvex_steps < _STRAYED
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether this is the bottom, and not a plateau that other steps might get off."""
+        verdict = self.verdict
+        plateau = verdict.cause is Cause.FLAT and verdict.curved
+        return verdict.status is not Status.NOT_CONVERGED and not plateau
+
     def flips(self, start: Floats) -> int:
         return int(np.sum(self.run.x * start < 0))
 

@@ -30,6 +30,9 @@ class _UserScale:
             self.held[verdict.held] = True
         if (walls := verdict.findings.get(Cause.AT_WALL)) is not None:
             self.held |= self.moved(walls)
+        none = np.zeros(objective.size, bool)
+        kinked = none if verdict.on_kinks is None else verdict.on_kinks
+        self.on_kinks = objective.program.layout.entries_of(kinked)
         blamed = verdict.findings.get(verdict.cause)
         self.flagged = self.held if blamed is None or verdict.status.proper else self.moved(blamed)
 
@@ -61,7 +64,7 @@ def report(
     held, flagged, zeros = scale.held, scale.flagged, np.zeros(len(layout.fixed), bool)
     if objective.kinked is not None:
         zeros = layout.entries_of(objective.kinked & (run.x == 0))
-    missing, estimability = held | flagged | zeros, None
+    missing, estimability = held | flagged | zeros | scale.on_kinks, None
     conditional = None if verdict.factor is None else inner.conditional(objective, run.x)
     if verdict.undetermined is not None:
         missing |= scale.moved(verdict.undetermined.cleaned)
@@ -70,7 +73,7 @@ def report(
             unit = np.hypot(undetermined.unit, np.sqrt(conditional.variances))
             undetermined = undetermined._replace(unit=unit)
             missing |= layout.latent & undetermined.cleaned.any(axis=1)
-        estimability = Estimability(missing & ~held & ~zeros, undetermined)
+        estimability = Estimability(missing & ~held & ~zeros & ~scale.on_kinks, undetermined)
 
     theta, root = scale.push(verdict.factor)
     fingerprint = Fingerprint.of(verdict)
@@ -117,6 +120,7 @@ def report(
             groups=problem.given.groups,
             headings=tuple({h: h for s in problem.dataset.sections for h in s.table.headings if h}),
             optima=optima,
+            on_kinks=scale.on_kinks if scale.on_kinks.any() else None,
         ),
     )
 
@@ -127,7 +131,7 @@ def explanation(objective: Objective, outcome: Outcome) -> str:
 
 
 def _message(objective: Objective, verdict: Verdict, scale: _UserScale) -> str:
-    if not verdict.findings and verdict.complete:
+    if not verdict.findings and verdict.complete and verdict.on_kinks is None:
         return verdict.cause.explanation
     flagged = objective.program.layout.labelled(scale.flagged)
     known = 0 < verdict.distance < np.inf
@@ -135,7 +139,19 @@ def _message(objective: Objective, verdict: Verdict, scale: _UserScale) -> str:
     row = ""
     if verdict.outside is not None:
         row = checks.impossible_row(objective, scale.in_full(verdict.outside))
-    message = verdict.cause.explanation.format(names=listing(flagged), distance=distance, row=row)
+    words = {"names": listing(flagged), "distance": distance, "row": row, "ends": ""}
+    if verdict.ends is not None:
+        ends = sorted(
+            objective.push(x, np.empty((len(x), 0)))[0][scale.flagged].tolist()
+            for x in verdict.ends
+        )
+        words["ends"] = ", from {} to {}".format(*map(_point, ends))
+    message = verdict.cause.explanation.format(**words)
+    if scale.on_kinks.any() and (verdict.status.proper or verdict.cause is Cause.INTERVAL):
+        message += (
+            f" Kinks in `nll` set {listing(objective.program.layout.labelled(scale.on_kinks))}, so "
+            "the Hessian gives no standard error there: use `ml.bootstrap`."
+        )
     if not verdict.complete and verdict.status is not Status.NOT_CONVERGED:
         message += (
             " The Hessian is too large to form and too ill-conditioned to search, so "
@@ -150,6 +166,11 @@ def _message(objective: Objective, verdict: Verdict, scale: _UserScale) -> str:
     if rounded and not verdict.status.proper and "float32" not in message:
         message += " float32 may be unable to confirm the answer: try dtype='float64'."
     return message
+
+
+def _point(values: list[float]) -> str:
+    shown = listing([f"{value:.8g}" for value in values])
+    return shown if len(values) == 1 else f"({shown})"
 
 
 def _observations(term: DataTerm) -> float:

@@ -115,6 +115,15 @@ class Fit:
         files.write(self, path)
 
     @property
+    def _has_estimates(self) -> bool:
+        """Whether it converged, or else ended within an interval of optima between kinks."""
+        solution = self._solution
+        if self.status is not Status.NOT_IDENTIFIED or solution.on_kinks is None:
+            return self.converged
+        confined = set(self.flagged) <= set(solution.layout.named(solution.on_kinks))
+        return confined and solution.covariance.estimability is None
+
+    @property
     def _outline(self) -> Outline:
         return self._solution.outline or Outline.of(self.model)
 

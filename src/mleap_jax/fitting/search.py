@@ -1,6 +1,7 @@
 """Running the chosen solver, or the plan's, and reaching a verdict on where it stopped."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from ..common import Floats, TooLargeError
 from ..objective import rounding
 from ..objective.core import Objective
 from ..objective.kinks import off_zero
+from ..objective.piecewise import Piecewise
 from ..plan import MATRIX_LIMIT, Method
 from ..progress import Progress
 from ..solvers import approach, descent, lbfgs, stochastic
@@ -15,6 +17,7 @@ from ..solvers.loop import Run, Stop
 from ..solvers.options import GD, LBFGS, SGD, Newton, Solver
 from ..verdict.judgement import judge
 from ..verdict.status import Cause, Status, Verdict
+from . import kinks
 from .outcome import Outcome, explained, judged
 from .retries import Retries
 
@@ -35,6 +38,25 @@ class Search:
     seed: int = 0
 
     def by(self, solver: Solver | None) -> Outcome:
+        """Kinks in the likelihood are solved for, at once or when smooth steps have failed."""
+        piecewise = Piecewise.of(self.objective) if isinstance(solver, Newton | None) else None
+        if piecewise is None:
+            return self._as_if_smooth(solver)
+        steps = solver.max_steps if isinstance(solver, Newton) else None
+        solved = partial(
+            kinks.solved, piecewise, start=self.start, steps=steps, progress=self.progress
+        )
+        first = solved(self.start) if piecewise.route.first else None
+        if first and (first.is_settled or first.run.steps == steps):
+            return first
+        smooth = self._as_if_smooth(solver)
+        if smooth.verdict.status is Status.NOT_CONVERGED and smooth.run.steps != steps:
+            onward = solved(smooth.run.x)
+            if onward.is_settled and not smooth.improves_on(onward, self.start):
+                smooth = onward._replace(run=onward.run.after(smooth.run))
+        return first if first and first.improves_on(smooth, self.start) else smooth
+
+    def _as_if_smooth(self, solver: Solver | None) -> Outcome:
         objective, x, progress = self.objective, self.start, self.progress
         if not objective.size:
             return judged(objective, Run(x, np.array([self.start_value]), Stop.FINISHED), x)
@@ -83,9 +105,9 @@ class Search:
         objective, kinked, basis = self.objective, self.objective.kinked, None
         match objective.plan.method:
             case Method.LBFGS:
-                return self.by(LBFGS())
+                return self._as_if_smooth(LBFGS())
             case Method.TRUNCATED_NEWTON:
-                return self.by(Newton())
+                return self._as_if_smooth(Newton())
             case Method.NEWTON:
                 # All that is not zero would enter the first working set.
                 if kinked is not None and np.count_nonzero(x) > objective.plan.dense_limit:
@@ -121,6 +143,13 @@ class Search:
         verdict, size = outcome.verdict, (outcome.active or objective).size
         if verdict.cause is Cause.MINIMUM:
             return outcome
+        piecewise = None if verdict.status.proper else Piecewise.of(objective)
+        if piecewise and (piecewise.route.first or verdict.cause is Cause.KINK):
+            ahead = kinks.solved(piecewise, run.x, self.start, None, Progress())
+            if ahead.is_settled:
+                if (gap := _gap(last, ahead.verdict)) > max(allowed, _NEAR):
+                    return Outcome(run, Verdict(run.x, last, {Cause.ZIGZAG: None}, gap))
+                return Outcome(run, ahead.verdict._replace(value=last), ahead.active)
         affordable = size <= objective.plan.look_ahead_limit or objective.effects is not None
         if affordable and (objective.plan.thorough or not 1 < verdict.distance < np.inf):
             x = off_zero(run.x) if objective.kinked is None else run.x

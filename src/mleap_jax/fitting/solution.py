@@ -47,6 +47,13 @@ class Solution(NamedTuple):
     # From a file, in the place of the model and the data.
     outline: Outline | None = None
     checksums: Sequence[Checksum] | None = None
+    on_kinks: Mask | None = None  # the entries that kinks in the likelihood set, if there are any
+
+    @property
+    def unexplained(self) -> Mask:
+        """The entries that lack a standard error for some other reason than a kink."""
+        missing = self.covariance.missing & ~self.zeros
+        return missing if self.on_kinks is None else missing & ~self.on_kinks
 
     def wald_limits(
         self, entries: Indices | slice, stderr: Floats, level: float, constrained: bool

@@ -21,14 +21,16 @@ def require_estimates(fit: Fit, what: str) -> None:
     if not isinstance(fit, Fit) or fit.status is Status.NOT_CONVERGED:
         require_converged(fit, what)
     covariance = fit._solution.covariance
-    if covariance.estimability is None and covariance.missing[~fit._solution.layout.fixed].all():
+    nothing = (
+        covariance.estimability is None and covariance.missing[~fit._solution.layout.fixed].all()
+    )
+    if nothing and not fit._has_estimates:
         require_converged(fit, what)
 
 
 def inestimable(fit: Fit) -> Mask:
-    """The entries whose values are arbitrary, as those on a limit or an L1 kink are not."""
-    solution = fit._solution
-    return solution.covariance.missing & ~solution.zeros & (not fit.converged)
+    """The entries whose values are arbitrary, as those on a limit or a kink are not."""
+    return fit._solution.unexplained & (not fit._has_estimates)
 
 
 def labels_of(fit: Fit, names: Sequence[str]) -> str:

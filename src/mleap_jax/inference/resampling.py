@@ -108,19 +108,18 @@ def bootstrap(
             fits = simulated(
                 problem, lambda rng: simulate(fit.params, rng), replicates, seed, progress
             )
-    result, lost, layout = (
-        Bootstrap(fits.params, fits.converged),
-        inestimable(fit),
-        fit._solution.layout,
-    )
+    # Resampling makes ties, and the middle of an interval of medians is as good as a median.
+    usable = fits.converged | np.isin(np.arange(replicates), fits._intervals)
+    result, lost, layout = Bootstrap(fits.params, usable), inestimable(fit), fit._solution.layout
     if (blank := lost | layout.latent).any():
         theta, stderr = (
             np.hstack([leaf.reshape(replicates, -1) for leaf in jax.tree.leaves(tree)])
             for tree in (fits.params, fits.stderr)
         )
         # A replicate counts if it determines all that the fit does.
-        settled = np.isfinite(stderr[:, ~blank]).all(axis=1) & (fits.status != Status.NOT_CONVERGED)
-        counted = settled if lost.any() else fits.converged
+        needed = ~blank if fit._solution.on_kinks is None else ~blank & ~fit._solution.on_kinks
+        settled = np.isfinite(stderr[:, needed]).all(axis=1) & (fits.status != Status.NOT_CONVERGED)
+        counted = settled if lost.any() else usable
         result = Bootstrap(layout.tree(np.where(blank, np.nan, theta)), counted)
     if result.failed:
         warnings.warn(

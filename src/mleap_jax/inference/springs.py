@@ -80,7 +80,8 @@ class Held:
     def rest(self, centre: Floats, stiffness: Floats, start: Floats) -> Rest:
         objective = self.problem.objective
         held = objective.with_spring(Spring(self.entries, centre, stiffness), self.formula)
-        if objective.plan.method is Method.LBFGS or objective.facts.latent:
+        kinked = objective.facts.piecewise or self.fit._solution.on_kinks is not None
+        if objective.plan.method is Method.LBFGS or objective.facts.latent or kinked:
             run, verdict, _ = Search(held, start, held.value(start), Progress()).by(None)
         else:
             start = off_zero(start) if objective.kinked is None else start

@@ -20,7 +20,7 @@ from .effects import Effects
 from .formula import Context, Formula
 from .likelihood import Likelihood
 from .operators import Operator
-from .penalties import QuadraticPenalty, Spring
+from .penalties import Pin, QuadraticPenalty, Spring
 from .program import Program
 from .queries import HostEvaluation, Query
 from .sparse import SparseTerm
@@ -126,6 +126,11 @@ class Objective:
     def with_spring(self, spring: Spring, formula: QuadraticPenalty | None = None) -> Self:
         formula = formula or self.program.quadratic_penalty
         held = Penalty(formula, self.context, spring, Engine.HOST)
+        return replace(self, penalties=(*self.penalties, held))
+
+    def pinned(self, x: Floats, normals: Floats) -> Self:
+        pin = Pin(x, np.pad(normals, [(0, len(x) - len(normals)), (0, 0)]))
+        held = Penalty(self.program.pinning, self.context, pin, Engine.HOST)
         return replace(self, penalties=(*self.penalties, held))
 
     def ignoring_kinks(self) -> Self:
@@ -353,5 +358,6 @@ def _facts(program: Program, context: Context, section: int, rows: Rows) -> Fact
         sharded=team.size > 1,
         devices_chosen=team.devices is not None and (team.size > 1 or not team.on_cpu),
         latent=latent,
+        piecewise=(kinks := program.likelihoods[section].kinks) is not None and kinks.are_terms,
         sparse=bool(rows.table.sparse),
     )

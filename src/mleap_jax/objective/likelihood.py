@@ -17,6 +17,7 @@ from ..execution.processes import Team
 from ..plan import Cost
 from ..tracing.indexing import has_indexing, strictly_indexed
 from ..tracing.jaxprs import aval, dependants
+from ..tracing.kinks import Kinks
 from ..tracing.missing import compared_inputs, decided_otherwise
 from ..tracing.sparse import reading
 from ..tracing.traced import Traced
@@ -55,6 +56,10 @@ class Likelihood(Formula[Block]):
     @cached_property
     def compared_columns(self) -> Sequence[int]:
         return compared_inputs(self.nll.jaxpr, len(self.layout.leaves))
+
+    @cached_property
+    def kinks(self) -> Kinks | None:
+        return Kinks.of(self.nll.dense or self.nll, len(self.layout.leaves))
 
     @property
     def shape(self) -> Shape:

@@ -63,5 +63,22 @@ class QuadraticPenalty(Formula[Spring]):
         return _with_magnitude(jnp.sum((held - spring.centre) ** 2 * spring.stiffness) / 2)
 
 
+class Pin(NamedTuple):
+    """½ |normals (x − centre)|²."""
+
+    centre: Array
+    normals: Array
+
+
+class Pinning(Formula[Pin]):
+    """What stands for the kinks that hold x, while the verdict looks along them."""
+
+    def loss(
+        self, context: Context, pin: Pin, x: jax.Array, focus: Focus | None = None
+    ) -> tuple[jax.Array, jax.Array]:
+        x = x if focus is None else x.at[focus.coordinates].add(focus.move, mode="drop")
+        return _with_magnitude(jnp.sum((pin.normals @ (x - pin.centre)) ** 2) / 2)
+
+
 def _with_magnitude(value: jax.Array) -> tuple[jax.Array, jax.Array]:
     return value, jnp.abs(lax.stop_gradient(value))

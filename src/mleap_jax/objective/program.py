@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from copy import copy
 from functools import cached_property, partial
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -25,9 +27,11 @@ from .effects import Effects
 from .formula import Context
 from .likelihood import JointLikelihood, Likelihood, LinearLikelihood
 from .linear import Linear
-from .penalties import Prior, QuadraticPenalty
+from .penalties import Pinning, Prior, QuadraticPenalty
 
 _PUSHED_AT_ONCE = 64  # directions; a few widths only, so that little is traced
+
+T = TypeVar("T")
 
 
 class Program:
@@ -45,21 +49,38 @@ class Program:
         self.layout, self.dtype, self.kernels = layout, dtype, Kernels()
         self.epsilon = float(np.finfo(dtype).eps)
         self.steps_taken: Counter[Hashable] = Counter()
-        leaves = len(layout.shapes)
-
-        self.likelihoods: list[Likelihood] = []
-        self.linear_likelihoods: list[LinearLikelihood | None] = []
-        for nll, joint in nlls:
-            given = layout, nll, cost_of(nll.jaxpr, leaves), dtype, team, Linear(nll, layout)
-            self.likelihoods.append((JointLikelihood if joint else Likelihood)(*given))
-            is_linear = given[-1].predictors and not joint
-            self.linear_likelihoods.append(LinearLikelihood(*given) if is_linear else None)
+        self._derived: dict[Hashable, Any] = {}
+        self._team = team
+        self._take(nlls)
 
         self.prior, self.prior_cost = None, None
         if model._priors:
             self.prior = Prior(layout, self._of_params(model._log_prior, "log_prior"))
-            self.prior_cost = cost_of(self.prior.log_prior.jaxpr, leaves)
-        self.quadratic_penalty = QuadraticPenalty(layout)
+            self.prior_cost = cost_of(self.prior.log_prior.jaxpr, len(layout.shapes))
+        self.quadratic_penalty, self.pinning = QuadraticPenalty(layout), Pinning(layout)
+
+    def _take(self, nlls: Sequence[tuple[Traced, bool]]) -> None:
+        self.likelihoods: list[Likelihood] = []
+        self.linear_likelihoods: list[LinearLikelihood | None] = []
+        for nll, joint in nlls:
+            layout, cost = self.layout, cost_of(nll.jaxpr, len(self.layout.shapes))
+            given = layout, nll, cost, self.dtype, self._team, Linear(nll, layout)
+            self.likelihoods.append((JointLikelihood if joint else Likelihood)(*given))
+            is_linear = given[-1].predictors and not joint
+            self.linear_likelihoods.append(LinearLikelihood(*given) if is_linear else None)
+
+    def with_nlls(self, nlls: Sequence[tuple[Traced, bool]]) -> "Program":
+        """For other likelihoods of the same parameters, whose Hessian is to be held whole."""
+        other = copy(self)
+        other._take(nlls)
+        other.effects, other._derived = None, {}
+        return other
+
+    def derived(self, key: Hashable, build: Callable[[], T]) -> T:
+        """What is built from this program once, and lives as long."""
+        if key not in self._derived:
+            self._derived[key] = build()
+        return self._derived[key]
 
     def _of_params(self, function: Callable[[PyTree], jax.Array], name: str) -> Traced:
         """It is evaluated once in all, so there is nothing to gain from float32."""

@@ -37,7 +37,7 @@ T = TypeVar("T")
 class _Columns(NamedTuple):
     """Each piece's design, for some coordinates alone."""
 
-    index: Indices
+    coordinates: Indices
     designs: list[Design]
 
 
@@ -71,10 +71,10 @@ class SparseTerm(DataTerm):
     def _columns(self, index: Indices | None) -> _Columns:
         """Those at `index`, and perhaps some more."""
         whole, known = self._whole, self._narrowed
-        if index is None or len(index) == len(whole.index):
+        if index is None or len(index) == len(whole.coordinates):
             return whole
-        near = known and len(known.index) <= _SPARE_COLUMNS * len(index)
-        if known and near and np.isin(index, known.index, kind="table").all():
+        near = known and len(known.coordinates) <= _SPARE_COLUMNS * len(index)
+        if known and near and np.isin(index, known.coordinates, kind="table").all():
             return known
         known = self._narrowed = None  # so that two copies are never held
         self._narrowed = _Columns(index, list(self._each(lambda k: whole.designs[k].among(index))))
@@ -91,9 +91,9 @@ class SparseTerm(DataTerm):
     def _by_piece(self, x: Floats, order: int, then: Callable[[Design, Any], T]) -> Iterator[T]:
         """`then` of each piece's design and `RowDerivatives`."""
         linear, whole, columns = self.formula.linear, self._whole, self._narrowed
-        if columns is None or np.count_nonzero(x[columns.index]) < np.count_nonzero(x):
+        if columns is None or np.count_nonzero(x[columns.coordinates]) < np.count_nonzero(x):
             columns = whole
-        part = x[columns.index]
+        part = x[columns.coordinates]
 
         def task(k: int) -> T:
             predictors = np.zeros((linear.inner_size, self._blocks[k].rows))
@@ -145,7 +145,7 @@ class SparseTerm(DataTerm):
         convex = all(_is_semidefinite(each, np.finfo(self.formula.dtype).eps) for each in bends)
         times = partial(self._sum, Design.times, columns.designs, bends)
         found = Operator(times, diagonal, np.zeros(len(diagonal)) if convex else None)
-        return found.among(None if index is None else columns.index.searchsorted(index))
+        return found.among(None if index is None else columns.coordinates.searchsorted(index))
 
 
 def _evaluation(design: Design, found: Any) -> HostEvaluation:

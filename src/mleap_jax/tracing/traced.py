@@ -12,7 +12,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 from ..common import Array
 from . import precision
 from .integers import Widening
-from .jaxprs import interpret
+from .jaxprs import aval, interpret
 from .special import SHORT_FORMS, needing_floats
 
 
@@ -26,6 +26,12 @@ class Traced:
 
     def __call__(self, *args: Array) -> jax.Array:
         return jax.core.eval_jaxpr(self.jaxpr, self.consts, *args)[0]
+
+    def like(self, function: Callable[..., jax.Array], *more: jax.ShapeDtypeStruct) -> "Traced":
+        """Another function, traced for the same arguments and any `more`."""
+        avals = [jax.ShapeDtypeStruct(aval(v).shape, aval(v).dtype) for v in self.jaxpr.invars]
+        closed = jax.make_jaxpr(function)(*avals, *more)
+        return Traced(closed.jaxpr, closed.consts)
 
 
 def trace(

@@ -104,9 +104,16 @@ class Cause(Enum):
     )
     KINK = (
         Status.NOT_CONVERGED,
-        "The loss has a kink here that is not handled, so optimality cannot be confirmed. Only "
-        "separable |θ| terms in the prior are handled, not fused or group penalties or a quantile "
-        "loss. Smooth the kink, for example with sqrt(r² + ε²).",
+        "The loss has a kink here that is not handled, so optimality cannot be confirmed. Write a "
+        "kink in `nll` with `jnp.abs` or `jnp.maximum`, outside any loop: "
+        "`jnp.where(r > 0, tau * r, (tau - 1) * r)` is `jnp.maximum(tau * r, (tau - 1) * r)`. In "
+        "the prior only separable |θ| terms are handled, not fused or group penalties. Smooth any "
+        "other kink, for example with sqrt(r² + ε²).",
+    )
+    ZIGZAG = (
+        Status.NOT_CONVERGED,
+        "Gradient steps zigzag across the kinks in `nll`, and stopped {distance} short of an "
+        "optimum. The default solver lands on kinks exactly.",
     )
     WRONG_DERIVATIVES = (
         Status.NOT_CONVERGED,
@@ -143,6 +150,11 @@ class Cause(Enum):
         Status.NOT_IDENTIFIED,
         "The data do not determine {names}: the loss is flat along some combination of them. Drop "
         "a redundant column or parameter, hold one with `fixed=`, or add a prior.",
+    )
+    INTERVAL = (
+        Status.NOT_IDENTIFIED,
+        "There is a whole interval of optima in {names}{ends}, as there is for the median of an "
+        "even number of values: the loss is flat between kinks. The estimate is in its middle.",
     )
     AT_WALL = (
         Status.BOUNDARY,
@@ -197,6 +209,9 @@ class Verdict(NamedTuple):
     margin: float = 0.0  # a difference in the loss that is more than rounding error
     unstable: tuple[Exit, ...] = ()  # along these, rounding error takes over
     outside: Floats | None = None  # a point just beyond the likelihood's support
+    # Where the likelihood has kinks; of all the coordinates, whatever set is active.
+    on_kinks: Mask | None = None  # those that the kinks hold, or confine to an interval
+    ends: Floats | None = None  # of that interval, as two rows, if it is a line
 
     @property
     def cause(self) -> Cause:

@@ -67,6 +67,7 @@ def write(fit: Any, path: str | os.PathLike[str]) -> None:
     }
     arrays = {name: getattr(solution, name) for name in _ARRAYS} | {"history": fit.history}
     arrays |= covariance_arrays(solution) | as_arrays("optima", solution.optima)
+    arrays |= {} if solution.on_kinks is None else {"on kinks": solution.on_kinks}
     for number, labels in enumerate(groups.values()):
         arrays[f"groups {number}"] = as_labels(labels, len(labels), "groups")[1]
     text = json.dumps(header, default=_as_json)
@@ -115,6 +116,7 @@ def _fields(header: dict[str, Any], arrays: Arrays) -> dict[str, Any]:
         optima=from_arrays(Optima, "optima", arrays),
         outline=Outline(*header["outline"]),
         checksums=[Checksum(*each) for each in header["checksums"]],
+        on_kinks=arrays.get("on kinks"),
     )
     arrays["history"].flags.writeable = False
     return {name: header[name] for name in _SHOWN} | {
