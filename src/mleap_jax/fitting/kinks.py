@@ -21,6 +21,7 @@ from ..verdict.status import Cause, Verdict
 from .outcome import Outcome, judged
 
 _STIFFNESS = 30  # of the pin's normals; their square must outweigh any curvature across the kinks
+_NEGLIGIBLE = 1e-4  # standard errors; terms that vanish on their kinks still have slopes to round
 _INVOLVED = 1e-7  # relative; a smaller part of a slope, a direction or a change is rounding
 
 
@@ -43,10 +44,12 @@ def _judged(piecewise: Piecewise, run: Run, ending: Ending, start: Floats) -> Ou
     if shrunk.any() and model.is_rounding_error:  # an exact fit, which a scale has closed in on
         return Outcome(run, Verdict(x, value, {Cause.COLLAPSES: shrunk[:, None] * 1.0}))
     smooth, (normals, level) = piecewise.lagrangian(signs), model.pins(by_valley)
-    _, verdict, active = judged(smooth.pinned(x, _STIFFNESS * normals), run, start)
+    error = rounding.SAFETY * model.error(by_valley)
+    pinned, negligible = smooth.pinned(x, _STIFFNESS * normals), max(_NEGLIGIBLE, error**0.5)
+    _, verdict, active = judged(pinned, run, start, negligible)
     index = np.arange(len(x)) if active is None else active.index
     # The two losses differ only if some sign is not that of its argument.
-    allowed = verdict.margin + rounding.SAFETY * model.error(by_valley)
+    allowed = verdict.margin + error
     doubtful = model.on_ridges.any() or piecewise.are_nested(model.touching | (abs(signs) < 1))
     if doubtful or not abs(value - smooth.value(x)) <= allowed:
         return Outcome(run, Verdict(x, value, {Cause.KINK: None}))

@@ -21,6 +21,7 @@ _TO_BOUNDARY = 0.9995  # the share of the way that a step may go
 _VANISHING = -0.6
 _INSIDE = 1e-9  # by which a multiplier must be within ±1, for its term to be held on the kink
 _ROUNDING = 100 * np.finfo(float).eps
+NOT_ZERO = 1e-150  # added to a length
 _RANK = 1e-11  # of the largest singular value; a smaller one is rounding
 FLAT = 1e-10  # a curvature that is none, where the terms' slopes alone would give about 1
 _LEVEL = 1e-11  # of all their slopes, a slope that is none
@@ -49,16 +50,18 @@ class Problem(NamedTuple):
         rises = np.where(kept, np.sign(after) * change, np.abs(after) - np.abs(self.offsets))
         return -float(step @ (self.gradient + self.hessian @ step / 2) + rises.sum())
 
-    def keeps(self, signs: Floats, step: Floats) -> Mask:
-        """Whether each term has that sign after the step, or is 0 where it is between ±1."""
+    def sides(self, step: Floats) -> Floats:
+        """The sign of each term after the step, or 0 if it is rounding error."""
         after = self.offsets + self.slopes @ step
         allowed = self.errors + _ROUNDING * self.lengths * np.linalg.norm(step)
-        return np.asarray(np.where(np.abs(signs) < 1, np.abs(after), -signs * after) <= allowed)
+        return np.asarray(np.sign(after) * (np.abs(after) > allowed))
 
 
 class Solution(NamedTuple):
     step: Floats
     signs: Floats  # ±1, or the multiplier of a term that is on its kink
+    # A term that is 0 with a sign of ±1 bounds some flat direction, or leaves it no room at all.
+    cornered: bool = False
 
 
 def minimise(problem: Problem) -> Solution | None:
@@ -82,9 +85,9 @@ def minimise(problem: Problem) -> Solution | None:
             break
         whole = signs.copy()
         whole[doubtful] = found.signs[:-1]
-        wrong = ~problem.keeps(whole, found.step) & ~doubtful
+        wrong = (problem.sides(found.step) != signs) & ~doubtful
         if not wrong.any() and found.signs[-1] == 1:
-            return Solution(found.step, whole)
+            return found._replace(signs=whole)
         if 0 < wrong.sum() <= sample:
             doubtful |= wrong
         else:
@@ -98,7 +101,7 @@ def _with_the_rest(problem: Problem, chosen: Mask, signs: Floats) -> Problem:
     return part._replace(
         offsets=np.append(part.offsets, rest @ problem.offsets),
         slopes=stacked([part.slopes, slopes[None]]),
-        lengths=np.append(part.lengths, np.linalg.norm(slopes)),
+        lengths=np.append(part.lengths, np.linalg.norm(slopes) + NOT_ZERO),
         errors=np.append(part.errors, 0),
     )
 
@@ -124,7 +127,7 @@ def _by_interior_points(problem: Problem) -> Solution | None:
     if not len(offsets):
         return on_kinks(problem, Solution(step, offsets))
     parts = np.maximum(_SIDES * offsets, 0) + (np.abs(offsets).mean() or 1.0)
-    point = _Point(step, parts, np.ones_like(parts))
+    point, found = _Point(step, parts, np.ones_like(parts)), None
     for _ in range(_MOST_STEPS):
         if (newton := _newton(problem, point)) is None:
             break
@@ -134,13 +137,14 @@ def _by_interior_points(problem: Problem) -> Solution | None:
         before, guess = guess, np.where(landing[0] > landing[1], 1.0, -1.0) * ~vanishing
         if np.array_equal(before, guess):
             signs = np.where(vanishing, point.signs.clip(_INSIDE - 1, 1 - _INSIDE), guess)
-            if found := on_kinks(problem, Solution(step, signs)):
-                return found
+            found = on_kinks(problem, Solution(step, signs)) or found
+            if found and not found.cornered:
+                break
         gap, reached = (parts * slacks).mean(), _advanced(point, predicted, 1.0, tied=False)
         wanted = gap * ((reached.parts * reached.slacks).mean() / gap) ** 3
         corrected = newton((wanted - predicted.parts * predicted.slacks) / slacks - parts)
         point = _advanced(point, corrected, _TO_BOUNDARY, tied=problem.hessian.any())
-    return None
+    return found
 
 
 def _newton(problem: Problem, point: _Point) -> Callable[[Floats], _Point] | None:
@@ -183,7 +187,7 @@ def on_kinks(problem: Problem, guess: Solution) -> Solution | None:
 
     The Hessian need only be semidefinite along those kinks.
     """
-    (step, signs), held = guess, np.abs(guess.signs) < 1
+    (step, signs, _), held = guess, np.abs(guess.signs) < 1
     part, hessian, signs = problem.among(held), problem.hessian, signs.copy()
     normals = Normals(part)
     step = step - normals.move(part.offsets + part.slopes @ step)
@@ -199,9 +203,12 @@ def on_kinks(problem: Problem, guess: Solution) -> Solution | None:
         return None
     step = step - axes[:, curved] @ (slopes[curved] / curvature[curved])
     signs[held] -= normals.multipliers(slope())
-    if (np.abs(signs[held]) < 1 - _INSIDE).all() and problem.keeps(signs, step).all():
-        return Solution(step, signs)
-    return None
+    sides = problem.sides(step)
+    if not (np.abs(signs[held]) < 1 - _INSIDE).all() or ((sides != 0) & (sides != signs)).any():
+        return None
+    touching = problem.among(~held & (sides == 0))
+    bounding = np.abs(touching.slopes @ axes[:, ~curved]) > _INSIDE * touching.lengths[:, None]
+    return Solution(step, signs, bool(bounding.any()))
 
 
 class Normals:

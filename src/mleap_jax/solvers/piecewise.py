@@ -85,7 +85,7 @@ def _proposal(model: Model, damping: float, least: float) -> tuple[Solution, flo
     """With its gain. Near the end the last step's kinks are the right ones, and need no search."""
     exact = model.problem(damping, convex=False)
     found = absolute.on_kinks(exact, Solution(np.zeros(len(model.x)), model.guess))
-    if found and (gain := exact.gain(found.step)) >= -least:
+    if found and not found.cornered and (gain := exact.gain(found.step)) >= -least:
         return found, gain
     found = absolute.minimise(convex := model.problem(damping, convex=True))
     return found and (found, convex.gain(found.step))

@@ -12,14 +12,13 @@ from ..common import Floats, Indices, Mask
 from ..matrices import Matrix, gram, row_norms, scaled, singular_axes, stacked
 from ..objective import scaling
 from ..objective.active_set import l1_of
-from ..objective.kinks import generic
+from ..objective.kinks import TINY, generic
 from ..objective.piecewise import Linearised, Piecewise
-from .absolute import FLAT, Normals, Problem
+from .absolute import FLAT, NOT_ZERO, Normals, Problem
 
 _ROUNDING = 30  # epsilons, in a kink's argument beside the terms that make it up
 _NO_DIRECTION = 1e3  # epsilons of the largest singular value or eigenvalue
 _CANCELLED = 1e-9  # of the weights that meet on one kink
-_NOT_ZERO = 1e-150
 
 
 class _Distinct(NamedTuple):
@@ -32,6 +31,7 @@ class _Distinct(NamedTuple):
     weights: Floats  # 0 for one that no parameter moves
     sides: Floats  # the sign of each leader's argument, or 0 if that is rounding error
     errors: Floats
+    resolution: Floats  # the error in each coordinate of x that would account for those
     leader: Indices  # for each kink, a place among them
     orientation: Floats  # and the sign of its multiple
 
@@ -41,11 +41,21 @@ class _Distinct(NamedTuple):
         squares = slopes * slopes
         unit = scaling.units_of(np.ones(len(weights)) @ squares)
         lengths = np.sqrt(squares @ unit**2)
-        errors = _ROUNDING * epsilon * (lengths * np.linalg.norm(x / unit) + np.abs(arguments))
+        # Zeros are evaluated a tiny way off zero.
+        rounded = _ROUNDING * np.linalg.norm((epsilon * np.abs(x) + TINY) / unit)
+        errors = lengths * rounded + _ROUNDING * epsilon * np.abs(arguments)
         arguments, weights = arguments * (np.abs(arguments) > errors), weights * (lengths != 0)
         if not (weights < 0).any():
             every = np.arange(len(weights))
-            return cls(every, weights, np.sign(arguments), errors, every, np.ones(len(every)))
+            return cls(
+                every,
+                weights,
+                np.sign(arguments),
+                errors,
+                rounded * unit,
+                every,
+                np.ones(len(every)),
+            )
         size, shape = (slopes @ (unit * generic(len(x)) ** power) for power in (1, -np.e))
         size = np.where(size == 0, 1, size)
         keys = (arguments / size + 1j * (shape / size)).astype(np.complex64)
@@ -54,7 +64,15 @@ class _Distinct(NamedTuple):
         net, total = (np.bincount(leader, each * abs(ratio)) for each in (weights, abs(weights)))
         net = net * (np.abs(net) > _CANCELLED * total)
         sides = np.sign(arguments[leaders])
-        return cls(leaders, net.astype(float), sides, errors[leaders], leader, np.sign(ratio))
+        return cls(
+            leaders,
+            net.astype(float),
+            sides,
+            errors[leaders],
+            rounded * unit,
+            leader,
+            np.sign(ratio),
+        )
 
     def by_kink(self, signs: np.ndarray) -> Floats:
         return signs[self.leader] * self.orientation
@@ -94,14 +112,16 @@ class Model:
         l1 = l1_of(self.here)
         self._valleys, self._l1 = np.flatnonzero(is_valley), np.flatnonzero(l1 > 0)
         self._rows, self._weights = distinct.leaders[is_valley], distinct.weights[is_valley]
-        self._l1_signs = np.where(x == 0, signs.of_l1, np.sign(x))
+        self._l1_signs = np.where(np.abs(x) <= distinct.resolution, signs.of_l1, np.sign(x))
         self.guess = np.append(guess[is_valley], self._l1_signs[self._l1])
         self.offsets = np.append(self._offsets(kinks), (l1 * x)[self._l1])
         self.slopes = scaled(kinks.slopes[self._rows], self._weights)
         gradient = self.here.gradient - self._sides[is_valley] @ self.slopes
         if len(self._l1):
             self.slopes = stacked([self.slopes, scipy.sparse.diags_array(l1).tocsr()[self._l1]])
-        errors = np.pad(distinct.errors[is_valley] * self._weights, (0, len(self._l1)))
+        errors = np.append(
+            distinct.errors[is_valley] * self._weights, (l1 * distinct.resolution)[self._l1]
+        )
         parts = self.here.hessian, gradient, errors, distinct.weights
         self.finite = all(np.isfinite(part).all() for part in parts)
         if self.finite:
@@ -113,7 +133,7 @@ class Model:
     def _whiten(self, gradient: Floats, errors: Floats) -> None:
         """Find a `basis` in which valleys and curvature together are alike in every direction."""
         hessian, least = self.here.hessian, _NO_DIRECTION * self._epsilon
-        spread = (np.abs(self.offsets) + errors).mean() if self.offsets.any() else 1.0
+        spread = (np.abs(self.offsets) + errors).mean() if len(errors) else 1.0
         square = gram(self.slopes) / spread
         unit = np.nan_to_num((square.diagonal() + np.abs(hessian.diagonal())) ** -0.5, posinf=1.0)
         curvature, axes = np.linalg.eigh(hessian * unit * unit[:, None])
@@ -131,7 +151,7 @@ class Model:
         # Directions that the loss knows nothing of are given curvature, so that they stay put.
         idle = gram(axes[:, null].T @ turn)
         self._exact, convex = self.basis.T @ hessian @ self.basis + idle, gram(root @ turn) + idle
-        lengths = row_norms(slopes) + _NOT_ZERO
+        lengths = row_norms(slopes) + NOT_ZERO
         self._convex = Problem(gradient @ self.basis, convex, self.offsets, slopes, lengths, errors)
 
     def problem(self, damping: float, convex: bool) -> Problem:
@@ -147,7 +167,8 @@ class Model:
     def moved(self, step: Floats, by_valley: Floats) -> Floats:
         """x after a step, with exact zeros where the L1 terms hold it."""
         x = self.x + self.basis @ step
-        x[self._l1[np.abs(by_valley[len(self._valleys) :]) < 1]] = 0
+        held = np.abs(by_valley[len(self._valleys) :]) < 1
+        x[self._l1[held | (np.abs(x) <= self._distinct.resolution)[self._l1]]] = 0
         return x
 
     def correction(self, there: Linearised, by_valley: Floats) -> Floats:
