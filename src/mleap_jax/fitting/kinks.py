@@ -14,13 +14,15 @@ from ..objective import rounding
 from ..objective.piecewise import Piecewise
 from ..progress import Progress
 from ..solvers import piecewise as solver
-from ..solvers.loop import Run, Stop
+from ..solvers.loop import Run
 from ..solvers.piecewise import Ending
+from ..verdict.falls import running_away
 from ..verdict.limits import TRAVELLED
 from ..verdict.status import Cause, Verdict
 from .outcome import Outcome, judged
 
 _STIFFNESS = 30  # of the pin's normals; their square must outweigh any curvature across the kinks
+_RIGID = 1e12  # the normal that holds a coordinate of size 1, with a few digits to spare
 _NEGLIGIBLE = 1e-4  # standard errors; terms that vanish on their kinks still have slopes to round
 _INVOLVED = 1e-7  # relative; a smaller part of a slope, a direction or a change is rounding
 
@@ -29,12 +31,29 @@ def solved(
     piecewise: Piecewise, x: Floats, start: Floats, steps: int | None, progress: Progress
 ) -> Outcome:
     """From `x`, for a search that began at `start`."""
-    steps = piecewise.route.steps if steps is None else steps
-    run, ending = solver.solve(piecewise, x, steps, progress)
+    run, ending = solver.solve(
+        piecewise, x, piecewise.route.steps if steps is None else steps, progress
+    )
     if ending is not None:
         return _judged(piecewise, run, ending, start)
-    cause = Cause.OUT_OF_STEPS if run.stop is Stop.OUT_OF_STEPS else Cause.SHORT
-    return Outcome(run, Verdict(run.x, run.history[-1], {cause: None}))
+    if (value := run.history[-1]) < rounding.RUNAWAY:
+        blamed = running_away(run.x, start, piecewise.objective.gradient(run.x))
+        return Outcome(run, Verdict(run.x, value, {Cause.RUNS_AWAY: blamed}))
+    cause = Cause.OUT_OF_STEPS if run.steps == steps else Cause.KINK
+    return Outcome(run, Verdict(run.x, value, {cause: None}))
+
+
+def with_knots_held(piecewise: Piecewise, x: Floats) -> Run | None:
+    """A fit of everything else, if there are knots. Wild first steps would lose them.
+
+    A broken stick's knot that has left the data's range finds no slope to bring it back.
+    """
+    knots = piecewise.knots(x)
+    if knots.all() or not knots.any():
+        return None
+    held = piecewise.objective.pinned(x, np.diag(_RIGID / (1 + np.abs(x)))[knots])
+    run = solver.solve(piecewise.on(held), x, piecewise.route.steps, Progress())[0]
+    return run._replace(x=np.where(knots, x, run.x))
 
 
 def _judged(piecewise: Piecewise, run: Run, ending: Ending, start: Floats) -> Outcome:
@@ -51,7 +70,8 @@ def _judged(piecewise: Piecewise, run: Run, ending: Ending, start: Floats) -> Ou
     # The two losses differ only if some sign is not that of its argument.
     allowed = verdict.margin + error
     doubtful = model.on_ridges.any() or piecewise.are_nested(model.touching | (abs(signs) < 1))
-    if doubtful or not abs(value - smooth.value(x)) <= allowed:
+    # If the model sees no way down and the loss itself does, it has a kink of some other form.
+    if doubtful or verdict.cause is Cause.SHORT or not abs(value - smooth.value(x)) <= allowed:
         return Outcome(run, Verdict(x, value, {Cause.KINK: None}))
 
     holding = model.slopes[model.holding(by_valley)]

@@ -1,6 +1,6 @@
 """Running the chosen solver, or the plan's, and reaching a verdict on where it stopped."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -38,11 +38,20 @@ class Search:
     seed: int = 0
 
     def by(self, solver: Solver | None) -> Outcome:
-        """Kinks in the likelihood are solved for, at once or when smooth steps have failed."""
-        piecewise = Piecewise.of(self.objective) if isinstance(solver, Newton | None) else None
-        if piecewise is None:
+        if not isinstance(solver, Newton | None) or not (piecewise := Piecewise.of(self.objective)):
             return self._as_if_smooth(solver)
-        steps = solver.max_steps if isinstance(solver, Newton) else None
+        limited = solver is not None and solver.max_steps is not None
+        if limited or (held := kinks.with_knots_held(piecewise, self.start)) is None:
+            return self._with_kinks(piecewise, solver)
+        onward = replace(self, start=held.x, start_value=held.history[-1])
+        best = onward._with_kinks(piecewise, solver)
+        best = best._replace(run=best.run.after(held))
+        rival = best if best.verdict.status.proper else self._with_kinks(piecewise, solver)
+        return rival if rival.improves_on(best, self.start) else best
+
+    def _with_kinks(self, piecewise: Piecewise, solver: Newton | None) -> Outcome:
+        """They are solved for at once, or else when smooth steps have failed."""
+        steps = None if solver is None else solver.max_steps
         solved = partial(
             kinks.solved, piecewise, start=self.start, steps=steps, progress=self.progress
         )

@@ -54,7 +54,7 @@ def wald_test(fit: Fit, what: Names | Callable[[PyTree], PyTree]) -> WaldTest:
         if lost.any():
             raise ValueError(
                 f"{listing(labels[lost])} has no standard error, so it has no Wald test: it is not "
-                "finite, on a limit or an L1 kink, or not determined by the data."
+                "finite, on a limit or a kink, or not determined by the data."
             )
         root = covariance.root_of(jacobian)
     stderr = np.asarray(norm(root))

@@ -131,6 +131,24 @@ class Piecewise:
         parts = np.split(by_kink, np.cumsum(np.prod(shapes, axis=1))[:-1])
         return [part.reshape(shape) for part, shape in zip(parts, shapes)]
 
+    def knots(self, x: Floats) -> Mask:
+        """The coordinates that move innermost kinks which the rest of `nll` goes on to use.
+
+        Only kinks with rows on both sides count, so a guard such as `maximum(p, 1e-12)` does not.
+        """
+        if all(each.kinks.are_terms and not each.kinks.nested for _, each in self._terms):
+            return np.zeros(len(x), bool)
+        arguments, _, slopes = self.linearised(x)
+        chosen = np.zeros(len(arguments))
+        for part, given, (_, each) in zip(self._split(chosen), self._split(arguments), self._terms):
+            for place in each.kinks.innermost:
+                part[:, place] = (given[:, place] < 0).any() and (given[:, place] > 0).any()
+        return np.asarray(chosen @ abs(slopes) > 0)
+
+    def on(self, objective: Objective) -> "Piecewise":
+        """For the same rows, with other penalties."""
+        return Piecewise(objective, self._kinked, self.route)
+
     def are_nested(self, chosen: Mask) -> bool:
         """Whether the argument of one of these kinks may depend on another of them."""
         return any(

@@ -88,10 +88,7 @@ def minimise(problem: Problem) -> Solution | None:
         wrong = (problem.sides(found.step) != signs) & ~doubtful
         if not wrong.any() and found.signs[-1] == 1:
             return found._replace(signs=whole)
-        if 0 < wrong.sum() <= sample:
-            doubtful |= wrong
-        else:
-            wanted *= 2
+        doubtful, wanted = doubtful | wrong, int(_DOUBTFUL * wanted) + 1
     return _by_interior_points(problem)
 
 

@@ -73,6 +73,10 @@ class Kinks:
             if self.sites[k].outvars[0] in after[j]
         ]
 
+    @property
+    def innermost(self) -> list[slice]:
+        return [place for place in self.places if all(place != outer for _, outer in self.nested)]
+
     @cached_property
     def are_terms(self) -> bool:
         """Whether the kinks are only scaled and added up, as |r| / σ is and as |r|² is not."""
