@@ -32,6 +32,7 @@ TABLE = {"word": np.array(list("abcd"))[CODES[:, 0]].tolist(), "size": NUMBERS[:
     "estimator",
     [
         ml.NaiveBayes(),
+        ml.NaiveBayes(counts="all"),
         ml.PolynomialRegression(solver="closed_form"),
         pytest.param(ml.PolynomialRegression(), marks=pytest.mark.slow),
         pytest.param(ml.PolynomialRegression(2, "ridge", 0.1), marks=pytest.mark.slow),

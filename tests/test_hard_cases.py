@@ -354,11 +354,11 @@ def test_the_loss_is_a_sum():
 @pytest.mark.parametrize(
     ("nll", "prior"),
     [
-        (lambda b, x, y: jnp.abs(y - x @ b), None),
+        (lambda b, x, y: (y - x @ b) * jnp.sign(y - x @ b), None),
         (SQUARES.nll, lambda b: -100 * jnp.abs(jnp.diff(b)).sum()),
         (SQUARES.nll, lambda b: -500 * jnp.linalg.norm(b[1:])),
     ],
-    ids=["quantile", "fused", "group"],
+    ids=["sign", "fused", "group"],
 )
 def test_a_kink_that_is_not_handled_is_reported(nll, prior):
     failing("not_converged", ml.Model(nll, prior), np.zeros(4), cubic(), match="kink")

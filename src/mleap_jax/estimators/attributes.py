@@ -1,4 +1,4 @@
-"""One column's distribution within each class, kept as sums that further batches add to."""
+"""One attribute's distribution within each class, kept as sums that further batches add to."""
 
 from typing import Any
 
@@ -6,6 +6,8 @@ import numpy as np
 
 from ..common import Floats, Indices
 from ..data import is_missing, label_order
+from ..matrices import Matrix
+from ..sparse import Compressed
 
 _VARIANCE_FLOOR = 1e-9  # as a share of the same column's variance, so that units never matter
 
@@ -22,6 +24,45 @@ def factorise(column: np.ndarray) -> tuple[list[Any], Indices]:
         return distinct.tolist(), codes
     position = {value: k for k, value in enumerate(dict.fromkeys(column))}
     return list(position), np.fromiter(map(position.__getitem__, column), np.intp, len(column))
+
+
+def _frequencies(counts: Floats, alpha: float) -> Floats:
+    mass = counts + alpha
+    mass[~mass.any(axis=1)] = 1
+    return mass / mass.sum(axis=1, keepdims=True)
+
+
+class Multinomial:
+    """Each of some `columns` counts one word. A row's total is taken as given."""
+
+    def __init__(self, classes: int, columns: Indices) -> None:
+        self.columns, self.counts = columns, np.zeros((classes, len(columns)))
+
+    def update(self, counts: Matrix, label: Indices, weights: Floats | None) -> None:
+        (classes, words), rows = self.counts.shape, len(label)
+        weights = np.ones(rows) if weights is None else weights
+        if isinstance(counts, np.ndarray):
+            added = Compressed(weights, label, np.arange(rows + 1)).transpose(classes) @ counts
+        else:  # with a set of columns for each class, one pass adds them all up
+            kind = np.promote_types(counts.indptr.dtype, np.min_scalar_type(-classes * words))
+            columns = (label * words).astype(kind).repeat(np.diff(counts.indptr))
+            columns += counts.indices
+            spread = Compressed(counts.data, columns, counts.indptr.astype(kind))
+            added = spread.transpose(classes * words) @ weights
+        self.counts = self.counts + added.reshape(classes, words)
+
+    def probabilities(self, alpha: float) -> Floats:
+        """P(word | class); uniform for a class that has shown no word."""
+        return _frequencies(self.counts, alpha)
+
+    def log_density(self, counts: Matrix, alpha: float) -> Floats:
+        chances = np.ascontiguousarray(self.probabilities(alpha).T)
+        if chances.all():
+            return np.asarray(counts @ np.log(chances))
+        # A word that no class has shown drops out, and one that does not occur vetoes nothing.
+        seen, impossible = self.counts.T.any(axis=1, keepdims=True), chances == 0
+        density = counts @ np.log(np.where(seen & ~impossible, chances, 1))
+        return np.where(counts @ (seen & impossible).astype(float) > 0, -np.inf, density)
 
 
 class Categorical:
@@ -44,9 +85,7 @@ class Categorical:
 
     def probabilities(self, alpha: float) -> Floats:
         """P(value | class); uniform for a class that never showed this attribute."""
-        mass = self.counts + alpha
-        mass[~mass.any(axis=1)] = 1
-        return mass / mass.sum(axis=1, keepdims=True)
+        return _frequencies(self.counts, alpha)
 
     def log_density(self, column: np.ndarray, alpha: float) -> Floats:
         values, codes = factorise(column)

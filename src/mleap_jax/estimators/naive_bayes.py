@@ -1,10 +1,9 @@
-"""Naive Bayes for a table of categorical and Gaussian attributes."""
+"""Naive Bayes for a table of categorical and Gaussian attributes, and counts such as of words."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import narwhals
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import log_softmax
@@ -20,7 +19,8 @@ from sklearn.utils.validation import (
 
 from ..common import Floats, Mask, listing
 from ..data import as_weights, is_missing, unmasked, warn_of_unaligned
-from .attributes import Categorical, Gaussian
+from .attributes import Categorical, Gaussian, Multinomial
+from .columns import Columns
 
 _BATCH = 2**15  # rows, so that taking a matrix's columns stays within the cache
 
@@ -32,26 +32,38 @@ class NaiveBayes(ClassifierMixin, BaseEstimator):
     impossible gets the class priors.
 
     Args:
-        alpha: added to each category's count: 0 is the MLE, and more is the MAP under a
+        alpha: added to each category's or word's count: 0 is the MLE, and more is the MAP under a
             Dirichlet(alpha + 1) prior. Class priors are not smoothed.
         categorical: "from_dtype" takes text, boolean and category columns as categorical. A list
             of names or positions adds numeric ones, and "all" adds every one.
+        counts: the columns that together form one multinomial attribute, as a list of names or
+            positions. "all" is every one that `categorical` does not list. None is "all" for a
+            sparse matrix, and otherwise no column.
 
     Attributes:
         classes_, class_prior_: the labels and their frequencies.
         attributes_: for each column, `categories`, `counts` and `probabilities(alpha)`, or
-            `mean` and `variance`, with a row for each class.
+            `mean` and `variance`, with a row for each class. The columns of counts share one,
+            which has their `columns`, `counts` and `probabilities(alpha)`.
     """
 
     classes_: np.ndarray
+    # For pickles that have neither.
+    counts: Any = None
+    _words: Multinomial | None = None
 
-    def __init__(self, alpha: float = 1.0, categorical: Any = "from_dtype") -> None:
+    def __init__(
+        self, alpha: float = 1.0, categorical: Any = "from_dtype", counts: Any = None
+    ) -> None:
         self.alpha = alpha
         self.categorical = categorical
+        self.counts = counts
 
     def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
+        tags, has_counts = super().__sklearn_tags__(), self.counts is not None
+        tags.input_tags.sparse = True
+        tags.input_tags.allow_nan = not has_counts
+        tags.input_tags.positive_only = tags.classifier_tags.poor_score = has_counts
         return tags
 
     def fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> "NaiveBayes":
@@ -94,22 +106,20 @@ class NaiveBayes(ClassifierMixin, BaseEstimator):
     ) -> "NaiveBayes":
         if not 0 <= self.alpha < math.inf:
             raise ValueError(f"`alpha` must be finite and not negative, but is {self.alpha!r}.")
-        columns, textual = self._columns(X, reset=first)
+        columns = self._columns(X, reset=first)
         if target is None:
             raise ValueError("NaiveBayes requires y to be passed, but the target y is None.")
         warn_of_unaligned(X, y=target, sample_weight=weights)
         y = column_or_1d(unmasked(target), warn=True)
-        check_consistent_length(columns[0], y)
+        check_consistent_length(range(columns.rows), y)
         if (missing := is_missing(y)).any():
             raise ValueError(f"`y` has no class (NaN or None) in row {missing.argmax()}.")
         check_classification_targets(check_array(y, ensure_2d=False, dtype=None, input_name="y"))
+        counted = None
         if weights is not None:
             weights = as_weights(np.asarray(unmasked(weights)), y.shape)
-            columns, y, weights = (
-                [c[weights > 0] for c in columns],
-                y[weights > 0],
-                weights[weights > 0],
-            )
+            counted = weights > 0
+            y, weights = y[counted], weights[counted]
         present, label = np.unique(y, return_inverse=True)
         known = (present if classes is None else np.unique(classes)) if first else self.classes_
         if not np.isin(present, known).all():
@@ -119,93 +129,71 @@ class NaiveBayes(ClassifierMixin, BaseEstimator):
         label = np.searchsorted(known, present)[label]
         if first:
             self.classes_, self.class_count_ = known, np.zeros(len(known))
-            chosen = self._categorical(textual, getattr(X, "columns", ()))
-            kinds = (Categorical if each else Gaussian for each in chosen)
-            self.attributes_: list[Any] = [kind(len(known)) for kind in kinds]
-        for rows, attribute, column in self._batches(columns):
-            attribute.update(column, label[rows], None if weights is None else weights[rows])
+            self._choose_attributes(columns)
+        for rows, attribute, values in self._batches(columns, counted):
+            attribute.update(values, label[rows], None if weights is None else weights[rows])
         self.class_count_ = self.class_count_ + np.bincount(label, weights, len(known))
         self.class_prior_ = self.class_count_ / self.class_count_.sum()
         return self
 
     def _log_joint(self, X: Any) -> Floats:
         check_is_fitted(self)
-        columns, _ = self._columns(X, reset=False)
+        columns = self._columns(X, reset=False)
         with np.errstate(divide="ignore"):
             prior = np.log(self.class_prior_)
-        joint = np.tile(prior, (len(columns[0]), 1))
-        for rows, attribute, column in self._batches(columns):
-            joint[rows] += attribute.log_density(column, self.alpha)
-        joint[np.isneginf(joint).all(axis=1)] = prior
+        joint = np.tile(prior, (columns.rows, 1))
+        for rows, attribute, values in self._batches(columns, None):
+            joint[rows] += attribute.log_density(values, self.alpha)
+        if np.isneginf(joint).any():
+            joint[np.isneginf(joint).all(axis=1)] = prior
         return joint
 
-    def _batches(self, columns: list[np.ndarray]) -> Iterator[tuple[slice, Any, np.ndarray]]:
+    def _batches(self, columns: Columns, counted: Mask | None) -> Iterator[tuple[slice, Any, Any]]:
         # Every column is checked first, so that an error leaves the counts as they were.
-        columns = [
-            self._numbers(k, c) if isinstance(a, Gaussian) else c
-            for k, (a, c) in enumerate(zip(self.attributes_, columns))
-        ]
-        for start in range(0, len(columns[0]), _BATCH):
+        words, alone, single = self._words, np.ones(columns.width, bool), []
+        if words is not None:
+            counts, alone[words.columns] = columns.counts(words.columns, counted), False
+        for k in np.flatnonzero(alone).tolist():
+            if isinstance(attribute := self.attributes_[k], Gaussian):
+                single.append((attribute, columns.numbers(k, counted)))
+            else:
+                single.append((attribute, columns[k] if counted is None else columns[k][counted]))
+        if words is not None:
+            yield slice(None), words, counts
+        for start in range(0, len(single[0][1]) if single else 0, _BATCH):
             rows = slice(start, start + _BATCH)
-            for attribute, column in zip(self.attributes_, columns):
+            for attribute, column in single:
                 yield rows, attribute, column[rows]
 
-    def _numbers(self, position: int, column: np.ndarray) -> Floats:
-        name = getattr(self, "feature_names_in_", range(self.n_features_in_))[position]
-        try:
-            numbers = np.asarray(
-                np.where(is_missing(column), np.nan, column) if column.dtype == object else column,
-                float,
-            )
-        except ValueError as error:
-            raise ValueError(
-                f"Column {name!r} was numeric in training, but now holds text."
-            ) from error
-        if np.isinf(numbers).any():
-            raise ValueError(f"Column {name!r} is infinite in row {np.isinf(numbers).argmax()}.")
-        return numbers
+    def _columns(self, X: Any, reset: bool) -> Columns:
+        columns = Columns(X, self)
+        validate_data(self, columns.given, skip_check_array=True, reset=reset)
+        return columns
 
-    def _columns(self, X: Any, reset: bool) -> tuple[list[np.ndarray], list[bool]]:
-        """The columns, and whether each is categorical by its type."""
-        if narwhals.dependencies.is_into_dataframe(X):
-            series = list(narwhals.from_native(X, eager_only=True).iter_columns())
-            if not series or not len(series[0]):
-                raise ValueError("`X` has no rows or no columns.")
-            columns = [each.to_numpy() for each in series]
-            declared = [
-                each.dtype
-                in (narwhals.Categorical, narwhals.Enum, narwhals.String, narwhals.Boolean)
-                for each in series
-            ]
-            if dated := [each.name for each in series if each.dtype.is_temporal()]:
-                raise TypeError(f"Column {dated[0]!r} holds dates. Make it numbers or categories.")
+    def _choose_attributes(self, columns: Columns) -> None:
+        categorical, counts = self.categorical, self.counts
+        if isinstance(categorical, str) and categorical not in ("from_dtype", "all"):
+            raise ValueError("`categorical` must be 'from_dtype', 'all' or a list of columns.")
+        if counts is not None and not (
+            counts == "all" if isinstance(counts, str) else np.iterable(counts)
+        ):
+            raise ValueError("`counts` must be None, 'all' or a list of columns.")
+        if isinstance(categorical, str):
+            listed = np.full(columns.width, categorical == "all")
         else:
-            X = np.array(X, object) if isinstance(X, list | tuple) else unmasked(X)
-            X = check_array(X, dtype=None, ensure_all_finite=False, estimator=self)
-            columns, declared = list(X.T), [False] * X.shape[1]
-        validate_data(self, X, skip_check_array=True, reset=reset)
-        return columns, [known or (reset and _is_text(c)) for known, c in zip(declared, columns)]
-
-    def _categorical(self, textual: list[bool], names: Iterable[Any]) -> Mask:
-        mask = np.array(textual)
-        if isinstance(self.categorical, str):
-            if self.categorical not in ("from_dtype", "all"):
-                raise ValueError("`categorical` must be 'from_dtype', 'all' or a list of columns.")
-            return mask | (self.categorical == "all")
-        listed = list(self.categorical)
-        if len(listed) == len(mask) and all(isinstance(v, bool | np.bool_) for v in listed):
-            return mask | listed
-        positions: dict[Any, int] = {k: k for k in range(-len(mask), len(mask))}
-        named = {name: k for k, name in enumerate(getattr(self, "feature_names_in_", names))}
-        # Among columns that are named by numbers, a number is a name.
-        positions = named if all(column in named for column in listed) else positions | named
-        if unknown := [column for column in listed if column not in positions]:
-            raise ValueError(f"`categorical` names {listing(unknown)}, which `X` does not have.")
-        mask[[positions[column] for column in listed]] = True
-        return mask
-
-
-def _is_text(column: np.ndarray) -> bool:
-    if column.dtype != object:
-        return column.dtype.kind in "bSU"
-    return any(isinstance(value, str | bytes | bool | np.bool_) for value in column)
+            listed = columns.chosen(categorical, "categorical")
+        if counts is None or isinstance(counts, str):
+            together = ~listed & (counts is not None or columns.is_sparse)
+        else:
+            together = columns.chosen(counts, "counts")
+            if (
+                not isinstance(categorical, str)
+                and (both := np.flatnonzero(together & listed)).size
+            ):
+                raise ValueError(f"Both `counts` and `categorical` name column {listing(both)}.")
+        classes = len(self.classes_)
+        self._words = Multinomial(classes, np.flatnonzero(together)) if together.any() else None
+        self.attributes_: list[Any] = [self._words] * columns.width
+        for k in np.flatnonzero(~together).tolist():
+            kind = Categorical if listed[k] or columns.is_text(k) else Gaussian
+            self.attributes_[k] = kind(classes)

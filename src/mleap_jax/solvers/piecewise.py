@@ -76,9 +76,8 @@ def solve(
 
 
 def _are_steady(before: Floats, after: Floats) -> bool:
-    """A multiplier that is still closing in on ±1 may belong to the end of an interval."""
-    held = np.abs(after) < 1
-    return bool((np.abs(after - before) < _STEADY * (1 - np.abs(after)))[held].all())
+    """Whether the model had the right signs. One still closing in on ±1 may end an interval."""
+    return bool((np.abs(after - before) <= _STEADY * (1 - np.abs(after))).all())
 
 
 def _proposal(model: Model, damping: float, least: float) -> tuple[Solution, float] | None:
