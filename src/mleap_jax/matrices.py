@@ -37,10 +37,11 @@ def gram(matrix: Matrix) -> Floats:
 
 
 def row_norms(matrix: Matrix, unit: Floats | None = None) -> Floats:
-    """With each column times any `unit`."""
-    if isinstance(matrix, np.ndarray) and unit is None:
-        return np.sqrt(np.einsum("ij,ij->i", matrix, matrix))
-    return np.sqrt((matrix * matrix) @ (np.ones(matrix.shape[1]) if unit is None else unit**2))
+    """With each column times any `unit`. The columns' own are those of `matrix.T`."""
+    squares = np.ones(matrix.shape[1]) if unit is None else unit**2
+    if isinstance(matrix, np.ndarray):
+        return np.sqrt(np.einsum("ij,ij,j->i", matrix, matrix, squares))
+    return np.sqrt((matrix * matrix) @ squares)
 
 
 def singular_axes(

@@ -1,4 +1,4 @@
-"""Conjugate gradients: Nocedal and Wright, Numerical Optimization, algorithm 5.2."""
+"""Conjugate gradients: Nocedal and Wright, Numerical Optimization, algorithm 5.3."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,6 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ..common import Floats
+from ..objective.operators import Operator
+
+_SINGULAR = 1e-12  # an eigenvalue of the full columns' correlations that is only rounding
+_LEAST_LEFT = 1e-3  # of another column's curvature, once they have been taken out of it
 
 
 class Solved(NamedTuple):
@@ -15,21 +19,52 @@ class Solved(NamedTuple):
 
 
 def conjugate_gradients(
-    times: Callable[[Floats], Floats], right: Floats, target: float, steps: int
+    operator: Operator, unit: Floats, damping: float, right: Floats, target: float, steps: int
 ) -> Solved:
-    """Until only the `target` share of the squared residual is left."""
-    solution, residual, direction = np.zeros_like(right), right, right
-    first = size = inner(right, right)
+    """Solve with H + `damping` in these units. A coordinate whose unit is 0 is held.
+
+    They stop when only the `target` share of the squared residual is left.
+    """
+    precondition = _centring(operator, unit, damping)
+    solution, residual = np.zeros_like(right), right
+    direction = precondition(right)
+    first = left = inner(right, right)
+    size = inner(right, direction)
     for _ in range(steps):
-        if size <= target * first:
+        if left <= target * first:
             break
-        image = times(direction)
+        image = unit * operator.times(unit * direction) + damping * direction
         if not (bend := inner(direction, image)) > 0:
-            return Solved(solution, size / first, direction)
+            return Solved(solution, left / first, direction)
         solution, residual = solution + size / bend * direction, residual - size / bend * image
-        size, previous = inner(residual, residual), size
-        direction = residual + size / previous * direction
-    return Solved(solution, size and size / first)
+        onward = precondition(residual)
+        left, size, previous = inner(residual, residual), inner(residual, onward), size
+        direction = onward + size / previous * direction
+    return Solved(solution, left and left / first)
+
+
+def _centring(operator: Operator, unit: Floats, damping: float) -> Callable[[Floats], Floats]:
+    """Exact in the full columns, and diagonal in what they leave of the others.
+
+    With an intercept that is centring the design, which halves the steps and fills nothing in.
+    """
+    if operator.border is None or not (kept := unit[operator.full] > 0).any():
+        return lambda residual: residual
+    full = np.flatnonzero(operator.full)[kept]
+    rows = operator.border[kept] * unit * unit[full, None]
+    curvature, axes = np.linalg.eigh(rows[:, full] + damping * np.eye(len(full)))
+    root = axes / np.sqrt(np.where(curvature > _SINGULAR, curvature, 1))
+    rows = np.einsum("ab,an->bn", root, rows)
+    rows[:, full] = 0
+    left = np.maximum(1 + damping - (rows**2).sum(axis=0), _LEAST_LEFT)
+
+    def precondition(residual: Floats) -> Floats:
+        shares = residual[full] @ root
+        result = (residual - np.einsum("b,bn->n", shares, rows)) / left
+        result[full] = root @ (shares - np.einsum("bn,n->b", rows, result))
+        return result
+
+    return precondition
 
 
 def inner(first: Floats, second: Floats) -> float:

@@ -93,7 +93,7 @@ class Products(Curvature):
         damping = self.objective.epsilon**_DAMPING
         target = max(target, damping**2)
         solution, left, downhill = conjugate_gradients(
-            lambda v: unit * self.times(unit * v) + damping * v, right, target, _MOST_STEPS
+            self._operator, unit, damping, right, target, _MOST_STEPS
         )
         return (solution, left <= max(target, _ACCEPTED)) if downhill is None else (downhill, False)
 

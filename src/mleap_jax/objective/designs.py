@@ -43,6 +43,15 @@ class Design(NamedTuple):
             variables.append(Variable.of(features, places[kept], each.family))
         return Design(variables, len(index))
 
+    def counts(self) -> Floats:
+        """Of the non-zeros that multiply each coordinate."""
+        total = np.zeros(self.size)
+        for each in self.variables:
+            total[each.coordinates] += np.bincount(
+                each.features.indices, minlength=each.features.shape[1]
+            )
+        return total
+
     def pushed(self, number: int, vector: Floats) -> Floats:
         """One variable's change in each row."""
         return self.variables[number].features @ vector[self.variables[number].coordinates]

@@ -1,22 +1,26 @@
 """The Hessian at one point, made ready for the many products of conjugate gradients."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from ..common import Floats, Indices
+from ..common import Floats, Indices, Mask
 from .kinks import generic
 from .terms import Term
 
 _SAME = 1e-12  # relative; a diagonal matrix's products differ from its entries' by rounding alone
+_MOST_FULL = 16  # each costs a product at every point
+_NONE: Mask = np.zeros((), bool)
 
 
 class Operator(NamedTuple):
     times: Callable[[Floats], Floats]
     diagonal: Floats
     floor: Floats | None = None  # H − diag(floor) is known to be positive semidefinite
+    full: Mask = _NONE  # the coordinates that every row uses, such as an intercept
+    border: Floats | None = None  # their rows of H
 
     @classmethod
     def if_diagonal(cls, term: Term, x: Floats, index: Indices | None) -> "Operator | None":
@@ -31,11 +35,16 @@ class Operator(NamedTuple):
     @classmethod
     def sum(cls, parts: Sequence["Operator"]) -> "Operator":
         floors = [part.floor for part in parts if part.floor is not None]
-        return cls(
-            lambda vector: sum((part.times(vector) for part in parts[1:]), parts[0].times(vector)),
-            np.sum([part.diagonal for part in parts], axis=0),
-            np.sum(floors, axis=0) if len(floors) == len(parts) else None,
-        )
+
+        def times(vector: Floats) -> Floats:
+            return reduce(np.add, (part.times(vector) for part in parts))
+
+        diagonal = np.sum([part.diagonal for part in parts], axis=0)
+        full = reduce(np.logical_or, (part.full for part in parts))
+        full = full & (full.cumsum() <= _MOST_FULL)
+        border = [times(np.eye(1, len(full), k)[0]) for k in np.flatnonzero(full).tolist()]
+        floor = np.sum(floors, axis=0) if len(floors) == len(parts) else None
+        return cls(times, diagonal, floor, full, np.array(border) if border else None)
 
     def among(self, index: Indices | None) -> "Operator":
         """With any other coordinates held."""
@@ -48,4 +57,4 @@ class Operator(NamedTuple):
             return self.times(whole)[index]
 
         floor = None if self.floor is None else self.floor[index]
-        return Operator(times, self.diagonal[index], floor)
+        return Operator(times, self.diagonal[index], floor, self.full[index])

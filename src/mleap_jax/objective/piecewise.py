@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from math import prod
 from typing import NamedTuple
 
 import jax
@@ -107,29 +108,35 @@ class Piecewise:
         return cls(objective, kinked, route)
 
     def linearised(self, x: Floats) -> Linearised:
-        numbers, slopes = [], []
+        count, sparse = sum(map(prod, self._shapes)), self.route.sparse
+        (arguments, weights), done, parts = np.empty((2, count)), 0, []
+        slopes = np.empty((0 if sparse else count, len(x)))
         for term, each in self._terms:
             frequencies, directions = term.rows.table.weights, each.kinks.count * len(x)
             for rows, found in term.by_row(each.linearised, x, directions=directions):
-                scale = 1 if frequencies is None else frequencies[rows].repeat(each.kinks.count)
                 found = found.reshape(-1, 2 + len(x))
-                if (endless := np.isinf(found[:, 0])).any():  # an infinite bound is never met
+                if (endless := np.isinf(found[:, :1])).any():  # an infinite bound is never met
                     sides = np.sign(found[:, :1]) * np.eye(1, found.shape[1])
-                    found = np.where(endless[:, None], sides, found)
-                numbers.append([found[:, 0].copy(), found[:, 1] * scale])
-                slopes.append(
-                    scipy.sparse.csr_array(found[:, 2:]) if self.route.sparse else found[:, 2:]
-                )
-        arguments, weights = map(np.concatenate, zip(*numbers))
-        return Linearised(arguments, weights, stacked(slopes))
+                    found = np.where(endless, sides, found)
+                scale = 1 if frequencies is None else frequencies[rows].repeat(each.kinks.count)
+                place = slice(done, done := done + len(found))
+                arguments[place], weights[place] = found[:, 0], found[:, 1] * scale
+                if sparse:
+                    parts.append(scipy.sparse.csr_array(found[:, 2:]))
+                else:
+                    slopes[place] = found[:, 2:]
+        return Linearised(arguments, weights, stacked(parts) if sparse else slopes)
 
-    def _split(self, by_kink: np.ndarray) -> list[np.ndarray]:
-        """For each section that has kinks, with a row for each unit."""
-        shapes = [
+    @property
+    def _shapes(self) -> list[tuple[int, int]]:
+        """The units of each section that has kinks, and the kinks of each."""
+        return [
             (1 if each.joint else term.rows.length, each.kinks.count) for term, each in self._terms
         ]
-        parts = np.split(by_kink, np.cumsum(np.prod(shapes, axis=1))[:-1])
-        return [part.reshape(shape) for part, shape in zip(parts, shapes)]
+
+    def _split(self, by_kink: np.ndarray) -> list[np.ndarray]:
+        parts = np.split(by_kink, np.cumsum(list(map(prod, self._shapes)))[:-1])
+        return [part.reshape(shape) for part, shape in zip(parts, self._shapes)]
 
     def knots(self, x: Floats) -> Mask:
         """The coordinates that move innermost kinks which the rest of `nll` goes on to use.

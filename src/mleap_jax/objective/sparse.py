@@ -13,7 +13,7 @@ import jax
 import numpy as np
 import scipy
 
-from ..common import Floats, Indices
+from ..common import Floats, Indices, Mask
 from ..execution.blocks import Block
 from ..execution.kernels import NotDifferentiable
 from ..execution.rows import in_parallel
@@ -29,6 +29,7 @@ from .terms import Arguments, DataTerm
 
 _PIECE_ROWS = 2**14  # enough to repay a thread, and few enough to share out evenly
 _SPARE_COLUMNS = 2  # a copy of some columns serves until it has so many times those that are wanted
+_NEARLY_ALL = 0.99  # of the rows; the commonest words gain less as a border than they cost
 _ROUNDING = 100  # epsilons of a row's curvature, by which it may seem to be negative
 
 T = TypeVar("T")
@@ -55,6 +56,11 @@ class SparseTerm(DataTerm):
     @cached_property
     def _whole(self) -> _Columns:
         return _Columns(np.arange(self.formula.layout.size), list(map(self._design, self._blocks)))
+
+    @cached_property
+    def _full(self) -> Mask:
+        """The coordinates that nearly every row uses, to judge by the first piece."""
+        return self._whole.designs[0].counts() >= _NEARLY_ALL * self._blocks[0].rows
 
     def _design(self, block: Block) -> Design:
         linear, size, variables = self.formula.linear, self.formula.layout.size, list[Variable]()
@@ -144,7 +150,8 @@ class SparseTerm(DataTerm):
             return None
         convex = all(_is_semidefinite(each, np.finfo(self.formula.dtype).eps) for each in bends)
         times = partial(self._sum, Design.times, columns.designs, bends)
-        found = Operator(times, diagonal, np.zeros(len(diagonal)) if convex else None)
+        floor = np.zeros(len(diagonal)) if convex else None
+        found = Operator(times, diagonal, floor, self._full[columns.coordinates])
         return found.among(None if index is None else columns.coordinates.searchsorted(index))
 
 

@@ -64,8 +64,10 @@ def solve(
             fall = history[-1] - (tried := objective.value(x))
             if fall >= (-least if unseen else newton.ACCEPTED * share * gain):
                 agreement, value = share if unseen else fall / gain, tried
-                model, crossed = Model(piecewise, x, signs), crossed and unseen
                 break
+        if agreement:
+            del model  # before the next takes as much memory again
+            model, crossed = Model(piecewise, x, signs), crossed and unseen
         if agreement > _GOOD:
             damping = damping / _DAMPING_FACTOR * (damping > _LEAST_DAMPING)
         else:

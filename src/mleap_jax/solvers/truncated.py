@@ -4,8 +4,6 @@ Conjugate gradients solve for each step roughly, and more exactly as the optimum
 prior they work within one orthant at a time, as in Moré and Toraldo's GPCG.
 """
 
-from functools import partial
-
 import numpy as np
 
 from ..common import Floats
@@ -64,7 +62,7 @@ class _Model:
         self._there = here._replace(gradient=here.gradient[active.index], l1=active.l1)
         self.operator = scaling.operator(active, self._start)
         self._unit = scaling.units_of(self.operator.diagonal)
-        self._damping = damping / self._unit**2
+        self._damping = damping
 
     @property
     def steepness(self) -> float:
@@ -83,10 +81,6 @@ class _Model:
             wanted, rounding.least_gain(magnitude, epsilon) ** 0.5, epsilon * inner(z, z) ** 0.5
         )
 
-    def _times(self, unit: Floats | float, vector: Floats) -> Floats:
-        move = unit * vector
-        return unit * (self.operator.times(move) + self._damping * move)
-
     def minimised(self, allowed: float) -> Floats:
         """The move to where no more steepness than that is left."""
         for _ in range(_ORTHANTS):
@@ -94,9 +88,11 @@ class _Model:
                 break
             point, l1, slope = self._point, self._l1, least_subgradient(self._point, self._there)
             unit = self._unit * ((point != 0) | (slope != 0) | (l1 == 0))
-            times, share = partial(self._times, unit), allowed / steepness
-            found = conjugate_gradients(times, -unit * slope, share**2, _PRODUCTS)
-            step = unit * (found.solution if found.solution.any() else -unit * slope)
+            right, target = -unit * slope, (allowed / steepness) ** 2
+            found = conjugate_gradients(
+                self.operator, unit, self._damping, right, target, _PRODUCTS
+            )
+            step = unit * (found.solution if found.solution.any() else right)
             signs = np.where(point == 0, -np.sign(slope), np.sign(point)) * (l1 > 0)
             if not self._advance(step, signs) or found.downhill is not None:
                 break
@@ -108,7 +104,7 @@ class _Model:
             point = self._point + step / _SHORTENING**trial
             point[point * signs < 0] = 0
             move, gradient = point - self._point, self._there.gradient
-            change = self._times(1.0, move)
+            change = self.operator.times(move) + self._damping * move / self._unit**2
             if (gain := -inner(move, gradient + change / 2 + self._l1 * signs)) > 0:
                 self._point, self._there = point, self._there._replace(gradient=gradient + change)
                 self.gain += gain

@@ -38,9 +38,8 @@ class _Distinct(NamedTuple):
     @classmethod
     def of(cls, kinks: Linearised, x: Floats, epsilon: float) -> "_Distinct":
         arguments, weights, slopes = kinks
-        squares = slopes * slopes
-        unit = scaling.units_of(np.ones(len(weights)) @ squares)
-        lengths = np.sqrt(squares @ unit**2)
+        unit = scaling.units_of(row_norms(slopes.T) ** 2)
+        lengths = row_norms(slopes, unit)
         # Zeros are evaluated a tiny way off zero.
         rounded = _ROUNDING * np.linalg.norm((epsilon * np.abs(x) + TINY) / unit)
         errors = lengths * rounded + _ROUNDING * epsilon * np.abs(arguments)
@@ -115,7 +114,9 @@ class Model:
         self._l1_signs = np.where(np.abs(x) <= distinct.resolution, signs.of_l1, np.sign(x))
         self.guess = np.append(guess[is_valley], self._l1_signs[self._l1])
         self.offsets = np.append(self._offsets(kinks), (l1 * x)[self._l1])
-        self.slopes = scaled(kinks.slopes[self._rows], self._weights)
+        every = np.array_equal(self._rows, np.arange(len(kinks.weights)))
+        self.slopes = scaled(kinks.slopes if every else kinks.slopes[self._rows], self._weights)
+        del kinks  # whose slopes are as large as the data
         gradient = self.here.gradient - self._sides[is_valley] @ self.slopes
         if len(self._l1):
             self.slopes = stacked([self.slopes, scipy.sparse.diags_array(l1).tocsr()[self._l1]])
