@@ -206,6 +206,8 @@ def test_a_wide_ridge_equals_scikit_learn(linear):
     assert_allclose(found.stderr**2, np.diag(gram[1:4, 1:4] - gram[1:4] @ inner), rtol=1e-6)
     with pytest.raises(MemoryError, match=r"ml\.delta"):
         ml.sandwich(fit)
+    with pytest.raises(MemoryError, match="rows whose errors you need"):
+        ml.predict(fit, lambda p, x: x @ p["w"], sp.vstack([X] * 6))
 
 
 def test_a_wide_lasso_meets_its_conditions_and_has_errors():

@@ -61,6 +61,8 @@ EIGENVALUE_WORK = 10
 # XᵀWX needs each row's Hessian in its predictors. That may be this many times the numbers that
 # differentiating in every direction would hold, since far fewer operations pass over them.
 LINEAR_COST = 4
+# For sparse rows it may have this many. A piece of the rows then takes 130 MB while it is formed.
+SPARSE_PREDICTORS = 90
 # Newton's default limit: the steps that this much work buys, within these bounds.
 NEWTON_WORK, NEWTON_STEPS = 2e10, (300, 20_000)
 
@@ -315,7 +317,7 @@ def choose(facts: Facts) -> Plan:
 def _sparse(plan: Plan, facts: Facts, bordered: bool) -> Plan:
     """SciPy's products are quicker than XLA's, and no dense array may outgrow the non-zeros."""
     engine = Engine.XLA if facts.devices_chosen else Engine.HOST
-    small = (facts.predictors or math.inf) ** 2 <= facts.likelihood.width + ROW_OVERHEAD
+    small = (facts.predictors or math.inf) <= SPARSE_PREDICTORS
     plan = plan._replace(
         engine=engine,
         single_pass_engine=engine,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..common import Floats
+from ..common import Floats, Indices
 from ..objective.operators import Operator
 
 _SINGULAR = 1e-12  # an eigenvalue of the full columns' correlations that is only rounding
@@ -25,7 +25,12 @@ def conjugate_gradients(
 
     They stop when only the `target` share of the squared residual is left.
     """
-    precondition = _centring(operator, unit, damping)
+    centring = _centring(operator, unit, damping)
+    shifts = [_Shifts.of(operator, each, unit, damping) for each in operator.shifts]
+
+    def precondition(residual: Floats) -> Floats:
+        return sum((each.solved(residual) for each in shifts), centring(residual))
+
     solution, residual = np.zeros_like(right), right
     direction = precondition(right)
     first = left = inner(right, right)
@@ -65,6 +70,33 @@ def _centring(operator: Operator, unit: Floats, damping: float) -> Callable[[Flo
         return result
 
     return precondition
+
+
+class _Shifts(NamedTuple):
+    """Directions with far less curvature than the diagonal suggests, each solved for by itself."""
+
+    coordinates: Indices
+    directions: Floats  # each with a curvature of 1
+
+    @classmethod
+    def of(
+        cls, operator: Operator, coordinates: Indices, unit: Floats, damping: float
+    ) -> "_Shifts":
+        floor = np.zeros(len(unit)) if operator.floor is None else operator.floor
+        coordinates = coordinates[
+            np.append((unit > 0) & (floor > 0), False)[coordinates].all(axis=1)
+        ]
+        directions = 1 / unit[coordinates]
+        curvature = (floor[coordinates] + damping * directions**2).sum(axis=1, keepdims=True)
+        return cls(coordinates, directions / np.sqrt(curvature))
+
+    def solved(self, residual: Floats) -> Floats:
+        result, lengths = (
+            np.zeros(len(residual)),
+            np.vecdot(residual[self.coordinates], self.directions),
+        )
+        result[self.coordinates] = lengths[:, None] * self.directions
+        return result
 
 
 def inner(first: Floats, second: Floats) -> float:

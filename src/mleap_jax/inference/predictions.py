@@ -12,6 +12,7 @@ from ..common import (
     Array,
     Floats,
     PyTree,
+    TooLargeError,
     check_level,
     critical_value,
     full_precision,
@@ -35,6 +36,7 @@ from .guards import require_estimates
 
 _NUMBERS_AT_ONCE = 2**17  # in the gradients of a chunk of rows, so that they stay in cache
 _FEWEST_ROWS = 16  # in a chunk, however long the gradients
+_MOST_SOLVES = 10_000  # by conjugate gradients, each a good part of a fit
 
 
 class Prediction(NamedTuple):
@@ -94,6 +96,12 @@ def _by_row(fit: Fit, derived: Derived, table: Table) -> tuple[Floats, Floats]:
     one_by_one = table.rows * size * MATRIX_FREE_DIRECTIONS < len(theta)
     if isinstance(covariance, Implicit) and covariance.order <= MATRIX_LIMIT and not one_by_one:
         covariance = covariance.factored
+    if isinstance(covariance, Implicit) and table.rows * size > _MOST_SOLVES:
+        raise TooLargeError(
+            f"With {len(theta):,} parameters each standard error takes a solve with the Hessian, "
+            f"and {table.rows * size:,} are too many. Pass the rows whose errors you need; the "
+            "values alone come from `fit.params`, as in `X @ beta`."
+        )
     step = power_of_two(_NUMBERS_AT_ONCE / (size * max(len(theta), derived.cost.width)))
     step = min(max(step, _FEWEST_ROWS), table.rows)
     engine = engine_for(derived.cost, table.rows, size, passes=1)

@@ -1,86 +1,121 @@
-"""The algebra of X, Xᵀr and XᵀWX for a stretch of sparse rows, each with a few inner variables."""
+"""The algebra of X, Xᵀr and XᵀWX for sparse rows that each have a few inner variables."""
 
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import combinations_with_replacement
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from ..common import Floats, Indices
-from ..sparse import transposed, with_values
+from ..sparse import Compressed, transposed, with_values
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
+T = TypeVar("T")
+Parts = list[Floats]  # a vector like x, as an array for each `Factor`'s coordinates
+Each = Callable[[Callable[[int], T]], Iterator[T]]  # runs a task for every piece of the rows
 
-class Variable(NamedTuple):
-    """In each row it changes by `features @ dx[coordinates]`."""
 
-    features: "csr_array"
-    transpose: Any
-    coordinates: slice | Indices
-    family: int  # those of one family have the same coordinates, and others have none of them
+class Factor(NamedTuple):
+    """In each row, some inner `variables` change by its features times `dx[coordinates]`."""
 
-    @classmethod
-    def of(cls, features: "csr_array", coordinates: slice | Indices, family: int) -> "Variable":
-        return cls(features, transposed(features), coordinates, family)
+    coordinates: Indices  # (feature, variable), where the size of x stands for none
+    variables: slice
+    family: Hashable  # factors of one family have the same coordinates
+
+
+class Piece:
+    """Some rows' features, for each factor. `bends` is their W, as (variable, variable, row)."""
+
+    def __init__(self, factors: Sequence[Factor], features: Sequence["csr_array"]) -> None:
+        self._factors, self.features = factors, features
+        self._transposes = list(map(transposed, features))
+
+    def pushed(self, parts: Parts) -> Floats:
+        """The change in each variable of each row."""
+        return np.concatenate([(each @ part).T for each, part in zip(self.features, parts)])
+
+    def pulled(self, slopes: Floats) -> Parts:
+        """The gradient, from each row's slope in each variable."""
+        pairs = zip(self._transposes, self._factors)
+        return [transpose @ slopes[factor.variables].T for transpose, factor in pairs]
+
+    def diagonal(self, bends: Floats) -> Parts:
+        parts: Parts = [np.zeros(factor.coordinates.shape) for factor in self._factors]
+        for (j, one), (k, other) in combinations_with_replacement(enumerate(self._factors), 2):
+            if one.family == other.family:
+                left, right = self.features[j], self.features[k]
+                products = with_values(left, left.data**2) if j == k else 2 * left * right
+                parts[j] += transposed(products) @ bends[one.variables, other.variables].diagonal()
+        return parts
+
+    def hessian(self, bends: Floats, size: int) -> Floats:
+        upper = np.zeros((size + 1, size + 1))
+        for (j, one), (k, other) in combinations_with_replacement(enumerate(self._factors), 2):
+            left, right = self._transposes[j].tocsr(), self.features[k]
+            count, lengths = other.coordinates.shape[1], np.diff(right.indptr)
+            columns = (count * right.indices[:, None].astype(int) + np.arange(count)).ravel()
+            for rows, weights in zip(one.coordinates.T, bends[one.variables, other.variables]):
+                values = right.data[:, None] * weights.T.repeat(lengths, axis=0) / (1 + (j == k))
+                weighted = Compressed(values.ravel(), columns, count * right.indptr.astype(int))
+                block = left @ weighted.matrix(other.coordinates.size)
+                upper[np.ix_(rows, other.coordinates.ravel())] += block.toarray()
+        return (upper + upper.T)[:-1, :-1]
 
 
 class Design(NamedTuple):
-    """`bends` is W throughout, with axes (variable, variable, row)."""
+    """For the coordinates at `chosen`, which rise."""
 
-    variables: list[Variable]
-    size: int  # of x
+    chosen: Indices
+    factors: list[Factor]
+    pieces: list[Piece]
 
-    def among(self, index: Indices) -> "Design":
-        """A copy of the columns for these coordinates, which rise; `size` stands for none."""
-        place = np.full(self.size + 1, -1)
-        place[index] = np.arange(len(index))
-        variables = []
-        for each in self.variables:
-            places = place[:-1][each.coordinates]
-            (kept,) = (places >= 0).nonzero()
-            features = each.features if len(kept) == len(places) else each.features[:, kept]
-            variables.append(Variable.of(features, places[kept], each.family))
-        return Design(variables, len(index))
+    def split(self, vector: Floats) -> Parts:
+        padded = np.append(vector, 0)
+        return [padded[factor.coordinates] for factor in self.factors]
 
-    def counts(self) -> Floats:
-        """Of the non-zeros that multiply each coordinate."""
-        total = np.zeros(self.size)
-        for each in self.variables:
-            total[each.coordinates] += np.bincount(
-                each.features.indices, minlength=each.features.shape[1]
-            )
-        return total
+    def total(self, by_piece: Iterable[Parts]) -> Floats:
+        """The sum as one vector."""
+        parts, total = (
+            [np.zeros(f.coordinates.shape) for f in self.factors],
+            np.zeros(len(self.chosen) + 1),
+        )
+        for found in by_piece:
+            for part, more in zip(parts, found):
+                part += more
+        for factor, part in zip(self.factors, parts):
+            total[factor.coordinates] += part
+        return total[:-1]
 
-    def pushed(self, number: int, vector: Floats) -> Floats:
-        """One variable's change in each row."""
-        return self.variables[number].features @ vector[self.variables[number].coordinates]
+    def among(self, index: Indices, each: Each[Any]) -> "Design":
+        """A copy of the features that these coordinates need. One past the last stands for none."""
+        place = positions(index, len(self.chosen))
+        kept = [
+            np.flatnonzero((place[f.coordinates] < len(index)).any(axis=1)) for f in self.factors
+        ]
+        factors = [
+            f._replace(coordinates=place[f.coordinates[k]]) for f, k in zip(self.factors, kept)
+        ]
 
-    def pulled(self, slopes: Floats) -> Floats:
-        """The gradient, from each row's slope in each variable."""
-        total = np.zeros(self.size)
-        for variable, slope in zip(self.variables, slopes):
-            total[variable.coordinates] += variable.transpose @ slope
-        return total
+        def narrowed(number: int) -> Piece:
+            pairs = zip(self.pieces[number].features, kept)
+            return Piece(factors, [x if len(k) == x.shape[1] else x[:, k] for x, k in pairs])
 
-    def times(self, bends: Floats, vector: Floats) -> Floats:
-        moves = [self.pushed(number, vector) for number in range(len(bends))]
-        return self.pulled(np.einsum("abn,bn->an", bends, moves))
+        return Design(index, factors, list(each(narrowed)))
 
-    def diagonal(self, bends: Floats) -> Floats:
-        total = np.zeros(self.size)
-        for (a, one), (b, other) in combinations_with_replacement(enumerate(self.variables), 2):
-            if one.family == other.family:
-                left, right = one.features, other.features
-                products = with_values(left, left.data**2) if a == b else 2 * left * right
-                total[one.coordinates] += transposed(products) @ bends[a, b]
-        return total
+    def fill(self) -> Floats:
+        """The share of the first piece's rows that use each coordinate."""
+        features = self.pieces[0].features
+        shares = [
+            np.bincount(x.indices, minlength=x.shape[1])[:, None] / x.shape[0] for x in features
+        ]
+        return self.total([shares])
 
-    def hessian(self, bends: Floats) -> Floats:
-        upper, every = np.zeros((self.size, self.size)), np.arange(self.size)
-        for (a, one), (b, other) in combinations_with_replacement(enumerate(self.variables), 2):
-            right, weights = other.features, bends[a, b] / (1 + (a == b))
-            weighted = with_values(right, right.data * weights.repeat(np.diff(right.indptr)))
-            places = np.ix_(every[one.coordinates], every[other.coordinates])
-            upper[places] += (one.transpose.tocsr() @ weighted).toarray()
-        return upper + upper.T
+
+def positions(index: Indices, size: int) -> Indices:
+    """Where each coordinate is in `index`. One past the last stands for none, in both."""
+    place = np.full(size + 1, len(index))
+    place[index] = np.arange(len(index))
+    place[size] = len(index)
+    return place

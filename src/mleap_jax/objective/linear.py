@@ -1,6 +1,6 @@
 """Quicker derivatives where parameters reach a row only through linear predictors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import groupby
 from math import gcd
@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from ..common import Array
+from ..common import Array, Indices
 from ..constraints import real
 from ..execution.blocks import Block
 from ..parameters import Layout, Leaf
@@ -37,13 +37,6 @@ class _Inner(NamedTuple):
     coordinates: slice
     size: int
     predictor: Predictor | None = None
-
-    def by_output(self, features: int) -> list[slice]:
-        """For each of its variables, the coordinates that so many features multiply."""
-        start, stop = self.coordinates.start, self.coordinates.stop
-        if self.predictor is not None and self.predictor.axis == 0:
-            return [slice(start + k, stop, self.size) for k in range(self.size)]
-        return [slice(first, first + features) for first in range(start, stop, features)]
 
 
 class RowDerivatives(NamedTuple):
@@ -77,7 +70,7 @@ class Linear:
         others = (eqn for eqn in self._nll.jaxpr.eqns if id(eqn) not in found)
         if any(atom is row for eqn in others for atom in eqn.invars for row in self._sparse):
             self.predictors = []  # a sparse row can be left out only if nothing else needs it
-        self.inner = [
+        self._inner = [
             _Inner(layout.leaves[each.leaf].coordinates, each.size, each)
             for each in self.predictors
         ]
@@ -85,25 +78,32 @@ class Linear:
         for is_linear, run in groupby(enumerate(layout.leaves), lambda pair: pair[0] in linear):
             spans = [leaf.coordinates for _, leaf in run]
             if not is_linear and (size := spans[-1].stop - spans[0].start):
-                self.inner.append(_Inner(slice(spans[0].start, spans[-1].stop), size))
-        self.inner.sort(key=lambda inner: inner.coordinates.start)
-        self._edges = np.cumsum([0] + [inner.size for inner in self.inner])
+                self._inner.append(_Inner(slice(spans[0].start, spans[-1].stop), size))
+        self._inner.sort(key=lambda inner: inner.coordinates.start)
+        self._edges = np.cumsum([0] + [inner.size for inner in self._inner])
         self.inner_size = int(self._edges[-1])
         # Inner variables that share their coordinates are different predictors of one leaf.
-        starts = [inner.coordinates.start for inner in self.inner]
+        starts = [inner.coordinates.start for inner in self._inner]
         self._groups = [list(run) for _, run in groupby(range(len(starts)), starts.__getitem__)]
 
-    def sparse_column(self, inner: _Inner) -> int | None:
-        """The column of the data that holds its features, if they are sparse."""
-        return None if inner.predictor is None else self._sparse.get(inner.predictor.features)
-
     @cached_property
-    def sparse_variables(self) -> list[int]:
-        sparse = [self.sparse_column(inner) is not None for inner in self.inner]
-        return np.flatnonzero(np.repeat(sparse, np.diff(self._edges))).tolist()
+    def sparse_columns(self) -> list[int | None]:
+        """For each `_Inner`, the column of the data that holds its features, if they are sparse."""
+        predictors = (inner.predictor for inner in self._inner)
+        return [None if each is None else self._sparse.get(each.features) for each in predictors]
+
+    def factors(self) -> Iterator[tuple[Indices, slice, Hashable]]:
+        """For each `_Inner`: its coordinates by feature and variable, and where its variables are.
+
+        Last comes a key that is the same for those with the same coordinates.
+        """
+        for (span, size, predictor), first in zip(self._inner, self._edges.tolist()):
+            every, by_column = np.arange(span.start, span.stop), predictor and predictor.axis == 1
+            coordinates = every.reshape(size, -1).T if by_column else every.reshape(-1, size)
+            yield coordinates, slice(first, first + size), (span.start, by_column)
 
     def features(self, context: Context, block: Block, x: jax.Array) -> list[jax.Array]:
-        """Those that multiply each `inner`, by row; ones in the place of any that are sparse."""
+        """Those that multiply each `_Inner`, by row; ones in the place of any that are sparse."""
         return self._loss(context, block, x, self._zeros(block))[1][1]
 
     def by_row(
@@ -120,6 +120,14 @@ class Linear:
             here, parts = self._bends(context, block, x, shifts)
             bends = jnp.concatenate(parts, axis=1)
         return RowDerivatives(here.value, here.magnitude, jnp.concatenate(here.slopes), bends)
+
+    def bent(
+        self, context: Context, block: Block, x: jax.Array, predictors: jax.Array, moves: jax.Array
+    ) -> jax.Array:
+        """The change in each row's slopes as its variables make these `moves`."""
+        return jax.jvp(
+            lambda p: self.by_row(1, context, block, x, p).slopes, (predictors,), (moves,)
+        )[1]
 
     def _run(
         self,
@@ -164,7 +172,7 @@ class Linear:
         def pair(j: int, k: int) -> jax.Array:
             weights = bends[k][edges[j] : edges[j + 1]]
             block = _weighted_products(here.features[j], weights, here.features[k], j == k)
-            return _as_coordinates(self.inner[k], _as_coordinates(self.inner[j], block), 1)
+            return _as_coordinates(self._inner[k], _as_coordinates(self._inner[j], block), 1)
 
         groups = self._groups
         lower = [
@@ -178,7 +186,7 @@ class Linear:
         return self._evaluation(here, times)._replace(hessian=jnp.block(blocks))
 
     def _zeros(self, block: Block) -> list[jax.Array]:
-        return [jnp.zeros((inner.size, block.rows)) for inner in self.inner]
+        return [jnp.zeros((inner.size, block.rows)) for inner in self._inner]
 
     def _loss(
         self, context: Context, block: Block, x: jax.Array, shifts: list[jax.Array]
@@ -215,7 +223,7 @@ class Linear:
     def _evaluation(self, here: _Slopes, times: Product) -> ArrayEvaluation[jax.Array]:
         def slope(j: int) -> jax.Array:
             product = times(here.slopes[j].astype(here.features[j].dtype), here.features[j])
-            return _as_coordinates(self.inner[j], product).astype(float)
+            return _as_coordinates(self._inner[j], product).astype(float)
 
         gradient = jnp.concatenate([sum(map(slope, group)) for group in self._groups])
         return Evaluation(here.value, here.magnitude, gradient, jnp.zeros((len(gradient), 0)))
@@ -224,12 +232,12 @@ class Linear:
         self, context: Context, x: jax.Array, shifts: list[jax.Array], row: tuple[jax.Array, ...]
     ) -> tuple[jax.Array, list[jax.Array]]:
         """One row's `nll` with each inner variable shifted, and the features that multiply each."""
-        features = [jnp.ones(1)] * len(self.inner)
-        numbers = {id(inner.predictor): k for k, inner in enumerate(self.inner)}
+        features = [jnp.ones(1)] * len(self._inner)
+        numbers = {id(inner.predictor): k for k, inner in enumerate(self._inner)}
 
         def free(leaf: Leaf) -> jax.Array:
             first, last = leaf.coordinates.start, leaf.coordinates.stop
-            for (span, _, predictor), shift in zip(self.inner, shifts):
+            for (span, _, predictor), shift in zip(self._inner, shifts):
                 if predictor is None and span.start <= first < span.stop:
                     return lax.add(x[first:last], shift[first - span.start : last - span.start])
             return x[first:last]

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ..common import Floats, Indices, Mask
+from .designs import positions
 from .kinks import generic
 from .terms import Term
 
 _SAME = 1e-12  # relative; a diagonal matrix's products differ from its entries' by rounding alone
-_MOST_FULL = 16  # each costs a product at every point
+_MOST_FULL = 32  # each costs a product at every point
 _NONE: Mask = np.zeros((), bool)
 
 
@@ -21,6 +22,9 @@ class Operator(NamedTuple):
     floor: Floats | None = None  # H − diag(floor) is known to be positive semidefinite
     full: Mask = _NONE  # the coordinates that every row uses, such as an intercept
     border: Floats | None = None  # their rows of H
+    # Each row of each has coordinates whose common shift only the prior resists, as in a softmax.
+    # One past the last stands for a coordinate that is held.
+    shifts: tuple[Indices, ...] = ()
 
     @classmethod
     def if_diagonal(cls, term: Term, x: Floats, index: Indices | None) -> "Operator | None":
@@ -44,7 +48,8 @@ class Operator(NamedTuple):
         full = full & (full.cumsum() <= _MOST_FULL)
         border = [times(np.eye(1, len(full), k)[0]) for k in np.flatnonzero(full).tolist()]
         floor = np.sum(floors, axis=0) if len(floors) == len(parts) else None
-        return cls(times, diagonal, floor, full, np.array(border) if border else None)
+        shifts = next((part.shifts for part in parts if part.shifts), ())
+        return cls(times, diagonal, floor, full, np.array(border) if border else None, shifts)
 
     def among(self, index: Indices | None) -> "Operator":
         """With any other coordinates held."""
@@ -57,4 +62,6 @@ class Operator(NamedTuple):
             return self.times(whole)[index]
 
         floor = None if self.floor is None else self.floor[index]
-        return Operator(times, self.diagonal[index], floor, self.full[index])
+        place = positions(index, len(self.diagonal))
+        shifts = tuple(place[each] for each in self.shifts)
+        return Operator(times, self.diagonal[index], floor, self.full[index], shifts=shifts)

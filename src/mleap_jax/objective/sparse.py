@@ -1,7 +1,7 @@
 """A likelihood whose sparse rows meet the parameters in linear predictors alone.
 
-SciPy multiplies by X, and kernels see only the predictors. The Hessian is XᵀWX, and W is kept, so
-that a product with it costs two passes over the non-zeros and nothing else.
+SciPy multiplies by X, and kernels see only the predictors. The Hessian is XᵀWX, so its diagonal is
+known, and a product with it costs two passes over the non-zeros.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple, TypeVar
 
-import jax
 import numpy as np
 import scipy
 
@@ -20,159 +19,191 @@ from ..execution.rows import in_parallel
 from ..plan import Engine
 from ..sparse import Compressed
 from . import queries
-from .designs import Design, Variable
-from .formula import Context, differentiating
-from .linear import Linear, RowDerivatives
+from .designs import Design, Factor, Piece
+from .formula import differentiating
+from .linear import Linear
 from .operators import Operator
-from .queries import Evaluation, HostEvaluation, Query
+from .queries import Evaluation, Query
 from .terms import Arguments, DataTerm
 
-_PIECE_ROWS = 2**14  # enough to repay a thread, and few enough to share out evenly
+# Rows in a piece: enough to repay a thread and few enough to share out evenly; and fewer, within
+# these bounds, if W would have more than so many numbers.
+_PIECE_ROWS, _PIECE_NUMBERS = (2**11, 2**14), 2**20
+_KEPT = 16  # numbers of W for a row, or its non-zeros if more; a larger one is applied afresh
 _SPARE_COLUMNS = 2  # a copy of some columns serves until it has so many times those that are wanted
 _NEARLY_ALL = 0.99  # of the rows; the commonest words gain less as a border than they cost
 _ROUNDING = 100  # epsilons of a row's curvature, by which it may seem to be negative
 
 T = TypeVar("T")
+Bend = Callable[[Floats], Floats]  # a piece's W, times a change in each variable of each row
 
 
-class _Columns(NamedTuple):
-    """Each piece's design, for some coordinates alone."""
-
-    coordinates: Indices
-    designs: list[Design]
+class _Curved(NamedTuple):
+    x: Floats
+    bends: Sequence[Bend]
 
 
 @dataclass(eq=False)
 class SparseTerm(DataTerm):
     """Strong zeros, and the questions that are asked of each row, go the general way."""
 
-    _narrowed: _Columns | None = field(default=None, init=False)  # an L1 prior's latest
-    _curved: tuple[Floats, list[Floats]] | None = field(default=None, init=False)  # x, and W there
+    _narrowed: Design | None = field(default=None, init=False)  # an L1 prior's latest
+    _curved: _Curved | None = field(default=None, init=False)
 
     @cached_property
     def _blocks(self) -> list[Block]:
-        return [block for _, block in self.rows.chunks(_PIECE_ROWS)]
+        rows = np.clip(_PIECE_NUMBERS // self.formula.linear.inner_size**2, *_PIECE_ROWS)
+        return [block for _, block in self.rows.chunks(int(rows))]
 
     @cached_property
-    def _whole(self) -> _Columns:
-        return _Columns(np.arange(self.formula.layout.size), list(map(self._design, self._blocks)))
+    def _whole(self) -> Design:
+        linear = self.formula.linear
+        factors = [Factor(*each) for each in linear.factors()]
+        pieces = [Piece(factors, list(self._features(block))) for block in self._blocks]
+        return Design(np.arange(self.formula.layout.size), factors, pieces)
+
+    def _features(self, block: Block) -> Iterator["scipy.sparse.csr_array"]:
+        linear = self.formula.linear
+        dense = self._kernel(Linear.features, block, np.zeros(self.formula.layout.size))
+        for column, features in zip(linear.sparse_columns, dense):
+            if column is None:
+                yield scipy.sparse.csr_array(np.asarray(features, float))
+            else:
+                whole = self.rows.table.sparse[column]
+                yield Compressed.of(whole).rows(np.asarray(block.columns[column]), whole.shape[1])
 
     @cached_property
     def _full(self) -> Mask:
-        """The coordinates that nearly every row uses, to judge by the first piece."""
-        return self._whole.designs[0].counts() >= _NEARLY_ALL * self._blocks[0].rows
+        return self._whole.fill() >= _NEARLY_ALL
 
-    def _design(self, block: Block) -> Design:
-        linear, size, variables = self.formula.linear, self.formula.layout.size, list[Variable]()
-        dense = self._kernel(Linear.features, (linear,), block, np.zeros(size))
-        for inner, features in zip(linear.inner, dense):
-            if (column := linear.sparse_column(inner)) is None:
-                matrix = scipy.sparse.csr_array(np.asarray(features, float))
-            else:
-                whole, rows = self.rows.table.sparse[column], np.asarray(block.columns[column])
-                matrix = Compressed.of(whole).rows(rows, whole.shape[1])
-            variables += (Variable.of(matrix, c, c.start) for c in inner.by_output(matrix.shape[1]))
-        return Design(variables, size)
-
-    def _columns(self, index: Indices | None) -> _Columns:
-        """Those at `index`, and perhaps some more."""
-        whole, known = self._whole, self._narrowed
-        if index is None or len(index) == len(whole.coordinates):
-            return whole
-        near = known and len(known.coordinates) <= _SPARE_COLUMNS * len(index)
-        if known and near and np.isin(index, known.coordinates, kind="table").all():
+    def _design(self, index: Indices | None) -> Design:
+        """For the coordinates at `index`, and perhaps some more."""
+        if index is None or len(index) == len(self._whole.chosen):
+            return self._whole
+        known = self._narrowed
+        near = known and len(known.chosen) <= _SPARE_COLUMNS * len(index)
+        if known and near and np.isin(index, known.chosen, kind="table").all():
             return known
         known = self._narrowed = None  # so that two copies are never held
-        self._narrowed = _Columns(index, list(self._each(lambda k: whole.designs[k].among(index))))
+        self._narrowed = self._whole.among(index, self._each)
         return self._narrowed
 
-    def _kernel(self, function: Callable[..., Any], static: tuple[Any, ...], *args: Any) -> Any:
-        context = self.context._replace(matrices=None)
-        return self.formula.kernels.run(Engine.HOST, function, static, context, *args)
+    def _kernel(self, method: Callable[..., Any], *args: Any, static: tuple[int, ...] = ()) -> Any:
+        formula, context = self.formula, self.context._replace(matrices=None)
+        fixed = method, formula.linear, *static
+        return formula.kernels.run(Engine.HOST, _differentiated, fixed, context, *args)
 
     def _each(self, task: Callable[[int], T]) -> Iterator[T]:
         count = len(self._blocks)
         return in_parallel(task, count, self.rows.team) if count > 1 else map(task, range(count))
 
-    def _by_piece(self, x: Floats, order: int, then: Callable[[Design, Any], T]) -> Iterator[T]:
-        """`then` of each piece's design and `RowDerivatives`."""
-        linear, whole, columns = self.formula.linear, self._whole, self._narrowed
-        if columns is None or np.count_nonzero(x[columns.coordinates]) < np.count_nonzero(x):
-            columns = whole
-        part = x[columns.coordinates]
+    def _by_piece(self, x: Floats, order: int, then: Callable[[int, Any, Bend], T]) -> Iterator[T]:
+        """`then` of each piece's number, its `RowDerivatives` and its W."""
+        linear, design = self.formula.linear, self._narrowed
+        if design is None or np.count_nonzero(x[design.chosen]) < np.count_nonzero(x):
+            design = self._whole
+        pairs = zip(design.split(x[design.chosen]), linear.sparse_columns)
+        parts = [part * (column is not None) for part, column in pairs]  # the kernel adds the rest
+        kept = order == 2 and linear.inner_size**2 <= max(_KEPT, self.rows.table.nonzeros)
 
         def task(k: int) -> T:
-            predictors = np.zeros((linear.inner_size, self._blocks[k].rows))
-            for number in linear.sparse_variables:
-                predictors[number] = columns.designs[k].pushed(number, part)
-            found = self._kernel(_derivatives, (linear, order), self._blocks[k], x, predictors)
-            return then(whole.designs[k], found)
+            given = self._blocks[k], x, design.pieces[k].pushed(parts)
+            found = self._kernel(Linear.by_row, *given, static=(order,))
+            afresh = partial(self._kernel, Linear.bent, *given)
+            return then(k, found, partial(np.einsum, "abn,bn->an", found.bends) if kept else afresh)
 
         return self._each(task)
 
-    def _bends(self, x: Floats) -> list[Floats]:
-        if self._curved is None or not np.array_equal(self._curved[0], x):
-            self._curved = np.array(x), list(self._by_piece(x, 2, lambda _, found: found.bends))
-        return self._curved[1]
-
-    def _sum(
-        self, method: Callable[..., Floats], designs: list[Design], bends: list[Floats], *args: Any
-    ) -> Floats:
-        return reduce(np.add, self._each(lambda k: method(designs[k], bends[k], *args)))
+    def _times(self, design: Design, bends: Sequence[Bend], vector: Floats) -> Floats:
+        pieces, parts = design.pieces, design.split(vector)
+        return design.total(
+            self._each(lambda k: pieces[k].pulled(bends[k](pieces[k].pushed(parts))))
+        )
 
     def ask_each(self, query: Query, arguments: Sequence[Arguments]) -> list[Any]:
         if self.formula.strong_zeros:
             return super().ask_each(query, arguments)
-        return [self._answer(query, *args) for args in arguments]
+        return [self._answer(query, np.array(x), *more) for x, *more in arguments]
 
     def _answer(self, query: Query, x: Floats, *more: np.ndarray) -> Any:
         if query in (queries.value, queries.value_within):
-            return sum(self._by_piece(x, 0, lambda _, found: found.value))
+            return sum(self._by_piece(x, 0, lambda _, found, __: found.value))
         if query is queries.gradient:
-            return reduce(queries.add, self._by_piece(x, 1, _evaluation))
-        total = partial(self._sum, designs=self._whole.designs, bends=self._bends(x))
+            return self._gradient(x)
         if query is queries.submatrix:
-            return total(lambda design, bends: design.among(more[0]).hessian(bends))
+            return self._hessian(x, self._whole.among(more[0], self._each))
         if query is queries.hessian:
-            return self.gradient(x)._replace(hessian=total(Design.hessian))
-        images = [total(partial(Design.times, vector=direction)) for direction in more[0].T]
+            return self.gradient(x)._replace(hessian=self._hessian(x, self._whole))
+        if self._curved is None or not np.array_equal(self._curved.x, x):
+            self._curved = _Curved(x, list(self._by_piece(x, 2, lambda *given: given[-1])))
+        images = [self._times(self._whole, self._curved.bends, each) for each in more[0].T]
         return self.gradient(x)._replace(hessian=np.reshape(images, (len(images), len(x))).T)
+
+    def _gradient(self, x: Floats) -> queries.HostEvaluation:
+        whole, sums = self._whole, np.zeros((len(self._blocks), 2))
+
+        def pulled(k: int, found: Any, _: Bend) -> list[Floats]:
+            sums[k] = found.value, found.magnitude
+            return whole.pieces[k].pulled(found.slopes)
+
+        gradient, (value, magnitude) = whole.total(self._by_piece(x, 1, pulled)), sums.sum(axis=0)
+        return Evaluation(value, magnitude, gradient, np.empty((len(x), 0)))
+
+    def _hessian(self, x: Floats, design: Design) -> Floats:
+        pieces, size = design.pieces, len(design.chosen)
+        return reduce(
+            np.add, self._by_piece(x, 2, lambda k, d, _: pieces[k].hessian(d.bends, size))
+        )
 
     def operator(self, x: Floats, index: Indices | None) -> Operator | None:
         """None if the second derivatives cannot be had plainly."""
-        columns = self._columns(index)
+        design, epsilon, x = self._design(index), np.finfo(self.formula.dtype).eps, np.array(x)
+        bends: list[Any] = [None] * len(self._blocks)
+        convex, shifting = (
+            np.zeros(len(bends), bool),
+            np.zeros((len(bends), len(design.factors)), bool),
+        )
+
+        def diagonal(k: int, found: Any, bend: Bend) -> list[Floats]:
+            bends[k], convex[k] = bend, _is_semidefinite(found.bends, epsilon)
+            shifting[k] = [
+                _ignores_shift(found.bends[f.variables], epsilon) for f in design.factors
+            ]
+            return design.pieces[k].diagonal(found.bends)
+
         try:
-            bends = self._bends(x)
+            total = design.total(self._by_piece(x, 2, diagonal))
         except NotDifferentiable:
             return None
-        diagonal = self._sum(Design.diagonal, columns.designs, bends)
-        if not np.isfinite(diagonal).all():
+        if not np.isfinite(total).all():
             return None
-        convex = all(_is_semidefinite(each, np.finfo(self.formula.dtype).eps) for each in bends)
-        times = partial(self._sum, Design.times, columns.designs, bends)
-        floor = np.zeros(len(diagonal)) if convex else None
-        found = Operator(times, diagonal, floor, self._full[columns.coordinates])
-        return found.among(None if index is None else columns.coordinates.searchsorted(index))
+        self._curved, floor = _Curved(x, bends), np.zeros(len(total)) if convex.all() else None
+        found = Operator(
+            partial(self._times, design, bends), total, floor, self._full[design.chosen]
+        )
+        shifts = (f.coordinates for f, each in zip(design.factors, shifting.T) if each.all())
+        found = found._replace(shifts=tuple(shifts))
+        return found.among(None if index is None else design.chosen.searchsorted(index))
 
 
-def _evaluation(design: Design, found: Any) -> HostEvaluation:
-    gradient = design.pulled(found.slopes)
-    return Evaluation(found.value, found.magnitude, gradient, np.empty((design.size, 0)))
-
-
-def _derivatives(
-    linear: Linear, order: int, context: Context, block: Block, x: jax.Array, predictors: jax.Array
-) -> RowDerivatives:
+def _differentiated(method: Callable[..., T], *args: Any) -> T:
     with differentiating():
-        return linear.by_row(order, context, block, x, predictors)
+        return method(*args)
+
+
+def _ignores_shift(bends: Floats, epsilon: float) -> bool:
+    """Whether these variables of each row matter only through their differences."""
+    return bool(np.abs(bends.sum(axis=0)).max() < _ROUNDING * epsilon * np.abs(bends).max())
 
 
 def _is_semidefinite(bends: Floats, epsilon: float) -> bool:
     """Whether each row's matrix is, to within rounding: by Gaussian elimination on all at once."""
-    slack = _ROUNDING * epsilon * np.abs(bends).max(initial=0)
-    rest = bends + slack * np.eye(len(bends))[..., None]
+    rest = (
+        bends + _ROUNDING * epsilon * np.abs(bends).max(initial=0) * np.eye(len(bends))[..., None]
+    )
     while len(rest):
         if not (rest[0, 0] > 0).all():
             return False
-        rest = rest[1:, 1:] - rest[1:, :1] * rest[:1, 1:] / rest[0, 0]
+        rest[1:, 1:] -= rest[1:, :1] * (rest[:1, 1:] / rest[0, 0])
+        rest = rest[1:, 1:]
     return True

@@ -26,7 +26,8 @@ _RANK = 1e-11  # of the largest singular value; a smaller one is rounding
 FLAT = 1e-10  # a curvature that is none, where the terms' slopes alone would give about 1
 _LEVEL = 1e-11  # of all their slopes, a slope that is none
 # Portnoy and Koenker (1997): from a sample of (√p·n)^⅔ terms, so many times that stay in doubt.
-_DOUBTFUL, _WORTH_SAMPLING = 1.5, 4
+# If that proves too few they grow by the second factor; with under the third, nothing is gained.
+_DOUBTFUL, _GROWTH, _WORTH_SAMPLING = 2.5, 1.5, 6
 
 
 class Problem(NamedTuple):
@@ -88,7 +89,7 @@ def minimise(problem: Problem) -> Solution | None:
         wrong = (problem.sides(found.step) != signs) & ~doubtful
         if not wrong.any() and found.signs[-1] == 1:
             return found._replace(signs=whole)
-        doubtful, wanted = doubtful | wrong, int(_DOUBTFUL * wanted) + 1
+        doubtful, wanted = doubtful | wrong, int(_GROWTH * wanted) + 1
     return _by_interior_points(problem)
 
 

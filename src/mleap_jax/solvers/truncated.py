@@ -21,6 +21,7 @@ _ORTHANTS = 8  # in one step; the next step's gradient is a better guide than mo
 _PRODUCTS = 500  # in one orthant
 # Levenberg's damping, as a share of the diagonal: where it starts, its factor, and its range.
 _FIRST_DAMPING, _DAMPING_FACTOR, _LEAST_DAMPING, _MOST_DAMPING = 1e-2, 10, 1e-12, 1e20
+_STIFFENING = 4  # of the damping, after a poor step or negative curvature
 _SHORTENING, _TRIALS = 3, 4  # of a step that fails, before it is solved for again
 _GOOD = 0.5  # the actual gain over the predicted, at which the damping is eased
 
@@ -41,13 +42,13 @@ def solve(
         move = model.minimised(max(slope * min(_ROUGHEST, (slope / first) ** 0.5), target / 2))
         del model.operator  # with its copy of the active columns, before the next is made
         agreement, x, here = _searched(objective, x, here, move, model.gain)
-        if (
-            not agreement
-            and model.gain < newton.STALL_ROUNDING * objective.epsilon * here.magnitude
-        ):
+        least = newton.STALL_ROUNDING * objective.epsilon * here.magnitude
+        if not agreement and 0 < model.gain < least:
             break
-        factor = 1 / _DAMPING_FACTOR if agreement > _GOOD else _DAMPING_FACTOR
-        damping = max(damping * factor, _LEAST_DAMPING)
+        if agreement > _GOOD and model.is_convex:
+            damping = max(damping / _DAMPING_FACTOR, _LEAST_DAMPING)
+        else:
+            damping = max(damping * _STIFFENING, _FIRST_DAMPING * (not model.is_convex))
         history.append(here.value)
         progress.advance(1, here.value)
     return loop.Run(x, np.array(history), loop.Stop.FINISHED)
@@ -62,7 +63,7 @@ class _Model:
         self._there = here._replace(gradient=here.gradient[active.index], l1=active.l1)
         self.operator = scaling.operator(active, self._start)
         self._unit = scaling.units_of(self.operator.diagonal)
-        self._damping = damping
+        self._damping, self.is_convex = damping, True
 
     @property
     def steepness(self) -> float:
@@ -94,7 +95,8 @@ class _Model:
             )
             step = unit * (found.solution if found.solution.any() else right)
             signs = np.where(point == 0, -np.sign(slope), np.sign(point)) * (l1 > 0)
-            if not self._advance(step, signs) or found.downhill is not None:
+            self.is_convex = found.downhill is None
+            if not (self._advance(step, signs) and self.is_convex):
                 break
         return self._active.embed(self._point - self._start)
 
