@@ -1,12 +1,14 @@
 """Newton's method with no matrix: Nocedal and Wright, Numerical Optimization, section 7.1.
 
 Conjugate gradients solve for each step roughly, and more exactly as the optimum nears. Under an L1
-prior they work within one orthant at a time, as in Moré and Toraldo's GPCG.
+prior they work within one orthant at a time.
 """
+
+from collections.abc import Iterator
 
 import numpy as np
 
-from ..common import Floats
+from ..common import Floats, Indices, Mask
 from ..curvature.gradients import conjugate_gradients, inner
 from ..objective import rounding, scaling
 from ..objective.active_set import ActiveSet, least_subgradient
@@ -58,8 +60,8 @@ class _Model:
     """The damped quadratic with its L1 terms, and the lowest point of it that has been found."""
 
     def __init__(self, active: ActiveSet, x: Floats, here: HostEvaluation, damping: float) -> None:
-        self._active, self._l1, self.gain = active, active.l1, 0.0
-        self._start = self._point = x[active.index]
+        self._active, self.gain = active, 0.0
+        self._start = x[active.index]
         self._there = here._replace(gradient=here.gradient[active.index], l1=active.l1)
         self.operator = scaling.operator(active, self._start)
         self._unit = scaling.units_of(self.operator.diagonal)
@@ -67,7 +69,7 @@ class _Model:
 
     @property
     def steepness(self) -> float:
-        slope = self._unit * least_subgradient(self._point, self._there)
+        slope = self._unit * least_subgradient(self._start, self._there)
         return inner(slope, slope) ** 0.5
 
     def target(self, enough: float) -> float:
@@ -82,36 +84,49 @@ class _Model:
             wanted, rounding.least_gain(magnitude, epsilon) ** 0.5, epsilon * inner(z, z) ** 0.5
         )
 
+    def _unresisted(self, wanted: Mask) -> Iterator[Indices]:
+        """Coordinates whose common shift only L1 terms decide: they want a median of zero."""
+        if (floor := self.operator.floor) is not None:
+            usable = np.append(wanted & (floor == 0), False)
+            yield from (each[usable[each].all(axis=1)] for each in self.operator.shifts)
+
     def minimised(self, allowed: float) -> Floats:
-        """The move to where no more steepness than that is left."""
+        """The move to where no more steepness than that is left, or to the best point on the way.
+
+        A coordinate that would change sign is left at zero, and the rest are solved for again.
+        """
+        point, there, l1 = self._start, self._there, self._active.l1
+        best, gain, barred = point, 0.0, np.zeros(len(point), bool)
         for _ in range(_ORTHANTS):
-            if (steepness := self.steepness) <= allowed:
+            slope = self._unit * least_subgradient(point, there)
+            if inner(slope, slope) <= allowed**2:
                 break
-            point, l1, slope = self._point, self._l1, least_subgradient(self._point, self._there)
-            unit = self._unit * ((point != 0) | (slope != 0) | (l1 == 0))
-            right, target = -unit * slope, (allowed / steepness) ** 2
+            barred &= inner(slope, slope * ~barred) > allowed**2
+            free = ((point != 0) | (slope != 0) | (l1 == 0)) & ~barred
+            unit, right = self._unit * free, -slope * free
+            target = allowed**2 / inner(right, right)
             found = conjugate_gradients(
                 self.operator, unit, self._damping, right, target, _PRODUCTS
             )
-            step = unit * (found.solution if found.solution.any() else right)
             signs = np.where(point == 0, -np.sign(slope), np.sign(point)) * (l1 > 0)
-            self.is_convex = found.downhill is None
-            if not (self._advance(step, signs) and self.is_convex):
-                break
-        return self._active.embed(self._point - self._start)
-
-    def _advance(self, step: Floats, signs: Floats) -> bool:
-        """As far along `step` as gains, with what would change sign left at zero."""
-        for trial in range(_TRIALS):
-            point = self._point + step / _SHORTENING**trial
-            point[point * signs < 0] = 0
-            move, gradient = point - self._point, self._there.gradient
+            onward = point + unit * (found.solution if found.solution.any() else right)
+            for group in self._unresisted(free & (l1 > 0)):
+                ordered, count = np.sort(onward[group], axis=1), group.shape[1]
+                onward[group] -= np.clip(
+                    0, ordered[:, [(count - 1) // 2]], ordered[:, [count // 2]]
+                )
+            crossing = (onward * signs <= 0) & (l1 > 0) & free
+            onward[crossing], barred = 0, barred | crossing
+            move = onward - point
             change = self.operator.times(move) + self._damping * move / self._unit**2
-            if (gain := -inner(move, gradient + change / 2 + self._l1 * signs)) > 0:
-                self._point, self._there = point, self._there._replace(gradient=gradient + change)
-                self.gain += gain
-                return True
-        return False
+            gain -= inner(move, there.gradient + change / 2 + l1 * signs)
+            point, there = onward, there._replace(gradient=there.gradient + change)
+            if gain > self.gain:
+                best, self.gain = point, gain
+            if found.downhill is not None:
+                self.is_convex = False
+                break
+        return self._active.embed(best - self._start)
 
 
 def _searched(
