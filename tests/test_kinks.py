@@ -286,3 +286,23 @@ def test_profiles_verify_parts_groups_and_many_fits():
     assert grouped.params == ml.fit(parts, 0.0, {"a": Y[1:], "b": None}).params == np.median(Y)
     many = ml.fit_many(MEDIAN, 0.0, Y[:99].reshape(3, 33))
     assert_allclose(many.params, np.median(Y[:99].reshape(3, 33), axis=1))
+
+
+def test_too_many_parameters_for_kinks_are_said_to_be():
+    x = sp.random_array((300, 2500), density=0.01, rng=0)
+    model = ml.Model(lambda w, x, y: jnp.maximum(0, 1 - y * (x @ w)), ml.priors.normal(1.0))
+    with pytest.warns(ml.ConvergenceWarning, match=r"2,000 parameters.*squared hinge"):
+        ml.fit(model, np.zeros(2500), (x, np.resize([1, -1], 300)))
+
+
+@pytest.mark.parametrize(
+    "nll",
+    [
+        lambda p, y: -jax.nn.logsumexp(-((y - p) ** 2)),
+        lambda p, y: -jax.nn.log_softmax(p * y)[0] + p @ p,
+        lambda p, y: jnp.logaddexp(0, p * abs(y)).sum() + p @ p,
+    ],
+)
+def test_the_workings_of_smooth_functions_are_not_taken_for_kinks(nll, monkeypatch):
+    monkeypatch.setattr("mleap_jax.objective.piecewise.for_kinks", pytest.fail)
+    assert ml.fit(ml.Model(nll), np.array([0.0, 2]), Y).converged

@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import pytest
 import scipy.sparse as sp
+import scipy.special
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
@@ -298,3 +299,39 @@ def test_what_cannot_be_sparse_is_refused():
         ml.fit(RIDGE, zeros(X), (X * 1j, y))
     with pytest.raises(ValueError, match="unequal lengths"):
         ml.fit(RIDGE, zeros(X), (X[1:], y))
+
+
+@pytest.mark.parametrize(("classes", "prior"), [(6, ml.priors.normal), (3, ml.priors.laplace)])
+def test_a_wide_softmax_meets_its_conditions_in_few_steps(classes, prior):
+    (X, _), rng = words(1500, 1000, 15), np.random.default_rng(0)
+    X.data *= rng.uniform(0.5, 1, X.nnz)
+    y = (X @ rng.normal(size=(1000, classes)) + rng.gumbel(size=(1500, classes))).argmax(axis=1)
+    model = ml.Model(lambda W, x, y: -jax.nn.log_softmax(x @ W)[y], prior(1.0))
+    fit = ml.fit(model, np.zeros((1000, classes)), (X, y))
+    W, slope = (
+        fit.params,
+        X.T @ (np.eye(classes)[y] - scipy.special.softmax(X @ fit.params, axis=1)),
+    )
+    pull = W if prior is ml.priors.normal else np.where(W == 0, slope.clip(-1, 1), np.sign(W))
+    assert_allclose(slope, pull, atol=1e-4)
+    assert fit.steps < 20
+
+
+def test_a_wide_regression_with_a_free_scale_and_raw_dense_columns():
+    def nll(p, x, z, y):
+        return -jax.scipy.stats.norm.logpdf(y, x @ p["w"] + z @ p["v"], p["s"])
+
+    (X, _), rng = words(3000, 2500, 10), np.random.default_rng(0)
+    z = np.column_stack([np.ones(3000), rng.integers(1990, 2020, 3000)])
+    y = X @ rng.normal(0, 30, 2500) + 5 * z[:, 1] + rng.normal(0, 100, 3000)
+    model = ml.Model(nll, ml.priors.normal(30.0, on="w"), constraints={"s": ml.positive})
+    found = ml.fit(model, {"w": np.zeros(2500), "v": np.zeros(2), "s": 1}, (X, z, y)).params
+    residual = y - X @ found["w"] - z @ found["v"]
+    assert found["s"] == pytest.approx(np.sqrt(np.mean(residual**2)))
+    assert_allclose(X.T @ residual / found["s"] ** 2, found["w"] / 900, atol=1e-7)
+    assert_allclose(np.linalg.lstsq(z, residual)[0], 0, atol=1e-4)
+
+
+def test_a_matrix_of_zeros_leaves_the_prior():
+    fit = ml.fit(RIDGE, {"w": np.ones(3), "b": 0}, (sp.csr_array((4, 3)), [0, 1, 1, 1]))
+    assert_allclose(flat(fit.params), [np.log(3), 0, 0, 0], atol=1e-10)

@@ -11,6 +11,7 @@ import numpy as np
 from ..common import Floats, Mask
 from ..matrices import row_norms, singular_axes
 from ..objective import rounding
+from ..objective.core import Objective
 from ..objective.piecewise import Piecewise
 from ..progress import Progress
 from ..solvers import piecewise as solver
@@ -22,6 +23,7 @@ from ..verdict.status import Cause, Verdict
 from .outcome import Outcome, judged
 
 _STIFFNESS = 30  # of the pin's normals; their square must outweigh any curvature across the kinks
+_SAMPLE = 2000  # rows, for a fit that only has to come near
 _RIGID = 1e12  # the normal that holds a coordinate of size 1, with a few digits to spare
 _NEGLIGIBLE = 1e-4  # standard errors; terms that vanish on their kinks still have slopes to round
 _INVOLVED = 1e-7  # relative; a smaller part of a slope, a direction or a change is rounding
@@ -43,17 +45,17 @@ def solved(
     return Outcome(run, Verdict(run.x, value, {cause: None}))
 
 
-def with_knots_held(piecewise: Piecewise, x: Floats) -> Run | None:
-    """A fit of everything else, if there are knots. Wild first steps would lose them.
+def with_knots_held(objective: Objective, x: Floats) -> Floats | None:
+    """A rough fit of everything else, if there are knots. Wild first steps would lose them.
 
     A broken stick's knot that has left the data's range finds no slope to bring it back.
     """
-    knots = piecewise.knots(x)
-    if knots.all() or not knots.any():
+    sample = objective.sample(_SAMPLE, 0) if objective.facts.rows > _SAMPLE else objective
+    piecewise = Piecewise.of(sample)
+    if piecewise is None or (knots := piecewise.knots(x)).all() or not knots.any():
         return None
-    held = piecewise.objective.pinned(x, np.diag(_RIGID / (1 + np.abs(x)))[knots])
-    run = solver.solve(piecewise.on(held), x, piecewise.route.steps, Progress())[0]
-    return run._replace(x=np.where(knots, x, run.x))
+    held = piecewise.on(sample.pinned(x, np.diag(_RIGID / (1 + np.abs(x)))[knots]))
+    return np.where(knots, x, solver.solve(held, x, piecewise.route.steps, Progress())[0].x)
 
 
 def _judged(piecewise: Piecewise, run: Run, ending: Ending, start: Floats) -> Outcome:

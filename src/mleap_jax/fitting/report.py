@@ -8,7 +8,9 @@ from ..latent.marginal import Marginal
 from ..objective import checks
 from ..objective.core import Objective
 from ..objective.kinks import generic
+from ..objective.piecewise import Piecewise
 from ..objective.terms import DataTerm
+from ..plan import DENSE_LIMIT, KINK_SLOPES
 from ..solvers.options import Solver
 from ..verdict.status import Cause, Status, Verdict
 from . import inner
@@ -161,6 +163,13 @@ def _message(objective: Objective, verdict: Verdict, scale: _UserScale) -> str:
         message += (
             " If this is the scale of random effects, its collapse comes from estimating them "
             "under `log_prior`. Integrate them out instead, with `ml.Latent`."
+        )
+    unsolved = verdict.status is Status.NOT_CONVERGED and objective.facts.piecewise
+    if unsolved and Piecewise.of(objective) is None:
+        message += (
+            " Kinks in `nll` are solved in one process, with no latent variables, and for up to "
+            f"{DENSE_LIMIT:,} parameters and {KINK_SLOPES:,.0f} kinks × parameters. Beyond that, "
+            "use a smooth loss such as Huber's or the squared hinge."
         )
     rounded = objective.program.dtype == np.float32
     if rounded and not verdict.status.proper and "float32" not in message:

@@ -40,13 +40,17 @@ class Search:
     def by(self, solver: Solver | None) -> Outcome:
         if not isinstance(solver, Newton | None) or not (piecewise := Piecewise.of(self.objective)):
             return self._as_if_smooth(solver)
-        limited = solver is not None and solver.max_steps is not None
-        if limited or (held := kinks.with_knots_held(piecewise, self.start)) is None:
+        objective, limited = self.objective, solver is not None and solver.max_steps is not None
+        staged = piecewise.may_have_knots and not limited
+        x = kinks.with_knots_held(objective, self.start) if staged else None
+        if x is None or not (value := objective.value(x)) < self.start_value:
             return self._with_kinks(piecewise, solver)
-        onward = replace(self, start=held.x, start_value=held.history[-1])
-        best = onward._with_kinks(piecewise, solver)
-        best = best._replace(run=best.run.after(held))
-        rival = best if best.verdict.status.proper else self._with_kinks(piecewise, solver)
+        best = replace(self, start=x, start_value=value)._with_kinks(piecewise, solver)
+        first = Run(x, np.array([self.start_value, value]), Stop.FINISHED)
+        best = best._replace(run=best.run.after(first))
+        if best.verdict.status.proper or not objective.plan.thorough:
+            return best
+        rival = self._with_kinks(piecewise, solver)
         return rival if rival.improves_on(best, self.start) else best
 
     def _with_kinks(self, piecewise: Piecewise, solver: Newton | None) -> Outcome:

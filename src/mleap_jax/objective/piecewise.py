@@ -138,13 +138,15 @@ class Piecewise:
         parts = np.split(by_kink, np.cumsum(list(map(prod, self._shapes)))[:-1])
         return [part.reshape(shape) for part, shape in zip(parts, self._shapes)]
 
+    @property
+    def may_have_knots(self) -> bool:
+        return any(each.kinks.nested or not each.kinks.are_terms for _, each in self._terms)
+
     def knots(self, x: Floats) -> Mask:
         """The coordinates that move innermost kinks which the rest of `nll` goes on to use.
 
         Only kinks with rows on both sides count, so a guard such as `maximum(p, 1e-12)` does not.
         """
-        if all(each.kinks.are_terms and not each.kinks.nested for _, each in self._terms):
-            return np.zeros(len(x), bool)
         arguments, _, slopes = self.linearised(x)
         chosen = np.zeros(len(arguments))
         for part, given, (_, each) in zip(self._split(chosen), self._split(arguments), self._terms):

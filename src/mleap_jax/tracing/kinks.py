@@ -29,6 +29,7 @@ from .jaxprs import (
 from .traced import Traced
 
 _KINKS = {"abs", "max", "min", "clamp"}
+_KEEP_POSITIVE = {"add", "reduce_sum", "reshape", "squeeze", "broadcast_in_dim"}
 _ADDITIVE = {"add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "select_n", "copy"}
 _ADDITIVE |= {"convert_element_type", *REARRANGING}
 
@@ -43,16 +44,10 @@ class Kinks:
     @classmethod
     def of(cls, traced: Traced, parameters: int) -> "Kinks | None":
         """Given how many of the inputs are parameters. Loops and branches are not looked into."""
-        if not any(eqn.primitive.name in _KINKS or _is_opened(eqn) for eqn in traced.jaxpr.eqns):
+        if not _sites(traced.jaxpr, parameters):
             return None
-        traced = traced.like(lambda *args: interpret(traced.jaxpr, traced.consts, args, _opened)[0])
-        varying = dependants(traced.jaxpr, traced.jaxpr.invars[:parameters])
-        sites = tuple(
-            eqn
-            for eqn in live_equations(traced.jaxpr)
-            if eqn.primitive.name in _KINKS and eqn.outvars[0] in varying and _is_real(eqn)
-        )
-        return cls(traced, sites) if sites else None
+        opened = traced.like(lambda *args: interpret(traced.jaxpr, traced.consts, args, _opened)[0])
+        return cls(opened, sites) if (sites := _sites(opened.jaxpr, parameters)) else None
 
     @cached_property
     def places(self) -> list[slice]:
@@ -118,8 +113,33 @@ def _mixture(share: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array
     return jnp.where(share == 0, 0, first) * share + jnp.where(share == 1, 0, second) * (1 - share)
 
 
-def _is_real(eqn: JaxprEqn) -> bool:
-    return aval(eqn.invars[0]).dtype.kind == "f" and aval(eqn.outvars[0]).size > 0
+def _sites(jaxpr: Jaxpr, parameters: int) -> tuple[JaxprEqn, ...]:
+    """Without those that only keep `logsumexp` and its like from overflowing."""
+    varying, positive = dependants(jaxpr, jaxpr.invars[:parameters]), set[int]()
+    for eqn in jaxpr.eqns:
+        kept = eqn.primitive.name in _KEEP_POSITIVE and positive.issuperset(map(id, eqn.invars))
+        if kept or eqn.primitive.name == "exp":
+            positive.add(id(eqn.outvars[0]))
+    return tuple(
+        eqn
+        for eqn in _differentiated(jaxpr)
+        if (eqn.primitive.name in _KINKS or _is_opened(eqn))
+        and not varying.isdisjoint(eqn.outvars)
+        and aval(eqn.outvars[0]).size
+        and all(aval(atom).dtype.kind != "c" for atom in eqn.invars)
+        and not (eqn.primitive.name == "abs" and id(eqn.invars[0]) in positive)
+    )
+
+
+def _differentiated(jaxpr: Jaxpr) -> list[JaxprEqn]:
+    """The equations that the result's gradient passes through, in order."""
+    needed, found = set(map(id, jaxpr.outvars)), []
+    for eqn in reversed(jaxpr.eqns):
+        real = (v for v in eqn.outvars if jnp.issubdtype(aval(v).dtype, jnp.floating))
+        if eqn.primitive.name != "stop_gradient" and not needed.isdisjoint(map(id, real)):
+            needed.update(map(id, eqn.invars))
+            found.append(eqn)
+    return found[::-1]
 
 
 def _is_opened(eqn: JaxprEqn) -> bool:
