@@ -277,6 +277,8 @@ def test_the_bootstrap_of_a_median_is_that_of_numpy(count, tmp_path):
 def test_profiles_verify_parts_groups_and_many_fits():
     fit, grid = ml.fit(MEDIAN, 0.0, Y), np.linspace(0, 2, 5)
     assert ml.verify(fit)
+    with pytest.raises(ValueError, match="on a kink"):
+        ml.log_evidence(ml.fit(ml.Model(MEDIAN.nll, ml.priors.normal(9.0)), 0.0, Y))
     assert_allclose(
         ml.profile(fit, {"theta": grid}), np.abs(Y - grid[:, None]).sum(1) - fit.loss, atol=1e-6
     )
@@ -306,3 +308,13 @@ def test_too_many_parameters_for_kinks_are_said_to_be():
 def test_the_workings_of_smooth_functions_are_not_taken_for_kinks(nll, monkeypatch):
     monkeypatch.setattr("mleap_jax.objective.piecewise.for_kinks", pytest.fail)
     assert ml.fit(ml.Model(nll), np.array([0.0, 2]), Y).converged
+
+
+def test_kinks_of_a_function_with_no_forward_derivative():
+    @jax.custom_vjp
+    def doubled(m):
+        return 2 * m
+
+    doubled.defvjp(lambda m: (2 * m, None), lambda _, slope: (2 * slope,))
+    fit = ml.fit(ml.Model(lambda m, y: abs(y - doubled(m)), joint=True), 0.0, Y)
+    assert fit.params == pytest.approx(np.median(Y) / 2)

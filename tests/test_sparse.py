@@ -96,6 +96,7 @@ FORMS = {
     "a function": (lambda t, x, z, y: (y - jnp.einsum("j,j", jnp.sinh(t), x)) ** 2, (12,)),
     "a row's own vector": (lambda W, x, z, y: (z[0] - x @ W[y.astype(int)]) ** 2, (2, 12)),
     "a constant": (lambda t, x, z, y: (y - x @ t / (1 + x @ jnp.ones(len(x)))) ** 2, (12,)),
+    "a checkpoint": (jax.checkpoint(lambda t, x, z, y: (y - x @ t) ** 2), (12,)),
     "twice": (lambda t, x, z, y: jnp.exp(x @ t) - y * (x @ t), (12,)),
 }
 
@@ -295,6 +296,8 @@ def test_what_cannot_be_sparse_is_refused():
         ml.fit(latent, zeros(X), (X, y))
     with pytest.raises(ValueError, match="`by=`"):
         ml.fit_many(RIDGE, zeros(X), (X, y))
+    with pytest.raises(TypeError, match="toarray"):
+        ml.closed_form.least_squares(X, y)
     with pytest.raises(TypeError, match="real numbers"):
         ml.fit(RIDGE, zeros(X), (X * 1j, y))
     with pytest.raises(ValueError, match="unequal lengths"):
@@ -335,3 +338,14 @@ def test_a_wide_regression_with_a_free_scale_and_raw_dense_columns():
 def test_a_matrix_of_zeros_leaves_the_prior():
     fit = ml.fit(RIDGE, {"w": np.ones(3), "b": 0}, (sp.csr_array((4, 3)), [0, 1, 1, 1]))
     assert_allclose(flat(fit.params), [np.log(3), 0, 0, 0], atol=1e-10)
+
+
+@pytest.mark.parametrize("linear", [True, False])
+def test_a_wide_path_may_begin_with_nothing_active(linear):
+    X, y = words(300, 2500, 10)
+    model = ml.Model(lambda w, x, y: logistic({"w": w, "b": 0}, x, y), ml.priors.laplace(1.0))
+    least = np.abs(X.T @ (y - 0.5)).max()  # the strength from which all are zero
+    with plan.forced(linear=linear):
+        path = ml.fit_path(model, np.zeros(2500), (X, y), [1.01 * least, 0.99 * least])
+    assert path.converged.all()
+    assert np.count_nonzero(path.params, axis=1).tolist() == [0, 1]

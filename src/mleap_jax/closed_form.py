@@ -23,6 +23,8 @@ def least_squares(
 
     `lam` is one number, or one for each column.
     """
+    if hasattr(Phi, "toarray"):
+        raise TypeError("`Phi` is sparse, but must be dense here. Use `.toarray()`, or `ml.fit`.")
     design, response = np.asarray(Phi, float), np.asarray(y, float)
     design = design[:, None] if design.ndim == 1 else design
     if (

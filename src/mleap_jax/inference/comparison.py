@@ -189,6 +189,8 @@ def log_evidence(fit: Fit) -> float:
             f"The evidence needs an interior mode, but {labels_of(fit, fit.flagged)} is at a limit."
         )
     solution, layout = fit._solution, fit._solution.layout
+    if solution.on_kinks is not None:
+        raise ValueError("Laplace's approximation needs a smooth mode, and this one is on a kink.")
     if solution.strength != 1:
         raise ValueError("A prior that `fit_path` has scaled is no longer normalised.")
     # A density on the user's scale is a density of these entries.

@@ -16,6 +16,7 @@ from ..datasets import Dataset, Section
 from ..execution.blocks import Block
 from ..matrices import Matrix, stacked
 from ..plan import KinkRoute, for_kinks
+from ..tracing.jaxprs import equations
 from ..tracing.kinks import Kinks
 from ..tracing.sparse import reading, with_sparse_rows
 from ..tracing.traced import Traced
@@ -64,7 +65,9 @@ class _Kinked:
         """With axes (unit, kink, number): the argument, the weight and then the slopes."""
         value, arguments = (reading(each, context.matrices) for each in self._shifted)
         params = partial(self.likelihood.params, context)
-        jacobian = jax.jacrev if self.kinks.count <= len(x) else jax.jacfwd
+        names = {eqn.primitive.name for eqn in equations(self.kinks.traced.jaxpr)}
+        forward = self.kinks.count > len(x) and "custom_vjp_call" not in names
+        jacobian = jax.jacfwd if forward else jax.jacrev
 
         def of_unit(*row: Array) -> jax.Array:
             weights = jax.grad(partial(value, *params(x), *row))(jnp.zeros_like(self._each))

@@ -19,7 +19,7 @@ from jax.interpreters import ad, batching, mlir
 
 from ..common import Array
 from ..sparse import Compressed
-from .jaxprs import aval, interpret
+from .jaxprs import CALLS, aval, interpret, open_jaxpr
 from .traced import Traced
 
 _TILE = 2048  # non-zeros that compiled code takes at once; a minibatch has a few times as many
@@ -72,6 +72,9 @@ def on_sparse_rows(
         row, use = inputs[sides[0]], eqn.primitive.name
         if use in ("convert_element_type", "copy") and aval(eqn.outvars[0]).dtype.kind == "f":
             return [row]
+        if use in CALLS and not use.startswith("custom"):
+            body = eqn.params[CALLS[use]]
+            return interpret(open_jaxpr(body), getattr(body, "consts", ()), inputs, rule)
         if use == "dot_general" and len(sides) == 1:
             summed, shared = eqn.params["dimension_numbers"]
             if tuple(summed[sides[0]]) == (np.ndim(row.number),) and not shared[0]:
