@@ -87,6 +87,7 @@ def test_with_ties_the_loss_is_the_least_and_the_status_says_if_it_is_unique(
 
 
 @pytest.mark.parametrize("tau", [0.5, 0.03])
+@pytest.mark.slow
 def test_many_rows_with_ties_heavy_tails_and_a_rare_column(tau):
     rng, n = np.random.default_rng(1), 6000
     design = np.column_stack([np.ones(n), rng.integers(0, 3, n), np.arange(n) % 2000 == 7])
@@ -218,6 +219,7 @@ STICK = ml.Model(
 
 @pytest.mark.parametrize(("dip", "on_kink"), [(0, False), (1.5, True)])
 @pytest.mark.parametrize("origin", [0, 1990])
+@pytest.mark.slow
 def test_a_broken_stick_with_repeated_covariates(dip, on_kink, origin):
     x = np.repeat(np.arange(11.0), 5)
     noise = 0.3 * np.random.default_rng(0).normal(size=55)
@@ -250,6 +252,7 @@ def test_another_form_is_not_called_converged_and_is_shown_with_maximum(loss):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_a_kink_whose_slopes_are_hidden_in_a_where_is_never_wrongly_confirmed(seed):
     y = np.random.default_rng(seed).normal(size=21)
     fit = quietly(ml.Model(lambda m, y: jnp.where(y < m, 0.7, 0.3) * abs(y - m)), 0.0, y)
@@ -290,6 +293,7 @@ def test_profiles_verify_parts_groups_and_many_fits():
     assert_allclose(many.params, np.median(Y[:99].reshape(3, 33), axis=1))
 
 
+@pytest.mark.slow
 def test_too_many_parameters_for_kinks_are_said_to_be():
     x = sp.random_array((300, 2500), density=0.01, rng=0)
     model = ml.Model(lambda w, x, y: jnp.maximum(0, 1 - y * (x @ w)), ml.priors.normal(1.0))

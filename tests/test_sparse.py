@@ -112,6 +112,7 @@ def test_any_product_may_be_sparse(form):
 @pytest.mark.parametrize(
     "choice", [{}, {"linear": False}, {"engine": plan.Engine.XLA, "linear": False}]
 )
+@pytest.mark.slow
 def test_sparse_rows_mix_with_dense_ones_and_other_parameters(choice):
     def nll(p, row):
         mean = row["x"] @ p["w"] - row["other"] @ p["w"] + row["z"] @ p["v"]
@@ -135,6 +136,7 @@ def test_sparse_rows_mix_with_dense_ones_and_other_parameters(choice):
         (RIDGE, ml.GD(optax.adam(0.05), steps=800)),
     ],
 )
+@pytest.mark.slow
 def test_every_solver_takes_sparse_rows(model, solver):
     X, y = words()
     found, best = ml.fit(model, zeros(X), (X, y), solver=solver), ml.fit(model, zeros(X), (X, y))
@@ -151,6 +153,7 @@ def test_minibatches_of_very_unequal_rows_take_the_same_steps():
     assert_allclose(flat(found.params), flat(expected.params), atol=1e-12)
 
 
+@pytest.mark.slow
 def test_groups_joint_models_parts_and_many_fits():
     X, y = words()
     both, label = (X, X.toarray()), np.random.default_rng(0).integers(0, 3, 300)
@@ -193,6 +196,7 @@ def test_inference_is_that_of_dense_rows(tmp_path):
 
 
 @pytest.mark.parametrize("linear", [True, False])
+@pytest.mark.slow
 def test_a_wide_ridge_equals_scikit_learn(linear):
     X, y = words(2000, 12_000, 20)
     with plan.forced(linear=linear):
@@ -251,6 +255,7 @@ def test_the_verdict_sees_faults_in_sparse_rows(columns, fault):
 
 
 @pytest.mark.parametrize("model", [RIDGE, LASSO])
+@pytest.mark.slow
 def test_memory_follows_the_nonzeros_when_one_row_is_full(model):
     X, y = words(20_000, 30_000, 10)
     X = sp.vstack([np.full((1, 30_000), 0.01), X[1:]], format="csr")
@@ -305,6 +310,7 @@ def test_what_cannot_be_sparse_is_refused():
 
 
 @pytest.mark.parametrize(("classes", "prior"), [(6, ml.priors.normal), (3, ml.priors.laplace)])
+@pytest.mark.slow
 def test_a_wide_softmax_meets_its_conditions_in_few_steps(classes, prior):
     (X, _), rng = words(1500, 1000, 15), np.random.default_rng(0)
     X.data *= rng.uniform(0.5, 1, X.nnz)
@@ -320,6 +326,7 @@ def test_a_wide_softmax_meets_its_conditions_in_few_steps(classes, prior):
     assert fit.steps < 20
 
 
+@pytest.mark.slow
 def test_a_wide_regression_with_a_free_scale_and_raw_dense_columns():
     def nll(p, x, z, y):
         return -jax.scipy.stats.norm.logpdf(y, x @ p["w"] + z @ p["v"], p["s"])
