@@ -1,8 +1,12 @@
 """Timing rivals in turns, and measuring memory, for the benchmarks beside this file."""
 
+import argparse
+import json
 import os
 import platform
 import statistics
+import subprocess
+import sys
 import threading
 import time
 from itertools import chain
@@ -74,3 +78,23 @@ def machine():
 def table(header, rows):
     for cells in chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def in_fresh_processes(description, cases, measure, header, **options):
+    """A script's whole `main`: a table with `measure(case, **chosen)` for each case as a row.
+
+    `options` names further flags, each with its help.
+    """
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("only", nargs="?", default="", help="a part of the cases' names")
+    parser.add_argument("--case", help=argparse.SUPPRESS)
+    for name, text in options.items():
+        parser.add_argument(f"--{name}", default="", help=text)
+    chosen = vars(parser.parse_args())
+    only, case = chosen.pop("only"), chosen.pop("case")
+    if case:
+        print(json.dumps(measure(case, **chosen)))
+        return
+    print(machine(), end="\n\n")
+    commands = ([sys.executable, *sys.argv, "--case", name] for name in cases if only in name)
+    table(header, (json.loads(subprocess.check_output(command)) for command in commands))

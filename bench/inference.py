@@ -3,17 +3,13 @@
 Every case runs in a fresh process, so its first call includes all tracing and compilation.
 """
 
-import argparse
-import json
-import subprocess
-import sys
 import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import statsmodels.api as sm
-from harness import PeakMemory, machine, race, table
+from harness import PeakMemory, in_fresh_processes, race
 from iminuit import Minuit
 from statsmodels.discrete.conditional_models import ConditionalLogit
 
@@ -133,21 +129,6 @@ def measure(name):
     ]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="?", default="", help="a part of the cases' names")
-    parser.add_argument("--case", help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.case:
-        print(json.dumps(measure(options.case)))
-        return
-    print(machine(), end="\n\n")
-    commands = (
-        [sys.executable, __file__, "--case", name] for name in CASES if options.only in name
-    )
-    header = "case", "ours: first, warm", "peer", "speed-up", "extra MiB: ours, peer", "difference"
-    table(header, (json.loads(subprocess.check_output(command)) for command in commands))
-
-
 if __name__ == "__main__":
-    main()
+    header = "case", "ours: first, warm", "peer", "speed-up", "extra MiB: ours, peer", "difference"
+    in_fresh_processes(__doc__, CASES, measure, header)

@@ -4,10 +4,6 @@ Every case runs in a fresh process, so its first call includes all tracing and c
 peer gets the loosest tolerance at which its loss is within 1e-8 of ours, relatively.
 """
 
-import argparse
-import json
-import subprocess
-import sys
 import time
 import tracemalloc
 import warnings
@@ -17,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 import statsmodels.api as sm
-from harness import machine, race, table
+from harness import in_fresh_processes, race
 from sklearn.linear_model import LogisticRegression, QuantileRegressor
 from sklearn.naive_bayes import MultinomialNB
 
@@ -157,24 +153,8 @@ def measure(name, peer):
     ]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="?", default="", help="a part of the cases' names")
-    parser.add_argument("--peer", default="", help="another than the fastest, for one case")
-    parser.add_argument("--case", help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.case:
-        print(json.dumps(measure(options.case, options.peer)))
-        return
-    print(machine(), end="\n\n")
-    commands = (
-        [sys.executable, __file__, "--case", name, "--peer", options.peer]
-        for name in CASES
-        if options.only in name
-    )
-    header = "case", "ours: first, warm", "peer", "speed-up", "extra memory", "peer's excess loss"
-    table(header, (json.loads(subprocess.check_output(command)) for command in commands))
-
-
 if __name__ == "__main__":
-    main()
+    header = "case", "ours: first, warm", "peer", "speed-up", "extra memory", "peer's excess loss"
+    in_fresh_processes(
+        __doc__, CASES, measure, header, peer="another than the fastest, for one case"
+    )

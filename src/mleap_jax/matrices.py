@@ -21,7 +21,7 @@ def dense(matrix: Matrix) -> Floats:
 def stacked(parts: Sequence[Matrix]) -> Matrix:
     """One above another; sparse if the first is."""
     if isinstance(parts[0], np.ndarray):
-        return np.vstack(list(map(dense, parts))) if len(parts) > 1 else parts[0]
+        return np.vstack(list(map(dense, parts)))
     return scipy.sparse.vstack(list(map(scipy.sparse.csr_array, parts)), "csr")
 
 

@@ -37,9 +37,8 @@ def _checksum(part: Part, table: Table) -> Checksum:
     mixed = _mixed(weights)
     factors = np.stack([mixed * (_mixed(np.arange(table.rows), np.float64) | 1), mixed])
     for k, total in zip(by_row, sums):
-        if (
-            matrix := table.sparse.get(k)
-        ) is not None:  # zeros add nothing, so it matches the dense
+        if (matrix := table.sparse.get(k)) is not None:
+            # Zeros add nothing, so this matches the dense matrix's.
             total += (transposed(with_values(matrix, _mixed(matrix.data))) @ factors.T).T
             continue
         step = max(_NUMBERS_AT_ONCE // max(total.shape[1], 1), 1)

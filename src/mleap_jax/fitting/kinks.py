@@ -19,13 +19,13 @@ from ..solvers.loop import Run
 from ..solvers.piecewise import Ending
 from ..verdict.falls import running_away
 from ..verdict.limits import TRAVELLED
+from ..verdict.plain import NEGLIGIBLE
 from ..verdict.status import Cause, Verdict
 from .outcome import Outcome, judged
 
 _STIFFNESS = 30  # of the pin's normals; their square must outweigh any curvature across the kinks
 _SAMPLE = 2000  # rows, for a fit that only has to come near
 _RIGID = 1e12  # the normal that holds a coordinate of size 1, with a few digits to spare
-_NEGLIGIBLE = 1e-4  # standard errors; terms that vanish on their kinks still have slopes to round
 _INVOLVED = 1e-7  # relative; a smaller part of a slope, a direction or a change is rounding
 
 
@@ -66,7 +66,8 @@ def _judged(piecewise: Piecewise, run: Run, ending: Ending, start: Floats) -> Ou
         return Outcome(run, Verdict(x, value, {Cause.COLLAPSES: shrunk[:, None] * 1.0}))
     smooth, (normals, level) = piecewise.lagrangian(signs), model.pins(by_valley)
     error = rounding.SAFETY * model.error(by_valley)
-    pinned, negligible = smooth.pinned(x, _STIFFNESS * normals), max(_NEGLIGIBLE, error**0.5)
+    # Terms that vanish on their kinks still have slopes to round, so the tolerance may not shrink.
+    pinned, negligible = smooth.pinned(x, _STIFFNESS * normals), max(NEGLIGIBLE, error**0.5)
     _, verdict, active = judged(pinned, run, start, negligible)
     index = np.arange(len(x)) if active is None else active.index
     # The two losses differ only if some sign is not that of its argument.

@@ -32,9 +32,9 @@ class _UserScale:
             self.held[verdict.held] = True
         if (walls := verdict.findings.get(Cause.AT_WALL)) is not None:
             self.held |= self.moved(walls)
-        none = np.zeros(objective.size, bool)
-        kinked = none if verdict.on_kinks is None else verdict.on_kinks
-        self.on_kinks = objective.program.layout.entries_of(kinked)
+        self.on_kinks = np.zeros_like(self.held)
+        if verdict.on_kinks is not None:
+            self.on_kinks = objective.program.layout.entries_of(verdict.on_kinks)
         blamed = verdict.findings.get(verdict.cause)
         self.flagged = self.held if blamed is None or verdict.status.proper else self.moved(blamed)
 

@@ -18,11 +18,8 @@ _POWER_STEPS = 12  # enough for a step size, which needs the eigenvalue only rou
 
 def units(objective: Smooth, x: Floats) -> Floats:
     """About 1/√H_jj: each coordinate's standard error with the others held."""
-    if objective.size <= objective.plan.cheap_hessian:
-        hessian = objective.hessian(x).hessian
-        return units_of(np.diag(hessian))
-    known = objective.operator(x)
-    return units_of(known.diagonal) if known else _equilibrated(objective, x)
+    known = objective.size > objective.plan.cheap_hessian and objective.operator(x)
+    return units_of(known.diagonal) if known else _measured(objective, x)
 
 
 def units_of(diagonal: Floats) -> Floats:
@@ -33,13 +30,16 @@ def operator(objective: Smooth, x: Floats) -> Operator:
     """A diagonal that is not known is estimated: roughly, but as 0 only for a row of zeros."""
     if known := objective.operator(x):
         return known
-    times, unit = partial(objective.product, x), units(objective, x)
+    times, unit = partial(objective.product, x), _measured(objective, x)
     image = times(unit * generic(len(unit)))
     return Operator(times, np.where(image == 0, 0, unit**-2 + 0 * image))
 
 
-def _equilibrated(objective: Smooth, x: Floats) -> Floats:
-    """Ruiz's equilibration, with the norms of the rows estimated from random signs."""
+def _measured(objective: Smooth, x: Floats) -> Floats:
+    """The units where no term knows its diagonal."""
+    if objective.size <= objective.plan.cheap_hessian:
+        return units_of(np.diag(objective.hessian(x).hessian))
+    # Ruiz's equilibration, with the norms of the rows estimated from random signs.
     rng = np.random.default_rng(0)
     unit: Floats = np.ones(objective.size)
     for probes in _PROBES:

@@ -59,6 +59,12 @@ def interpret(
     return [read(atom) for atom in jaxpr.outvars]
 
 
+def inlined(call: JaxprEqn, inputs: Sequence[Array], rule: Rule) -> list[jax.Array]:
+    """The outputs of one of the `CALLS`, with each equation of its body offered to `rule`."""
+    body = call.params[CALLS[call.primitive.name]]
+    return interpret(open_jaxpr(body), getattr(body, "consts", ()), inputs, rule)
+
+
 def throughout(rule: Rule) -> Rule:
     """`rule`, applied within calls and loops as well. Calls lose any custom derivative."""
 
@@ -70,8 +76,7 @@ def throughout(rule: Rule) -> Rule:
 
     def everywhere(eqn: JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array] | None:
         if eqn.primitive.name in CALLS:
-            body = eqn.params[CALLS[eqn.primitive.name]]
-            return interpret(open_jaxpr(body), getattr(body, "consts", ()), inputs, everywhere)
+            return inlined(eqn, inputs, everywhere)
         if eqn.primitive.name in _LOOPS_AND_BRANCHES:
             return bind(eqn, inputs, jax.tree.map(rewritten, eqn.params, is_leaf=_opaque))
         return rule(eqn, inputs)

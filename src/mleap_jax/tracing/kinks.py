@@ -22,6 +22,7 @@ from .jaxprs import (
     aval,
     dependants,
     equations,
+    inlined,
     interpret,
     live_equations,
     open_jaxpr,
@@ -155,10 +156,7 @@ def _is_opened(eqn: JaxprEqn) -> bool:
 def _opened(eqn: JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array] | None:
     if eqn.primitive.name == "clamp":
         return [lax.min(lax.max(inputs[1], inputs[0]), inputs[2])]
-    if not _is_opened(eqn):
-        return None
-    body = eqn.params[CALLS[eqn.primitive.name]]
-    return interpret(open_jaxpr(body), getattr(body, "consts", ()), inputs, _opened)
+    return inlined(eqn, inputs, _opened) if _is_opened(eqn) else None
 
 
 def _is_affine(jaxpr: Jaxpr, sources: Sequence[Var]) -> bool:

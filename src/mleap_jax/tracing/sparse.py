@@ -19,7 +19,7 @@ from jax.interpreters import ad, batching, mlir
 
 from ..common import Array
 from ..sparse import Compressed
-from .jaxprs import CALLS, aval, interpret, open_jaxpr
+from .jaxprs import CALLS, aval, inlined, interpret
 from .traced import Traced
 
 _TILE = 2048  # non-zeros that compiled code takes at once; a minibatch has a few times as many
@@ -44,8 +44,8 @@ def with_sparse_rows(traced: Traced, labels: Mapping[int, str], name: str) -> Tr
     """
     if not labels:
         return traced
-    avals = [jax.ShapeDtypeStruct(aval(v).shape, aval(v).dtype) for v in traced.jaxpr.invars]
-    number_type = f"i{aval(traced.jaxpr.invars[min(labels)]).dtype.itemsize}"
+    avals = traced.avals
+    number_type = f"i{avals[min(labels)].dtype.itemsize}"
     for k in labels:
         avals[k] = jax.ShapeDtypeStruct(avals[k].shape[:-1], number_type)
     empty = {
@@ -73,8 +73,7 @@ def on_sparse_rows(
         if use in ("convert_element_type", "copy") and aval(eqn.outvars[0]).dtype.kind == "f":
             return [row]
         if use in CALLS and not use.startswith("custom"):
-            body = eqn.params[CALLS[use]]
-            return interpret(open_jaxpr(body), getattr(body, "consts", ()), inputs, rule)
+            return inlined(eqn, inputs, rule)
         if use == "dot_general" and len(sides) == 1:
             summed, shared = eqn.params["dimension_numbers"]
             if tuple(summed[sides[0]]) == (np.ndim(row.number),) and not shared[0]:

@@ -27,10 +27,13 @@ class Traced:
     def __call__(self, *args: Array) -> jax.Array:
         return jax.core.eval_jaxpr(self.jaxpr, self.consts, *args)[0]
 
+    @property
+    def avals(self) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct(aval(v).shape, aval(v).dtype) for v in self.jaxpr.invars]
+
     def like(self, function: Callable[..., jax.Array], *more: jax.ShapeDtypeStruct) -> "Traced":
         """Another function, traced for the same arguments and any `more`."""
-        avals = [jax.ShapeDtypeStruct(aval(v).shape, aval(v).dtype) for v in self.jaxpr.invars]
-        closed = jax.make_jaxpr(function)(*avals, *more)
+        closed = jax.make_jaxpr(function)(*self.avals, *more)
         return Traced(closed.jaxpr, closed.consts)
 
 

@@ -14,7 +14,7 @@ from ..objective.rounding import N
 
 # The distance, in standard errors, that counts as negligible in float64; and as a multiple of the
 # rounding in the parameters, below which no solver could come.
-_NEGLIGIBLE, _RESOLUTIONS = 1e-4, 8
+NEGLIGIBLE, _RESOLUTIONS = 1e-4, 8
 _LEAST_TOLERANCE = 1e-20  # for a perfect fit, where every term vanishes
 _MISFIT = 0.1  # of the squared length of a probe, by which the loss may miss the quadratic
 _CONDITION_EXPONENT = -0.45  # of epsilon; a larger variance inflation leaves under half the digits
@@ -42,7 +42,7 @@ def tolerance(magnitude: N, count: Array | float, epsilon: float, resolution: N)
     It shrinks where the terms are tiny, as they are when ½r² overstates the real noise.
     """
     xp = namespace(magnitude)
-    negligible = max(_NEGLIGIBLE, rounding.SAFETY * epsilon**0.5) * xp.sqrt(
+    negligible = max(NEGLIGIBLE, rounding.SAFETY * epsilon**0.5) * xp.sqrt(
         xp.minimum(magnitude / count, 1)
     )
     return xp.maximum(negligible, _RESOLUTIONS * resolution) + _LEAST_TOLERANCE
