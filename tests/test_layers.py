@@ -9,9 +9,10 @@ import mleap_jax
 SOURCE = Path(mleap_jax.__file__).parent
 LAYERS = [
     "archives common caches plan progress closed_form tables",
-    "memory linalg matrices sparse",
+    "memory linalg matrices sparse trees",
     "constraints names data tracing",
     "datasets labels",
+    "summation",
     "model parameters priors",
     "execution",
     "objective",

@@ -111,8 +111,15 @@ def test_a_limit_on_steps_is_kept_and_reported(solver):
         assert ml.fit(LOGISTIC, np.zeros(4), classes(), solver=solver).steps == 1
 
 
-def batch_gradient(evaluate, x, _):
-    return x, evaluate(x).gradient
+class BatchGradient:
+    def __call__(self, evaluate, x, _):
+        return x, evaluate(x).gradient
+
+    def estimate(self, x, _):
+        return x
+
+
+batch_gradient = BatchGradient()
 
 
 @pytest.mark.parametrize("weights", [None, np.arange(200.0) % 4])

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .estimators.degrees import error_curve
     from .estimators.naive_bayes import NaiveBayes
     from .estimators.polynomial import PolynomialRegression
+    from .fitting.argmin import argmin
     from .fitting.many import fit_many
     from .fitting.path import fit_path
     from .fitting.storage.loading import load
@@ -42,6 +43,7 @@ __all__ = [
     "Newton",
     "PolynomialRegression",
     "Status",
+    "argmin",
     "bootstrap",
     "closed_form",
     "compare",
@@ -74,6 +76,7 @@ _MODULES = "closed_form", "plot"
 _HOMES = {
     "NaiveBayes": "estimators.naive_bayes",
     "PolynomialRegression": "estimators.polynomial",
+    "argmin": "fitting.argmin",
     "bootstrap": "inference.resampling",
     "compare": "inference.comparison",
     "delta": "inference.wald",

@@ -1,8 +1,8 @@
 """Types, exceptions and argument checks that every layer uses."""
 
 import operator
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from statistics import NormalDist
 from types import ModuleType
 from typing import Any, TypeAlias, TypeVar
@@ -20,6 +20,7 @@ Mask: TypeAlias = NDArray[np.bool_]
 Array: TypeAlias = np.ndarray | jax.Array
 X = TypeVar("X", bound=Array)  # the same, where what comes out is of the kind that went in
 Shape: TypeAlias = tuple[int, ...]
+T = TypeVar("T")
 
 
 class ConvergenceWarning(UserWarning):
@@ -34,28 +35,62 @@ class TooLargeError(MemoryError, ValueError):
     """A request that would not fit in memory, refused before it is tried."""
 
 
+# Products are not rounded. Alarms for overflow are off: solvers and probes meet it on purpose, and
+# test for it. Promotion follows the standard rules, which the library's own arithmetic relies on.
+_ARITHMETIC: dict[Any, Any] = {
+    jax.default_matmul_precision: "highest",
+    jax.debug_nans: False,
+    jax.debug_infs: False,
+    jax.numpy_dtype_promotion: "standard",
+    jax.numpy_rank_promotion: "allow",
+}
+
+
+@contextmanager
+def _configured(settings: Mapping[Any, Any], **errors: Any) -> Iterator[None]:
+    with ExitStack() as stack, np.errstate(**errors):
+        for setting, value in settings.items():
+            stack.enter_context(setting(value))
+        yield
+
+
+def plain_arithmetic() -> AbstractContextManager[None]:
+    """The library's settings in the caller's precision, for this thread only."""
+    return _configured(_ARITHMETIC, all="ignore")
+
+
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """Float64 and unrounded products, for this thread only.
-
-    Alarms for overflow are off too: solvers and probes meet it on purpose, and test for it. And
-    promotion follows the standard rules, which the library's own arithmetic relies on.
-    """
+    """The same in float64, outside any transform or mesh of the caller's."""
     with (
-        jax.enable_x64(True),
-        jax.default_matmul_precision("highest"),
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-        np.errstate(all="ignore"),
+        _configured({jax.enable_x64: True, **_ARITHMETIC}, all="ignore"),
+        jax.core.eval_context(),
+        jax.set_mesh(None),
     ):
         yield
+
+
+def with_present_settings(function: Callable[..., T]) -> Callable[..., T]:
+    """`function`, to be called under the settings that hold now, whatever holds then."""
+    settings: list[Any] = [jax.enable_x64, jax.default_device, *_ARITHMETIC]
+    return _configured({each: each.value for each in settings}, **np.geterr())(function)
 
 
 def namespace(array: Array | float) -> ModuleType:
     """NumPy for its own arrays and numbers, and `jax.numpy` for JAX's."""
     return np if isinstance(array, (np.ndarray, np.generic, float, int)) else jnp
+
+
+def is_traced(value: object) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def refuse_traced(values: PyTree, what: str) -> None:
+    if any(map(is_traced, jax.tree.leaves(values))):
+        raise TypeError(
+            f"{what} is traced by `jax.jit`, `vmap` or `grad`, but a fit makes its decisions in "
+            "Python and needs real numbers. Inside a transform, use `ml.argmin(model, init, data)`."
+        )
 
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:

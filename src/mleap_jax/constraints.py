@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .common import Floats, Indices, Mask, Shape
+from .common import Array, Floats, Indices, Mask, Shape, namespace
+from .linalg import cholesky
 
 _SLACK = 1e-6  # in a start's sum or symmetry, which may have been rounded to float32
 
@@ -45,8 +46,8 @@ class Constraint(ABC):
     def constrain(self, free: jax.Array, shape: Shape) -> jax.Array: ...
 
     @abstractmethod
-    def unconstrain(self, value: Floats) -> Floats:
-        """The inverse map, in NumPy; not finite unless `value` is strictly inside."""
+    def unconstrain(self, value: Array) -> Array:
+        """The inverse map; not finite unless `value` is strictly inside."""
 
     @abstractmethod
     def exits(self, coordinates: Indices, entries: Indices) -> Iterator[Exit]:
@@ -85,11 +86,12 @@ class Interval(Constraint):
             return self.hi - jnp.exp(-free)
         return self.lo + (self.hi - self.lo) * jax.nn.sigmoid(free)
 
-    def unconstrain(self, value: Floats) -> Floats:
+    def unconstrain(self, value: Array) -> Array:
+        xp = namespace(value)
         if math.isinf(self.hi):
-            return value if math.isinf(self.lo) else np.log(value - self.lo)
-        above = 0.0 if math.isinf(self.lo) else np.log(value - self.lo)
-        return above - np.log(self.hi - value)
+            return value if math.isinf(self.lo) else xp.log(value - self.lo)
+        above = 0.0 if math.isinf(self.lo) else xp.log(value - self.lo)
+        return above - xp.log(self.hi - value)
 
     def exits(self, coordinates: Indices, entries: Indices) -> Iterator[Exit]:
         for coordinate, entry in zip(coordinates.reshape(-1, 1), entries.reshape(-1, 1)):
@@ -115,9 +117,10 @@ class Simplex(Constraint):
     def constrain(self, free: jax.Array, shape: Shape) -> jax.Array:
         return jax.nn.softmax(jnp.concatenate([free, jnp.zeros_like(free[..., :1])], axis=-1))
 
-    def unconstrain(self, value: Floats) -> Floats:
-        sums_to_one = np.abs(value.sum(-1, keepdims=True) - 1) < _SLACK
-        return np.where(sums_to_one, np.log(value[..., :-1]) - np.log(value[..., -1:]), np.nan)
+    def unconstrain(self, value: Array) -> Array:
+        xp = namespace(value)
+        sums_to_one = xp.abs(value.sum(-1, keepdims=True) - 1) < _SLACK
+        return xp.where(sums_to_one, xp.log(value[..., :-1]) - xp.log(value[..., -1:]), np.nan)
 
     def exits(self, coordinates: Indices, entries: Indices) -> Iterator[Exit]:
         for index in np.ndindex(entries.shape[:-1]):
@@ -148,8 +151,9 @@ class Ordered(Constraint):
     def constrain(self, free: jax.Array, shape: Shape) -> jax.Array:
         return jnp.concatenate([free[..., :1], jnp.exp(free[..., 1:])], axis=-1).cumsum(-1)
 
-    def unconstrain(self, value: Floats) -> Floats:
-        return np.concatenate([value[..., :1], np.log(np.diff(value))], axis=-1)
+    def unconstrain(self, value: Array) -> Array:
+        xp = namespace(value)
+        return xp.concatenate([value[..., :1], xp.log(xp.diff(value))], axis=-1)
 
     def exits(self, coordinates: Indices, entries: Indices) -> Iterator[Exit]:
         for index in np.ndindex(entries.shape[:-1]):
@@ -181,16 +185,12 @@ class PositiveDefinite(Constraint):
         factor = jnp.zeros(shape, free.dtype).at[..., row, column].set(packed)
         return factor @ factor.mT
 
-    def unconstrain(self, value: Floats) -> Floats:
+    def unconstrain(self, value: Array) -> Array:
+        xp = namespace(value)
         row, column = np.tril_indices(value.shape[-1])
-        outside = np.full(self.free_shape(value.shape), np.nan)
-        if np.abs(value - value.mT).max() > _SLACK * np.abs(value).max():
-            return outside
-        try:
-            packed = np.linalg.cholesky(value)[..., row, column]
-        except np.linalg.LinAlgError:
-            return outside
-        return np.where(row == column, np.log(packed), packed)
+        symmetric = xp.abs(value - value.mT).max() <= _SLACK * xp.abs(value).max()
+        packed = xp.where(symmetric, cholesky(value)[..., row, column], np.nan)
+        return xp.where(row == column, xp.log(packed), packed)
 
     def exits(self, coordinates: Indices, entries: Indices) -> Iterator[Exit]:
         row, column = np.tril_indices(entries.shape[-1])

@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import jax
 import numpy as np
+from jax.sharding import Mesh, NamedSharding
 from numpy.typing import ArrayLike
 
-from .common import Array, DataWarning, Floats, Indices, Mask, PyTree, Shape, listing
+from .common import Array, DataWarning, Floats, Indices, Mask, PyTree, Shape, is_traced, listing
 from .memory import aligned_empty
 from .sparse import Compressed, as_csr, is_sparse, without_gaps
+from .trees import is_key
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -201,7 +203,7 @@ class Table:
     ) -> None:
         """One column of what `read` returns, converted and padded in a single copy."""
         part = _take(self.columns[number], index, target)
-        _check_range(part, target.dtype)
+        check_range(part, target.dtype)
         target[: len(part)] = part  # NumPy copies nothing if it is there already
         if len(uncounted):
             target[uncounted] = self.real_row[number]
@@ -313,8 +315,8 @@ def as_weights(weights: ArrayLike, shape: Shape, name: str = "weights") -> Float
         raise TypeError(f"`{name}` must be numbers.")
     if array.shape != shape:
         raise ValueError(f"`{name}` must have one value per row, {shape}, not {array.shape}.")
-    if isinstance(array, jax.core.Tracer):
-        return array  # type: ignore[return-value]  # only `Model.loss` is ever traced
+    if is_traced(array):
+        return array  # type: ignore[return-value]  # for `Model.loss` and `argmin`
     array = np.asarray(array, float)
     bad = np.argwhere(~(np.isfinite(array) & (array >= 0)))
     if len(bad):
@@ -387,14 +389,14 @@ def working_dtype(kind: str, dtype: np.dtype) -> np.dtype:
 
 def convert(column: Column, dtype: np.dtype) -> Array:
     target = working_dtype(column.dtype.kind, dtype)
-    _check_range(column, target)
+    check_range(column, target)
     if isinstance(column, jax.Array):
         return column.astype(target)
     # A fresh view, because JAX pins an array that it has seen to that trace's precision.
     return np.asarray(column, target).view()
 
 
-def _check_range(column: Any, target: np.dtype) -> None:
+def check_range(column: Any, target: np.dtype) -> None:
     if target.kind == "i" and not np.can_cast(column.dtype, target) and column.size:
         span = np.iinfo(target)
         if int(column.max()) > span.max or int(column.min()) < span.min:
@@ -453,16 +455,15 @@ def _numeric(value: Any, label: str) -> Column | None:
     """`value` as an array of numbers, or None if it holds anything else."""
     value = unmasked(value)
     if isinstance(value, jax.Array):
-        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        if is_key(value):
             raise TypeError(
                 f"{label} holds random keys. Draw the numbers beforehand and pass those, or pass "
-                "an integer for each row and call `jax.random.key` on it in `nll`."
+                "an integer for each row and call `jax.random.key` on it in `nll`. For fresh keys "
+                "at each step of SGD, use `ml.Model(nll, keyed=True)`."
             )
         if value.dtype.kind == "c":
             return None
-        # On a CPU, NumPy's view of it can be sliced and padded with no compiling.
-        devices = () if isinstance(value, jax.core.Tracer) else value.devices()
-        return np.asarray(value) if [d.platform for d in devices] == ["cpu"] else value
+        return value if is_traced(value) else _workable(value, label)
     if not isinstance(value, np.ndarray):
         if is_sparse(value) and value.ndim == 1:  # one number for each row
             value = value.toarray()
@@ -489,6 +490,22 @@ def _numeric(value: Any, label: str) -> Column | None:
         except (TypeError, ValueError):
             return None
     return value if value.dtype.kind in "biuf" else None
+
+
+def _workable(array: jax.Array, label: str) -> Array:
+    """The same memory, in the form that is easiest to slice."""
+    if not array.is_fully_addressable:
+        raise ValueError(
+            f"{label} is spread over several processes. Pass each process its own rows, such as "
+            "the `addressable_shards`, with `devices=jax.devices()`."
+        )
+    if [device.platform for device in array.devices()] == ["cpu"]:
+        return np.asarray(array)  # which needs no compiling
+    if isinstance(sharding := array.sharding, NamedSharding) and sharding.mesh.explicit_axes:
+        # Under `make_mesh`'s explicit axes, every index must say how its result is sharded.
+        mesh = Mesh(sharding.mesh.devices, sharding.mesh.axis_names)
+        return jax.device_put(array, NamedSharding(mesh, sharding.spec))
+    return array
 
 
 def _first_text(value: Any) -> str:

@@ -142,6 +142,19 @@ class Dataset:
         return dict(found) or None
 
     @property
+    def arrays(self) -> list[Any]:
+        """Every section's columns and weights."""
+        return [each for s in self.sections for each in (*s.table.columns, s.table.weights)]
+
+    @property
+    def devices(self) -> list[Any]:
+        """Those that hold the most widely spread JAX array, in the order of its rows."""
+        held = [each for each in self.arrays if isinstance(each, jax.Array)]
+        places = (array.sharding.devices_indices_map(array.shape) for array in held)
+        widest = max(places, key=len, default={})
+        return sorted(widest, key=lambda device: [part.start or 0 for part in widest[device]])
+
+    @property
     def observed(self) -> list[Section]:
         return [section for section in self.sections if section.has_data]
 

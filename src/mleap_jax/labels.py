@@ -15,6 +15,7 @@ from .data import Table, headings_of, own_labels
 from .names import Axis, Catalogue, Labels, leaf_name
 from .tracing.jaxprs import aval
 from .tracing.pairings import UNKNOWN, Marks, pairings
+from .trees import numbers_in
 
 Headings = Sequence[tuple[str, ...]]  # of each of `nll`'s arguments; empty unless it is a frame
 
@@ -22,7 +23,7 @@ Headings = Sequence[tuple[str, ...]]  # of each of `nll`'s arguments; empty unle
 def labels_in(init: PyTree) -> Labels:
     """The index of each Series, and the index and columns of each frame."""
     found = []
-    for path, leaf in jax.tree.leaves_with_path(init):
+    for path, leaf in jax.tree.leaves_with_path(numbers_in(init)):
         axes = tuple(map(own_labels, getattr(leaf, "axes", ()))) or ((), headings_of(leaf))
         for axis in axes:
             _refuse_repeats(axis, f"{leaf_name(path)} in `init`")

@@ -1,5 +1,7 @@
 """Linear algebra on one problem or a stack, in NumPy or JAX. What fails gives NaN."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -22,8 +24,10 @@ def times(matrix: Array, vector: Array) -> Array:
     return dot(matrix, vector[..., None, :])
 
 
-def cholesky(matrix: np.ndarray) -> np.ndarray:
+def cholesky(matrix: Any) -> Any:
     """The lower factor, from the lower triangle."""
+    if not isinstance(matrix, np.ndarray):
+        return jnp.linalg.cholesky(matrix, symmetrize_input=False)
     try:
         return np.linalg.cholesky(matrix)
     except np.linalg.LinAlgError:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,33 +12,16 @@ import numpy as np
 from .caches import EXECUTABLES, Budget, Cache
 from .common import Array, PyTree, whole_number
 from .constraints import Constraint
-from .data import convert
-from .datasets import Dataset, Part, Parts, Section, named
-from .labels import Headings, labels_in, with_columns
-from .names import Catalogue, Labels, Names, as_tuple, labelled
-from .sparse import Compressed
-from .tracing.sparse import on_sparse_rows
-from .tracing.traced import mended, trace
+from .datasets import Dataset, Part, Parts, named
+from .labels import labels_in
+from .names import Labels, Names, as_tuple
+from .summation import Arrays, Summation
+from .trees import partition
 
 LogPrior = Callable[[PyTree], Array]
 
 _PROGRAMS = 64  # for one model; a joint one has a program for each length of its data
 _MOST_NODES = 100  # the outer weights of a longer rule are below 1e-80, and add nothing
-
-
-class _Call(NamedTuple):
-    """What `Model.loss` compiles in of one section."""
-
-    part: Part
-    joint: bool
-    headings: Headings
-    sparse: tuple[tuple[int, str, int], ...]  # the position, label and width of each such column
-
-    @classmethod
-    def of(cls, section: Section) -> "_Call":
-        table = section.table
-        sparse = tuple((k, table.labels[k], each.shape[1]) for k, each in table.sparse.items())
-        return cls(section.part, section.joint, table.headings, sparse)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +69,8 @@ class Model:
         constraints: mirrors the parameters, and may leave keys out.
         joint: `nll` sees the whole data and returns shape `()` or `(n,)`. It may list parts.
         latent: the leaves that a fit integrates out, with their density.
+        keyed: `nll` is called as `nll(params, *row, key=key)`, for dropout and the like. SGD's
+            steps give each row a fresh key, and everywhere else it is None.
     """
 
     nll: Callable[..., Array] | Mapping[str, Callable[..., Array]]
@@ -94,6 +79,7 @@ class Model:
     constraints: PyTree = None
     joint: bool | Names = False
     latent: Latent | None = None
+    keyed: bool = False
     # What has been traced and compiled, by the shapes of the parameters and the data.
     _programs: Cache[Any] = field(
         default_factory=lambda: Cache(Budget(_PROGRAMS)), init=False, repr=False
@@ -101,7 +87,7 @@ class Model:
     _traces: Cache[Any] = field(
         default_factory=lambda: Cache(Budget(_PROGRAMS)), init=False, repr=False
     )
-    _losses: Cache[Callable[..., jax.Array]] = field(
+    _compiled: Cache[Callable[..., Any]] = field(
         default_factory=lambda: Cache(EXECUTABLES), init=False, repr=False
     )
 
@@ -125,8 +111,10 @@ class Model:
         object.__setattr__(self, "constraints", jax.tree.map(lambda c: c, self.constraints))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        rebuild = partial(Model, constraints=self.constraints, joint=self.joint, latent=self.latent)
-        return rebuild, (self.nll, self.log_prior)
+        options = {
+            name: getattr(self, name) for name in ("constraints", "joint", "latent", "keyed")
+        }
+        return partial(Model, **options), (self.nll, self.log_prior)
 
     def _check_parts(self) -> None:
         keys: list[str] = []
@@ -161,51 +149,14 @@ class Model:
         return self._loss(params, Dataset.of(self._parts, data, weights, groups), labels_in(params))
 
     def _loss(self, params: PyTree, dataset: Dataset, given: Labels) -> jax.Array:
-        dtype, tables = jnp.result_type(float), [section.table for section in dataset.sections]
-        columns = [[convert(column, dtype) for column in table.columns] for table in tables]
-        data = [table.structure.unflatten(each) for table, each in zip(tables, columns)]
-        weights = [None if t.weights is None else convert(t.weights, dtype) for t in tables]
-        params = jax.tree.map(lambda p: np.asarray(p).view() if _on_host(p) else p, params)
-        calls = tuple(map(_Call.of, dataset.sections))
-        matrices = jax.tree.map(np.ndarray.view, dataset.matrices or {})
-        key = calls, given, tuple(column.shape for each in columns for column in each)
-        return self._losses.get(key, partial(self._compile_loss, calls, given))(
-            params, data, weights, matrices
-        )
+        numbers, carried = partition(params)
+        numbers = jax.tree.map(lambda p: np.asarray(p).view() if _on_host(p) else p, numbers)
+        summation = Summation.of(dataset, given, carried)
 
-    def _compile_loss(self, calls: Sequence[_Call], given: Labels) -> Callable[..., jax.Array]:
-        def loss(
-            params: PyTree,
-            data: list[PyTree],
-            weights: list[Array | None],
-            matrices: Mapping[str, Compressed],
-        ) -> jax.Array:
-            params, total, uses = (
-                jax.tree.map(lambda p: jnp.asarray(p, float), params),
-                jnp.zeros(()),
-                [],
-            )
-            for (part, joint, headings, sparse), rows, frequencies in zip(calls, data, weights):
-                nll = partial(self._terms, part, joint)
-                if sparse:
-                    nll = partial(_on_sparse, nll, named("nll", part), sparse, matrices)
-                if frequencies is not None:
-                    counted = frequencies > 0
-                    row = jnp.where(counted, jnp.arange(len(counted)), jnp.argmax(counted))
-                    rows = jax.tree.map(lambda column, row=row: column[row], rows)
-                terms = nll(params, *rows) if joint else jax.vmap(partial(nll, params))(*rows)
-                total += (terms if frequencies is None else frequencies * terms).sum()
-                if headings and (self._priors or self.latent):
-                    unit = rows if joint else jax.tree.map(lambda column: column[0], rows)
-                    uses.append((jax.make_jaxpr(nll)(params, *unit).jaxpr, headings))
-            with labelled(with_columns(given, Catalogue.of(params).leaves, uses)):
-                return total - self._log_prior(params) - self._log_density(params)
+        def loss(numbers: PyTree, arrays: Arrays) -> jax.Array:
+            return summation.loss(self, numbers, arrays)[0]
 
-        def on_copies(*args: PyTree) -> jax.Array:
-            closed = jax.make_jaxpr(partial(loss))(*args)
-            return mended(closed, *jax.tree.leaves(args))[0]
-
-        return jax.jit(on_copies)
+        return self._compiled.get(summation, lambda: jax.jit(loss))(numbers, Arrays.of(dataset))
 
     @property
     def _priors(self) -> tuple[Any, ...]:
@@ -213,10 +164,16 @@ class Model:
             return ()
         return self.log_prior if isinstance(self.log_prior, tuple) else (self.log_prior,)
 
-    def _terms(self, part: Part, joint: bool, params: PyTree, *data: PyTree) -> jax.Array:
+    @property
+    def _has_penalty(self) -> bool:
+        return bool(self._priors or self.latent)
+
+    def _terms(
+        self, part: Part, joint: bool, params: PyTree, *data: PyTree, key: jax.Array | None = None
+    ) -> jax.Array:
         """`nll`, with its shape checked: a scalar for a unit, a scalar or vector when joint."""
-        name = named("nll", part)
-        result = _as_number(self._functions[part](params, *data), name)
+        name, extra = named("nll", part), {"key": key} if self.keyed else {}
+        result = _as_number(self._functions[part](params, *data, **extra), name)
         if result.size == 1:
             return result.reshape(())
         if joint and result.ndim == 1:
@@ -238,25 +195,6 @@ class Model:
 
     def _log_density(self, params: PyTree) -> jax.Array:
         return _as_scalar(self.latent.log_density(params) if self.latent else 0.0, "log_density")
-
-
-def _on_sparse(
-    nll: Callable[..., jax.Array],
-    name: str,
-    sparse: Sequence[tuple[int, str, int]],
-    matrices: Mapping[str, Compressed],
-    params: PyTree,
-    *row: PyTree,
-) -> jax.Array:
-    """`nll`, given the numbers of the rows that are `sparse`."""
-    args, structure = jax.tree.flatten((params, *row))
-    avals = [jax.ShapeDtypeStruct(arg.shape, arg.dtype) for arg in args]
-    before, dtype = len(jax.tree.leaves(params)), jnp.result_type(float)
-    for k, _, width in sparse:
-        avals[before + k] = jax.ShapeDtypeStruct((*avals[before + k].shape, width), dtype)
-    traced = trace(lambda *args: nll(*jax.tree.unflatten(structure, args)), avals, dtype, name)
-    labels = {before + k: label for k, label, _ in sparse}
-    return on_sparse_rows(traced, labels, matrices, name, *args)
 
 
 def _on_host(leaf: Any) -> bool:

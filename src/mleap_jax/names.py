@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from .common import Indices, Mask, PyTree, Shape, listing
+from .trees import numbers_in
 
 Names = str | Sequence[str]
 # The label of each position along each axis of each leaf. An empty tuple has none, at any level.
@@ -62,7 +63,7 @@ class Catalogue:
     @classmethod
     def of(cls, params: PyTree) -> "Catalogue":
         """With the labels of any surrounding `labelled` block."""
-        paths, leaves = zip(*jax.tree.leaves_with_path(params))
+        paths, leaves = zip(*jax.tree.leaves_with_path(numbers_in(params)))
         return cls(tuple(map(leaf_name, paths)), tuple(map(np.shape, leaves)), _in_force.get())
 
     @cached_property

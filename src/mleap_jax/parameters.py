@@ -1,9 +1,10 @@
 """The map between a user's parameter pytree and the flat, free vector that solvers see."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,9 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from . import names as naming
-from .common import Array, Floats, Indices, Mask, PyTree, Shape, listing
+from .common import Array, Floats, Indices, Mask, PyTree, Shape, X, is_traced, listing, namespace
 from .constraints import Constraint, Exit, real
+from .trees import NOTHING, Carried, partition
 
 _MOVES = 1e-6  # an entry that moves less than this share of the most is still
 
@@ -43,14 +45,31 @@ class Leaf:
         return entries.reshape(self.shape) if self.free is None else entries[self.free]
 
 
-def flatten(params: PyTree) -> tuple[Floats, PyTreeDef, tuple[Shape, ...]]:
-    """The flat values of `init`, with its structure and the shapes of its leaves."""
-    leaves, structure = jax.tree.flatten(params)
-    arrays = [np.asarray(leaf) for leaf in leaves]
+class Form(NamedTuple):
+    """All of `init` but its values."""
+
+    structure: PyTreeDef  # of the numbers, with None for what is carried
+    shapes: tuple[Shape, ...]
+    carried: Carried = NOTHING
+
+    def unflatten(self, leaves: Iterable[Array]) -> PyTree:
+        return self.carried.around(self.structure.unflatten(leaves))
+
+
+def flatten(params: PyTree) -> tuple[list[Array], Form]:
+    """The numbers in `init`, as arrays."""
+    numbers, carried = partition(params)
+    leaves, structure = jax.tree.flatten(numbers)
+    arrays = [leaf if is_traced(leaf) else np.asarray(leaf) for leaf in leaves]
     if not arrays or any(array.dtype.kind not in "biuf" for array in arrays):
         raise TypeError(f"`init` must be a number, an array or a pytree of them, not {params!r}.")
-    flat = np.concatenate([array.ravel() for array in arrays], dtype=float)
-    return flat, structure, tuple(array.shape for array in arrays)
+    return arrays, Form(structure, tuple(array.shape for array in arrays), carried)
+
+
+def joined(arrays: Sequence[Array]) -> Any:
+    """End to end, as floats: NumPy's, unless some are traced."""
+    xp = jnp if any(map(is_traced, arrays)) else np
+    return xp.concatenate([array.ravel() for array in arrays], dtype=float)
 
 
 def _check_latent(name: str, constraint: Constraint, fixed: Mask) -> None:
@@ -70,18 +89,18 @@ class Layout:
 
     latent_leaves: tuple[str, ...] = ()
     axes: naming.Labels = ()
+    carried = NOTHING
 
     def __init__(
         self,
-        structure: PyTreeDef,
-        shapes: tuple[Shape, ...],
+        form: Form,
         constraints: PyTree,
         fixed: tuple[str, ...],
         latent: tuple[str, ...] = (),
         axes: naming.Labels = (),
     ) -> None:
-        self.structure, self.shapes, self.axes = structure, shapes, axes
-        paths = jax.tree.leaves_with_path(structure.unflatten(range(len(shapes))))
+        (self.structure, self.shapes, self.carried), self.axes = form, axes
+        paths = jax.tree.leaves_with_path(self.structure.unflatten(range(len(self.shapes))))
         self._leaf_names = [naming.leaf_name(path) for path, _ in paths]
         self.fixed = self.catalogue.select(fixed, "fixed")
         if latent:
@@ -117,6 +136,10 @@ class Layout:
             coordinates = slice(coordinate, coordinate + prod(free_shape))
             yield Leaf(name, shape, constraint, entries, coordinates, free_shape, free)
             entry, coordinate = entries.stop, coordinates.stop
+
+    @property
+    def form(self) -> Form:
+        return Form(self.structure, self.shapes, self.carried)
 
     @cached_property
     def latent(self) -> Mask:
@@ -175,14 +198,17 @@ class Layout:
         if not np.isfinite(theta).all():
             bad = self.labelled(~np.isfinite(theta))
             raise ValueError(f"`init` must be finite, but {listing(bad)} is not.")
-        x = np.empty(self.size)
+        x = self.free_coordinates(theta)
         for leaf in self.leaves:
-            value = theta[leaf.free_entries]
-            if value.size:
-                x[leaf.coordinates] = free = np.ravel(leaf.constraint.unconstrain(value))
-                if not np.isfinite(free).all():
-                    raise ValueError(self._outside(leaf, theta, free))
+            if not np.isfinite(free := x[leaf.coordinates]).all():
+                raise ValueError(self._outside(leaf, theta, free))
         return x
+
+    def free_coordinates(self, theta: X) -> X:
+        """`unconstrain` with no checks, for NumPy or JAX. They are NaN outside a constraint."""
+        moving = (leaf for leaf in self.leaves if leaf.free_entries.size)
+        free = (leaf.constraint.unconstrain(theta[leaf.free_entries]).ravel() for leaf in moving)
+        return namespace(theta).concatenate([theta[:0], *free])
 
     def _outside(self, leaf: Leaf, theta: Floats, free: Floats) -> str:
         name, value = leaf.name, theta[leaf.free_entries]
@@ -206,7 +232,7 @@ class Layout:
         shaped = (
             theta[..., leaf.entries].reshape(theta.shape[:-1] + leaf.shape) for leaf in self.leaves
         )
-        return self.structure.unflatten(leaf if leaf.shape else leaf[()] for leaf in shaped)
+        return self.form.unflatten(leaf if leaf.shape else leaf[()] for leaf in shaped)
 
     def split(self, x: Array) -> PyTree:
         """The free vector in the structure of `init`, for optimisers that treat leaves apart."""

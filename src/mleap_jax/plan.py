@@ -82,6 +82,10 @@ KINK_SLOPES, SPARSE_KINK_SLOPES = 5e7, 2e9
 # these bounds. If the fewest cost more, and the kinks may well be harmless, they are left alone.
 KINK_WORK, KINK_STEPS = 2e9, (30, 300)
 
+# Numbers that one call may keep for its backward pass: 0.5 GiB in the host's memory, where there
+# is a call on each core, and 4 GiB on an accelerator, which needs many rows to be kept busy.
+CPU_TAPE, DEVICE_TAPE = 2**26, 2**29
+
 # Larger data are streamed on a CPU too: in place, and with a load on each core.
 CPU_RESIDENT_BYTES = 2**25
 # Of a device's free memory. The rest is for what is computed from the data.
@@ -113,6 +117,7 @@ class Cost(NamedTuple):
     looped: float  # operations that loops repeat; infinite if that is not known beforehand
     width: int  # the most numbers that one row holds at once
     depth: int  # the most of those that also have derivatives
+    taped: float = 0  # all that have, loops' turns included: what reverse mode may keep of a row
 
 
 class Facts(NamedTuple):
@@ -126,10 +131,10 @@ class Facts(NamedTuple):
     predictors: int | None = None  # the few values through which all parameters reach a row
     bordered_width: int | None = None  # the products that reveal a block-and-border Hessian
     fits: int = 1
-    bytes_per_device: int = 0
+    bytes_per_device: int = 0  # of the columns that are not on their devices already
     device_memory: float | None = None  # free bytes on an accelerator; None on a CPU
     on_disk: bool = False
-    on_device: bool = False  # the data are JAX arrays, which stay where they are
+    on_device: bool = False  # some data are JAX arrays, which stay where they are
     indivisible: bool = False
     sharded: bool = False  # one fit's rows are spread over several devices
     devices_chosen: bool = False  # the user named several devices, or an accelerator
@@ -207,6 +212,7 @@ def combined(sections: Sequence[Facts]) -> Facts:
             looped=max(cost.looped for cost in costs),
             width=math.ceil(mean(cost.width for cost in costs)),
             depth=math.ceil(mean(cost.depth for cost in costs)),
+            taped=mean(cost.taped for cost in costs),
         ),
         rows=rows,
         predictors=math.ceil(mean(iter(predictors))),
@@ -233,6 +239,11 @@ def plans_for(sections: Sequence[Facts]) -> tuple[Plan, list[Plan]]:
     return whole, own
 
 
+def rows_within_memory(cost: Cost, directions: int, on_cpu: bool) -> float:
+    """The most that may be differentiated at once, which limits a model with a long loop."""
+    return max((CPU_TAPE if on_cpu else DEVICE_TAPE) / max(cost.taped * (1 + directions), 1), 1)
+
+
 def for_held_fits(facts: Facts) -> tuple[Engine, int]:
     """For fits side by side on the same rows, by gradients: the engine, and the fits in a stack."""
     cost = facts.likelihood
@@ -240,6 +251,9 @@ def for_held_fits(facts: Facts) -> tuple[Engine, int]:
     engine = Engine.XLA if facts.devices_chosen or facts.on_device else engine
     engine = (_forced.get() or {}).get("engine", engine)
     most = max(HELD_NUMBERS // (min(facts.rows, HELD_ROWS) * cost.depth + facts.parameters**2), 1)
+    most = min(
+        most, math.ceil(rows_within_memory(cost, 1, facts.device_memory is None) / facts.rows)
+    )
     return engine, -(-facts.fits // -(-facts.fits // most))
 
 
@@ -385,7 +399,7 @@ def _method(facts: Facts, hessian_work: float) -> Method:
 
 
 def _streamed(facts: Facts) -> bool:
-    if facts.indivisible or facts.on_disk or facts.on_device:
+    if facts.indivisible or facts.on_disk:
         return facts.on_disk and not facts.indivisible
     if facts.device_memory is None:
         return facts.bytes_per_device > CPU_RESIDENT_BYTES

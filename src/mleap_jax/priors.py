@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from . import names as _names
-from .common import Array, Floats, PyTree
+from .common import Array, PyTree, is_traced
+from .trees import numbers_in
 
 __all__ = ["laplace", "normal"]
 
@@ -27,20 +29,20 @@ def laplace(scale: ArrayLike, *, on: _names.Names | None = None) -> Callable[[Py
 
 
 def _prior(
-    logpdf: Callable[..., Array], loc: ArrayLike, scale: ArrayLike, on: _names.Names | None
+    logpdf: Callable[..., Array], loc: Any, scale: Any, on: _names.Names | None
 ) -> Callable[[PyTree], Array]:
-    loc, scale = np.array(loc, float), np.array(scale, float)
-    if not np.all((scale > 0) & np.isfinite(scale)):
+    loc, scale = (v if is_traced(v) else np.array(v, float) for v in (loc, scale))
+    if not is_traced(scale) and not np.all((scale > 0) & np.isfinite(scale)):
         raise ValueError(f"A prior's `scale` must be positive and finite, not {scale}.")
-    if not np.isfinite(loc).all():
+    if not is_traced(loc) and not np.isfinite(loc).all():
         raise ValueError(f"A prior's `loc` must be finite, not {loc}.")
     return partial(_log_density, logpdf, loc, scale, _names.as_tuple(on, "on"))
 
 
 def _log_density(
-    logpdf: Callable[..., Array], loc: Floats, scale: Floats, on: tuple[str, ...], params: PyTree
+    logpdf: Callable[..., Array], loc: Array, scale: Array, on: tuple[str, ...], params: PyTree
 ) -> Array:
-    catalogue, leaves = _names.Catalogue.of(params), jax.tree.leaves(params)
+    catalogue, leaves = _names.Catalogue.of(params), jax.tree.leaves(numbers_in(params))
     if not on and len(leaves) > 1:
         raise ValueError(
             "Say which parameters the prior is for, with `on=`: there are "

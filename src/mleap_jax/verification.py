@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from .common import Floats, Mask, PyTree, full_precision
+from .common import Floats, Mask, PyTree
 from .constraints import real
 from .curvature.dense import Dense
 from .fitting.report import explanation
@@ -20,6 +20,7 @@ from .plan import DENSE_LIMIT
 from .progress import Progress
 from .solvers.loop import Run, Stop
 from .solvers.options import GD, SGD
+from .trees import numbers_in
 from .verdict.frames import whiten
 
 _TOLERANCE = 1e-6  # relative, by default
@@ -63,7 +64,7 @@ def verify(fit: Fit, reference: PyTree = None, *, tol: float | None = None) -> R
     results: dict[str, tuple[bool, str]] = {}
     theta, error = fit._solution.theta, np.nan
     expected: Floats | None
-    with full_precision():
+    with fit._working():
         if reference is not None:
             name, expected = "reference", _flat_reference(fit, reference)
         else:
@@ -89,7 +90,7 @@ def verify(fit: Fit, reference: PyTree = None, *, tol: float | None = None) -> R
 
 def _flat_reference(fit: Fit, reference: PyTree) -> Floats:
     """The reference in flat order, with NaN for the keys of a dict that it leaves out."""
-    params = fit.params
+    params, reference = numbers_in(fit.params), numbers_in(reference)
     given = [np.asarray(leaf, float) for leaf in jax.tree.leaves(reference)]
     if not given or not all(np.isfinite(leaf).all() for leaf in given):
         raise ValueError("`reference` must hold finite numbers.")

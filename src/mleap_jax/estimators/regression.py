@@ -12,7 +12,7 @@ from ..constraints import positive
 from ..fitting.covariance import Factored
 from ..fitting.result import Fit
 from ..model import Model
-from ..parameters import Layout, flatten
+from ..parameters import Layout, flatten, joined
 from ..verdict.status import Status
 from .curves import Curve, CurveFitter
 
@@ -47,8 +47,8 @@ def as_regression(
         power, prior = (2, _ridge) if fitter.penalty == "ridge" else (1, _lasso)
         model = Model(_normal, partial(prior, fitter.lam, first), constraints=_CONSTRAINTS)
         penalty = fitter.lam / power * float(np.sum(np.abs(curve.coef[first:]) ** power))
-    theta, structure, shapes = flatten({"coef": curve.coef, "sigma": sigma})
-    layout = Layout(structure, shapes, _CONSTRAINTS, fixed)
+    leaves, form = flatten({"coef": curve.coef, "sigma": sigma})
+    theta, layout = joined(leaves), Layout(form, _CONSTRAINTS, fixed)
 
     # The estimates of the coefficients and of log σ are uncorrelated.
     free_root = np.pad(sigma * curve.root, (0, int(not fixed)))

@@ -17,10 +17,27 @@ class Block(NamedTuple):
     weights: Array | None = None
     # If given, each column is a flat window on the user's memory whose rows start this far in.
     skews: Array | None = None
+    # If given, the columns are the user's own, and are made `ready` a chunk at a time: they take
+    # this row's types, and its values wherever the weight is 0.
+    stand_in: tuple[Array, ...] | None = None
 
     @property
     def rows(self) -> int:
         return len(self.columns[0] if self.weights is None else self.weights)
+
+    @property
+    def ready(self) -> "Block":
+        if self.stand_in is None:
+            return self
+
+        def mended(column: Array, row: Array) -> Array:
+            column = column.astype(row.dtype)
+            if self.weights is None:
+                return column
+            counted = jnp.expand_dims(self.weights > 0, range(self.weights.ndim, column.ndim))
+            return jnp.where(counted, column, row)
+
+        return Block(tuple(map(mended, self.columns, self.stand_in)), self.weights)
 
     def weighted_sum(self, terms: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The sum of a term for each row, and that of their absolute values.
@@ -55,7 +72,8 @@ class Block(NamedTuple):
                 for flat, skew, shape in zip(self.columns, self.skews, shapes)
             )
         fresh = jnp.tile(start + jnp.arange(size) >= number * size, shards)
-        return Block(columns, fresh * (1.0 if self.weights is None else cut(self.weights)))
+        weights = fresh * (1.0 if self.weights is None else cut(self.weights))
+        return Block(columns, weights, stand_in=self.stand_in).ready
 
     def gather(self, index: Array, scale: Array) -> "Block":
         def pick(column: Array) -> Array:
@@ -66,4 +84,4 @@ class Block(NamedTuple):
             )
 
         weights = scale if self.weights is None else scale * pick(self.weights)
-        return Block(jax.tree.map(pick, self.columns), weights)
+        return Block(jax.tree.map(pick, self.columns), weights, stand_in=self.stand_in).ready

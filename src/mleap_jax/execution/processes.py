@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ..common import Floats, PyTree
+from ..common import Floats, PyTree, full_precision
 from ..memory import aligned
 
 Device: TypeAlias = Any  # `jax.Device`, which comes from C++ with no type of its own
@@ -28,16 +28,16 @@ class Team:
                 raise ValueError("`devices` names a device twice.")
         self.devices = None if devices is None else tuple(devices)
         self.size = len(self.devices or [None])
-        self.local = (
-            sum(d.process_index == jax.process_index() for d in self.devices) if self.devices else 1
-        )
+        self._mine = [d for d in self.devices or () if d.process_index == jax.process_index()]
+        self.local = len(self._mine) if self.devices else 1
         self.distributed = self.local < self.size
         if not self.local:
             raise ValueError("`devices` holds none of this process's devices.")
 
     @cached_property
     def first(self) -> Device:
-        chosen = self.devices[0] if self.devices else jax.default_device.value
+        """Of this process's own, since those of another cannot be addressed."""
+        chosen = self._mine[0] if self._mine else jax.default_device.value
         return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
     @cached_property
@@ -49,9 +49,9 @@ class Team:
         """The bytes that every accelerator has free; None on a CPU."""
         if self.on_cpu:
             return None
-        mine = (d for d in self.devices or [self.first] if d.process_index == jax.process_index())
-        stats = next(mine).memory_stats() or {}
-        return -self.largest(stats.get("bytes_in_use", 0) - stats.get("bytes_limit", np.inf))
+        stats = [device.memory_stats() or {} for device in self._mine or [self.first]]
+        free = min(each.get("bytes_limit", np.inf) - each.get("bytes_in_use", 0) for each in stats)
+        return -self.largest(-free)
 
     @cached_property
     def sharding(self) -> NamedSharding:
@@ -105,6 +105,14 @@ class Team:
         encoded = np.frombuffer(message.encode()[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES), np.uint8)
         messages = (row.tobytes().decode(errors="ignore").strip() for row in self.gather(encoded))
         return next(filter(None, messages), "")
+
+
+@contextmanager
+def working_on(devices: Sequence[Device] | None) -> Iterator[None]:
+    """`full_precision`, with whatever is not split over `devices` on the first of them."""
+    device = jax.default_device.value if devices is None else Team(devices).first
+    with full_precision(), jax.default_device(device):
+        yield
 
 
 def _same(value: jax.Array) -> jax.Array:

@@ -4,17 +4,18 @@ Each form is padded to one of a few sizes, so that another row count seldom need
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache, cached_property
+from math import prod
 from typing import TypeVar
 
 import jax
 import numpy as np
 
-from ..common import Floats, Indices, bucket, full_precision, power_of_two
-from ..data import Table, convert, working_dtype
+from ..common import Array, Floats, Indices, bucket, power_of_two, with_present_settings
+from ..data import Column, Table, check_range, convert, working_dtype
 from ..memory import aligned_empty, empty_window, window
 from .blocks import Block
 from .processes import Team
@@ -34,14 +35,8 @@ _pool = cache(ThreadPoolExecutor)  # starting threads would cost as much as a sh
 
 def in_parallel(task: Callable[[int], T], count: int, team: Team) -> Iterator[T]:
     """`task` of 0, 1, … in order, on threads that share the caller's JAX settings."""
-    device = jax.default_device.value
-
-    def guarded(number: int) -> T:
-        with full_precision(), jax.default_device(device):
-            return task(number)
-
     pool = _pool(min(os.cpu_count() or 1, _MOST_THREADS) if team.on_cpu else 2 * team.size)
-    return pool.map(guarded, range(count))
+    return pool.map(with_present_settings(task), range(count))
 
 
 class Rows:
@@ -49,8 +44,13 @@ class Rows:
 
     indivisible = False
 
-    def __init__(self, table: Table, team: Team, dtype: np.dtype) -> None:
+    def __init__(
+        self, table: Table, team: Team, dtype: np.dtype, others: Sequence["Rows"] = ()
+    ) -> None:
+        """`others` that differ only in their weights, as folds do, share what is on the devices."""
         self.table, self.team, self.dtype = table, team, dtype
+        shared = (each._placed for each in others if each.table.columns is table.columns)
+        self._placed: list[Array] = next(shared, [])
         self.count = float(team.total(table.total_weight))
         self.length = int(team.total(table.rows))
         self._per_device = int(team.largest(-(-table.rows // team.local)))
@@ -58,9 +58,25 @@ class Rows:
         self.bytes_per_device = self._per_device * self._row_bytes
         self.on_disk = bool(team.largest(table.on_disk))
         self.on_device = bool(team.largest(table.on_device))
+        # Padding takes a copy, which is too dear for these; and across processes SGD visits it.
+        self._exact = self.on_device or self.bytes_per_device > KEPT_COPY_BYTES or team.distributed
         self._room = 0 if self.on_disk else KEPT_COPY_BYTES
         self._loads: dict[int, Block] = {}
         self._chunks: dict[tuple[int, int], Block] = {}
+
+    @property
+    def bytes_to_place(self) -> int:
+        """What it would add to each device to hold all the rows."""
+        if not self._as_they_are:
+            return self.bytes_per_device
+        left = [c for c in self.table.columns if not (self._placed or isinstance(c, jax.Array))]
+        return sum(prod(column.shape) for column in left) * self.dtype.itemsize // self.team.size
+
+    @cached_property
+    def _as_they_are(self) -> bool:
+        """Whether the columns go to the devices with no row added or changed."""
+        padded = self.team.distributed or self.table.rows % self.team.size
+        return self._exact and not (padded or self.on_disk)
 
     def chunks(self, most: int) -> Iterator[tuple[slice, Block]]:
         """This process's rows in equal blocks of about `most`, which are views where possible."""
@@ -76,24 +92,24 @@ class Rows:
         if block is None:
             block = Block(*self.table.read(rows, size, self.dtype))
             if self._has_room(size * self._row_bytes):
-                self._chunks[rows.start, size] = block
+                self._chunks[rows.start, size] = block = jax.device_get(block)
         return block
 
     @cached_property
     def resident(self) -> Block:
         """All the rows, on the devices."""
         table, team = self.table, self.team
-        # Padding takes a copy, which is too dear for these; and across processes SGD visits it.
-        exact = self.on_device or self.bytes_per_device > KEPT_COPY_BYTES or team.distributed
-        size = (self._per_device if exact else bucket(self._per_device, ROW_STEP)) * team.local
-        if team.distributed or size > table.rows or not self.on_device:
-            return team.place(self._chunk(slice(0, table.rows), size))
-        columns = tuple(convert(column, self.dtype) for column in table.columns)
-        if table.weights is not None and not table.weights.all():
-            counted = table.weights > 0
-            index = np.where(counted, np.arange(size), np.argmax(counted))
-            columns = tuple(column[index] for column in columns)
-        return team.place(Block(columns, table.weights))
+        if not self._as_they_are:
+            size = self._per_device if self._exact else bucket(self._per_device, ROW_STEP)
+            return team.place(self._chunk(slice(0, table.rows), size * team.local))
+        if not self._placed:
+            self._placed += (team.place(_to_place(column, self.dtype)) for column in table.columns)
+        block = Block(tuple(self._placed), team.place(table.weights))
+        row = tuple(convert(column, self.dtype) for column in table.real_row)
+        is_ready = all(a.dtype == b.dtype for a, b in zip(block.columns, row))
+        if is_ready and (table.weights is None or table.weights.all()):
+            return block
+        return block._replace(stand_in=row)
 
     @cached_property
     def _load_size(self) -> int:
@@ -209,6 +225,13 @@ class Rows:
             index, left, slabs = index[:size], index[size:], slabs[wanted:]
             block = self.team.place(Block(*self.table.read(index, size, self.dtype)))
             yield block, rng.permutation(block.rows if self.team.distributed else len(index))
+
+
+def _to_place(column: Column, dtype: np.dtype) -> Array:
+    if not isinstance(column, jax.Array):
+        return convert(column, dtype)
+    check_range(column, working_dtype(column.dtype.kind, dtype))
+    return column
 
 
 class Whole(Rows):

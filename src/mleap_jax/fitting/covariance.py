@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 import numpy as np
 import scipy
 
-from ..common import Floats, Indices, Mask, TooLargeError, full_precision
+from ..common import Floats, Indices, Mask, TooLargeError
 from ..curvature.products import Products
 from ..curvature.undetermined import Undetermined
+from ..execution.processes import working_on
 from ..latent.factor import Factor
 from ..latent.ordering import order
 from ..latent.pattern import Pattern
@@ -236,7 +237,7 @@ class Implicit(_Covariance):
     @cached_property
     def factored(self) -> Factored:
         refuse_if_huge(self.order, "The covariance, or every standard error,")
-        with full_precision():
+        with working_on(self.recipe.options["devices"]):
             whole, smooth, index, free = self._restored()
             units = (np.eye(1, len(index), k)[0] for k in np.flatnonzero(free).tolist())
             hessian = np.array([smooth.product(self.x[index], unit)[free] for unit in units])
@@ -258,12 +259,12 @@ class Implicit(_Covariance):
 
     def stderr_of(self, jacobian: Floats) -> Floats:
         stderr, known = np.full(len(jacobian), np.nan), self.has_stderr(jacobian)
-        with full_precision():
+        with working_on(self.recipe.options["devices"]):
             stderr[known] = [np.sqrt(a @ b) for a, b in self._solved(jacobian[known])]
         return stderr
 
     def root_of(self, jacobian: Floats) -> Floats:
-        with full_precision():
+        with working_on(self.recipe.options["devices"]):
             slopes, solutions = map(np.array, zip(*self._solved(jacobian)))
         return _root(slopes @ solutions.T)
 

@@ -15,13 +15,13 @@ from ..common import (
     Indices,
     Mask,
     PyTree,
-    full_precision,
     listing,
+    refuse_traced,
     whole_number,
 )
 from ..data import Table, as_weights
 from ..datasets import Dataset, Section, as_tables, by_part, unit_codes, warn_of_unaligned_parts
-from ..execution.processes import Device, Team
+from ..execution.processes import Device, Team, working_on
 from ..model import Model
 from ..names import Labels, Names
 from ..objective import stacks
@@ -83,6 +83,7 @@ def fit_many(
     if team.distributed:
         raise ValueError("`fit_many` runs within one process. Give each its own share of the fits.")
     check_model(model)
+    refuse_traced((data, weights, by), "Some of the data")
     starts = whole_number("starts", starts)
     options: Options = {
         "fixed": fixed,
@@ -90,7 +91,7 @@ def fit_many(
         "devices": team.devices and team.devices[:1],
     }
     warn_of_unaligned_parts(model._parts, data, weights=weights, by=by)
-    with full_precision():
+    with working_on(devices):
         if by is None:
             problem, packing, rows = _equal_sets(model, init, data, weights, options)
             groups = np.arange(len(packing.counts))
@@ -185,7 +186,8 @@ def solve_many(
     team: Team,
     progress: bool | None,
     solver: Solver | None = None,
-    **search: int,
+    starts: int = 1,
+    seed: int = 0,
 ) -> Fits:
     """Settle what can be settled side by side, and give each of the rest `fit`'s full search."""
 
@@ -193,9 +195,9 @@ def solve_many(
         dataset = packing.alone(fit)
         if not any(section.table.total_weight for section in dataset.sections):
             raise ValueError("This data set has no rows of positive weight.")
-        return solve(problem.on(dataset), solver, Progress(), **search)
+        return solve(problem.on(dataset), solver, Progress(), starts, seed)
 
-    stackable = solver is None and search.get("starts", 1) == 1
+    stackable = solver is None and starts == 1
     settled = solve_stacks(problem.objective, problem.start, packing, team) if stackable else ()
     return collect(problem, len(packing.counts), alone, progress, settled)
 

@@ -8,12 +8,19 @@ from functools import partial
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from ..common import ConvergenceWarning, Floats, Mask, PyTree, full_precision, listing, whole_number
+from ..common import (
+    ConvergenceWarning,
+    Floats,
+    Mask,
+    PyTree,
+    listing,
+    refuse_traced,
+    whole_number,
+)
 from ..datasets import Section, by_part, unit_codes, warn_of_unaligned_parts
-from ..execution.processes import Device
+from ..execution.processes import Device, working_on
 from ..model import Model
 from ..names import Catalogue, Names
-from ..objective.core import Objective
 from ..progress import Progress
 from ..solvers.options import Solver
 from .problem import Problem, check_model
@@ -66,6 +73,7 @@ def fit_path(
     `folds`, a count or a label for each row, adds cross-validation. Every fold is fitted at the
     same strengths. The other options are `fit`'s.
     """
+    refuse_traced(strengths, "`strengths`")
     strengths = np.array(strengths, float)
     if (
         strengths.ndim != 1
@@ -74,9 +82,10 @@ def fit_path(
     ):
         raise ValueError("`strengths` must be a list of finite numbers that are not negative.")
     check_model(model)
+    refuse_traced((data, weights, groups), "Some of the data")
     labels = None if np.isscalar(folds) else folds
     warn_of_unaligned_parts(model._parts, data, weights=weights, groups=groups, folds=labels)
-    with full_precision():
+    with working_on(devices):
         problem = Problem.of(
             model, init, data, weights, groups, fixed=fixed, dtype=dtype, devices=devices
         )
@@ -93,7 +102,7 @@ def fit_path(
                     problem.on(dataset.map(Section.with_weights, dataset.split(w))) for w in fold()
                 )
                 for k, fit in walk(train):
-                    total[k] += _likelihood(test.objective, fit._solution.x)
+                    total[k] += test.objective.of_rows_alone().value(fit._solution.x)
                     failures[k] |= not fit.converged
             cv_loss = total / problem.objective.count
             best = int(np.argmin(np.nan_to_num(cv_loss, nan=np.inf)))
@@ -139,10 +148,6 @@ class _Walk:
             start = fit._solution.x if fit.status == "converged" else start
             self.bar.advance(1)
             yield k, fit
-
-
-def _likelihood(objective: Objective, x: Floats) -> float:
-    return sum(term.values([x])[0] for term in objective.data if term.section.has_data)
 
 
 def _folds(problem: Problem, folds: PyTree, seed: int) -> list[Callable[[], tuple[Floats, Floats]]]:

@@ -73,6 +73,8 @@ class Problem:
             raise ValueError("`groups` cannot be matched across processes.")
         with team.together():
             dataset = Dataset.of(model._parts, data, weights, groups)
+        if team.devices is None and len(spread := dataset.devices) > 1:
+            options["devices"] = spread[:1] if dataset.is_joint or model.latent else spread
         problem = cls.on_dataset(model, init, dataset, axes, **options)
         return replace(problem, given=Given(data, weights, groups))
 

@@ -12,8 +12,8 @@ from ..objective.piecewise import Piecewise
 from ..objective.terms import DataTerm
 from ..plan import DENSE_LIMIT, KINK_SLOPES
 from ..solvers.options import Solver
-from ..verdict.status import Cause, Status, Verdict
-from . import inner
+from ..verdict.status import Cause, Status
+from . import inner, training
 from .covariance import Estimability, Factored, Implicit, Local, by_blocks
 from .optima import Optima
 from .outcome import Outcome
@@ -93,7 +93,9 @@ def report(
         free_root = scale.in_full(verdict.factor)
         covariance = Factored(root, missing, free_root, None, local, estimability, conditional)
 
-    run.history.flags.writeable = False
+    for losses in (run.history, run.validation):
+        if losses is not None:
+            losses.flags.writeable = False
     return Fit(
         model=problem.model,
         data=problem.given.data,
@@ -103,7 +105,7 @@ def report(
         loglik=objective.penalty(run.x) - float(verdict.value),
         history=run.history,
         status=verdict.status,
-        message=_message(objective, verdict, scale),
+        message=_message(objective, outcome, scale),
         flagged=layout.named(flagged),
         _solution=Solution(
             layout=layout,
@@ -123,16 +125,20 @@ def report(
             headings=tuple({h: h for s in problem.dataset.sections for h in s.table.headings if h}),
             optima=optima,
             on_kinks=scale.on_kinks if scale.on_kinks.any() else None,
+            validation_history=run.validation,
         ),
     )
 
 
 def explanation(objective: Objective, outcome: Outcome) -> str:
     """The message that a fit with this outcome has."""
-    return _message(objective, outcome.verdict, _UserScale(objective, outcome))
+    return _message(objective, outcome, _UserScale(objective, outcome))
 
 
-def _message(objective: Objective, verdict: Verdict, scale: _UserScale) -> str:
+def _message(objective: Objective, outcome: Outcome, scale: _UserScale) -> str:
+    run, verdict, _ = outcome
+    if verdict.cause is Cause.STOPPED:
+        return verdict.cause.explanation.format(account=training.account(run))
     if not verdict.findings and verdict.complete and verdict.on_kinks is None:
         return verdict.cause.explanation
     flagged = objective.program.layout.labelled(scale.flagged)

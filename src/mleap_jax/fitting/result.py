@@ -3,6 +3,7 @@
 import os
 import pickle
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -11,8 +12,9 @@ import numpy as np
 
 from ..common import Floats, PyTree, check_level
 from ..datasets import as_tables
+from ..execution.processes import working_on
 from ..model import Model
-from ..solvers.options import GD, SGD, NotStored, Solver
+from ..solvers.options import NotStored, Solver
 from ..verdict.status import Status
 from .checksums import Checksum, checksums
 from .optima import Optimum
@@ -78,6 +80,11 @@ class Fit:
         return self.status.proper
 
     @property
+    def validation_history(self) -> Floats | None:
+        """The mean `nll` of SGD's `validation` rows, parallel to `history`."""
+        return self._solution.validation_history
+
+    @property
     def steps(self) -> int:
         return len(self.history) - 1
 
@@ -136,19 +143,24 @@ class Fit:
             )
         return Given(self.data, self.weights, self._solution.groups)
 
+    def _working(self) -> AbstractContextManager[None]:
+        """In the precision and on the devices that the fit had."""
+        return working_on(self._solution.options["devices"])
+
     def _checksums(self) -> Sequence[Checksum]:
         if self._solution.checksums is not None:
             return self._solution.checksums
         return checksums(as_tables(self.model._parts, self.data, self.weights))
 
     def __getstate__(self) -> dict[str, Any]:
-        """Most Optax optimisers do not pickle, and no inference needs them."""
-        if isinstance(self.solver, GD | SGD):
+        """Most Optax optimisers and callbacks do not pickle, and no inference needs them."""
+        solver: Any = self.solver
+        for option in ("optimizer", "callback"):
             try:
-                pickle.dumps(self.solver)
-            except (AttributeError, pickle.PicklingError):
-                return vars(self) | {"solver": replace(self.solver, optimizer=NotStored())}
-        return vars(self)
+                pickle.dumps(getattr(solver, option, None))
+            except (AttributeError, TypeError, pickle.PicklingError):
+                solver = replace(solver, **{option: NotStored()})
+        return vars(self) | {"solver": solver}
 
     def __repr__(self) -> str:
         return (

@@ -15,9 +15,10 @@ from ..progress import Progress
 from ..solvers import approach, descent, lbfgs, stochastic
 from ..solvers.loop import Run, Stop
 from ..solvers.options import GD, LBFGS, SGD, Newton, Solver
+from ..solvers.watch import Watch
 from ..verdict.judgement import judge
 from ..verdict.status import Cause, Status, Verdict
-from . import kinks
+from . import kinks, training
 from .outcome import Outcome, explained, judged
 from .retries import Retries
 
@@ -36,6 +37,7 @@ class Search:
     start_value: float
     progress: Progress
     seed: int = 0
+    watch: Watch | None = None  # over SGD
 
     def by(self, solver: Solver | None) -> Outcome:
         if not isinstance(solver, Newton | None) or not (piecewise := Piecewise.of(self.objective)):
@@ -72,7 +74,9 @@ class Search:
     def _as_if_smooth(self, solver: Solver | None) -> Outcome:
         objective, x, progress = self.objective, self.start, self.progress
         if not objective.size:
-            return judged(objective, Run(x, np.array([self.start_value]), Stop.FINISHED), x)
+            watch = self.watch or Watch()
+            watch.note(x, watch.held_out_loss(x))
+            return judged(objective, watch.result(x, [self.start_value], Stop.FINISHED), x)
         if getattr(solver, "optimizer", None) is not None:
             objective = objective.ignoring_kinks()
         elif objective.kinked is None:
@@ -107,8 +111,10 @@ class Search:
                     progress,
                 )
             case SGD():
-                run = stochastic.solve(objective, x, solver, self.start_value, self.seed, progress)
-        return self.investigated(run, SGD_DISTANCE if isinstance(solver, SGD) else 0.0)
+                given = self.start_value, self.seed, progress, self.watch or Watch()
+                run = stochastic.solve(objective, x, solver, *given)
+                return self._trained(run) if self.watch else self.investigated(run, SGD_DISTANCE)
+        return self.investigated(run, 0.0)
 
     @property
     def _newton(self) -> Retries:
@@ -142,15 +148,28 @@ class Search:
         outcome = self._newton.exhaustively(run.x, None, basis)
         return outcome._replace(run=outcome.run.after(run))
 
+    def _trained(self, run: Run) -> Outcome:
+        """A watched run need not converge, so nothing is spent on finding out why it has not."""
+        blew_up = run.stop is Stop.BLEW_UP or self._has_soared(run)
+        if not blew_up and not training.can_go_lower(self.objective, run, SGD_DISTANCE):
+            outcome = self.investigated(run, SGD_DISTANCE)
+            if outcome.verdict.status.proper:
+                return outcome
+        cause = Cause.BLEW_UP if blew_up else Cause.STOPPED
+        return Outcome(run, Verdict(run.x, run.history[run.chosen], {cause: None}))
+
+    def _has_soared(self, run: Run) -> bool:
+        first, last = run.history[[0, -1]]
+        return bool(last - first > max(abs(first), self.objective.count))
+
     def investigated(self, run: Run, allowed: float) -> Outcome:
         """Judge a gradient method's answer, which stays exactly as it is.
 
         Such methods seldom get far enough to show a limit, an escape or a ridge for what it is,
         so Newton's method looks ahead, and what it finds is reported if it lies close by.
         """
-        objective, first, last = self.objective, run.history[0], run.history[-1]
-        soared = last - first > max(abs(first), objective.count)
-        if soared or (run.stop is Stop.BLEW_UP and last >= first):
+        objective, first, last = self.objective, run.history[0], run.history[run.chosen]
+        if self._has_soared(run) or (run.stop is Stop.BLEW_UP and last >= first):
             return Outcome(run, Verdict(run.x, last, {Cause.BLEW_UP: None}))
         outcome = judged(objective, run, self.start, allowed, thorough=objective.plan.thorough)
         verdict, size = outcome.verdict, (outcome.active or objective).size

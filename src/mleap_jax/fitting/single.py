@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 from numpy.typing import DTypeLike
 
-from ..common import ConvergenceWarning, PyTree, full_precision
+from ..common import ConvergenceWarning, PyTree, refuse_traced, with_present_settings
 from ..datasets import warn_of_unaligned_parts
-from ..execution.processes import Device
+from ..execution.processes import Device, working_on
 from ..model import Model
 from ..names import Names
 from ..progress import Progress
 from ..solvers.options import GD, SGD, Solver
+from ..verdict.status import Status
 from .problem import Problem, check_model
 from .result import Fit
 from .safeguards import warn_of_decisive_gaps
@@ -51,19 +52,22 @@ def fit(
         progress: show a bar; None does so on a terminal or in a notebook, after about 2 s.
 
     Warns:
-        ConvergenceWarning: if the fit is not `converged`.
+        ConvergenceWarning: if the fit is not `converged`, unless it was `stopped`.
         DataWarning: if a missing value counts as an outcome, or pandas indexes disagree.
     """
     check_model(model)
+    refuse_traced((data, weights, groups), "Some of the data")
     warn_of_unaligned_parts(model._parts, data, weights=weights, groups=groups)
-    with full_precision():
+    callback = getattr(solver, "callback", None)
+    callback = callback if callback is None else with_present_settings(callback)
+    with working_on(devices):
         problem = Problem.of(
             model, init, data, weights, groups, fixed=fixed, dtype=dtype, devices=devices
         )
         with progress_bar(progress, solver) as bar:
-            result = solve(problem, solver, bar, starts=starts, seed=seed)
+            result = solve(problem, solver, bar, starts=starts, seed=seed, callback=callback)
         warn_of_decisive_gaps(problem, problem.dataset, result._solution.x)
-    if not result.converged:
+    if not result.converged and result.status is not Status.STOPPED:
         warnings.warn(f"{result.status}: {result.message}", ConvergenceWarning, stacklevel=2)
     return result
 

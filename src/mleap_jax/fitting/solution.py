@@ -48,6 +48,7 @@ class Solution(NamedTuple):
     outline: Outline | None = None
     checksums: Sequence[Checksum] | None = None
     on_kinks: Mask | None = None  # the entries that kinks in the likelihood set, if there are any
+    validation_history: Floats | None = None
 
     @property
     def unexplained(self) -> Mask:

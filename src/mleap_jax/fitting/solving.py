@@ -10,7 +10,7 @@ from ..objective import checks, queries, scaling
 from ..objective.terms import DataTerm
 from ..plan import Method
 from ..progress import Progress
-from ..solvers.options import SGD, Solver
+from ..solvers.options import SGD, Callback, Solver
 from ..verdict.limits import TRAVELLED
 from ..verdict.status import Cause
 from . import inner
@@ -20,6 +20,7 @@ from .problem import Problem
 from .report import report
 from .result import Fit
 from .search import Search
+from .training import watch_for
 
 _NEAR, _FAR = 2, 3  # further starts: in one row's standard errors, and in the whole spread
 _HALVINGS = 30  # of the move to a further start, until the loss there is finite
@@ -27,9 +28,17 @@ _BY_WAY_OF_GRADIENTS = Method.SAMPLE_THEN_NEWTON, Method.LBFGS_THEN_NEWTON
 
 
 def solve(
-    problem: Problem, solver: Solver | None, progress: Progress, starts: int = 1, seed: int = 0
+    problem: Problem,
+    solver: Solver | None,
+    progress: Progress,
+    starts: int = 1,
+    seed: int = 0,
+    callback: Callback | None = None,
 ) -> Fit:
-    """Check the start, search from it and from any further ones, and report the best."""
+    """Check the start, search from it and from any further ones, and report the best.
+
+    `callback` stands for that of `solver`.
+    """
     check_solver(problem, solver, repeated=whole_number("starts", starts) > 1)
     objective, seed = problem.objective, whole_number("seed", seed, least=0)
     if solver is None and objective.plan.method in _BY_WAY_OF_GRADIENTS:
@@ -39,7 +48,13 @@ def solve(
     if (hopeless := inner.without_a_start(objective, problem.start)) is not None:
         return report(problem, solver, hopeless)
     value = checks.check_start(objective, problem.start, solver is not None and objective.size > 0)
-    best = Search(objective, problem.start, value, progress, seed).by(solver)
+    watch = None
+    if isinstance(solver, SGD) and problem.model.keyed:
+        keyed = objective.program.keyed(problem.model, problem.dataset.sections)
+        objective = replace(objective, keyed=keyed)
+    if isinstance(solver, SGD) and solver._is_watched:
+        watch = watch_for(problem, solver, callback or solver.callback)
+    best = Search(objective, problem.start, value, progress, seed, watch).by(solver)
     if not best.run.steps and best.verdict.cause is Cause.EDGE:
         checks.check_gradient(objective, problem.start)
     basins = Basins(objective)
@@ -88,6 +103,11 @@ def check_solver(problem: Problem, solver: Solver | None, repeated: bool) -> Non
         )
     if isinstance(solver, SGD) and solver.checkpoint is not None and repeated:
         raise ValueError("One `checkpoint` cannot serve several fits or `starts`.")
+    if isinstance(solver, SGD) and solver._is_watched and repeated:
+        raise ValueError(
+            "`validation`, `patience` and `callback` follow one run, and cannot serve several "
+            "fits or `starts`. Call `ml.fit` for each."
+        )
 
 
 def _other_starts(

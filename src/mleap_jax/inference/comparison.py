@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy
 
-from ..common import Floats, Mask, full_precision, listing
+from ..common import Floats, Mask, listing
 from ..fitting.checksums import same_observations
 from ..fitting.result import Fit
 from ..fitting.solving import problem_behind
@@ -197,7 +197,7 @@ def log_evidence(fit: Fit) -> float:
     independent = ~layout.fixed & ~layout.latent
     for leaf in layout.leaves:
         independent[leaf.entries] &= leaf.constraint.independent(leaf.shape).ravel()
-    with full_precision():
+    with fit._working():
         objective = problem_behind(fit).objective
         if objective.kinked is not None:
             raise ValueError(

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..common import ConvergenceWarning, Floats, Indices, TooLargeError, full_precision
+from ..common import ConvergenceWarning, Floats, Indices, TooLargeError
 from ..data import as_floats
 from ..fitting.result import Fit
 from ..fitting.stacked import solve_held
@@ -47,7 +47,7 @@ def profile(fit: Fit, grids: Mapping[str, ArrayLike], *, progress: bool | None =
     if np.prod(shape) * len(fit.names) > _MOST_NUMBERS:
         raise TooLargeError(f"A grid of shape {shape} would not fit in memory. Use a coarser one.")
     points = np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1).reshape(-1, len(axes))
-    with full_precision():
+    with fit._working():
         held, rise = Held(fit, entries), np.full(len(points), np.inf)
         least, most = held.limits
         possible = ((points >= least) & (points <= most)).all(axis=1)
@@ -124,5 +124,5 @@ def _own_coordinates(held: Held, targets: Floats) -> dict[int, Floats]:
         for leaf in held.fit._solution.layout.leaves:
             if leaf.constraint.elementwise and entry in leaf.free_entries:
                 place = leaf.coordinates.start + leaf.free_entries.ravel().searchsorted(entry)
-                found[int(place)] = leaf.constraint.unconstrain(values)
+                found[int(place)] = np.asarray(leaf.constraint.unconstrain(values))
     return found

@@ -15,7 +15,6 @@ from ..common import (
     TooLargeError,
     check_level,
     critical_value,
-    full_precision,
     listing,
     power_of_two,
 )
@@ -24,7 +23,7 @@ from ..datasets import Section
 from ..execution.blocks import Block
 from ..fitting.covariance import Implicit
 from ..fitting.result import Fit
-from ..plan import MATRIX_FREE_DIRECTIONS, MATRIX_LIMIT, Engine, engine_for
+from ..plan import MATRIX_FREE_DIRECTIONS, MATRIX_LIMIT, Engine, engine_for, rows_within_memory
 from ..sparse import Compressed
 from ..tables import as_frame
 from ..tracing.indexing import has_indexing, strictly_indexed
@@ -74,7 +73,7 @@ def predict(
     require_estimates(fit, "predict")
     check_level(level)
     rows = Section(None, _as_rows(fit, data), joint=False)
-    with full_precision():
+    with fit._working():
         derived = Derived(fit, fn, "fn", rows)
         value, stderr = _by_row(fit, derived, rows.table)
         if not fit.converged:
@@ -103,6 +102,7 @@ def _by_row(fit: Fit, derived: Derived, table: Table) -> tuple[Floats, Floats]:
             "values alone come from `fit.params`, as in `X @ beta`."
         )
     step = power_of_two(_NUMBERS_AT_ONCE / (size * max(len(theta), derived.cost.width)))
+    step = min(step, int(rows_within_memory(derived.cost, size, on_cpu=True)))
     step = min(max(step, _FEWEST_ROWS), table.rows)
     engine = engine_for(derived.cost, table.rows, size, passes=1)
     run = partial(derived.kernels.run, Engine.HOST if table.sparse else engine)

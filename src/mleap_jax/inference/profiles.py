@@ -13,7 +13,6 @@ from ..common import (
     PyTree,
     check_level,
     critical_value,
-    full_precision,
     listing,
 )
 from ..fitting.covariance import refuse_if_huge
@@ -152,7 +151,7 @@ def profile_interval(
 
 def _limits(fit: Fit, wanted: list[Indices | Callable[[PyTree], PyTree]], height: float) -> Floats:
     ends, better, lost = np.full((2, len(wanted)), np.nan), list[tuple[float, str]](), list[str]()
-    with full_precision(), Progress(None, "profile", len(wanted)) as bar:
+    with fit._working(), Progress(None, "profile", len(wanted)) as bar:
         for k, what in enumerate(wanted):
             profile = Profile(fit, what)
             if profile.held.determined:
@@ -171,7 +170,7 @@ def _limits(fit: Fit, wanted: list[Indices | Callable[[PyTree], PyTree]], height
 def spanning(fit: Fit, entry: int, height: float, count: int) -> Floats:
     """So many values of one entry at which to plot its profile, up to a root of `height`."""
     require_estimates(fit, "profile")
-    with full_precision():
+    with fit._working():
         profile, sides = Profile(fit, np.array([entry])), np.array([-1, 1])
         ends = np.array([profile.end(side, height) for side in sides])
     guessed = (profile.centre.theta + sides * _PLOTTED_REACH * profile.scale).clip(*profile.limits)

@@ -16,7 +16,6 @@ from ..common import (
     PyTree,
     TooLargeError,
     check_level,
-    full_precision,
     whole_number,
 )
 from ..datasets import Dataset, Part, warn_of_unaligned_parts
@@ -28,6 +27,7 @@ from ..latent.marginal import Marginal
 from ..latent.units import Units
 from ..objective.stacks import Resamples
 from ..progress import Progress
+from ..trees import map_numbers, numbers_in
 from ..verdict.status import Status
 from .clusters import cluster_codes, observed
 from .guards import inestimable, require_estimates
@@ -63,8 +63,8 @@ class Bootstrap:
 
     def _over_converged(self, statistic: Callable[[Floats], Floats]) -> PyTree:
         if self.converged.sum() < 2:
-            return jax.tree.map(lambda leaf: leaf[0] * np.nan, self.params)
-        return jax.tree.map(lambda leaf: statistic(leaf[self.converged]), self.params)
+            return map_numbers(lambda leaf: leaf[0] * np.nan, self.params)
+        return map_numbers(lambda leaf: statistic(leaf[self.converged]), self.params)
 
     def __repr__(self) -> str:
         return f"<Bootstrap: {len(self.converged):,} replicates, {self.failed:,} failed>"
@@ -98,7 +98,7 @@ def bootstrap(
         )
     given = fit._given
     warn_of_unaligned_parts(fit.model._parts, given.data, clusters=clusters)
-    with full_precision():
+    with fit._working():
         problem = problem_behind(fit, interior=True)
         if problem.objective.lockstep:
             raise ValueError("The bootstrap runs within one process.")
@@ -113,7 +113,7 @@ def bootstrap(
     result, lost, layout = Bootstrap(fits.params, usable), inestimable(fit), fit._solution.layout
     if (blank := lost | layout.latent).any():
         theta, stderr = (
-            np.hstack([leaf.reshape(replicates, -1) for leaf in jax.tree.leaves(tree)])
+            np.hstack([leaf.reshape(replicates, -1) for leaf in jax.tree.leaves(numbers_in(tree))])
             for tree in (fits.params, fits.stderr)
         )
         # A replicate counts if it determines all that the fit does.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from ..common import DataWarning, Floats, Indices, PyTree, full_precision
+from ..common import DataWarning, Floats, Indices, PyTree
 from ..datasets import Section, warn_of_unaligned_parts
 from ..execution.kernels import Kernels
 from ..execution.rows import Whole
@@ -22,6 +22,7 @@ from ..latent.units import Units
 from ..objective.kinks import generic
 from ..objective.terms import DataTerm
 from ..plan import Engine
+from ..trees import numbers_in
 from .clusters import cluster_codes, observed, unit_weights
 from .guards import require_estimates
 
@@ -45,7 +46,7 @@ def sandwich(fit: Fit, clusters: PyTree = None, *, sampling: bool | None = None)
         raise TypeError(f"`sampling` must be True, False or None, not {sampling!r}.")
     given, bread = fit._given, fit._solution.covariance.factored
     warn_of_unaligned_parts(fit.model._parts, given.data, clusters=clusters)
-    with full_precision():
+    with fit._working():
         problem = problem_behind(fit)
         objective, units, terms = problem.objective, None, problem.objective.data
         kind = "sandwich (HC0)" + ", for sampling weights" * bool(sampling)
@@ -136,7 +137,7 @@ def _curvature(term: DataTerm, fit: Fit, bread: Factored) -> Floats:
 
     def hessian(theta: jax.Array, root: jax.Array) -> jax.Array:
         def along(move: jax.Array) -> jax.Array:
-            leaves = jax.tree.leaves(likelihood.layout.tree(theta + root @ move))
+            leaves = jax.tree.leaves(numbers_in(likelihood.layout.tree(theta + root @ move)))
             return likelihood.nll(*(leaf.astype(likelihood.dtype) for leaf in leaves)).sum()
 
         return jax.hessian(along)(jnp.zeros(root.shape[1]))

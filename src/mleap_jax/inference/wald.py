@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from ..common import Floats, PyTree, full_precision, listing
+from ..common import Floats, PyTree, listing
 from ..fitting.covariance import refuse_if_huge
 from ..fitting.result import Fit
 from ..linalg import norm
@@ -32,7 +32,7 @@ def delta(fit: Fit, fn: Callable[[PyTree], PyTree]) -> tuple[PyTree, PyTree]:
     Both are NaN for what a fit that is `unbounded` or `not_identified` does not determine.
     """
     require_estimates(fit, "delta")
-    with full_precision():
+    with fit._working():
         derived, found = Derived(fit, fn, "fn"), [np.empty((2, 0))]
         for value, rows in derived.jacobians():
             found.append(np.array([value, fit._solution.covariance.stderr_of(rows)]))
@@ -48,7 +48,7 @@ def wald_test(fit: Fit, what: Names | Callable[[PyTree], PyTree]) -> WaldTest:
     """
     require_estimates(fit, "wald_test")
     covariance = fit._solution.covariance
-    with full_precision():
+    with fit._working():
         value, jacobian, labels = _restrictions(fit, what)
         lost = ~(covariance.has_stderr(jacobian) & np.isfinite(jacobian.sum(axis=1) + value))
         if lost.any():

@@ -94,7 +94,7 @@ def _likelihood(program: LatentProgram, data: DataTerm) -> Summand:
     nll, kernels, rows = data.formula.nll, data.formula.kernels, data.rows
     if (sites := program.sites[nll]) is not None and data.plan.latent_sites:
         return ByRow(sites, data, kernels)
-    given, block = (program.variables, kernels, rows.team, 1.0), rows.resident
+    given, block = (program.variables, kernels, rows.team, 1.0), rows.resident.ready
     if rows.indivisible:
         return Whole(nll, *given, block.columns)
     weights = np.ones(block.rows) if block.weights is None else block.weights

@@ -25,10 +25,10 @@ def check_start(objective: Objective, x: Floats, gradient_too: bool) -> float:
             for term in objective.data:
                 _explain_value(term, x)
         raise ValueError("The loss overflows at `init`. Start nearer the data.")
-    for term, likelihood in zip(objective.data, objective.program.likelihoods):
-        if likelihood.has_indexing:
+    for term in objective.data:
+        if term.formula.has_indexing:
             with objective.team.together():
-                _check_indices(term, term.by_row(likelihood.strict.terms, x))
+                _check_indices(term, term.by_row(term.formula.strict.terms, x))
     if here is not None and not np.isfinite(here.gradient).all():
         check_gradient(objective, x)
     return value

@@ -77,13 +77,22 @@ class Objective:
     plan: Plan
     data: tuple[DataTerm, ...]  # one for each section
     penalties: tuple[Penalty, ...] = ()  # the prior comes first
+    keyed: tuple[Likelihood, ...] = ()  # for SGD's steps, if `nll` takes a random key
 
     @classmethod
-    def of(cls, program: Program, context: Context, dataset: Dataset, team: Team) -> "Objective":
+    def of(
+        cls,
+        program: Program,
+        context: Context,
+        dataset: Dataset,
+        team: Team,
+        others: Sequence[Rows] = (),
+    ) -> "Objective":
         """The likelihood of `dataset`, with the prior if there is one."""
         context = context._replace(matrices=dataset.matrices)
         rows = [
-            (Whole if s.joint else Rows)(s.table, team, program.dtype) for s in dataset.sections
+            (Whole if s.joint else Rows)(s.table, team, program.dtype, others)
+            for s in dataset.sections
         ]
         objective = cls(program, *_planned(program, context, dataset.sections, rows))
         if program.prior is None:
@@ -94,8 +103,14 @@ class Objective:
 
     def on(self, dataset: Dataset) -> "Objective":
         """The same on other rows of the same shapes, with a plan to suit them."""
-        fresh = Objective.of(self.program, self.context, dataset, self.team)
+        rows = [term.rows for term in self.data]
+        fresh = Objective.of(self.program, self.context, dataset, self.team, rows)
         return replace(fresh, penalties=self.penalties)
+
+    def of_rows_alone(self) -> Self:
+        """With no prior, and no part that has no data: what held-out rows are judged by."""
+        observed = tuple(term for term in self.data if term.section.has_data)
+        return replace(self, data=observed, penalties=())
 
     def sample(self, size: int, seed: int, one_pass: bool = False) -> Self:
         """A cheap likeness of this objective, from about `size` units per process.
@@ -350,7 +365,7 @@ def _facts(program: Program, context: Context, section: int, rows: Rows) -> Fact
         kinked=0 if context.kinked is None else int(context.kinked.sum()),
         predictors=None if linear is None else linear.linear.inner_size,
         bordered_width=None if effects is None else effects.width,
-        bytes_per_device=rows.bytes_per_device,
+        bytes_per_device=rows.bytes_to_place,
         device_memory=team.free_memory,
         on_disk=rows.on_disk,
         on_device=rows.on_device,

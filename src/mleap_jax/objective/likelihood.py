@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..common import Array, Shape, power_of_two
+from ..common import Array, Shape, T, power_of_two
 from ..execution import xla
 from ..execution.blocks import Block
 from ..execution.processes import Team
-from ..plan import Cost
+from ..plan import Cost, rows_within_memory
+from ..tracing.float32 import has_lookups, wide_scatter
 from ..tracing.indexing import has_indexing, strictly_indexed
-from ..tracing.jaxprs import aval, dependants
+from ..tracing.jaxprs import aval, dependants, rewritten
 from ..tracing.kinks import Kinks
 from ..tracing.missing import compared_inputs, decided_otherwise
 from ..tracing.sparse import reading
@@ -87,6 +88,11 @@ class Likelihood(Formula[Block]):
             return ()
         return xla.SHORT_SUMS if self.cost.width <= CPU_CHUNK else xla.QUICK_TO_COMPILE
 
+    def derivative(self, function: Callable[[], T]) -> T:
+        if self.dtype == np.float32 and has_lookups(self.nll.jaxpr):
+            function = partial(rewritten, function, wide_scatter)
+        return super().derivative(function)
+
     def params(self, context: Context, x: jax.Array, focus: Focus | None = None) -> list[jax.Array]:
         return [leaf.astype(self.dtype) for leaf in self.leaves(context, x, focus)]
 
@@ -131,7 +137,11 @@ class Likelihood(Formula[Block]):
         rows = min(
             HOST_CHUNK / (directions * self.cost.depth), HOST_CHUNK_OF_DATA / self.cost.width
         )
-        return power_of_two(max(rows, self._to_repay(directions) / self._per_row(directions)))
+        rows = power_of_two(max(rows, self._to_repay(directions) / self._per_row(directions)))
+        return min(rows, self._most_rows(directions, on_cpu=True))
+
+    def _most_rows(self, directions: int, on_cpu: bool) -> int:
+        return power_of_two(rows_within_memory(self.cost, directions, on_cpu) / 2)
 
     def _per_row(self, directions: int) -> int:
         return max(self.cost.width, directions * self.cost.depth)
@@ -149,9 +159,10 @@ class Likelihood(Formula[Block]):
         size = min(
             power_of_two(max(budget, to_repay) / self._per_row(directions)),
             max(budget // _NUMBERS_A_ROW, to_repay),
+            self._most_rows(directions, self.team.on_cpu),
         )
         if block.skews is None and block.rows <= 2 * size * shards:
-            return self.answer(query, context, block, *args)
+            return self.answer(query, context, block.ready, *args)
         size = min(size, block.rows // shards)
         shapes = [aval(column).shape for column in self.nll.jaxpr.invars[len(self.layout.leaves) :]]
 

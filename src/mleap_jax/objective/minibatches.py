@@ -1,8 +1,8 @@
 """The loss as SGD sees it: one shuffled batch of rows at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -10,27 +10,39 @@ import numpy as np
 from jax import lax
 
 from ..common import Array, Indices, PyTree, Shape
+from ..data import convert
 from ..execution.blocks import Block
 from ..memory import aligned_empty
 from ..plan import Engine
 from . import queries
 from .core import Formulas, Objective, Operands
+from .likelihood import Likelihood
 from .queries import ArrayEvaluation
 from .terms import DataTerm
-
-# Takes a function that evaluates one batch, x and its own memory, and returns the last two.
-Step = Callable[
-    [Callable[[Array], ArrayEvaluation[jax.Array]], Array, PyTree], tuple[Array, PyTree]
-]
 
 # Batches are fetched in groups, since each fetch has a fixed cost. Before 0.12, JAX shares a large
 # group among a CPU's cores. Since then it does best with a small one that is prefetched.
 _GROUP_NUMBERS = 2**18
+# An accelerator runs a whole group between two returns to the host.
+_DEVICE_GROUP_NUMBERS, _DEVICE_GROUP_STEPS = 2**25, 256
 _PREFETCHED_NUMBERS = 2**15
 _CAN_GAIN_BY_PREFETCHING = jax.__version_info__ >= (0, 12)
 _PREFETCHED_WIDTHS = range(8, 129)  # a narrower row is one read, and a wider one is streamed
 _CACHE_LINE = 64  # bytes
 _LOAD_NUMBERS = 2**22  # gathered at once from several sections that are streamed
+_KEYS_TRIED = 16  # enough to tell one rate of dropout from another
+
+
+class Step(Hashable, Protocol):
+    """An optimiser. Equal ones share compiled code."""
+
+    def __call__(
+        self, evaluate: Callable[[Array], ArrayEvaluation[jax.Array]], x: Array, memory: Any, /
+    ) -> tuple[Array, PyTree]:
+        """The next x and memory, given a function that evaluates one batch."""
+
+    def estimate(self, x: Array, memory: Any, /) -> Array:
+        """The parameters that it would return if it stopped here."""
 
 
 class Walk(NamedTuple):
@@ -38,7 +50,7 @@ class Walk(NamedTuple):
 
     x: Array
     memory: PyTree  # whatever else the step keeps
-    ends: Array  # x at the end of each epoch
+    ends: Array  # the estimate at the end of each epoch
 
 
 class Shuffle(NamedTuple):
@@ -55,26 +67,40 @@ class Minibatches:
     Every section has as many batches. There is `room` for more epochs, to keep one shape.
     """
 
-    def __init__(self, objective: Objective, room: int, shuffles: Sequence[Shuffle]) -> None:
+    def __init__(
+        self,
+        objective: Objective,
+        room: int,
+        generators: Sequence[np.random.Generator],
+        shuffles: Sequence[Shuffle],
+    ) -> None:
         team, pairs = objective.team, list(zip(objective.data, shuffles))
         visited = [(term, each) for term, each in pairs if each.orders]
         block, orders, size = visited[0][1]
-        most = -(-max(block.rows, len(orders[0])) // size)
+        self._batches = -(-len(orders[0]) // size)
         width = max(term.rows.table.width for term, _ in visited)
         beyond_cache = team.on_cpu and team.size == 1 and block.rows * width > _GROUP_NUMBERS
-        self._prefetch = _CAN_GAIN_BY_PREFETCHING and beyond_cache and width in _PREFETCHED_WIDTHS
-        numbers = _PREFETCHED_NUMBERS if self._prefetch else _GROUP_NUMBERS
+        prefetch = _CAN_GAIN_BY_PREFETCHING and beyond_cache and width in _PREFETCHED_WIDTHS
         a_batch = sum(each.size * term.rows.table.width for term, each in visited)
-        groups = -(-most // max(numbers // a_batch, 1))
-        shape = room, groups, -(-most // groups)
+        if team.on_cpu:  # where steps that are not wanted cost nothing, and near sizes share code
+            most = max(-(-block.rows // size), self._batches)
+            longest = (_PREFETCHED_NUMBERS if prefetch else _GROUP_NUMBERS) // a_batch
+        else:
+            most, longest = (
+                self._batches,
+                min(_DEVICE_GROUP_NUMBERS // a_batch, _DEVICE_GROUP_STEPS),
+            )
+        groups = -(-most // max(longest, 1))
+        self._group = -(-most // groups)
+        shape = room, groups, self._group
         indices = [_padded(each, shape) if each.orders else None for each in shuffles]
-        in_place = team.on_cpu or team.devices
+        seeds = None
+        if objective.keyed:  # spawned, so that the shuffles are those of a model with no keys
+            seeds = np.resize([rng.spawn(1)[0].integers(2**63) for rng in generators], room)
+        in_place = team.on_cpu or team.size > 1
         operands = objective.operands(each.block for each in shuffles)
-        self._objective, self._data = (
-            objective,
-            (operands, indices if in_place else jax.device_put(indices)),
-        )
-        self._batches = -(-len(orders[0]) // size)
+        self._objective, self._how = objective, _Looping(prefetch, counted=not team.on_cpu)
+        self._data = operands, indices if in_place else jax.device_put(indices), seeds
         self._rows = [
             count
             for term, each in pairs
@@ -82,11 +108,48 @@ class Minibatches:
         ]
         self.count = len(orders) * self._batches
 
+    def reach(self, start: int, steps: int) -> int:
+        """Where a `fold` from `start` is to stop, if about so many steps are wanted."""
+        return min(start + (self._group if self._how.counted else steps), self.count)
+
     def fold(self, step: Step, start: int, stop: int, walk: Walk) -> Walk:
         """`step` for each of these batches, compiled."""
         objective, counts = self._objective, np.array([start, stop, self._batches, *self._rows])
-        static = objective.formulas, step, self._prefetch
+        static = _formulas(objective), step, self._how
         return objective.program.kernels.run(Engine.XLA, _fold, static, *self._data, counts, walk)
+
+
+class _Looping(NamedTuple):
+    prefetch: bool
+    # One group a call, with every turn taken. A GPU would otherwise ask the host at each of them.
+    counted: bool
+
+
+def _formulas(objective: Objective) -> Formulas:
+    plain = objective.formulas
+    if not objective.keyed:
+        return plain
+    pairs = zip(objective.keyed, plain.data)
+    return plain._replace(
+        data=tuple(k.with_strong_zeros if f.strong_zeros else k for k, f in pairs)
+    )
+
+
+def keyed_losses(objective: Objective, x: Any) -> list[float]:
+    """The `nll` of one row of each section under some fixed keys, if the model takes keys."""
+
+    def losses(formula: Likelihood, term: DataTerm) -> jax.Array:
+        row = tuple(convert(column, term.rows.dtype) for column in term.rows.table.real_row)
+        keys = jax.random.split(jax.random.key(0), _KEYS_TRIED)
+        return jax.vmap(lambda k: formula.loss(term.context, _with_keys(Block(row), k), x)[0])(keys)
+
+    return [float(losses(*pair).sum()) for pair in zip(objective.keyed, objective.data)]
+
+
+def _with_keys(block: Block, key: jax.Array) -> Block:
+    """With the data of a key for each row as its last column; or of one, if it has no rows."""
+    keys = jax.random.split(key, block.rows) if block.columns else key
+    return block._replace(columns=(*block.columns, jax.random.key_data(keys)))
 
 
 def _padded(shuffle: Shuffle, shape: Shape) -> Indices:
@@ -110,7 +173,7 @@ def minibatches(
     objective: Objective, shuffles: Sequence[np.random.Generator], size: int, room: int = 1
 ) -> Iterator[Minibatches]:
     """An epoch for each generator, up to `room`: all in one part, or else a part to a load."""
-    part = partial(Minibatches, objective, room)
+    part = partial(Minibatches, objective, room, shuffles)
     if len(objective.data) > 1:
         yield from map(part, _stratified(objective, shuffles, size))
         return
@@ -154,9 +217,10 @@ def _stratified(
 def _fold(
     formulas: Formulas,
     step: Step,
-    prefetch: bool,
+    how: _Looping,
     operands: Operands,
     indices: Sequence[jax.Array | None],
+    seeds: jax.Array | None,
     counts: jax.Array,
     walk: Walk,
 ) -> Walk:
@@ -176,22 +240,33 @@ def _fold(
             (rows, all_rows), size = length, index.shape[-1]
             taken = jnp.clip(rows - (first + jnp.arange(group)[:, None]) * size, 1, size)
             wanted = at(index.reshape(-1, group, size), number)
-            wanted = _prefetched(block, wanted) if prefetch else wanted
+            wanted = _prefetched(block, wanted) if how.prefetch else wanted
             return block.gather(wanted, (jnp.arange(size) < taken) * (all_rows / taken))
 
         fetched = tuple(map(fetch, operands.data, indices, lengths))
 
         def over_batch(place: jax.Array, state: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
             batch = jax.tree.map(lambda column: at(column, place), fetched)
-            return step(
-                partial(formulas.ask, operands._replace(data=batch), queries.gradient), *state
-            )
+            if seeds is not None:
+                key = jax.random.fold_in(jax.random.key(seeds[epoch]), first + place)
+                batch = tuple(map(_with_keys, batch, jax.random.split(key, len(batch))))
+            evaluate = partial(formulas.ask, operands._replace(data=batch), queries.gradient)
+            return step(evaluate, *state)
+
+        def if_wanted(place: jax.Array, state: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
+            return jax.tree.map(partial(jnp.where, place < last), over_batch(place, state), state)
 
         before = epoch * batches + first
         last = jnp.minimum(jnp.minimum(stop - before, batches - first), group)
-        x, memory = lax.fori_loop(jnp.maximum(start - before, 0), last, over_batch, walk[:2])
-        return Walk(x, memory, lax.dynamic_update_index_in_dim(walk.ends, x, epoch, 0))
+        if how.counted:
+            x, memory = lax.fori_loop(0, group, if_wanted, walk[:2])
+        else:
+            x, memory = lax.fori_loop(jnp.maximum(start - before, 0), last, over_batch, walk[:2])
+        ends = lax.dynamic_update_index_in_dim(walk.ends, step.estimate(x, memory), epoch, 0)
+        return Walk(x, memory, ends)
 
+    if how.counted:
+        return over_group(group_of(start), walk)
     return lax.fori_loop(group_of(start), group_of(stop - 1) + 1, over_group, walk)
 
 

@@ -8,9 +8,8 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.tree_util import PyTreeDef
 
-from ..common import Floats, PyTree, Shape
+from ..common import Floats, PyTree, refuse_traced
 from ..data import working_dtype
 from ..datasets import Dataset, Section, named
 from ..execution.kernels import Kernels
@@ -18,7 +17,7 @@ from ..execution.processes import Team
 from ..labels import checking_lengths, labels_in, with_columns
 from ..model import Model
 from ..names import Catalogue, Labels, Names, as_tuple, labelled
-from ..parameters import Layout, flatten
+from ..parameters import Form, Layout, flatten, joined
 from ..plan import Engine, engine_for
 from ..tracing.cost import cost_of
 from ..tracing.sparse import with_sparse_rows
@@ -76,6 +75,15 @@ class Program:
         other.effects, other._derived = None, {}
         return other
 
+    def keyed(self, model: Model, sections: Sequence[Section]) -> tuple[Likelihood, ...]:
+        """The likelihoods as SGD's steps see them, with a random key as each row's last column."""
+
+        def build() -> tuple[Likelihood, ...]:
+            traced = partial(_traced, model, self.layout.form, self.dtype, keyed=True)
+            return tuple(self.with_nlls([(traced(s), s.joint) for s in sections]).likelihoods)
+
+        return self.derived("keyed", build)
+
     def derived(self, key: Hashable, build: Callable[[], T]) -> T:
         """What is built from this program once, and lives as long."""
         if key not in self._derived:
@@ -87,12 +95,8 @@ class Program:
         layout = self.layout
         avals = [jax.ShapeDtypeStruct(shape, float) for shape in layout.shapes]
         with labelled(layout.axes):
-            return trace(
-                lambda *args: function(layout.structure.unflatten(args)),
-                avals,
-                np.dtype(float),
-                name,
-            )
+            flat = partial(trace, lambda *args: function(layout.form.unflatten(args)))
+            return _concrete(flat(avals, np.dtype(float), name), name)
 
     @cached_property
     def effects(self) -> Effects | None:
@@ -117,10 +121,11 @@ class Program:
 
         `axes` stands in for the labels of `init`, where that has been flattened and rebuilt.
         """
-        theta, structure, shapes = flatten(init)
+        leaves, form = flatten(init)
+        refuse_traced(leaves, "`init`")
         held, sections, axes = as_tuple(fixed, "fixed"), dataset.sections, axes or labels_in(init)
-        traces = structure, shapes, dataset.signature, dtype
-        one = partial(_traced, model, structure, shapes, dtype)
+        traces = form, dataset.signature, dtype
+        one = partial(_traced, model, form, dtype)
         with checking_lengths(init, [section.given for section in sections]):
             nlls = model._traces.get(traces, lambda: [(one(s), s.joint) for s in sections])
         # The sections of one part differ only in the size of their groups.
@@ -129,10 +134,11 @@ class Program:
             axes = with_columns(axes, Catalogue.of(init).leaves, uses.values())
 
         def build() -> Program:
-            layout = Layout(structure, shapes, model.constraints, held, model._latent_names, axes)
+            layout = Layout(form, model.constraints, held, model._latent_names, axes)
             return cls(model, layout, nlls, dtype, team)
 
-        return model._programs.get((traces, held, axes, team.size, team.on_cpu), build), theta
+        key = traces, held, axes, team.size, team.on_cpu
+        return model._programs.get(key, build), joined(leaves)
 
     def context_at(self, theta: Floats, x: Floats) -> Context:
         """For a fit that starts at `x`, which is `theta` on the user's scale."""
@@ -176,14 +182,26 @@ class Program:
 
 
 def _traced(
-    model: Model, structure: PyTreeDef, shapes: tuple[Shape, ...], dtype: np.dtype, section: Section
+    model: Model, form: Form, dtype: np.dtype, section: Section, keyed: bool = False
 ) -> Traced:
-    def nll(*args: jax.Array) -> jax.Array:
-        params, row = structure.unflatten(args[: len(shapes)]), args[len(shapes) :]
-        return model._terms(section.part, section.joint, params, *table.structure.unflatten(row))
+    """If `keyed`, the data of a random key follow the row."""
+    table, leaves = section.table, len(form.shapes)
 
-    table, avals = section.table, [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+    def nll(*args: jax.Array) -> jax.Array:
+        row = table.structure.unflatten(args[leaves : len(args) - keyed])
+        key = jax.random.wrap_key_data(args[-1]) if keyed else None
+        params = form.unflatten(args[:leaves])
+        return model._terms(section.part, section.joint, params, *row, key=key)
+
+    avals = [jax.ShapeDtypeStruct(shape, dtype) for shape in form.shapes]
     avals += [jax.ShapeDtypeStruct(s, working_dtype(kind, dtype)) for s, kind in section.arguments]
+    if keyed:
+        avals.append(jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0))))
     name = named("nll", section.part)
-    traced = trace(nll, avals, dtype, name, table.text)
-    return with_sparse_rows(traced, section.sparse_labels(len(shapes)), name)
+    traced = _concrete(trace(nll, avals, dtype, name, table.text), name)
+    return with_sparse_rows(traced, section.sparse_labels(leaves), name)
+
+
+def _concrete(traced: Traced, name: str) -> Traced:
+    refuse_traced(traced.consts, f"A value that `{name}` closes over")
+    return traced

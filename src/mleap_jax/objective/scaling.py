@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from ..common import Floats, Mask
+from ..common import Floats, Mask, X, namespace
 from .active_set import Smooth
 from .kinks import generic
 from .operators import Operator
@@ -22,8 +22,8 @@ def units(objective: Smooth, x: Floats) -> Floats:
     return units_of(known.diagonal) if known else _measured(objective, x)
 
 
-def units_of(diagonal: Floats) -> Floats:
-    return _usable(np.abs(diagonal) ** -0.5)
+def units_of(diagonal: X) -> X:
+    return _usable(namespace(diagonal).abs(diagonal) ** -0.5)
 
 
 def operator(objective: Smooth, x: Floats) -> Operator:
@@ -49,17 +49,18 @@ def _measured(objective: Smooth, x: Floats) -> Floats:
     return unit
 
 
-def _usable(unit: Floats) -> Floats:
-    return np.where((unit > 0) & (unit < _LARGEST_UNIT), unit, 1.0)
+def _usable(unit: X) -> X:
+    return namespace(unit).where((unit > 0) & (unit < _LARGEST_UNIT), unit, 1.0)
 
 
-def whitening(hessian: Floats, epsilon: float) -> tuple[Floats, Mask]:
+def whitening(hessian: X, epsilon: float) -> tuple[X, Mask]:
     """A basis in which |hessian| is the identity, and which of its directions have curvature."""
-    hessian = np.nan_to_num(hessian, posinf=0, neginf=0)
-    unit = units_of(np.diag(hessian))
-    curvature, axes = np.linalg.eigh(hessian * unit * unit[:, None])
-    curved = np.abs(curvature) > _CURVED * epsilon * np.abs(curvature).max(initial=0)
-    return unit[:, None] * axes / np.sqrt(np.where(curved, np.abs(curvature), 1)), curved
+    xp = namespace(hessian)
+    hessian = xp.nan_to_num(hessian, posinf=0, neginf=0)
+    unit = units_of(xp.diag(hessian))
+    curvature, axes = xp.linalg.eigh(hessian * unit * unit[:, None])
+    curved = abs(curvature) > _CURVED * epsilon * abs(curvature).max(initial=0)
+    return unit[:, None] * axes / xp.sqrt(xp.where(curved, abs(curvature), 1)), curved
 
 
 def steepest_curvature(product: Callable[[Floats], Floats], size: int) -> float:

@@ -15,13 +15,16 @@ from ..datasets import Dataset, Section
 from ..execution.blocks import Block
 from ..execution.rows import ROW_STEP
 from ..memory import aligned_empty
+from ..plan import CPU_TAPE, DEVICE_TAPE, rows_within_memory
 from .core import Formulas, Objective, Operands
 from .likelihood import Likelihood
 from .queries import Query, add
 
 _CPU_NUMBERS = 2**17  # in one stack, derivatives included, so that it stays in cache
 _DEVICE_NUMBERS = 2**27
-_CPU_FITS = 2048  # in one stack, since all of them wait for the slowest
+# In one stack, since all of them wait for the slowest. The second is enough to fill a large GPU.
+_CPU_FITS, _DEVICE_FITS = 2**11, 2**15
+_MATRICES_A_FIT = 16  # of the Hessian's size, in Newton's step and the check of its answer
 _TILES_A_GROUP = 4  # for the median group, so that about an eighth of the rows are padding
 _LARGEST_TILE = 256  # rows; adding up tiles of this size already costs next to nothing
 _SPARE_SLOTS = 1.25  # for stacks whose groups are smaller than the median
@@ -75,8 +78,7 @@ class Packing(ABC):
     def alone(self, fit: int) -> Dataset: ...
 
     def _split_evenly(self, fits: int, rows: int, objective: Objective) -> None:
-        most = _CPU_FITS if objective.team.on_cpu else fits
-        stacks = -(-fits // int(np.clip(_room(objective) / rows, 1, most)))
+        stacks = -(-fits // int(np.clip(_room(objective) / rows, 1, _most_fits(objective))))
         self.slots = bucket(-(-fits // stacks))
         self.members = np.split(np.arange(fits), np.arange(self.slots, fits, self.slots))
 
@@ -86,8 +88,14 @@ class Packing(ABC):
 
 def _room(objective: Objective) -> float:
     """The rows that one stack can hold."""
-    numbers = _CPU_NUMBERS if objective.team.on_cpu else _DEVICE_NUMBERS
-    return numbers / (objective.facts.likelihood.width + objective.size)
+    cost, on_cpu = objective.facts.likelihood, objective.team.on_cpu
+    rows = (_CPU_NUMBERS if on_cpu else _DEVICE_NUMBERS) / (cost.width + objective.size)
+    return min(rows, rows_within_memory(cost, objective.size, on_cpu))
+
+
+def _most_fits(objective: Objective) -> int:
+    fits, numbers = (_CPU_FITS, CPU_TAPE) if objective.team.on_cpu else (_DEVICE_FITS, DEVICE_TAPE)
+    return int(np.clip(numbers / (_MATRICES_A_FIT * max(objective.size, 1) ** 2), 1, fits))
 
 
 class EqualSets(Packing):
@@ -176,13 +184,14 @@ class RaggedSets(Packing):
         self._dataset, self._dtype = dataset, objective.program.dtype
         total = sum(map(len, owners))
         self.rows = -(-total // fits)
+        room = min(_room(objective), _SPARE_SLOTS * _most_fits(objective) * self.rows)
         self._labelled = [
-            _Labelled(section, owner, fits, _room(objective) * len(owner) / total)
+            _Labelled(section, owner, fits, room * len(owner) / total)
             for section, owner in zip(dataset.observed, owners)
         ]
         self.counts = np.sum([each.counts for each in self._labelled], axis=0)
         typical = min(each.room / np.median(each.needs).clip(1) for each in self._labelled)
-        self.slots = bucket(np.clip(_SPARE_SLOTS * typical, 1, fits))
+        self.slots = bucket(np.clip(_SPARE_SLOTS * typical, 1, min(fits, _most_fits(objective))))
         self.members = [] if dataset.is_joint else list(self._packed())
 
     def _packed(self) -> Iterator[Indices]:

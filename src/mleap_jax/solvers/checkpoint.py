@@ -10,10 +10,13 @@ import numpy as np
 from .. import archives
 from ..common import Array, Floats, PyTree
 from ..objective.core import Objective
+from ..objective.minibatches import keyed_losses
 from ..objective.queries import ArrayEvaluation, Evaluation
+from ..trees import is_key
 from .loop import Stop
 from .optimizers import Optimizer, Transformation
 from .options import SGD
+from .watch import Watch
 
 FORMAT_VERSION = 1
 _SHARE_OF_TIME = 0.1  # the most of a run that goes on writing
@@ -23,9 +26,11 @@ _AGREEMENT, _AGREEMENT_NEAR_ZERO = 1e-9, 1e-13  # another machine may round diff
 
 
 class Checkpoint:
-    def __init__(self, options: SGD, objective: Objective, start: Floats, seed: int) -> None:
+    def __init__(
+        self, options: SGD, objective: Objective, start: Floats, seed: int, watch: Watch
+    ) -> None:
         assert options.checkpoint is not None
-        self._team = objective.team
+        self._team, self._watch = objective.team, watch
         self.path = Path(options.checkpoint)
         if self._team.distributed:
             self.path = self.path.with_name(f"{self.path.name}.{jax.process_index()}")
@@ -41,6 +46,9 @@ class Checkpoint:
             "model or data": np.append(
                 here.gradient, [here.value, objective.value(start + _OFFSET)]
             ),
+            # A file that lacks one of these comes from a run that had none.
+            "validation set": _on_held_out(watch, start),
+            "use of random keys": np.array(keyed_losses(objective, start + _OFFSET)),
         }
 
     def resume(
@@ -70,16 +78,17 @@ class Checkpoint:
             raise self._refusal("is truncated, damaged or not a checkpoint") from error
         if version != FORMAT_VERSION:
             raise self._refusal(f"has format version {version}, not {FORMAT_VERSION}")
-        if not {"history", "stop"} <= stored.keys():
-            raise self._refusal("is truncated, damaged or not a checkpoint")
         for what, expected in self._identity.items():
-            if not _agree(stored.get(what), expected):
+            if "history" in stored and not _agree(stored.get(what, np.empty(0)), expected):
                 raise self._refusal(f"comes from another {what}")
+        if not {"history", "stop", *self._watch.arrays} <= stored.keys():
+            raise self._refusal("is truncated, damaged or not a checkpoint")
         leaves, structure = jax.tree.flatten(like)
         saved = [stored.get(f"state {k}") for k in range(len(leaves))]
         if any(s is None or s.shape != _plain(leaf).shape for s, leaf in zip(saved, leaves)):
             raise self._refusal("comes from another optimiser")
         state = jax.tree.unflatten(structure, map(_restored, saved, leaves))
+        self._watch.restore(stored)
         return state, list(stored["history"]), Stop.__members__.get(str(stored["stop"]))
 
     def _refusal(self, reason: str) -> ValueError:
@@ -95,7 +104,7 @@ class Checkpoint:
         contents: dict[str, Any] = {
             f"state {k}": _plain(v) for k, v in enumerate(jax.tree.leaves(state))
         }
-        contents |= self._identity
+        contents |= self._identity | self._watch.arrays
         contents |= {
             "version": FORMAT_VERSION,
             "history": history,
@@ -129,22 +138,24 @@ def _behaviour(transformation: Transformation | None, objective: Objective) -> A
     return np.array(path)
 
 
-def _is_key(leaf: Array) -> bool:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+def _on_held_out(watch: Watch, start: Floats) -> Floats:
+    if watch.held_out is None:
+        return np.empty(0)
+    return np.array([watch.held_out_loss(start + k * _OFFSET) for k in range(2)])
 
 
 def _plain(leaf: Array) -> Array:
-    return np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+    return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
 
 
 def _restored(saved: Any, like: Array) -> Array:
-    if _is_key(like):
+    if is_key(like):
         return jax.random.wrap_key_data(saved, impl=jax.random.key_impl(like))
     return saved.view(np.asarray(like).dtype)
 
 
-def _agree(stored: Array | None, expected: Array) -> bool:
-    if stored is None or stored.shape != expected.shape:
+def _agree(stored: Array, expected: Array) -> bool:
+    if stored.shape != expected.shape:
         return False
     if expected.dtype.kind != "f":
         return bool(np.array_equal(stored, expected))

@@ -59,7 +59,7 @@ class _Stepper(Generic[S]):
 class Given(NamedTuple):
     """The state of a run with the user's optimiser."""
 
-    x: Array  # the last finite iterate
+    x: Array  # the last finite estimate
     loss: Array
     candidate: Array
     memory: PyTree
@@ -73,9 +73,12 @@ class _GivenStep:
     optimizer: Optimizer
 
     def __call__(self, state: Given, new: ArrayEvaluation[Array], evaluate: Evaluate) -> Given:
-        finite = loop.all_finite((state.candidate, new.value))
-        x, loss = loop.choose(finite, (state.candidate, new.value), (state.x, state.loss))
-        candidate, memory = self.optimizer.step(x, state.memory, new, evaluate)
+        estimate, value = self.optimizer.estimate(state.candidate, state.memory), new.value
+        if estimate is not state.candidate:
+            value = evaluate(estimate).value
+        finite = loop.all_finite((estimate, value))
+        x, loss = loop.choose(finite, (estimate, value), (state.x, state.loss))
+        candidate, memory = self.optimizer.step(state.candidate, state.memory, new, evaluate)
         return Given(x, loss, candidate, memory, ~finite)
 
 
@@ -83,7 +86,7 @@ def follow(
     objective: Objective, x: Floats, optimizer: Transformation, steps: int, progress: Progress
 ) -> loop.Run:
     adapted = Optimizer(optimizer, objective.program.layout.split)
-    searches = objective.plan.traceable or adapted.searches(x, loop.unevaluated(len(x)))
+    searches = objective.plan.traceable or adapted.evaluates(x, loop.unevaluated(len(x)))
     advance = _Stepper(_GivenStep(adapted), searches).on(objective)
     state = Given(x, np.array(np.inf), x, adapted.init(x), np.False_)
     _, run = loop.run(advance, state, steps, progress)

@@ -26,6 +26,8 @@ class Stop(Enum):
     FINISHED = auto()
     OUT_OF_STEPS = auto()
     BLEW_UP = auto()
+    IMPATIENT = auto()
+    CALLED_OFF = auto()
 
 
 class Run(NamedTuple):
@@ -37,6 +39,8 @@ class Run(NamedTuple):
     evaluation: HostEvaluation | None = None  # at x, with the Hessian, if the solver has it
     basis: np.ndarray | None = None  # of that Hessian: directions, or the coordinates' indices
     nonconvex_steps: int = 0  # those taken where the Hessian was not positive definite
+    validation: Floats | None = None  # the mean held-out nll, parallel to the history
+    chosen: int = -1  # the place of x in the history
 
     @property
     def steps(self) -> int:

@@ -30,7 +30,7 @@ _CLEARLY_NEGATIVE = 1e3  # times that error
 _FIRST_CONDITION = 1e3  # the first radius treats the Hessian as conditioned no worse than this
 _LONGEST_FIRST_STEP = 1e30  # a longer one means that there is no curvature to go by
 _SHIFT_ITERATIONS = 6  # they converge quadratically, and the radius need not be met exactly
-_NOT_ZERO = 1e-100  # a divisor whose square does not underflow
+_NOT_ZERO = {8: 1e-100, 4: 1e-18}  # a divisor whose square does not underflow, by its bytes
 # A gain within so many rounding errors that has not fallen by this factor is a stall.
 STALL_ROUNDING, _STALL_FACTOR, MOST_STALLS = 100, 10, 3
 
@@ -124,7 +124,8 @@ def tell(settings: Settings, state: State, new: ArrayEvaluation[Array]) -> State
     gradient = here.gradient if basis is None else here.gradient @ basis
     slope = times(axes.mT, gradient / unit)
     largest = xp.maximum(-curvature[..., :1], curvature[..., -1:])
-    floor = xp.maximum(EIGENVALUE_ERROR * epsilon * largest, _NOT_ZERO)
+    not_zero = _NOT_ZERO[slope.itemsize]
+    floor = xp.maximum(EIGENVALUE_ERROR * epsilon * largest, not_zero)
     negative = curvature < -_CLEARLY_NEGATIVE * floor
     nonconvex, bend = negative.any(-1), xp.maximum(abs(curvature), floor)
     descending = nonconvex & rule.follows_negative_curvature
@@ -134,7 +135,7 @@ def tell(settings: Settings, state: State, new: ArrayEvaluation[Array]) -> State
     natural = natural * choose(nonconvex, rule.first_step, 1.0)
     radius = next_radius(agreement, state.radius, state.length)
     radius = choose(first, choose(natural < _LONGEST_FIRST_STEP, natural, 1.0), radius)
-    step = _trust_step(curvature, slope, xp.maximum(radius, _NOT_ZERO))
+    step = _trust_step(curvature, slope, xp.maximum(radius, not_zero))
     move = times(axes, step) / unit
     move = move if basis is None else move @ basis.T
     shortening = (settings.reach / abs(move)).min(-1, initial=1, keepdims=True)
@@ -214,7 +215,9 @@ def _trust_step(curvature: Array, slope: Array, radius: Array) -> Array:
     def too_long(last: _Shifted) -> Array | np.bool_:
         return (last.length > radius).any() & (last.iterations < _SHIFT_ITERATIONS)
 
-    least = (xp.abs(slope) / radius[..., None] - lifted).max(-1, initial=_NOT_ZERO**2)
+    least = (xp.abs(slope) / radius[..., None] - lifted).max(
+        -1, initial=_NOT_ZERO[slope.itemsize] ** 2
+    )
     _, _, step, length = loop.repeat_while(too_long, refine, shifted(0, least))
     # At a saddle the slope may have no part along the way down, so go there with what is left.
     spare = xp.sqrt(xp.maximum(radius**2 - length**2, 0)[..., None] + step**2)

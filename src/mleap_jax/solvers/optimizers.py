@@ -1,12 +1,15 @@
 """Any Optax optimiser as a step on the flat vector."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 
-from ..common import Array, PyTree
+from ..common import Array, PyTree, Shape
 from ..objective.queries import ArrayEvaluation
 
 
@@ -25,18 +28,32 @@ class Optimizer(NamedTuple):
     split: Callable[[Array], PyTree]  # masks and per-layer rules need the user's structure
 
     def init(self, x: Array) -> PyTree:
-        return self.transformation.init(self.split(jnp.asarray(x)))
+        with self._driving():
+            return self.transformation.init(self.split(jnp.asarray(x)))
 
-    def searches(self, x: Array, here: ArrayEvaluation[Array]) -> bool:
-        """Whether a step evaluates the loss for itself, as a line search does."""
+    def estimate(self, x: Array, memory: PyTree) -> Array:
+        """The parameters to evaluate. A schedule-free optimiser takes its gradients elsewhere."""
+        import optax
+
+        def averaged(state: PyTree, y: Array, z: PyTree) -> Array:
+            if isinstance(z, optax.MaskedNode):  # a leaf that another optimiser has
+                return y
+            return optax.contrib.schedule_free_eval_params(state._replace(z=z), y)
+
+        for state in _schedule_free_states(memory):
+            x = _join(jax.tree.map(partial(averaged, state), self.split(x), state.z))
+        return x
+
+    def evaluates(self, x: Array, here: ArrayEvaluation[Array]) -> bool:
+        """Whether a step needs the loss at other points too, as a line search does."""
         asked = []
 
         def evaluate(point: Array) -> ArrayEvaluation[Array]:
             asked.append(point)
             return here
 
-        jax.eval_shape(lambda x: self.step(x, self.init(x), here, evaluate), x)
-        return bool(asked)
+        _, memory = jax.eval_shape(lambda x: self.step(x, self.init(x), here, evaluate), x)
+        return bool(asked or _schedule_free_states(memory))
 
     def step(
         self,
@@ -58,15 +75,62 @@ class Optimizer(NamedTuple):
             return jnp.asarray(there.value), jnp.dot(there.gradient, tangents[0])
 
         gradient = self.split(jnp.asarray(here.gradient))
-        updates, memory = optax.with_extra_args_support(self.transformation).update(
-            gradient,
-            memory,
-            self.split(x),
-            value=jnp.asarray(here.value),
-            grad=gradient,
-            value_fn=lambda params: value(_join(params)),
-        )
+        with self._driving():
+            updates, memory = optax.with_extra_args_support(self.transformation).update(
+                gradient,
+                memory,
+                self.split(x),
+                value=jnp.asarray(here.value),
+                grad=gradient,
+                value_fn=lambda params: value(_join(params)),
+            )
+            if _shapes(updates) != _shapes(gradient):
+                raise ValueError("its updates do not have the shapes of the parameters")
         return x + _join(updates), memory
+
+    @contextmanager
+    def _driving(self) -> Iterator[None]:
+        try:
+            yield
+        except (AttributeError, TypeError, ValueError) as error:
+            raise UndrivableError(
+                f"The optimiser {_name(self.transformation.update)} cannot be driven ({error}). It "
+                "is given the parameters, the gradient of the whole batch, and `value`, `grad` and "
+                "`value_fn`. One that needs anything else needs a loop of your own around "
+                "`model.loss`."
+            ) from error
+
+
+class UndrivableError(TypeError, ValueError):
+    """An optimiser that needs more than Optax's usual arguments."""
+
+
+def _schedule_free_states(memory: PyTree) -> list[PyTree]:
+    """Wherever in a chain or a partition they are."""
+    from optax.contrib import ScheduleFreeState
+
+    nodes = jax.tree.leaves(memory, is_leaf=lambda node: isinstance(node, ScheduleFreeState))
+    return [node for node in nodes if isinstance(node, ScheduleFreeState)]
+
+
+def _name(update: Callable[..., Any]) -> str:
+    """An optimiser has none, but its functions know who made them, and hold those of its parts."""
+    maker = getattr(update, "__qualname__", type(update).__name__).partition(".")[0]
+    held = inspect.getclosurevars(update).nonlocals if inspect.isfunction(update) else {}
+    inner = [each for each in jax.tree.leaves(list(held.values())) if _is_update(each, update)]
+    parts = ", ".join(map(_name, inner))
+    if maker == "with_extra_args_support":
+        return parts
+    return f"{maker}({parts})" if parts else maker
+
+
+def _is_update(candidate: Any, outer: Callable[..., Any]) -> bool:
+    named = getattr(candidate, "__name__", "").endswith(("update", "update_fn"))
+    return named and candidate is not outer
+
+
+def _shapes(tree: PyTree) -> list[Shape]:
+    return [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
 
 
 def _join(tree: PyTree) -> Array:

@@ -1,11 +1,14 @@
 """The public description of each solver."""
 
 import os
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field
 from typing import NoReturn
 
-from ..common import whole_number
+from ..common import PyTree, whole_number
 from .optimizers import Transformation
+
+Callback = Callable[[int, PyTree, float], object]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +59,10 @@ class SGD:
     With an Optax `optimizer`, exactly `epochs` epochs of it (100 by default). Without one,
     variance-reduced steps with their own scaling and size, until done or for `epochs` (5,000).
     `checkpoint` names a file from which a killed run resumes.
+
+    `validation` is held-out data, whose mean `nll` is recorded after each epoch. With `patience`
+    the run stops once that has not improved for so many epochs, and returns the best epoch's
+    parameters. `callback(epoch, params, loss)` stops it by returning true.
     """
 
     optimizer: Transformation | None = None
@@ -63,22 +70,43 @@ class SGD:
     batch_size: int = 128
     epochs: int | None = None
     checkpoint: str | os.PathLike[str] | None = None
+    validation: PyTree = field(default=None, repr=False, compare=False)
+    patience: int | None = None
+    callback: Callback | None = None
 
     def __post_init__(self) -> None:
         _check_optimizer(self.optimizer)
         whole_number("batch_size", self.batch_size)
         if self.epochs is not None:
             whole_number("epochs", self.epochs, least=0)
+        if self.patience is not None:
+            whole_number("patience", self.patience)
+            if self.validation is None:
+                raise ValueError(
+                    "`patience` waits for the held-out loss, so it needs `validation`."
+                )
+        if not (self.callback is None or callable(self.callback)):
+            raise TypeError(
+                f"`callback` must be a function of (epoch, params, loss), not {self.callback!r}."
+            )
+
+    @property
+    def _is_watched(self) -> bool:
+        return self.validation is not None or self.callback is not None
 
 
 @dataclass(frozen=True)
 class NotStored:
-    """In a stored fit's solver, the place of an Optax optimiser, which is code."""
+    """In a stored fit's solver, the place of code or of held-out rows."""
 
-    def init(self, *args: object, **options: object) -> NoReturn:
-        raise ValueError("The optimiser was not stored with its fit. Make a new ml.GD or ml.SGD.")
+    @staticmethod
+    def refuse(*args: object, **options: object) -> NoReturn:
+        raise ValueError(
+            "The optimiser, callback or validation set was not stored with its fit. Make a new "
+            "ml.GD or ml.SGD."
+        )
 
-    update = init
+    init = update = __call__ = refuse
 
 
 Solver = Newton | LBFGS | GD | SGD

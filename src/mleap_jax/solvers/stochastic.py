@@ -1,7 +1,8 @@
 """Minibatch gradient descent: a user's Optax optimiser exactly, or an untuned one of ours."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, pairwise
@@ -10,8 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ..common import Array, Floats, PyTree, bucket, full_precision
-from ..execution.processes import Device
+from ..common import Array, Floats, PyTree, bucket, with_present_settings
 from ..objective import queries, rounding, scaling
 from ..objective.active_set import least_subgradient
 from ..objective.core import Ask, Objective
@@ -23,6 +23,7 @@ from .compiled import Pace
 from .descent import MOMENTUM_DELAY, Evaluate, shrink
 from .optimizers import Optimizer
 from .options import SGD
+from .watch import Watch
 
 _GROUPED_ROWS = 2**19  # short epochs run together, up to this many rows in all
 _SHORTEST_EPOCH = 4096  # rows; a shorter one counts as this, so that a group stays small
@@ -47,14 +48,16 @@ class _Epochs:
         self.batches = -(-rows // self.batch_size)
         # A return to Python costs more than a short epoch does.
         room = _GROUPED_ROWS // max(bucket(rows), objective.size, _SHORTEST_EPOCH)
-        self.at_once = max(room, 1) if grouped and not objective.plan.streamed else 1
+        grouped = grouped and objective.team.on_cpu and not objective.plan.streamed
+        self.at_once = max(room, 1) if grouped else 1
         self._pace = Pace(objective.plan.gradient_work / self.batches, objective.lockstep)
         self._last = 1
 
-    def stretches(self, numbers: range) -> Iterator[range]:
+    def stretches(self, numbers: range, longest: int | None) -> Iterator[range]:
         """The epochs to run together: at most `at_once`, and no more than take one block's time."""
+        most = min(self.at_once, longest or self.at_once)
         while numbers:
-            length = min(max(self._pace.steps // self.batches, 1), self.at_once)
+            length = min(max(self._pace.steps // self.batches, 1), most)
             yield numbers[:length]
             numbers = numbers[length:]
 
@@ -64,7 +67,7 @@ class _Epochs:
         for batches in minibatches(self.objective, shuffles, self._width, self.at_once):
             start = 0
             while start < batches.count:
-                stop = min(start + self._pace.steps, batches.count)
+                stop = batches.reach(start, self._pace.steps)
                 # Staying one block ahead keeps the device busy while the next shuffle is drawn.
                 before, walk = walk, batches.fold(step, start, stop, walk)
                 jax.block_until_ready(before.x)
@@ -79,6 +82,9 @@ class _GivenStep:
 
     def __call__(self, evaluate: Evaluate, x: Array, memory: PyTree) -> tuple[Array, PyTree]:
         return self.optimizer.step(x, memory, evaluate(x), evaluate)
+
+    def estimate(self, x: Array, memory: PyTree) -> Array:
+        return self.optimizer.estimate(x, memory)
 
 
 class _Given(NamedTuple):
@@ -98,105 +104,135 @@ class _Tuned(NamedTuple):
     streak: np.float64  # epochs since momentum was last dropped
 
 
-def _reduced_step(evaluate: Evaluate, x: Array, anchor: _Tuned) -> tuple[Array, _Tuned]:
+@dataclass(frozen=True)
+class _ReducedStep:
     """SVRG: the batch only has to estimate how the gradient has changed since the anchor."""
-    batch = evaluate(x)
-    gradient = batch.gradient - evaluate(anchor.x).gradient + anchor.gradient
-    rates = anchor.caution * anchor.rate * anchor.metric
-    x = x - (rates @ gradient if rates.ndim == 2 else rates * gradient)
-    return (x if batch.l1 is None else shrink(x, rates * batch.l1)), anchor
+
+    def __call__(self, evaluate: Evaluate, x: Array, anchor: _Tuned) -> tuple[Array, _Tuned]:
+        batch = evaluate(x)
+        gradient = batch.gradient - evaluate(anchor.x).gradient + anchor.gradient
+        rates = anchor.caution * anchor.rate * anchor.metric
+        x = x - (rates @ gradient if rates.ndim == 2 else rates * gradient)
+        return (x if batch.l1 is None else shrink(x, rates * batch.l1)), anchor
+
+    def estimate(self, x: Array, anchor: _Tuned) -> Array:
+        return x
+
+
+class _Epoch(NamedTuple):
+    """Where one ended."""
+
+    state: _Given | _Tuned
+    x: Floats  # the estimate
+    loss: float
+    held_out_loss: float
+    stop: loop.Stop | None = None
 
 
 def solve(
-    objective: Objective, x: Floats, options: SGD, value: float, seed: int, progress: Progress
+    objective: Objective,
+    x: Floats,
+    options: SGD,
+    value: float,
+    seed: int,
+    progress: Progress,
+    watch: Watch,
 ) -> loop.Run:
     unbroken = options.optimizer is not None and options.checkpoint is None
     epochs = _Epochs(objective, options.batch_size, seed, grouped=unbroken)
     state: Any
+    step: Step
     if options.optimizer is None:
         dense = objective.kinked is None and len(x) <= objective.plan.cheap_hessian
         metric, one = np.zeros((len(x),) * (1 + dense)), np.float64(1)
         state = _Tuned(x, objective.gradient(x).gradient, metric, one, one, 0 * x, 0 * one)
-        proceed, limit = partial(_tuned_epochs, epochs), _UNTUNED_EPOCHS
+        step, proceed, limit = _ReducedStep(), partial(_tuned_epochs, epochs), _UNTUNED_EPOCHS
     else:
         optimizer = Optimizer(options.optimizer, objective.program.layout.split)
-        state = _Given(x, optimizer.init(x))
+        state, step = _Given(x, optimizer.init(x)), _GivenStep(optimizer)
         overlap = unbroken and objective.team.size == 1  # collectives must keep their order
-        proceed, limit = (
-            partial(_given_epochs, epochs, _GivenStep(optimizer), overlap),
-            _GIVEN_EPOCHS,
-        )
+        proceed, limit = partial(_given_epochs, epochs, step, overlap), _GIVEN_EPOCHS
     limit = limit if options.epochs is None else options.epochs
-    history, stop = [value], None
-    checkpoint = None
+    history, stop, checkpoint = [value], None, None
+    watch.note(x, watch.held_out_loss(x))
     if options.checkpoint is not None:
-        checkpoint = Checkpoint(options, objective, x, seed)
+        checkpoint = Checkpoint(options, objective, x, seed, watch)
         state, history, stop = checkpoint.resume(state, history, limit)
-    results = proceed(state, range(len(history), limit + 1), history[-1])
-    while stop is None and len(history) <= limit:
-        state, loss, stop = next(results)
-        if stop is not loop.Stop.BLEW_UP:
-            history.append(loss)
-        progress.advance(1, history[-1])
-        if checkpoint is not None:
-            checkpoint.save(state, history, stop, last=stop is not None or len(history) > limit)
-    return loop.Run(np.asarray(state.x), np.array(history), stop or loop.Stop.OUT_OF_STEPS)
-
-
-_Results = Iterator[tuple[Any, float, loop.Stop | None]]
+        x = x if len(history) == 1 else np.asarray(step.estimate(state.x, state[1]))
+        if stop is loop.Stop.CALLED_OFF and not watch.calls_off(len(history) - 1, x, history[-1]):
+            stop = None  # this call's callback wants more
+    with closing(proceed(watch, state, range(len(history), limit + 1), history[-1])) as results:
+        while stop is None and len(history) <= limit and not watch.has_lost_patience:
+            ended = next(results)
+            if (stop := ended.stop) is not loop.Stop.BLEW_UP:
+                state, x = ended.state, ended.x
+                history.append(ended.loss)
+                watch.note(x, ended.held_out_loss)
+                if watch.calls_off(len(history) - 1, x, ended.loss):
+                    stop = stop or loop.Stop.CALLED_OFF
+            progress.advance(1, history[-1])
+            if checkpoint is not None:
+                last = stop is not None or len(history) > limit or watch.has_lost_patience
+                checkpoint.save(state, history, stop, last)
+    otherwise = loop.Stop.IMPATIENT if watch.has_lost_patience else loop.Stop.OUT_OF_STEPS
+    return watch.result(x, history, stop or otherwise)
 
 
 def _given_epochs(
-    epochs: _Epochs, step: _GivenStep, overlap: bool, state: _Given, numbers: range, loss: float
-) -> _Results:
+    epochs: _Epochs,
+    step: Step,
+    overlap: bool,
+    watch: Watch,
+    state: _Given,
+    numbers: range,
+    loss: float,
+) -> Generator[_Epoch]:
     """With `overlap`, the losses of each stretch of epochs are evaluated while the next runs."""
 
-    def start(helper: Executor, x: Array, memory: PyTree) -> Iterator[tuple[Any, Any]]:
-        for stretch in epochs.stretches(numbers):
-            x, memory, ends = epochs.run(stretch, step, x, memory)
-            yield (
-                memory,
-                helper.submit(
-                    _evaluated, epochs.objective, jax.default_device.value, ends, len(stretch)
-                ),
-            )
+    def evaluated(ends: Array, count: int) -> tuple[Floats, ...]:
+        points, losses = np.array(ends)[:count], _values(epochs.objective, ends, count)
+        held_out = np.full(count, np.nan)
+        if watch.held_out is not None:
+            held_out = _values(watch.held_out, ends, count) / watch.held_out.count
+        return points, np.where(np.isfinite(points).all(axis=1), losses, np.nan), held_out
+
+    def start(helper: Executor, state: _Given) -> Iterator[tuple[Any, Any]]:
+        for stretch in epochs.stretches(numbers, watch.patience):
+            x, memory, ends = epochs.run(stretch, step, *state)
+            state = _Given(x, memory)
+            yield state, helper.submit(with_present_settings(evaluated), ends, len(stretch))
 
     with ThreadPoolExecutor(1) as helper:
-        started = start(helper, *state)
+        started = start(helper, state)
         if overlap:
             started = (earlier for earlier, _ in pairwise(chain(started, [(None, None)])))
-        for memory, pending in started:
-            for x, new_loss in zip(*pending.result()):
-                if not np.isfinite(new_loss):
-                    yield state, loss, loop.Stop.BLEW_UP
-                # `memory` is the stretch's last, so a checkpoint needs stretches of one epoch.
-                state, loss = _Given(x, memory), new_loss
-                yield state, loss, None
+        # The state is the stretch's last, so a checkpoint needs stretches of one epoch.
+        for state, pending in started:
+            for x, loss, held_out in zip(*pending.result()):
+                stop = None if np.isfinite(loss) else loop.Stop.BLEW_UP
+                yield _Epoch(state, x, loss, held_out, stop)
 
 
-def _evaluated(
-    objective: Objective, device: Device, ends: Array, count: int
-) -> tuple[Floats, Floats]:
-    points = np.array(ends)[:count]
-    with full_precision(), jax.default_device(device):
-        if not objective.plan.traceable:
-            losses = np.array([objective.value(x) for x in points])
-        else:
-            losses = np.asarray(objective.compiled(_values)(ends, count))
-    return points, np.where(np.isfinite(points).all(axis=1), losses[:count], np.nan)
+def _values(objective: Objective, points: Array, count: int) -> Floats:
+    """At the first `count` of them."""
+    if not (objective.team.on_cpu and objective.plan.traceable):
+        return np.array([objective.value(x) for x in np.asarray(points)[:count]])
+    return np.asarray(objective.compiled(_looped_values)(points, count))[:count]
 
 
-def _values(ask: Ask, points: jax.Array, count: jax.Array) -> jax.Array:
+def _looped_values(ask: Ask, points: jax.Array, count: jax.Array) -> jax.Array:
     def fill(k: jax.Array, values: jax.Array) -> jax.Array:
         return values.at[k].set(ask(queries.value, points[k]))
 
     return jax.lax.fori_loop(0, count, fill, jax.numpy.zeros(len(points)))
 
 
-def _tuned_epochs(epochs: _Epochs, state: _Tuned, numbers: range, loss: float) -> _Results:
+def _tuned_epochs(
+    epochs: _Epochs, watch: Watch, state: _Tuned, numbers: range, loss: float
+) -> Generator[_Epoch]:
     for number in numbers:
         state, loss, stop = _tuned_epoch(epochs, state, number, loss)
-        yield state, loss, stop
+        yield _Epoch(state, state.x, loss, watch.held_out_loss(state.x), stop)
 
 
 def _tuned_epoch(
@@ -209,7 +245,7 @@ def _tuned_epoch(
     push = (
         state.velocity * state.streak / (state.streak + MOMENTUM_DELAY) * (state.metric.ndim == 1)
     )
-    x = np.asarray(epochs.run([number], _reduced_step, state.x + push, state).x)
+    x = np.asarray(epochs.run([number], _ReducedStep(), state.x + push, state).x)
     new = objective.gradient(x)
     margin = rounding.margin(new.magnitude, objective.epsilon)
     if not (

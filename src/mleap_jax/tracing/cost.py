@@ -13,19 +13,20 @@ def cost_of(jaxpr: Jaxpr, parameters: int) -> Cost:
     of_params = dependants(jaxpr, jaxpr.invars[:parameters])
     of_row = dependants(jaxpr, jaxpr.invars[parameters:])
     # Printing and the like must happen in order and be left in, which is XLA's business.
-    per_row, shared, looped = 0.0, 0.0, math.inf if jaxpr.effects else 0.0
+    per_row, shared, taped, looped = 0.0, 0.0, 0.0, math.inf if jaxpr.effects else 0.0
     for eqn in jaxpr.eqns:
         numbers, _, repeated = _count(eqn)
         looped += repeated
         if of_row.intersection(eqn.outvars):
             per_row += numbers
+            taped += numbers if of_params.intersection(eqn.outvars) else 0
         else:
             shared += numbers
     width, depth = (
         max([1, *(aval(variable).size for variable in found)])
         for found in (of_row, of_row & of_params)
     )
-    return Cost(per_row, shared, looped, width, depth)
+    return Cost(per_row, shared, looped, width, depth, taped)
 
 
 def _numbers(eqn: JaxprEqn) -> float:

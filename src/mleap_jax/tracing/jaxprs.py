@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
-from ..common import Array
+from ..common import Array, T
 from ..memory import unpinned
 
 # Primitives that only call a jaxpr, and the parameter that holds it.
@@ -68,7 +68,7 @@ def inlined(call: JaxprEqn, inputs: Sequence[Array], rule: Rule) -> list[jax.Arr
 def throughout(rule: Rule) -> Rule:
     """`rule`, applied within calls and loops as well. Calls lose any custom derivative."""
 
-    def rewritten(body: object) -> object:
+    def within(body: object) -> object:
         if not isinstance(body, ClosedJaxpr):
             return body
         function = partial(interpret, body.jaxpr, body.consts, rule=everywhere)
@@ -78,10 +78,17 @@ def throughout(rule: Rule) -> Rule:
         if eqn.primitive.name in CALLS:
             return inlined(eqn, inputs, everywhere)
         if eqn.primitive.name in _LOOPS_AND_BRANCHES:
-            return bind(eqn, inputs, jax.tree.map(rewritten, eqn.params, is_leaf=_opaque))
+            return bind(eqn, inputs, jax.tree.map(within, eqn.params, is_leaf=_opaque))
         return rule(eqn, inputs)
 
     return everywhere
+
+
+def rewritten(function: Callable[[], T], rule: Rule) -> T:
+    """`function()` under a trace, with `rule` applied `throughout`."""
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)()
+    results = interpret(closed.jaxpr, closed.consts, (), throughout(rule))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def _opaque(param: object) -> bool:

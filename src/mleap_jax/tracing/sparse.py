@@ -158,9 +158,9 @@ def _in_tiles(*operands: jax.Array, label: str, width: int, transposed: bool) ->
     values, columns, starts, rows, dense = operands
     length, wanted = rows.shape[-1], rows.ravel()
     shape = *rows.shape[:-1], width if transposed else length, dense.shape[-1]
-    total = jnp.zeros((prod(shape[:-1]), shape[-1]), dense.dtype)
+    total = jnp.zeros((prod(shape[:-1]), shape[-1]), float)  # a long sum would stall in float32
     if not (values.size and total.size):
-        return total.reshape(shape)
+        return jnp.zeros(shape, dense.dtype)
     flat, stops = dense.reshape(-1, shape[-1]), starts[wanted + 1]
     ends = jnp.cumsum(stops - starts[wanted], dtype=int)
 
@@ -170,10 +170,10 @@ def _in_tiles(*operands: jax.Array, label: str, width: int, transposed: bool) ->
         entry = (stops[row] - ends[row] + place).clip(0, len(values) - 1)
         column = columns[entry] + row // length * width
         source, target = (row, column) if transposed else (column, row)
-        terms = values[entry, None].astype(dense.dtype) * flat[source]
+        terms = values[entry, None].astype(total.dtype) * flat[source]
         return total.at[jnp.where(place < ends[-1], target, len(total))].add(terms, mode="drop")
 
-    return lax.fori_loop(0, -(-ends[-1] // _TILE), add, total).reshape(shape)
+    return lax.fori_loop(0, -(-ends[-1] // _TILE), add, total).reshape(shape).astype(dense.dtype)
 
 
 product_p.def_impl(lambda *operands, **how: _in_tiles(*map(jnp.asarray, operands), **how))

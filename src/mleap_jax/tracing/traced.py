@@ -11,6 +11,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from ..common import Array
 from . import precision
+from .float32 import narrow_custom_rules
 from .integers import Widening
 from .jaxprs import aval, interpret
 from .special import SHORT_FORMS, needing_floats
@@ -54,6 +55,8 @@ def trace(
             closed = precision.traced_afresh(attempt, dtype)
         flat = jax.make_jaxpr(partial(mended, closed))(*avals)
     precision.unpin(closed)
+    if dtype == np.float32:
+        narrow_custom_rules(flat.jaxpr)
     return Traced(flat.jaxpr, flat.consts)
 
 

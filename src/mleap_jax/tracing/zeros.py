@@ -4,22 +4,18 @@ Autodiff multiplies the slope of a discarded branch by 0, and 0 × ∞ is NaN. H
 """
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from .jaxprs import aval, bind, interpret, throughout
-
-T = TypeVar("T")
+from ..common import T
+from .jaxprs import aval, bind, rewritten
 
 
 def with_strong_zeros(function: Callable[[], T]) -> T:
     """`function()` under a trace, with each product 0 if a factor is, and each ratio 0/x too."""
-    closed, shapes = jax.make_jaxpr(function, return_shape=True)()
-    results = interpret(closed.jaxpr, closed.consts, (), throughout(_strong))
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+    return rewritten(function, _strong)
 
 
 def _strong(eqn: JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array] | None:

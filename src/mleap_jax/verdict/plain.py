@@ -23,7 +23,6 @@ _COARSEST = 0.01  # standard errors of rounding in x, beyond which a probe prove
 # A probe is so many times the distance left, and raises the loss by so many rounding margins.
 PROBE_DISTANCES, PROBE_MARGINS = 4, 4
 LEAST_MARGIN = 1e-40
-_NOT_ZERO = 1e-300
 
 
 class Plain(NamedTuple):
@@ -70,10 +69,12 @@ def plain_minimum(
     count: Array | float,
     epsilon: float,
     allowed: float = 0.0,
+    least_resolution: Array | float = 0.0,
 ) -> Plain:
     """Confirm a well-conditioned minimum: no way left to go, and the loss rises as it should.
 
     The distance alone is tiny under separation too, but there the loss does not rise both ways.
+    A `basis` hides how far rounding moves x, which `least_resolution` can then supply.
     """
     xp = namespace(x)
     sharpness = xp.sqrt(here.hessian.diagonal(axis1=-2, axis2=-1))
@@ -86,7 +87,7 @@ def plain_minimum(
     inside = away_from_limits(logarithmic, sharpness)
     slope = times(factor.mT, here.gradient)
     distance = norm(slope)
-    resolution = rounding.resolution(x, sharpness, epsilon)
+    resolution = xp.maximum(rounding.resolution(x, sharpness, epsilon), least_resolution)
     near = distance <= xp.maximum(allowed, tolerance(here.magnitude, count, epsilon, resolution))
     hopeful = conditioned & inside & near & (resolution < _COARSEST)
     margin = rounding.margin(here.magnitude, epsilon, resolution)
@@ -95,7 +96,7 @@ def plain_minimum(
 
     # Newton's direction is the one that separation leads along; the other part checks the rest.
     rest = xp.copysign(generic(slope.shape[-1]) / slope.shape[-1] ** 0.5, slope)
-    direction = slope / (distance[..., None] + _NOT_ZERO) + rest
+    direction = slope / (distance[..., None] + np.finfo(slope.dtype).tiny) + rest
     direction /= norm(direction)[..., None]
     length = xp.maximum(
         PROBE_DISTANCES * distance, xp.sqrt(2 * PROBE_MARGINS * margin + LEAST_MARGIN)

@@ -15,6 +15,7 @@ class Status(StrEnum):
     NOT_IDENTIFIED = "not_identified"
     BOUNDARY = "boundary"
     CONVERGED = "converged"
+    STOPPED = "stopped"
 
     @property
     def proper(self) -> bool:
@@ -31,8 +32,13 @@ class Cause(Enum):
     BLEW_UP = (
         Status.NOT_CONVERGED,
         "The step size is too large: the loss blew up, and the last finite parameters are "
-        "returned. The loss is a sum over rows, so use a smaller learning rate, or leave out the "
-        "optimizer to have one chosen.",
+        "returned, or with `patience` the best. The loss is a sum over rows, so use a smaller "
+        "learning rate, or leave out the optimizer to have one chosen.",
+    )
+    STOPPED = (
+        Status.STOPPED,
+        "Training stopped {account}. This is not shown to be an optimum, so there are no standard "
+        "errors.",
     )
     NO_MODE = (
         Status.UNBOUNDED,

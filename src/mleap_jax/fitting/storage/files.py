@@ -17,8 +17,9 @@ import numpy as np
 from ... import archives, constraints
 from ...data import as_labels
 from ...names import as_tuple
-from ...parameters import Layout
+from ...parameters import Form, Layout
 from ...solvers import options
+from ...trees import Carried
 from ...verdict.status import Status
 from ..checksums import Checksum
 from ..optima import Optima
@@ -36,6 +37,7 @@ _CONSTRAINTS = {
     "positive_definite": constraints.positive_definite,
 }
 _SOLVERS = {"Newton": options.Newton, "LBFGS": options.LBFGS, "GD": options.GD, "SGD": options.SGD}
+_NOT_STORED = "optimizer", "callback", "validation"  # code, and rows
 _ARRAYS = "x", "theta", "init", "zeros"
 _PLAIN = "total_weight", "strength", "distance", "covariance_kind"
 _SHOWN = "loss", "loglik", "status", "message", "flagged"
@@ -51,6 +53,7 @@ def write(fit: Any, path: str | os.PathLike[str]) -> None:
         **{name: getattr(fit, name) for name in _SHOWN},
         **{name: getattr(solution, name) for name in _PLAIN},
         "params": described(layout.structure.unflatten(range(len(layout.shapes)))),
+        "carried": [v if isinstance(v, str | int | float) else None for v in layout.carried.leaves],
         "shapes": layout.shapes,
         "constraints": [_described_constraint(leaf.constraint) for leaf in layout.leaves],
         "labels": layout.axes,
@@ -68,6 +71,8 @@ def write(fit: Any, path: str | os.PathLike[str]) -> None:
     arrays = {name: getattr(solution, name) for name in _ARRAYS} | {"history": fit.history}
     arrays |= covariance_arrays(solution) | as_arrays("optima", solution.optima)
     arrays |= {} if solution.on_kinks is None else {"on kinks": solution.on_kinks}
+    if solution.validation_history is not None:
+        arrays["validation history"] = solution.validation_history
     for number, labels in enumerate(groups.values()):
         arrays[f"groups {number}"] = as_labels(labels, len(labels), "groups")[1]
     text = json.dumps(header, default=_as_json)
@@ -117,8 +122,10 @@ def _fields(header: dict[str, Any], arrays: Arrays) -> dict[str, Any]:
         outline=Outline(*header["outline"]),
         checksums=[Checksum(*each) for each in header["checksums"]],
         on_kinks=arrays.get("on kinks"),
+        validation_history=arrays.get("validation history"),
     )
-    arrays["history"].flags.writeable = False
+    for name in arrays.keys() & {"history", "validation history"}:
+        arrays[name].flags.writeable = False
     return {name: header[name] for name in _SHOWN} | {
         "status": Status(header["status"]),
         "flagged": tuple(header["flagged"]),
@@ -144,9 +151,8 @@ def _layout(header: dict[str, Any]) -> Layout:
     ]
     axes = tuple(tuple(map(tuple, leaf)) for leaf in header["labels"])
     shapes, held = tuple(map(tuple, header["shapes"])), tuple(header["fixed"])
-    return Layout(
-        structure, shapes, structure.unflatten(chosen), held, tuple(header["latent"]), axes
-    )
+    form = Form(structure, shapes, Carried(tuple(header.get("carried", ()))))
+    return Layout(form, structure.unflatten(chosen), held, tuple(header["latent"]), axes)
 
 
 def _described_constraint(constraint: constraints.Constraint) -> Any:
@@ -158,14 +164,12 @@ def _described_solver(solver: options.Solver | None) -> dict[str, Any] | None:
     if solver is None:
         return None
     given = {field.name: getattr(solver, field.name) for field in fields(solver)}
-    if given.get("optimizer") is not None:
-        given["optimizer"] = True
+    given |= {name: True for name in _NOT_STORED if given.get(name) is not None}
     return {"kind": type(solver).__name__, **given}
 
 
 def _solver(given: dict[str, Any] | None) -> options.Solver | None:
     if given is None:
         return None
-    if given.get("optimizer"):
-        given["optimizer"] = options.NotStored()
+    given |= {name: options.NotStored() for name in _NOT_STORED if given.get(name)}
     return _SOLVERS[given.pop("kind")](**given)

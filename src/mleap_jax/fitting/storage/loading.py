@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...common import PyTree, full_precision
+from ...common import PyTree
 from ...datasets import as_tables
 from ...model import Model
 from ...parameters import Layout
@@ -41,7 +41,7 @@ def load(
         return fit
     _check_data(fit, model)
     solution = fit._solution
-    with full_precision():
+    with fit._working():
         problem = problem_behind(replace(fit, _solution=solution._replace(fingerprint=None)))
         loss = problem.objective.value(solution.x)
     expected = solution.fingerprint or Fingerprint(fit.loss, _SAME_LOSS * (1 + abs(fit.loss)))
@@ -62,7 +62,7 @@ def _check_model(fit: Fit, model: Model) -> None:
     layout, outline = fit._solution.layout, Outline.of(model)
     try:
         given = model.constraints, tuple(fit._solution.options["fixed"] or ()), model._latent_names
-        other = Layout(layout.structure, layout.shapes, *given, layout.axes)
+        other = Layout(layout.form, *given, layout.axes)
     except ValueError as error:
         raise ValueError(f"This is not the model that was fitted. {error}") from None
     differences = {
