@@ -1,7 +1,8 @@
 """Thirty validated epochs of a network on scikit-learn's digits, beside a hand-written Optax loop.
 
 The loop scans each epoch in one jitted call, with the same shuffles, and takes the held-out loss
-in another. Every case runs in a fresh process, and each rival's first call includes its compiling.
+in another. Two slower loops are timed warm: one that also takes the training loss, as `history`
+needs, and one that jits a step at a time. Every case runs in a fresh process.
 """
 
 from functools import partial
@@ -32,30 +33,33 @@ def nll(layers, x, label):
     return jax.nn.logsumexp(logits) - logits[label]
 
 
-def hand_written(optimizer, init, training, held_out, dtype):
+def hand_written(optimizer, init, training, held_out, dtype, scanned=True, history=False):
     def mean_loss(layers, X, y):
         return jax.vmap(nll, (None, 0, 0))(layers, X, y).mean()
 
+    def step(carry, X, y, index):
+        gradient = jax.grad(lambda p: len(y) * mean_loss(p, X[index], y[index]))(carry[0])
+        updates, memory = optimizer.update(gradient, carry[1], carry[0])
+        return optax.apply_updates(carry[0], updates), memory
+
     @jax.jit
     def epoch(carry, X, y, batches):
-        def step(carry, index):
-            gradient = jax.grad(lambda p: len(y) * mean_loss(p, X[index], y[index]))(carry[0])
-            updates, memory = optimizer.update(gradient, carry[1], carry[0])
-            return (optax.apply_updates(carry[0], updates), memory), None
+        return jax.lax.scan(lambda c, index: (step(c, X, y, index), None), carry, batches)[0]
 
-        return jax.lax.scan(step, carry, batches)[0]
-
-    validate = jax.jit(mean_loss)
+    validate, advance = jax.jit(mean_loss), epoch if scanned else jax.jit(step)
 
     @jax.enable_x64(dtype == "float64")
     def run():
         layers, data, others = jax.tree.map(jnp.array, (init, training, held_out))
         carry, losses = (layers, optimizer.init(layers)), []
         for number in range(1, EPOCHS + 1):
-            order = np.random.default_rng([0, number]).permutation(TRAINING_ROWS)
-            carry = epoch(carry, *data, order.reshape(-1, BATCH))
-            losses.append(float(validate(carry[0], *others)))
-        return losses
+            batches = np.random.default_rng([0, number]).permutation(TRAINING_ROWS)
+            batches = batches.reshape(-1, BATCH)
+            for index in [batches] if scanned else batches:
+                carry = advance(carry, *data, index)
+            pending = [validate(carry[0], *rows) for rows in [others, data][: 1 + history]]
+            losses.append([float(loss) for loss in pending])
+        return np.array(losses)[:, 0]
 
     return run
 
@@ -77,7 +81,9 @@ def measure(name):
     solver = ml.SGD(optimizer, batch_size=BATCH, epochs=EPOCHS, validation=held_out)
     ours = partial(ml.fit, ml.Model(nll), init, training, solver=solver, dtype=dtype)
     jax.jit(jnp.sin)(1.0)  # starting XLA is no part of either's time
-    rivals = {"ours": ours, "hand": hand_written(optimizer, init, training, held_out, dtype)}
+    loop = partial(hand_written, optimizer, init, training, held_out, dtype)
+    rivals = {"ours": ours, "hand": loop()}
+    rivals |= {"history": loop(history=True), "steps": loop(scanned=False)}
     results, warm, first = race(rivals, 9)
     fit = results["ours"]
     return [
@@ -86,6 +92,7 @@ def measure(name):
         f"{first['ours']:.2f} s, {warm['ours']:.3f} s",
         f"{first['hand']:.2f} s, {warm['hand']:.3f} s",
         f"{first['hand'] / first['ours']:.2f}×, {warm['hand'] / warm['ours']:.2f}×",
+        *(f"{warm[other] / warm['ours']:.2f}×" for other in ("history", "steps")),
         f"{np.abs(fit.validation_history[1:] / results['hand'] - 1).max():.0e}",
     ]
 
@@ -97,6 +104,8 @@ if __name__ == "__main__":
         "ours: first, warm",
         "by hand",
         "speed",
+        "with its training loss",
+        "a step at a time",
         "held-out losses differ",
     )
     in_fresh_processes(__doc__, CASES, measure, header)

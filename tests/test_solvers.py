@@ -115,8 +115,10 @@ class BatchGradient:
     def __call__(self, evaluate, x, _):
         return x, evaluate(x).gradient
 
-    def estimate(self, x, _):
+    def estimate(self, x, _=None):
         return x
+
+    working_form = estimate
 
 
 batch_gradient = BatchGradient()

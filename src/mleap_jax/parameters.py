@@ -234,10 +234,9 @@ class Layout:
         )
         return self.form.unflatten(leaf if leaf.shape else leaf[()] for leaf in shaped)
 
-    def split(self, x: Array) -> PyTree:
-        """The free vector in the structure of `init`, for optimisers that treat leaves apart."""
-        parts = (x[leaf.coordinates].reshape(leaf.free_shape) for leaf in self.leaves)
-        return self.structure.unflatten(parts)
+    def split(self, x: Array) -> tuple[Array, ...]:
+        """The free vector, leaf by leaf."""
+        return tuple(x[leaf.coordinates].reshape(leaf.free_shape) for leaf in self.leaves)
 
     def entries_of(self, coordinates: Mask, moves: Callable[[], Floats] | None = None) -> Mask:
         """A mask of the entries that depend on the masked free coordinates.

@@ -277,6 +277,14 @@ def for_one_pass(sample: Plan, whole: Plan) -> Plan:
     return sample._replace(engine=sample.single_pass_engine, one_kernel=False)
 
 
+def for_checks(facts: Facts, plan: Plan) -> Plan:
+    """For a section whose gradient is asked for at both ends of a run, and its Hessian never."""
+    if plan.streamed or facts.devices_chosen or facts.on_device:
+        return plan
+    on_host = engine_for(facts.likelihood, facts.rows, 1, passes=2) is Engine.HOST
+    return plan._replace(engine=Engine.HOST) if on_host else plan
+
+
 @lru_cache
 def choose(facts: Facts) -> Plan:
     """The route that answers soonest on a first call, without being slow on later ones."""

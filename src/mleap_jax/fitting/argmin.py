@@ -75,7 +75,7 @@ def argmin(
 def _solved(
     model: Model, layout: Layout, summation: Summation, theta: jax.Array, arrays: Arrays
 ) -> tuple[list[jax.Array], jax.Array]:
-    def loss(summation: Summation, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def loss(summation: Summation, x: Array) -> tuple[jax.Array, jax.Array]:
         return summation.loss(model, layout.structure.unflatten(layout.constrain(x, theta)), arrays)
 
     start = off_zero(layout.free_coordinates(lax.stop_gradient(theta)))

@@ -11,14 +11,21 @@ from ..objective.kinks import generic
 from ..objective.piecewise import Piecewise
 from ..objective.terms import DataTerm
 from ..plan import DENSE_LIMIT, KINK_SLOPES
+from ..solvers.loop import Run, Stop
 from ..solvers.options import Solver
 from ..verdict.status import Cause, Status
-from . import inner, training
+from . import inner
 from .covariance import Estimability, Factored, Implicit, Local, by_blocks
 from .optima import Optima
 from .outcome import Outcome
 from .problem import Fingerprint, Problem
 from .result import Fit, Solution
+
+_REASONS = {
+    Stop.IMPATIENT: "the held-out loss had ceased to fall",
+    Stop.CALLED_OFF: "the callback said so",
+    Stop.OUT_OF_STEPS: "that was the last",
+}
 
 
 class _UserScale:
@@ -138,7 +145,7 @@ def explanation(objective: Objective, outcome: Outcome) -> str:
 def _message(objective: Objective, outcome: Outcome, scale: _UserScale) -> str:
     run, verdict, _ = outcome
     if verdict.cause is Cause.STOPPED:
-        return verdict.cause.explanation.format(account=training.account(run))
+        return verdict.cause.explanation.format(account=_account(run))
     if not verdict.findings and verdict.complete and verdict.on_kinks is None:
         return verdict.cause.explanation
     flagged = objective.program.layout.labelled(scale.flagged)
@@ -181,6 +188,14 @@ def _message(objective: Objective, outcome: Outcome, scale: _UserScale) -> str:
     if rounded and not verdict.status.proper and "float32" not in message:
         message += " float32 may be unable to confirm the answer: try dtype='float64'."
     return message
+
+
+def _account(run: Run) -> str:
+    """Words for why and where a watched run stopped."""
+    words = f"after epoch {run.steps}, because {_REASONS.get(run.stop, 'it made no more progress')}"
+    if run.chosen == -1:
+        return words
+    return f"{words}. The parameters are those of epoch {run.chosen}, the best on `validation`"
 
 
 def _point(values: list[float]) -> str:

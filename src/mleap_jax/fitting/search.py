@@ -18,7 +18,7 @@ from ..solvers.options import GD, LBFGS, SGD, Newton, Solver
 from ..solvers.watch import Watch
 from ..verdict.judgement import judge
 from ..verdict.status import Cause, Status, Verdict
-from . import kinks, training
+from . import kinks
 from .outcome import Outcome, explained, judged
 from .retries import Retries
 
@@ -37,7 +37,6 @@ class Search:
     start_value: float
     progress: Progress
     seed: int = 0
-    watch: Watch | None = None  # over SGD
 
     def by(self, solver: Solver | None) -> Outcome:
         if not isinstance(solver, Newton | None) or not (piecewise := Piecewise.of(self.objective)):
@@ -72,15 +71,9 @@ class Search:
         return first if first and first.improves_on(smooth, self.start) else smooth
 
     def _as_if_smooth(self, solver: Solver | None) -> Outcome:
-        objective, x, progress = self.objective, self.start, self.progress
+        (objective, x), progress = self._entry(solver), self.progress
         if not objective.size:
-            watch = self.watch or Watch()
-            watch.note(x, watch.held_out_loss(x))
-            return judged(objective, watch.result(x, [self.start_value], Stop.FINISHED), x)
-        if getattr(solver, "optimizer", None) is not None:
-            objective = objective.ignoring_kinks()
-        elif objective.kinked is None:
-            x = off_zero(x)
+            return judged(objective, Run(x, np.array([self.start_value]), Stop.FINISHED), x)
         match solver:
             case None:
                 return self._by_default(x)
@@ -111,10 +104,22 @@ class Search:
                     progress,
                 )
             case SGD():
-                given = self.start_value, self.seed, progress, self.watch or Watch()
-                run = stochastic.solve(objective, x, solver, *given)
-                return self._trained(run) if self.watch else self.investigated(run, SGD_DISTANCE)
+                return self.investigated(self.by_epochs(solver, Watch()), SGD_DISTANCE)
         return self.investigated(run, 0.0)
+
+    def by_epochs(self, solver: SGD, watch: Watch) -> Run:
+        objective, x = self._entry(solver)
+        if objective.size:
+            given = self.start_value, self.seed, self.progress, watch
+            return stochastic.solve(objective, x, solver, *given)
+        watch.note(x, watch.held_out_loss(x))
+        return watch.result(x, [self.start_value], Stop.FINISHED)
+
+    def _entry(self, solver: Solver | None) -> tuple[Objective, Floats]:
+        """The loss and the start as `solver` is to see them."""
+        if getattr(solver, "optimizer", None) is not None:
+            return self.objective.ignoring_kinks(), self.start
+        return self.objective, off_zero(self.start) if self.objective.kinked is None else self.start
 
     @property
     def _newton(self) -> Retries:
@@ -148,17 +153,7 @@ class Search:
         outcome = self._newton.exhaustively(run.x, None, basis)
         return outcome._replace(run=outcome.run.after(run))
 
-    def _trained(self, run: Run) -> Outcome:
-        """A watched run need not converge, so nothing is spent on finding out why it has not."""
-        blew_up = run.stop is Stop.BLEW_UP or self._has_soared(run)
-        if not blew_up and not training.can_go_lower(self.objective, run, SGD_DISTANCE):
-            outcome = self.investigated(run, SGD_DISTANCE)
-            if outcome.verdict.status.proper:
-                return outcome
-        cause = Cause.BLEW_UP if blew_up else Cause.STOPPED
-        return Outcome(run, Verdict(run.x, run.history[run.chosen], {cause: None}))
-
-    def _has_soared(self, run: Run) -> bool:
+    def has_soared(self, run: Run) -> bool:
         first, last = run.history[[0, -1]]
         return bool(last - first > max(abs(first), self.objective.count))
 
@@ -169,7 +164,7 @@ class Search:
         so Newton's method looks ahead, and what it finds is reported if it lies close by.
         """
         objective, first, last = self.objective, run.history[0], run.history[run.chosen]
-        if self._has_soared(run) or (run.stop is Stop.BLEW_UP and last >= first):
+        if self.has_soared(run) or (run.stop is Stop.BLEW_UP and last >= first):
             return Outcome(run, Verdict(run.x, last, {Cause.BLEW_UP: None}))
         outcome = judged(objective, run, self.start, allowed, thorough=objective.plan.thorough)
         verdict, size = outcome.verdict, (outcome.active or objective).size

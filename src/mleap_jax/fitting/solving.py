@@ -20,7 +20,7 @@ from .problem import Problem
 from .report import report
 from .result import Fit
 from .search import Search
-from .training import watch_for
+from .training import train
 
 _NEAR, _FAR = 2, 3  # further starts: in one row's standard errors, and in the whole spread
 _HALVINGS = 30  # of the move to a further start, until the loss there is finite
@@ -47,14 +47,14 @@ def solve(
                 term.compile((queries.hessian, queries.gradient, queries.value), problem.start)
     if (hopeless := inner.without_a_start(objective, problem.start)) is not None:
         return report(problem, solver, hopeless)
-    value = checks.check_start(objective, problem.start, solver is not None and objective.size > 0)
-    watch = None
     if isinstance(solver, SGD) and problem.model.keyed:
         keyed = objective.program.keyed(problem.model, problem.dataset.sections)
         objective = replace(objective, keyed=keyed)
     if isinstance(solver, SGD) and solver._is_watched:
-        watch = watch_for(problem, solver, callback or solver.callback)
-    best = Search(objective, problem.start, value, progress, seed, watch).by(solver)
+        watched = replace(problem, objective=objective)
+        return report(problem, solver, train(watched, solver, callback, seed, progress))
+    value = checks.check_start(objective, problem.start, solver is not None and objective.size > 0)
+    best = Search(objective, problem.start, value, progress, seed).by(solver)
     if not best.run.steps and best.verdict.cause is Cause.EDGE:
         checks.check_gradient(objective, problem.start)
     basins = Basins(objective)

@@ -1,6 +1,7 @@
 """A run of SGD that is watched: its held-out rows, its callback, and the verdict on it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,20 +10,38 @@ from ..datasets import Dataset, named
 from ..objective import checks, rounding
 from ..objective.active_set import least_subgradient
 from ..objective.core import Objective
+from ..progress import Progress
 from ..solvers.loop import Run, Stop
 from ..solvers.options import SGD, Callback, NotStored
 from ..solvers.watch import Watch
+from ..verdict.status import Cause, Verdict
+from .outcome import Outcome
 from .problem import Problem
-
-_REASONS = {
-    Stop.IMPATIENT: "the held-out loss had ceased to fall",
-    Stop.CALLED_OFF: "the callback said so",
-    Stop.OUT_OF_STEPS: "that was the last",
-}
+from .search import SGD_DISTANCE, Search
 
 
-def watch_for(problem: Problem, solver: SGD, callback: Callback | None) -> Watch:
-    """`callback` is the solver's, made to run under its author's JAX settings."""
+def train(
+    problem: Problem, solver: SGD, callback: Callback | None, seed: int, progress: Progress
+) -> Outcome:
+    """A watched run need not converge, so nothing is spent on finding out why it has not.
+
+    `callback` stands for the solver's, made to run under its author's JAX settings.
+    """
+    objective = problem.objective
+    brief = objective if solver.optimizer is None else objective.for_checks()
+    value = checks.check_start(brief, problem.start, gradient_too=objective.size > 0)
+    search = Search(brief, problem.start, value, progress, seed)
+    run = search.by_epochs(solver, _watch(problem, solver, callback or solver.callback))
+    blew_up = run.stop is Stop.BLEW_UP or search.has_soared(run)
+    if not blew_up and not _can_go_lower(brief, run, SGD_DISTANCE):
+        outcome = replace(search, objective=objective).investigated(run, SGD_DISTANCE)
+        if outcome.verdict.status.proper:
+            return outcome
+    cause = Cause.BLEW_UP if blew_up else Cause.STOPPED
+    return Outcome(run, Verdict(run.x, run.history[run.chosen], {cause: None}))
+
+
+def _watch(problem: Problem, solver: SGD, callback: Callback | None) -> Watch:
     if any(isinstance(option, NotStored) for option in (solver.validation, solver.callback)):
         NotStored.refuse()
     held_out = None if solver.validation is None else _held_out(problem, solver)
@@ -50,6 +69,7 @@ def _held_out(problem: Problem, solver: SGD) -> Objective:
             dataset = Dataset.of(problem.model._parts, solver.validation)
             _check_columns(problem.dataset, dataset)
         held_out = problem.on(dataset).objective.of_rows_alone()
+        held_out = held_out if solver.optimizer is None else held_out.for_checks()
         checks.check_start(held_out, problem.start, gradient_too=False)
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
@@ -69,7 +89,7 @@ def _check_columns(training: Dataset, validation: Dataset) -> None:
                 )
 
 
-def can_go_lower(objective: Objective, run: Run, allowed: float) -> bool:
+def _can_go_lower(objective: Objective, run: Run, allowed: float) -> bool:
     """Whether `run` is shown, with no Hessian, to be over `allowed` standard errors from optimal.
 
     Any point whose loss is lower by `gain` shows it. On a parabola there is one straight downhill
@@ -80,11 +100,3 @@ def can_go_lower(objective: Objective, run: Run, allowed: float) -> bool:
     slope = least_subgradient(run.x, here)
     downhill = objective.value(run.x - 2 * gain * slope / (slope @ slope))
     return bool(np.fmin(downhill, run.history.min()) < here.value - gain)
-
-
-def account(run: Run) -> str:
-    """Words for why and where the run stopped."""
-    words = f"after epoch {run.steps}, because {_REASONS.get(run.stop, 'it made no more progress')}"
-    if run.chosen == -1:
-        return words
-    return f"{words}. The parameters are those of epoch {run.chosen}, the best on `validation`"

@@ -14,7 +14,7 @@ from ..datasets import Dataset, Section
 from ..execution import xla
 from ..execution.processes import Team
 from ..execution.rows import ROW_STEP, Rows, Whole
-from ..plan import CHEAP_HESSIAN, Engine, Facts, Plan, combined, for_one_pass, plans_for
+from ..plan import CHEAP_HESSIAN, Engine, Facts, Plan, combined, for_checks, for_one_pass, plans_for
 from . import queries
 from .effects import Effects
 from .formula import Context, Formula
@@ -111,6 +111,11 @@ class Objective:
         """With no prior, and no part that has no data: what held-out rows are judged by."""
         observed = tuple(term for term in self.data if term.section.has_data)
         return replace(self, data=observed, penalties=())
+
+    def for_checks(self) -> Self:
+        """The same, with no kernel compiled for the sake of a gradient or two."""
+        data = (replace(term, plan=for_checks(self.facts, term.plan)) for term in self.data)
+        return replace(self, data=tuple(data))
 
     def sample(self, size: int, seed: int, one_pass: bool = False) -> Self:
         """A cheap likeness of this objective, from about `size` units per process.

@@ -72,7 +72,11 @@ class Formula(ABC, Generic[Operand]):
         return self.answer(query, context, operand, *args)
 
     def leaves(self, context: Context, x: jax.Array, focus: Focus | None = None) -> list[jax.Array]:
-        """The user's parameters at `x`."""
+        """The user's parameters at `x`, which SGD's steps pass already split into leaves."""
+        if isinstance(x, tuple):
+            return [
+                leaf.constrain(free, context.anchor) for leaf, free in zip(self.layout.leaves, x)
+            ]
         if context.kinked is not None:
             x = off_zero(x)
         leaves = []

@@ -207,7 +207,7 @@ class LinearLikelihood(Likelihood):
     def _on_chunk(self, query: Query, context: Context, block: Block, *args: jax.Array) -> Any:
         by_hand = {queries.gradient: self.linear.gradient, queries.hessian: self.linear.hessian}
         one_cpu = self.team.on_cpu and self.team.size == 1
-        if query not in by_hand or self.strong_zeros or not one_cpu:
+        if query not in by_hand or self.strong_zeros or isinstance(args[0], tuple) or not one_cpu:
             return self.answer(query, context, block, *args)
         with differentiating():
             return by_hand[query](context, block, args[0], row_sums)

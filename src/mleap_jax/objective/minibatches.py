@@ -1,6 +1,6 @@
 """The loss as SGD sees it: one shuffled batch of rows at a time."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -11,13 +11,15 @@ from jax import lax
 
 from ..common import Array, Indices, PyTree, Shape
 from ..data import convert
+from ..execution import xla
 from ..execution.blocks import Block
 from ..memory import aligned_empty
+from ..parameters import joined
 from ..plan import Engine
 from . import queries
 from .core import Formulas, Objective, Operands
 from .likelihood import Likelihood
-from .queries import ArrayEvaluation
+from .queries import Evaluate
 from .terms import DataTerm
 
 # Batches are fetched in groups, since each fetch has a fixed cost. Before 0.12, JAX shares a large
@@ -36,9 +38,10 @@ _KEYS_TRIED = 16  # enough to tell one rate of dropout from another
 class Step(Hashable, Protocol):
     """An optimiser. Equal ones share compiled code."""
 
-    def __call__(
-        self, evaluate: Callable[[Array], ArrayEvaluation[jax.Array]], x: Array, memory: Any, /
-    ) -> tuple[Array, PyTree]:
+    def working_form(self, x: Array, /) -> PyTree:
+        """x as its steps take it. A network's are twice as fast leaf by leaf as on one vector."""
+
+    def __call__(self, evaluate: Evaluate, x: Any, memory: Any, /) -> tuple[PyTree, PyTree]:
         """The next x and memory, given a function that evaluates one batch."""
 
     def estimate(self, x: Array, memory: Any, /) -> Array:
@@ -116,7 +119,10 @@ class Minibatches:
         """`step` for each of these batches, compiled."""
         objective, counts = self._objective, np.array([start, stop, self._batches, *self._rows])
         static = _formulas(objective), step, self._how
-        return objective.program.kernels.run(Engine.XLA, _fold, static, *self._data, counts, walk)
+        options = xla.QUICK_TO_COMPILE if objective.team.on_cpu else ()
+        return objective.program.kernels.run(
+            Engine.XLA, _fold, static, *self._data, counts, walk, options=options
+        )
 
 
 class _Looping(NamedTuple):
@@ -258,10 +264,12 @@ def _fold(
 
         before = epoch * batches + first
         last = jnp.minimum(jnp.minimum(stop - before, batches - first), group)
+        state = step.working_form(walk.x), walk.memory
         if how.counted:
-            x, memory = lax.fori_loop(0, group, if_wanted, walk[:2])
+            x, memory = lax.fori_loop(0, group, if_wanted, state)
         else:
-            x, memory = lax.fori_loop(jnp.maximum(start - before, 0), last, over_batch, walk[:2])
+            x, memory = lax.fori_loop(jnp.maximum(start - before, 0), last, over_batch, state)
+        x = joined(jax.tree.leaves(x))
         ends = lax.dynamic_update_index_in_dim(walk.ends, step.estimate(x, memory), epoch, 0)
         return Walk(x, memory, ends)
 

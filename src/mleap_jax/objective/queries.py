@@ -43,13 +43,18 @@ class Evaluation(NamedTuple, Generic[A, N]):
 
 HostEvaluation = Evaluation[Floats, float]
 ArrayEvaluation = Evaluation[A, A]  # under a trace, or with a leading axis of problems
+Evaluate = Callable[[Any], Evaluation[Any, Any]]  # the loss and its gradient at a point
 
 
 def add(first: T, second: T) -> T:
     """The answer for the sum of two losses."""
     if isinstance(first, Evaluation) and isinstance(second, Evaluation):
-        parts: Any = (b if a is None else a if b is None else a + b for a, b in zip(first, second))
+        parts: Any = (
+            b if a is None else a if b is None else add(a, b) for a, b in zip(first, second)
+        )
         return Evaluation(*parts)  # type: ignore[return-value]
+    if isinstance(first, tuple) and isinstance(second, tuple):  # a gradient, leaf by leaf
+        return tuple(map(add, first, second))  # type: ignore[return-value]
     return first + second  # type: ignore[operator]
 
 

@@ -23,6 +23,7 @@ _SHARE_OF_TIME = 0.1  # the most of a run that goes on writing
 # Format 1 fixes these: the step counts at which an optimiser is tried, and a second point's offset.
 _STEP_COUNTS, _OFFSET = (0, 0, 0, 100, 10_000, 1_000_000), 0.01
 _AGREEMENT, _AGREEMENT_NEAR_ZERO = 1e-9, 1e-13  # another machine may round differently
+_ROUNDINGS = 10  # of the rows' precision, which is the coarser allowance in float32
 
 
 class Checkpoint:
@@ -34,7 +35,7 @@ class Checkpoint:
         self.path = Path(options.checkpoint)
         if self._team.distributed:
             self.path = self.path.with_name(f"{self.path.name}.{jax.process_index()}")
-        self._due = 0.0
+        self._due, self._rounding = 0.0, _ROUNDINGS * objective.epsilon
         here = objective.gradient(start)
         # Functions have no stable identity, so the model and optimiser are known by what they do.
         self._identity = {
@@ -79,7 +80,9 @@ class Checkpoint:
         if version != FORMAT_VERSION:
             raise self._refusal(f"has format version {version}, not {FORMAT_VERSION}")
         for what, expected in self._identity.items():
-            if "history" in stored and not _agree(stored.get(what, np.empty(0)), expected):
+            if "history" in stored and not _agree(
+                stored.get(what, np.empty(0)), expected, self._rounding
+            ):
                 raise self._refusal(f"comes from another {what}")
         if not {"history", "stop", *self._watch.arrays} <= stored.keys():
             raise self._refusal("is truncated, damaged or not a checkpoint")
@@ -119,7 +122,7 @@ def _behaviour(transformation: Transformation | None, objective: Objective) -> A
     """Where the optimiser goes on a fixed bowl, at once and with its step counts wound on."""
     if transformation is None:
         return np.empty(0)
-    optimizer = Optimizer(transformation, objective.program.layout.split)
+    optimizer = Optimizer(transformation, objective.program.layout)
 
     def bowl(x: Array) -> ArrayEvaluation[Array]:
         return Evaluation(5 * x @ x, 5 * x @ x, 10 * x, x[:, None][:, :0])
@@ -154,14 +157,11 @@ def _restored(saved: Any, like: Array) -> Array:
     return saved.view(np.asarray(like).dtype)
 
 
-def _agree(stored: Array, expected: Array) -> bool:
+def _agree(stored: Array, expected: Array, rounding: float) -> bool:
     if stored.shape != expected.shape:
         return False
     if expected.dtype.kind != "f":
         return bool(np.array_equal(stored, expected))
     largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    return bool(
-        np.allclose(
-            stored, expected, rtol=_AGREEMENT, atol=_AGREEMENT_NEAR_ZERO * largest, equal_nan=True
-        )
-    )
+    atol = max(_AGREEMENT_NEAR_ZERO, rounding) * largest
+    return bool(np.allclose(stored, expected, rtol=_AGREEMENT, atol=atol, equal_nan=True))

@@ -13,7 +13,7 @@ from ..common import Array, Floats, PyTree
 from ..objective import queries, rounding, scaling
 from ..objective.active_set import least_subgradient
 from ..objective.core import Ask, Objective
-from ..objective.queries import ArrayEvaluation, Evaluation, HostEvaluation
+from ..objective.queries import ArrayEvaluation, Evaluate, Evaluation, HostEvaluation
 from ..plan import Engine
 from ..progress import Progress
 from . import compiled, loop
@@ -24,8 +24,6 @@ GIVEN_STEPS, UNTUNED_STEPS = 1000, 100_000  # by default
 _FIRST_STAGE = 5  # steps before the units are first measured again
 _RATE = 0.9  # of the longest stable step, since power iteration understates the curvature
 MOMENTUM_DELAY = 3  # Nesterov's k / (k + 3)
-
-Evaluate = Callable[[Any], Evaluation[Any, Any]]  # the loss and its gradient at a point
 
 
 @dataclass(frozen=True)
@@ -85,7 +83,7 @@ class _GivenStep:
 def follow(
     objective: Objective, x: Floats, optimizer: Transformation, steps: int, progress: Progress
 ) -> loop.Run:
-    adapted = Optimizer(optimizer, objective.program.layout.split)
+    adapted = Optimizer(optimizer, objective.program.layout)
     searches = objective.plan.traceable or adapted.evaluates(x, loop.unevaluated(len(x)))
     advance = _Stepper(_GivenStep(adapted), searches).on(objective)
     state = Given(x, np.array(np.inf), x, adapted.init(x), np.False_)

@@ -1,7 +1,7 @@
-"""Any Optax optimiser as a step on the flat vector."""
+"""Any Optax optimiser as a step on the free coordinates: flat, or leaf by leaf."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -9,11 +9,14 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
-from ..common import Array, PyTree, Shape
-from ..objective.queries import ArrayEvaluation
+from ..common import Array, PyTree
+from ..objective.queries import ArrayEvaluation, Evaluate, Evaluation
+from ..parameters import Layout, joined
+
+Leaves = tuple[Array, ...]
 
 
-class Transformation(Protocol):
+class Transformation(Hashable, Protocol):
     """An Optax optimiser, described here so that Optax is imported only when one is used."""
 
     def init(self, params: PyTree, /) -> PyTree: ...
@@ -22,14 +25,17 @@ class Transformation(Protocol):
 
 
 class Optimizer(NamedTuple):
-    """A transformation, and how to lay the flat vector out for it."""
+    """A transformation, which sees the user's structure for its masks and per-layer rules."""
 
     transformation: Transformation
-    split: Callable[[Array], PyTree]  # masks and per-layer rules need the user's structure
+    layout: Layout
 
     def init(self, x: Array) -> PyTree:
         with self._driving():
-            return self.transformation.init(self.split(jnp.asarray(x)))
+            return self.transformation.init(self._tree(self.layout.split(jnp.asarray(x))))
+
+    def _tree(self, leaves: Leaves) -> PyTree:
+        return self.layout.structure.unflatten(leaves)
 
     def estimate(self, x: Array, memory: PyTree) -> Array:
         """The parameters to evaluate. A schedule-free optimiser takes its gradients elsewhere."""
@@ -41,7 +47,8 @@ class Optimizer(NamedTuple):
             return optax.contrib.schedule_free_eval_params(state._replace(z=z), y)
 
         for state in _schedule_free_states(memory):
-            x = _join(jax.tree.map(partial(averaged, state), self.split(x), state.z))
+            params = self._tree(self.layout.split(x))
+            x = joined(jax.tree.leaves(jax.tree.map(partial(averaged, state), params, state.z)))
         return x
 
     def evaluates(self, x: Array, here: ArrayEvaluation[Array]) -> bool:
@@ -56,37 +63,45 @@ class Optimizer(NamedTuple):
         return bool(asked or _schedule_free_states(memory))
 
     def step(
-        self,
-        x: Array,
-        memory: PyTree,
-        here: ArrayEvaluation[Array],
-        evaluate: Callable[[Any], ArrayEvaluation[Array]],
+        self, x: Array, memory: PyTree, here: Evaluation[Any, Any], evaluate: Evaluate
     ) -> tuple[Array, PyTree]:
+        def by_leaf(found: Evaluation[Any, Any]) -> Evaluation[Any, Any]:
+            return found._replace(gradient=self.layout.split(jnp.asarray(found.gradient)))
+
+        leaves, memory = self.step_by_leaf(
+            self.layout.split(x), memory, by_leaf(here), lambda at: by_leaf(evaluate(joined(at)))
+        )
+        return joined(leaves), memory
+
+    def step_by_leaf(
+        self, x: Leaves, memory: PyTree, here: Evaluation[Any, Any], evaluate: Evaluate
+    ) -> tuple[Leaves, PyTree]:
         import optax  # the default solver does without it, and so without its import time
 
         # Line searches differentiate this, and streamed rows cannot be traced through.
         @jax.custom_jvp
-        def value(x: Array) -> Array:
+        def value(x: Leaves) -> Array:
             return jnp.asarray(evaluate(x).value)
 
         @value.defjvp
-        def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+        def _(primals: tuple[Leaves], tangents: tuple[Leaves]) -> tuple[Array, Array]:
             there = evaluate(*primals)
-            return jnp.asarray(there.value), jnp.dot(there.gradient, tangents[0])
+            return jnp.asarray(there.value), optax.tree.vdot(there.gradient, *tangents)
 
-        gradient = self.split(jnp.asarray(here.gradient))
+        gradient = self._tree(here.gradient)
         with self._driving():
             updates, memory = optax.with_extra_args_support(self.transformation).update(
                 gradient,
                 memory,
-                self.split(x),
+                self._tree(x),
                 value=jnp.asarray(here.value),
                 grad=gradient,
-                value_fn=lambda params: value(_join(params)),
+                value_fn=lambda params: value(tuple(jax.tree.leaves(params))),
             )
-            if _shapes(updates) != _shapes(gradient):
+            moves = jax.tree.leaves(updates)
+            if list(map(jnp.shape, moves)) != list(map(jnp.shape, x)):
                 raise ValueError("its updates do not have the shapes of the parameters")
-        return x + _join(updates), memory
+        return tuple(map(jnp.add, x, moves)), memory
 
     @contextmanager
     def _driving(self) -> Iterator[None]:
@@ -127,11 +142,3 @@ def _name(update: Callable[..., Any]) -> str:
 def _is_update(candidate: Any, outer: Callable[..., Any]) -> bool:
     named = getattr(candidate, "__name__", "").endswith(("update", "update_fn"))
     return named and candidate is not outer
-
-
-def _shapes(tree: PyTree) -> list[Shape]:
-    return [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
-
-
-def _join(tree: PyTree) -> Array:
-    return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(tree)])

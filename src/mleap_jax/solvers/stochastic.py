@@ -16,12 +16,14 @@ from ..objective import queries, rounding, scaling
 from ..objective.active_set import least_subgradient
 from ..objective.core import Ask, Objective
 from ..objective.minibatches import Step, Walk, epoch_rows, minibatches
+from ..objective.queries import Evaluate
+from ..plan import Engine
 from ..progress import Progress
 from . import loop
 from .checkpoint import Checkpoint
 from .compiled import Pace
-from .descent import MOMENTUM_DELAY, Evaluate, shrink
-from .optimizers import Optimizer
+from .descent import MOMENTUM_DELAY, shrink
+from .optimizers import Leaves, Optimizer
 from .options import SGD
 from .watch import Watch
 
@@ -54,16 +56,22 @@ class _Epochs:
         self._last = 1
 
     def stretches(self, numbers: range, longest: int | None) -> Iterator[range]:
-        """The epochs to run together: at most `at_once`, and no more than take one block's time."""
+        """The epochs to run together: at most `at_once`, and no more than take one block's time.
+
+        They shorten towards the end, since nothing runs while the last one's losses are evaluated.
+        """
         most = min(self.at_once, longest or self.at_once)
         while numbers:
-            length = min(max(self._pace.steps // self.batches, 1), most)
+            length = max(min(self._pace.steps // self.batches, most, -(-len(numbers) // 2)), 1)
             yield numbers[:length]
             numbers = numbers[length:]
 
+    def no_ends(self) -> Floats:
+        return np.zeros((self.at_once, self.objective.size))
+
     def run(self, numbers: Sequence[int], step: Step, x: Array, memory: PyTree) -> Walk:
         shuffles = [np.random.default_rng([self.seed, number]) for number in numbers]
-        walk = Walk(x, memory, np.zeros((self.at_once, len(x))))
+        walk = Walk(x, memory, self.no_ends())
         for batches in minibatches(self.objective, shuffles, self._width, self.at_once):
             start = 0
             while start < batches.count:
@@ -80,8 +88,11 @@ class _Epochs:
 class _GivenStep:
     optimizer: Optimizer
 
-    def __call__(self, evaluate: Evaluate, x: Array, memory: PyTree) -> tuple[Array, PyTree]:
-        return self.optimizer.step(x, memory, evaluate(x), evaluate)
+    def working_form(self, x: Array) -> Leaves:
+        return self.optimizer.layout.split(x)
+
+    def __call__(self, evaluate: Evaluate, x: Leaves, memory: PyTree) -> tuple[Leaves, PyTree]:
+        return self.optimizer.step_by_leaf(x, memory, evaluate(x), evaluate)
 
     def estimate(self, x: Array, memory: PyTree) -> Array:
         return self.optimizer.estimate(x, memory)
@@ -107,6 +118,9 @@ class _Tuned(NamedTuple):
 @dataclass(frozen=True)
 class _ReducedStep:
     """SVRG: the batch only has to estimate how the gradient has changed since the anchor."""
+
+    def working_form(self, x: Array) -> Array:
+        return x
 
     def __call__(self, evaluate: Evaluate, x: Array, anchor: _Tuned) -> tuple[Array, _Tuned]:
         batch = evaluate(x)
@@ -148,8 +162,9 @@ def solve(
         state = _Tuned(x, objective.gradient(x).gradient, metric, one, one, 0 * x, 0 * one)
         step, proceed, limit = _ReducedStep(), partial(_tuned_epochs, epochs), _UNTUNED_EPOCHS
     else:
-        optimizer = Optimizer(options.optimizer, objective.program.layout.split)
-        state, step = _Given(x, optimizer.init(x)), _GivenStep(optimizer)
+        optimizer = Optimizer(options.optimizer, objective.program.layout)
+        memory = objective.program.kernels.run(Engine.HOST, Optimizer.init, (optimizer,), x)
+        state, step = _Given(x, memory), _GivenStep(optimizer)
         overlap = unbroken and objective.team.size == 1  # collectives must keep their order
         proceed, limit = partial(_given_epochs, epochs, step, overlap), _GIVEN_EPOCHS
     limit = limit if options.epochs is None else options.epochs
@@ -204,7 +219,9 @@ def _given_epochs(
 
     with ThreadPoolExecutor(1) as helper:
         started = start(helper, state)
-        if overlap:
+        if overlap and numbers:
+            # Its kernels are compiled on one core while those of the steps are on another.
+            helper.submit(with_present_settings(evaluated), epochs.no_ends(), 0)
             started = (earlier for earlier, _ in pairwise(chain(started, [(None, None)])))
         # The state is the stretch's last, so a checkpoint needs stretches of one epoch.
         for state, pending in started:
