@@ -20,7 +20,9 @@ import mleap_jax as ml
 from mleap_jax.common import full_precision
 from mleap_jax.fitting.problem import Problem
 
+ROWS, COLUMNS, FITS, BATCH, EPOCHS = 10_000_000, 100, 100_000, 1000, 3
 MODEL, CPU = ml.Model(problems.logistic), jax.devices("cpu")[:1]
+ADAM = ml.SGD(optax.adam(1e-3), batch_size=BATCH, epochs=EPOCHS)
 
 
 def on_device(data, dtype):
@@ -79,8 +81,8 @@ def gradient_pass(data, dtype):
 
 
 @jax.enable_x64(True)
-def sgd(data, batch=1000, epochs=3):
-    rows, optimizer = len(data[1]) // batch * batch, optax.adam(1e-3)
+def sgd(data):
+    rows, optimizer = len(data[1]) // BATCH * BATCH, ADAM.optimizer
     X, y = on_device([a[:rows] for a in data], "float64")
 
     @jax.jit
@@ -91,18 +93,17 @@ def sgd(data, batch=1000, epochs=3):
             updates, memory = optimizer.update(gradient, carry[1])
             return (carry[0] + updates, memory), None
 
-        return jax.lax.scan(step, carry, jax.random.permutation(key, rows).reshape(-1, batch))[0]
+        return jax.lax.scan(step, carry, jax.random.permutation(key, rows).reshape(-1, BATCH))[0]
 
     def by_hand():
         carry = (beta := jnp.zeros(X.shape[1])), optimizer.init(beta)
-        for key in jax.random.split(jax.random.key(0), epochs):
+        for key in jax.random.split(jax.random.key(0), EPOCHS):
             carry = epoch(carry, X, y, key)
         return np.asarray(carry[0])
 
-    solver = ml.SGD(optimizer, batch_size=batch, epochs=epochs)
     times = race(
         {
-            "ours": partial(ml.fit, MODEL, np.zeros(X.shape[1]), (X, y), solver=solver),
+            "ours": partial(ml.fit, MODEL, np.zeros(X.shape[1]), (X, y), solver=ADAM),
             "hand": by_hand,
         },
         2,
@@ -121,14 +122,14 @@ def small_fits(fits):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=10_000_000)
-    parser.add_argument("--fits", type=int, default=100_000)
+    parser.add_argument("--rows", type=int, default=ROWS)
+    parser.add_argument("--fits", type=int, default=FITS)
     options = parser.parse_args()
     warnings.simplefilter("ignore", ml.ConvergenceWarning)  # three epochs of SGD do not converge
     print(f"{jax.devices()[0].device_kind}; {machine()}")
 
     def rows():
-        data = problems.glm_data(problems.logistic, options.rows, 100)
+        data = problems.glm_data(problems.logistic, options.rows, COLUMNS)
         yield from logistic(data)
         yield sgd(data)
         yield small_fits(options.fits)
