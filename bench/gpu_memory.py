@@ -41,7 +41,9 @@ def imitate(config):
 
     def on_target(leaf):
         kind, there = jax.typeof(leaf), jax.sharding.SingleDeviceSharding(device)
-        return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=there, weak_type=kind.weak_type)
+        return jax.ShapeDtypeStruct(
+            kind.shape, kind.dtype, sharding=there, weak_type=kind.weak_type
+        )
 
     def recording(function, args, options):
         compiled = jax.jit(function).lower(*jax.tree.map(on_target, args)).compile()

@@ -311,3 +311,12 @@ def test_columns_that_are_named_by_numbers():
     frame = pd.DataFrame({1: [0, 1, 0, 1], 2: [0.5, 1.5, 2.5, 4.5]})
     bayes = ml.NaiveBayes(categorical=[1]).fit(frame, [0, 0, 1, 1])
     assert [hasattr(each, "categories") for each in bayes.attributes_] == [True, False]
+
+
+@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
+@pytest.mark.parametrize("estimator", [ml.NaiveBayes, ml.PolynomialRegression])
+def test_reordered_columns_are_refused(estimator, frame):
+    X = frame({"a": [0.0, 1, 2, 4, 3, 7], "b": [5.0, 3, 9, 8, 1, 2]})
+    fitted = estimator().fit(X, [0, 1, 0, 1, 0, 1])
+    with pytest.raises(ValueError, match="same order"):
+        fitted.predict(X[["b", "a"]])

@@ -53,7 +53,7 @@ GIB = 2**30
         (GLM._replace(sharded=True), {"stacked": False}),
         (GLM._replace(parameters=1500), {"method": Method.LBFGS_THEN_NEWTON, "stacked": False}),
         (GLM._replace(parameters=5000), {"method": Method.LBFGS}),
-        (GLM._replace(parameters=5000, kinked=4999), {"method": Method.NEWTON}),
+        (GLM._replace(parameters=5000, l1_terms=4999), {"method": Method.NEWTON}),
         (SERIES, {"engine": Engine.XLA, "one_kernel": True, "single_pass_engine": Engine.HOST}),
     ],
 )

@@ -147,7 +147,7 @@ def test_bad_options_are_refused():
             train(**options)
     frame = pd.DataFrame(X[:, :2], columns=["a", "b"])
     solver = ml.SGD(validation=(frame[["b", "a"]], Y))
-    with pytest.raises(ValueError, match=r"\['b', 'a'\]"):
+    with pytest.raises(ValueError, match=r"`validation`.* in another order"):
         ml.fit(LOGISTIC, START[:2], (frame, Y), solver=solver)
     with pytest.raises(ValueError, match="follow one run"):
         ml.fit(LOGISTIC, START[:2], (frame, Y), solver=solver, starts=2)
@@ -221,13 +221,17 @@ def test_an_optimiser_that_cannot_be_driven_is_refused_by_name(solver, optimizer
         ml.fit(SQUARES, np.zeros(4), cubic(), solver=solver(optimizer))
 
 
+ALIASES = [
+    make
+    for _, make in inspect.getmembers(optax, inspect.isfunction)
+    if make.__module__.endswith(".alias") and "learning_rate" in inspect.signature(make).parameters
+]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [n for n in dir(optax) if n in vars(optax._src.alias)])
-def test_optaxs_own_optimisers_go_downhill(name):
-    make = getattr(optax, name)
-    if not inspect.isfunction(make) or "learning_rate" not in inspect.signature(make).parameters:
-        return
-    optimizer = make(learning_rate=1e-3, **{"key": 0} if name == "noisy_sgd" else {})
+@pytest.mark.parametrize("make", ALIASES)
+def test_optaxs_own_optimisers_go_downhill(make):
+    optimizer = make(learning_rate=1e-3, **{"key": 0} if make is optax.noisy_sgd else {})
     fit = quietly(ml.fit, SQUARES, np.ones(4), cubic(), solver=ml.SGD(optimizer, epochs=3))
     assert fit.history[-1] < fit.history[0]
 

@@ -266,6 +266,16 @@ def headings_of(value: Any) -> tuple[str, ...]:
     return own_labels(getattr(value, "column_names", None) or getattr(value, "columns", ()))
 
 
+def differences(expected: tuple[str, ...], given: tuple[str, ...]) -> str:
+    """Words for how one frame's headings are not another's."""
+    missing, extra = (
+        [repr(c) for c in a if c not in b] for a, b in [(expected, given), (given, expected)]
+    )
+    faults = [f"{listing(missing)} is missing"] * bool(missing)
+    faults += [f"{listing(extra)} is new"] * bool(extra)
+    return " and ".join(faults) or "they are in another order"
+
+
 def own_labels(index: Any) -> tuple[str, ...]:
     """As text; or none, if they only count from 0 as pandas' do by default."""
     labels = tuple(map(str, index))

@@ -127,7 +127,7 @@ class Facts(NamedTuple):
     parameters: int
     rows: int  # 1 for a joint model, whose data are one indivisible row
     prior: Cost | None = None
-    kinked: int = 0  # parameters with an L1 term
+    l1_terms: int = 0  # parameters with an L1 term
     predictors: int | None = None  # the few values through which all parameters reach a row
     bordered_width: int | None = None  # the products that reveal a block-and-border Hessian
     fits: int = 1
@@ -292,12 +292,12 @@ def choose(facts: Facts) -> Plan:
     gradient_work = facts.rows * (cost.width + ROW_OVERHEAD)
     width = _bordered_width(facts, gradient_work)
     hessian_work = gradient_work * (width or size)
-    dense = size - facts.kinked <= DENSE_LIMIT and not width
+    dense = size - facts.l1_terms <= DENSE_LIMIT and not width
     directions = width or MATRIX_FREE_DIRECTIONS
     if dense:
-        directions = min(size, CHEAP_HESSIAN) if facts.kinked else size
+        directions = min(size, CHEAP_HESSIAN) if facts.l1_terms else size
     linear = facts.predictors is not None and facts.predictors**2 <= LINEAR_COST * cost.depth * size
-    per_row = facts.predictors if linear and dense and not facts.kinked else None
+    per_row = facts.predictors if linear and dense and not facts.l1_terms else None
     rows = facts.rows * facts.fits
 
     def engine(cost: Cost, directions: int, passes: int = PASSES) -> Engine:
@@ -328,7 +328,7 @@ def choose(facts: Facts) -> Plan:
         newton_steps=int(min(max(affordable, NEWTON_STEPS[0]), NEWTON_STEPS[1])),
         steps_before_compiling=LOOP_COMPILING_WORK / step_work if fusible else math.inf,
         stacked=0 < size <= STACK_LIMIT
-        and not (facts.kinked or facts.piecewise or streamed or facts.sharded),
+        and not (facts.l1_terms or facts.piecewise or streamed or facts.sharded),
         gradient_work=gradient_work,
         traceable=not streamed,
     )
@@ -363,7 +363,7 @@ def _marginal(plan: Plan, facts: Facts) -> Plan:
     return plan._replace(
         one_kernel=False,
         linear=False,
-        method=Method.NEWTON if facts.kinked else Method.LBFGS_THEN_NEWTON,
+        method=Method.NEWTON if facts.l1_terms else Method.LBFGS_THEN_NEWTON,
         thorough=2 * facts.parameters * gradient_work < THOROUGH_WORK,
         newton_steps=NEWTON_STEPS[0],
         steps_before_compiling=math.inf,
@@ -388,7 +388,7 @@ def _work(cost: Cost, rows: int, directions: int) -> float:
 def _bordered_width(facts: Facts, gradient_work: float) -> int | None:
     """None unless blocks and a border are both affordable, and much less than the whole matrix."""
     size, width = facts.parameters, facts.bordered_width
-    if width is None or facts.kinked or 2 * width > size or width > DENSE_LIMIT:
+    if width is None or facts.l1_terms or 2 * width > size or width > DENSE_LIMIT:
         return None
     affordable = width <= MATRIX_FREE_DIRECTIONS or gradient_work * width <= BORDERED_WORK
     return (
@@ -397,7 +397,7 @@ def _bordered_width(facts: Facts, gradient_work: float) -> int | None:
 
 
 def _method(facts: Facts, hessian_work: float) -> Method:
-    if facts.kinked:  # the proximal form of Newton's method never needs the whole Hessian
+    if facts.l1_terms:  # the proximal form of Newton's method never needs the whole Hessian
         return Method.NEWTON
     if hessian_work >= SAMPLING_WORK and facts.rows >= SAMPLING_ROWS * facts.parameters:
         return Method.SAMPLE_THEN_NEWTON

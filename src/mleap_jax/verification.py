@@ -15,7 +15,7 @@ from .fitting.solving import problem_behind
 from .objective import rounding, scaling
 from .objective.active_set import ActiveSet, Smooth
 from .objective.core import Objective
-from .objective.kinks import generic
+from .objective.generic import generic
 from .plan import DENSE_LIMIT
 from .progress import Progress
 from .solvers.loop import Run, Stop
@@ -70,7 +70,7 @@ def verify(fit: Fit, reference: PyTree = None, *, tol: float | None = None) -> R
         else:
             problem = problem_behind(fit)
             whole, x = problem.objective, problem.start
-            active = None if whole.kinked is None else ActiveSet(whole, x, whole.gradient(x))
+            active = None if whole.l1_mask is None else ActiveSet(whole, x, whole.gradient(x))
             results["gradient"] = _gradient_agrees(
                 active or whole, x if active is None else x[active.index]
             )

@@ -9,12 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache, cached_property
 from math import prod
-from typing import TypeVar
 
 import jax
 import numpy as np
 
-from ..common import Array, Floats, Indices, bucket, power_of_two, with_present_settings
+from ..common import Array, Floats, Indices, T, bucket, power_of_two, with_present_settings
 from ..data import Column, Table, check_range, convert, working_dtype
 from ..memory import aligned_empty, empty_window, window
 from .blocks import Block
@@ -28,7 +27,6 @@ ROW_STEP = 16  # rows are padded to a multiple of this, since fewer would be no 
 _FEWEST_LOADS = 8  # so that the padding of the last one is a small part of the whole
 _MOST_THREADS = 16  # more would only wait for memory
 
-T = TypeVar("T")
 
 _pool = cache(ThreadPoolExecutor)  # starting threads would cost as much as a short pass
 

@@ -16,7 +16,7 @@ from ..linalg import norm
 from ..model import Model
 from ..names import Names, as_tuple
 from ..objective import queries, rounding, scaling
-from ..objective.kinks import off_zero
+from ..objective.generic import off_zero
 from ..parameters import Layout, flatten, joined
 from ..plan import MATRIX_LIMIT
 from ..solvers import newton
@@ -75,7 +75,7 @@ def argmin(
 def _solved(
     model: Model, layout: Layout, summation: Summation, theta: jax.Array, arrays: Arrays
 ) -> tuple[list[jax.Array], jax.Array]:
-    def loss(summation: Summation, x: Array) -> tuple[jax.Array, jax.Array]:
+    def loss(summation: Summation, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         return summation.loss(model, layout.structure.unflatten(layout.constrain(x, theta)), arrays)
 
     start = off_zero(layout.free_coordinates(lax.stop_gradient(theta)))
@@ -107,7 +107,7 @@ class _Found(NamedTuple):
     x: Any
     loss: Array
     margin: Array  # a difference in the loss that is more than rounding error
-    basis: Array  # in which the Hessian at x is about the identity
+    basis: jax.Array  # in which the Hessian at x is about the identity
     units: Array  # each coordinate's standard error with the others held, after the first round
     converged: jax.Array
     rounds: jax.Array
@@ -121,7 +121,7 @@ def _minimum(loss: queries.Loss, x: jax.Array, logarithmic: Mask, rows: Array) -
 
     def another_round(last: _Found) -> _Found:
         def evaluate(state: newton.State) -> Any:
-            here = queries.products(loss, jnp.asarray(state.candidate), jnp.asarray(last.basis))
+            here = queries.products(loss, jnp.asarray(state.candidate), last.basis)
             return here._replace(hessian=here.hessian.T @ last.basis)
 
         first = last.rounds == 0

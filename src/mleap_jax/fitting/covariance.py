@@ -229,7 +229,7 @@ class Implicit(_Covariance):
         if self.fingerprint is not None:
             self.fingerprint.check(whole, self.x)
         free = np.ones(whole.size, bool) if self.solvable is None else self.solvable
-        if whole.kinked is None:
+        if whole.l1_mask is None:
             return whole, whole, np.arange(whole.size), free
         active = ActiveSet(whole, self.x, whole.gradient(self.x))
         return whole, active, active.index, free[active.index]

@@ -79,7 +79,7 @@ def judged(
     objective: Objective, run: Run, start: Floats, allowed: float = 0.0, thorough: bool = True
 ) -> Outcome:
     """The verdict on where `run` ended; under an L1 prior, on the active set there."""
-    if objective.kinked is None:
+    if objective.l1_mask is None:
         verdict = judge(objective, run.x, start, allowed=allowed, thorough=thorough)
         return Outcome(run, explained(verdict, run))
     whole = run.evaluation or objective.gradient(run.x)

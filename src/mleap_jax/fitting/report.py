@@ -7,7 +7,7 @@ from ..curvature.undetermined import Undetermined
 from ..latent.marginal import Marginal
 from ..objective import checks
 from ..objective.core import Objective
-from ..objective.kinks import generic
+from ..objective.generic import generic
 from ..objective.piecewise import Piecewise
 from ..objective.terms import DataTerm
 from ..plan import DENSE_LIMIT, KINK_SLOPES
@@ -71,8 +71,8 @@ def report(
     layout, scale = objective.program.layout, _UserScale(objective, outcome)
 
     held, flagged, zeros = scale.held, scale.flagged, np.zeros(len(layout.fixed), bool)
-    if objective.kinked is not None:
-        zeros = layout.entries_of(objective.kinked & (run.x == 0))
+    if objective.l1_mask is not None:
+        zeros = layout.entries_of(objective.l1_mask & (run.x == 0))
     missing, estimability = held | flagged | zeros | scale.on_kinks, None
     conditional = None if verdict.factor is None else inner.conditional(objective, run.x)
     if verdict.undetermined is not None:

@@ -51,7 +51,7 @@ class Retries:
         hopeless = best.verdict.cause is Cause.EDGE and not best.run.steps
         # On convex ground every rule for steps takes the same way.
         inevitable = best.verdict.status is Status.UNBOUNDED and not best.run.nonconvex_steps
-        if plain or hopeless or inevitable or objective.kinked is not None:
+        if plain or hopeless or inevitable or objective.l1_mask is not None:
             return best
         thorough = objective.plan.thorough
 
@@ -85,7 +85,7 @@ class Retries:
         """The bottom of the basin that `x` is in."""
         if self.objective.plan.method is Method.TRUNCATED_NEWTON:
             return self._matrix_free(x, steps)
-        if self.objective.kinked is not None:
+        if self.objective.l1_mask is not None:
             return self._with_l1(x, steps)
         return self._settled(self.objective, Restart(x, basis), self.start, steps)
 

@@ -11,7 +11,7 @@ from ..common import DataWarning, Floats, Indices, listing
 from ..data import Column, Table
 from ..datasets import Dataset
 from ..execution.rows import Rows
-from ..objective.kinks import generic
+from ..objective.generic import generic
 from ..objective.terms import DataTerm
 from .problem import Problem
 

@@ -8,7 +8,7 @@ import numpy as np
 from ..common import Floats, TooLargeError
 from ..objective import rounding
 from ..objective.core import Objective
-from ..objective.kinks import off_zero
+from ..objective.generic import off_zero
 from ..objective.piecewise import Piecewise
 from ..plan import MATRIX_LIMIT, Method
 from ..progress import Progress
@@ -82,7 +82,7 @@ class Search:
                     x, objective.plan.newton_steps if steps is None else steps
                 )
             case Newton(max_steps=steps):
-                if objective.size > MATRIX_LIMIT and objective.kinked is objective.effects is None:
+                if objective.size > MATRIX_LIMIT and objective.l1_mask is objective.effects is None:
                     raise TooLargeError(
                         f"Newton's method would need a {objective.size:,} × {objective.size:,} "
                         "Hessian. Use ml.LBFGS() or the default solver."
@@ -118,15 +118,17 @@ class Search:
     def _entry(self, solver: Solver | None) -> tuple[Objective, Floats]:
         """The loss and the start as `solver` is to see them."""
         if getattr(solver, "optimizer", None) is not None:
-            return self.objective.ignoring_kinks(), self.start
-        return self.objective, off_zero(self.start) if self.objective.kinked is None else self.start
+            return self.objective.with_l1_by_autodiff(), self.start
+        return self.objective, off_zero(
+            self.start
+        ) if self.objective.l1_mask is None else self.start
 
     @property
     def _newton(self) -> Retries:
         return Retries(self.objective, self.start, self.progress, self.seed)
 
     def _by_default(self, x: Floats) -> Outcome:
-        objective, kinked, basis = self.objective, self.objective.kinked, None
+        objective, l1_mask, basis = self.objective, self.objective.l1_mask, None
         match objective.plan.method:
             case Method.LBFGS:
                 return self._as_if_smooth(LBFGS())
@@ -134,8 +136,8 @@ class Search:
                 return self._as_if_smooth(Newton())
             case Method.NEWTON:
                 # All that is not zero would enter the first working set.
-                if kinked is not None and np.count_nonzero(x) > objective.plan.dense_limit:
-                    x = x * ~kinked
+                if l1_mask is not None and np.count_nonzero(x) > objective.plan.dense_limit:
+                    x = x * ~l1_mask
                 return self._newton.exhaustively(x, None)
             case Method.LBFGS_THEN_NEWTON:
                 run = approach.by_lbfgs(objective, x, self.progress)
@@ -179,7 +181,7 @@ class Search:
                 return Outcome(run, ahead.verdict._replace(value=last), ahead.active)
         affordable = size <= objective.plan.look_ahead_limit or objective.effects is not None
         if affordable and (objective.plan.thorough or not 1 < verdict.distance < np.inf):
-            x = off_zero(run.x) if objective.kinked is None else run.x
+            x = off_zero(run.x) if objective.l1_mask is None else run.x
             _, found, active = Retries(objective, self.start, Progress()).locally(
                 x, _LOOK_AHEAD_STEPS
             )

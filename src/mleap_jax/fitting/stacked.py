@@ -19,7 +19,7 @@ from ..execution.rows import in_parallel
 from ..linalg import inverse_root, norm, times
 from ..objective import queries
 from ..objective.core import Formulas, Objective, Operands
-from ..objective.kinks import off_zero
+from ..objective.generic import off_zero
 from ..objective.program import Program
 from ..objective.stacks import Packing, Tiles, ask_stack
 from ..plan import Engine, for_held_fits, plan_for

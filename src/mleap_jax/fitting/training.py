@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..common import Floats
+from ..data import differences
 from ..datasets import Dataset, named
 from ..objective import checks, rounding
 from ..objective.active_set import least_subgradient
@@ -84,8 +85,8 @@ def _check_columns(training: Dataset, validation: Dataset) -> None:
         for theirs, ours in zip(section.table.headings, expected.get(section.part, ())):
             if theirs and ours and theirs != ours:
                 raise ValueError(
-                    f"It has the columns {list(theirs)}, where `{named('data', section.part)}` has "
-                    f"{list(ours)}."
+                    f"Its columns are not those of `{named('data', section.part)}`: "
+                    f"{differences(ours, theirs)}."
                 )
 
 

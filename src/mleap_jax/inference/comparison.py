@@ -16,7 +16,7 @@ from ..fitting.checksums import same_observations
 from ..fitting.result import Fit
 from ..fitting.solving import problem_behind
 from ..objective.core import Objective
-from ..objective.kinks import generic
+from ..objective.generic import generic
 from ..tables import Printable
 from ..verdict.status import Status
 from .guards import labels_of, require_converged, require_estimates
@@ -199,7 +199,7 @@ def log_evidence(fit: Fit) -> float:
         independent[leaf.entries] &= leaf.constraint.independent(leaf.shape).ravel()
     with fit._working():
         objective = problem_behind(fit).objective
-        if objective.kinked is not None:
+        if objective.l1_mask is not None:
             raise ValueError(
                 "Laplace's approximation needs a smooth prior, and this one has a kink."
             )

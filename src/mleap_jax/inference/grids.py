@@ -10,7 +10,7 @@ from ..common import ConvergenceWarning, Floats, Indices, TooLargeError
 from ..data import as_floats
 from ..fitting.result import Fit
 from ..fitting.stacked import solve_held
-from ..objective.kinks import generic
+from ..objective.generic import generic
 from ..objective.scaling import whitening
 from ..progress import Progress
 from ..verdict.status import Status

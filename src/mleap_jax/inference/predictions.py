@@ -18,7 +18,7 @@ from ..common import (
     listing,
     power_of_two,
 )
-from ..data import Table, as_table, headings_of
+from ..data import Table, as_table, differences, headings_of
 from ..datasets import Section
 from ..execution.blocks import Block
 from ..fitting.covariance import Implicit
@@ -157,18 +157,13 @@ def _as_rows(fit: Fit, data: PyTree) -> Table:
     return table
 
 
-def _refuse_columns(columns: Sequence[str], known: Sequence[Any], strictly: bool) -> None:
+def _refuse_columns(columns: tuple[str, ...], known: Sequence[Any], strictly: bool) -> None:
     nearest = max(
         known, key=lambda each: (len({*each} & {*columns}), -abs(len(each) - len(columns)))
     )
     if set(nearest).isdisjoint(columns) and not strictly:
         return
-    missing, extra = (
-        [repr(c) for c in a if c not in b] for a, b in [(nearest, columns), (columns, nearest)]
-    )
-    faults = [f"{listing(missing)} is missing"] * bool(missing)
-    faults += [f"{listing(extra)} is new"] * bool(extra)
-    fault = " and ".join(faults) or "they are in another order"
+    fault = differences(nearest, columns)
     raise ValueError(
         f"The columns of `data` are not those of the fit: {fault}. The fit had {listing(nearest)}. "
         "Select those, or pass `.to_numpy()` to go by position."

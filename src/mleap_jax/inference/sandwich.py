@@ -19,7 +19,7 @@ from ..fitting.result import Fit
 from ..fitting.solving import problem_behind
 from ..latent.marginal import Marginal
 from ..latent.units import Units
-from ..objective.kinks import generic
+from ..objective.generic import generic
 from ..objective.terms import DataTerm
 from ..plan import Engine
 from ..trees import numbers_in

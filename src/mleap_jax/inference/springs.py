@@ -15,7 +15,7 @@ from ..fitting.result import Fit
 from ..fitting.retries import Retries
 from ..fitting.search import Search
 from ..fitting.solving import problem_behind
-from ..objective.kinks import off_zero
+from ..objective.generic import off_zero
 from ..objective.penalties import QuadraticPenalty, Spring
 from ..plan import Engine, Method
 from ..progress import Progress
@@ -84,7 +84,7 @@ class Held:
         if objective.plan.method is Method.LBFGS or objective.facts.latent or kinked:
             run, verdict, _ = Search(held, start, held.value(start), Progress()).by(None)
         else:
-            start = off_zero(start) if objective.kinked is None else start
+            start = off_zero(start) if objective.l1_mask is None else start
             run, verdict, _ = Retries(held, self.problem.start, Progress()).locally(start, _STEPS)
         values = self._values(objective.push(run.x, np.empty((len(run.x), 0)))[0])
         self.note(rise := objective.value(run.x) - self.fit.loss, values)

@@ -8,13 +8,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..common import Array, Floats, Indices, PyTree
+from ..common import Array, Floats, Indices, PyTree, T
 from ..execution import xla
 from ..execution.kernels import Kernels
 from ..execution.processes import Team
@@ -25,7 +25,6 @@ from ..tracing.zeros import with_strong_zeros
 from .pattern import Pattern
 from .variables import Theta
 
-T = TypeVar("T")
 Leaves = Sequence[Array]
 # Of θ's moving leaves, z, and a scale for each of its terms or None: the value and its magnitude.
 Local = Callable[[Leaves, jax.Array, Leaves | None], tuple[jax.Array, jax.Array]]

@@ -8,7 +8,7 @@ import numpy as np
 from ..common import Floats, Indices
 from ..datasets import Dataset, Part, Section
 from ..objective import differences, rounding
-from ..objective.kinks import generic
+from ..objective.generic import generic
 from .integrand import spared
 from .marginal import Marginal, Point
 from .summand import Summand

@@ -7,14 +7,14 @@ import numpy as np
 
 from ..common import Floats, listing
 from .core import Objective
-from .kinks import off_zero
+from .generic import off_zero
 from .terms import DataTerm
 
 
 def check_start(objective: Objective, x: Floats, gradient_too: bool) -> float:
     """The loss at the start, or an error that says why there is none."""
     # The proximal solver begins with this gradient, and on a path it is known already.
-    here = objective.gradient(x) if gradient_too or objective.kinked is not None else None
+    here = objective.gradient(x) if gradient_too or objective.l1_mask is not None else None
     value = objective.value(x) if here is None else float(here.value)
     if not np.isfinite(value):
         with objective.team.together():

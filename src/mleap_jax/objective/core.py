@@ -3,12 +3,12 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
-from ..common import Floats, Indices, Mask, PyTree, bucket, power_of_two
+from ..common import Floats, Indices, Mask, PyTree, T, bucket, power_of_two
 from ..constraints import Exit
 from ..datasets import Dataset, Section
 from ..execution import xla
@@ -26,7 +26,6 @@ from .queries import HostEvaluation, Query
 from .sparse import SparseTerm
 from .terms import DataTerm, OneKernelTerm, Penalty, Term
 
-T = TypeVar("T")
 Ask = Callable[..., Any]  # answers a query, given its arguments
 
 _LEAST_SUBMATRIX = 128  # a smaller one would cost as much, the time going on reading the rows
@@ -153,9 +152,9 @@ class Objective:
         held = Penalty(self.program.pinning, self.context, pin, Engine.HOST)
         return replace(self, penalties=(*self.penalties, held))
 
-    def ignoring_kinks(self) -> Self:
+    def with_l1_by_autodiff(self) -> Self:
         """With any L1 terms left to autodiff, as an optimiser of the user's expects."""
-        context = self.context._replace(kinked=None)
+        context = self.context._replace(l1_mask=None)
         penalties = tuple(replace(term, context=context) for term in self.penalties)
         data = tuple(replace(term, context=context) for term in self.data)
         return replace(self, data=data, penalties=penalties)
@@ -194,8 +193,8 @@ class Objective:
         return self.program.layout.logarithmic
 
     @property
-    def kinked(self) -> Mask | None:
-        return None if self.context.kinked is None else np.asarray(self.context.kinked)
+    def l1_mask(self) -> Mask | None:
+        return None if self.context.l1_mask is None else np.asarray(self.context.l1_mask)
 
     @property
     def effects(self) -> Effects | None:
@@ -367,7 +366,7 @@ def _facts(program: Program, context: Context, section: int, rows: Rows) -> Fact
         parameters=program.layout.size,
         rows=1 if rows.indivisible else rows.length,
         prior=program.prior_cost,
-        kinked=0 if context.kinked is None else int(context.kinked.sum()),
+        l1_terms=0 if context.l1_mask is None else int(context.l1_mask.sum()),
         predictors=None if linear is None else linear.linear.inner_size,
         bordered_width=None if effects is None else effects.width,
         bytes_per_device=rows.bytes_to_place,

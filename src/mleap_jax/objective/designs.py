@@ -2,17 +2,16 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import combinations_with_replacement
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ..common import Floats, Indices
+from ..common import Floats, Indices, T
 from ..sparse import Compressed, transposed, with_values
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-T = TypeVar("T")
 Parts = list[Floats]  # a vector like x, as an array for each `Factor`'s coordinates
 Each = Callable[[Callable[[int], T]], Iterator[T]]  # runs a task for every piece of the rows
 

@@ -10,24 +10,23 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 import jax
 import jax.numpy as jnp
 
-from ..common import Array
+from ..common import Array, T
 from ..execution.kernels import Kernels, NotDifferentiable
 from ..parameters import Layout
 from ..sparse import Compressed
 from ..tracing.zeros import with_strong_zeros
 from . import queries
-from .kinks import off_zero
+from .generic import off_zero
 from .queries import Evaluation, Focus, Query
 
 Operand = TypeVar("Operand")
-T = TypeVar("T")
 
 
 class Context(NamedTuple):
     """What every term needs in order to read the free vector."""
 
     anchor: Array | None = None  # flat parameters, for the values of those that are fixed
-    kinked: Array | None = None  # a mask of the coordinates with an L1 term
+    l1_mask: Array | None = None  # the coordinates with an L1 term
     matrices: Mapping[str, Compressed] | None = None  # the sparse data, which rows refer to
 
 
@@ -77,7 +76,7 @@ class Formula(ABC, Generic[Operand]):
             return [
                 leaf.constrain(free, context.anchor) for leaf, free in zip(self.layout.leaves, x)
             ]
-        if context.kinked is not None:
+        if context.l1_mask is not None:
             x = off_zero(x)
         leaves = []
         for leaf in self.layout.leaves:

@@ -20,7 +20,7 @@ from ..tracing.jaxprs import aval, bind, interpret
 from ..tracing.predictors import Predictor, find_predictors
 from ..tracing.traced import Traced
 from .formula import Context, within
-from .kinks import off_zero
+from .generic import off_zero
 from .queries import ArrayEvaluation, Evaluation, Focus
 
 _ROWS_AT_ONCE = 8  # added up in registers; more would take longer to compile, and gain nothing
@@ -191,7 +191,7 @@ class Linear:
     def _loss(
         self, context: Context, block: Block, x: jax.Array, shifts: list[jax.Array]
     ) -> tuple[jax.Array, tuple[jax.Array, list[jax.Array]]]:
-        x = x if context.kinked is None else off_zero(x)
+        x = x if context.l1_mask is None else off_zero(x)
         by_row = jax.vmap(lambda *each: self._term(context, x, *each), (-1, 0))
         terms, features = by_row(shifts, block.columns)
         value, magnitude = block.weighted_sum(terms)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..common import Floats, Indices, Mask
 from .designs import positions
-from .kinks import generic
+from .generic import generic
 from .terms import Term
 
 _SAME = 1e-12  # relative; a diagonal matrix's products differ from its entries' by rounding alone

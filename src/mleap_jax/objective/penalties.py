@@ -9,7 +9,7 @@ from jax import lax
 
 from ..common import Array
 from ..tracing.traced import Traced
-from . import kinks
+from . import l1
 from .formula import Context, Formula, differentiating
 from .queries import Evaluation, Focus, Query
 
@@ -27,16 +27,17 @@ class Prior(Formula[Array]):
 
     def answer(self, query: Query, context: Context, strength: Array, *args: jax.Array) -> Any:
         answer, x = super().answer(query, context, strength, *args), args[0]
-        if context.kinked is None or not isinstance(answer, Evaluation):
+        if context.l1_mask is None or not isinstance(answer, Evaluation):
             return answer
         plain = Context(context.anchor)
-        l1 = kinks.l1_weights(lambda x: self.loss(plain, strength, x)[0], x, context.kinked)
-        return answer._replace(gradient=answer.gradient - jnp.where(x < 0, -l1, l1), l1=l1)
+        weights = l1.weights(lambda x: self.loss(plain, strength, x)[0], x, context.l1_mask)
+        smooth = answer.gradient - jnp.where(x < 0, -weights, weights)
+        return answer._replace(gradient=smooth, l1=weights)
 
-    def find_kinks(self, context: Context, x: jax.Array) -> jax.Array:
+    def find_l1(self, context: Context, x: jax.Array) -> jax.Array:
         """A mask of the coordinates that have an L1 term."""
         with differentiating():
-            return kinks.find_kinks(
+            return l1.find(
                 lambda x: self.loss(context, jnp.ones(()), x)[0], x, ~self.layout.constrained
             )
 

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from copy import copy
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 
-from ..common import Floats, PyTree, refuse_traced
+from ..common import Floats, PyTree, T, refuse_traced
 from ..data import working_dtype
 from ..datasets import Dataset, Section, named
 from ..execution.kernels import Kernels
@@ -29,8 +29,6 @@ from .linear import Linear
 from .penalties import Pinning, Prior, QuadraticPenalty
 
 _PUSHED_AT_ONCE = 64  # directions; a few widths only, so that little is traced
-
-T = TypeVar("T")
 
 
 class Program:
@@ -146,8 +144,8 @@ class Program:
         if self.prior is None or self.prior_cost is None:
             return context
         engine = engine_for(self.prior_cost, rows=0, directions=1)
-        kinked = np.asarray(self.kernels.run(engine, self.prior.find_kinks, (), context, x))
-        return context._replace(kinked=kinked if kinked.any() else None)
+        l1_mask = np.asarray(self.kernels.run(engine, self.prior.find_l1, (), context, x))
+        return context._replace(l1_mask=l1_mask if l1_mask.any() else None)
 
     def push(self, context: Context, x: Floats, directions: Floats) -> tuple[Floats, Floats]:
         """The user's flat parameters at `x`, and the free `directions` on their scale."""

@@ -8,11 +8,10 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 import jax
 import jax.numpy as jnp
 
-from ..common import Array, Floats
+from ..common import Array, Floats, T
 
 A = TypeVar("A", bound=Array, covariant=True)
 N = TypeVar("N", bound=Array | float, covariant=True)
-T = TypeVar("T")
 
 
 class Focus(NamedTuple):

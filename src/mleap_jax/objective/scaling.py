@@ -7,7 +7,7 @@ import numpy as np
 
 from ..common import Floats, Mask, X, namespace
 from .active_set import Smooth
-from .kinks import generic
+from .generic import generic
 from .operators import Operator
 
 _PROBES = (1, 1, 1, 2, 2, 2, 4)  # in each round of equilibration; the early ones may be rough

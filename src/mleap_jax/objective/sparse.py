@@ -7,12 +7,12 @@ known, and a product with it costs two passes over the non-zeros.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial, reduce
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
 
-from ..common import Floats, Indices, Mask
+from ..common import Floats, Indices, Mask, T
 from ..execution.blocks import Block
 from ..execution.kernels import NotDifferentiable
 from ..execution.rows import in_parallel
@@ -34,7 +34,6 @@ _SPARE_COLUMNS = 2  # a copy of some columns serves until it has so many times t
 _NEARLY_ALL = 0.99  # of the rows; the commonest words gain less as a border than they cost
 _ROUNDING = 100  # epsilons of a row's curvature, by which it may seem to be negative
 
-T = TypeVar("T")
 Bend = Callable[[Floats], Floats]  # a piece's W, times a change in each variable of each row
 
 

@@ -33,7 +33,7 @@ def by_lbfgs(
     enough: float = _LBFGS_DISTANCE,
 ) -> Run:
     """For rows that are too few to sample, or that latent variables tie together."""
-    if isinstance(objective, Marginal) and objective.kinked is None:
+    if isinstance(objective, Marginal) and objective.l1_mask is None:
         return interior.solve(
             objective, x, _MARGINAL_STEPS if steps is None else steps, progress, enough
         )

@@ -142,7 +142,7 @@ def solve(objective: Objective, x: Floats, steps: int, progress: Progress) -> lo
         steepest = scaling.steepest_curvature(
             lambda v: unit * objective.product(x, unit * v), len(x)
         )
-        here = loop.unevaluated(len(x), l1=objective.kinked is not None)
+        here = loop.unevaluated(len(x), l1=objective.l1_mask is not None)
         rates, epsilon = _RATE * unit**2 / steepest, np.array(objective.epsilon)
         state = Accelerated(rates, epsilon, x, here, x, x, np.zeros(()), np.False_)
         return loop.run(_Stepper(_tell).on(objective), state, steps, progress)[1]

@@ -130,7 +130,7 @@ def descend(
 ) -> tuple[State, loop.Run]:
     """One stage, with this first guess at the inverse Hessian."""
     settings = settings_for(objective, metric, enough)
-    state = State(x, loop.unevaluated(len(x), l1=objective.kinked is not None), x)
+    state = State(x, loop.unevaluated(len(x), l1=objective.l1_mask is not None), x)
     advance = loop.one_at_a_time(objective.gradient, partial(tell, settings))
     return loop.run(advance, state, steps, progress)
 

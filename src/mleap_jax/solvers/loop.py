@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import jax
 import numpy as np
 
-from ..common import Array, Floats, PyTree, namespace
+from ..common import Array, Floats, PyTree, T, namespace
 from ..linalg import dot
 from ..objective.queries import Evaluation, HostEvaluation
 from ..progress import Progress
@@ -67,7 +67,6 @@ class State(Protocol):
 
 
 S = TypeVar("S", bound=State)
-T = TypeVar("T")
 # Takes at least one step and at most so many, and returns the state and the loss after each.
 Advance = Callable[[S, int], tuple[S, list[float]]]
 

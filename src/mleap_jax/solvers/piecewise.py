@@ -14,7 +14,7 @@ from ..objective.piecewise import Piecewise
 from ..progress import Progress
 from . import absolute, loop, newton
 from .absolute import Solution
-from .valleys import Model
+from .local_model import Model
 
 # Levenberg's damping: where it starts after a poor step, its factor, and its range.
 _FIRST_DAMPING, _DAMPING_FACTOR, _LEAST_DAMPING, _MOST_DAMPING = 1e-3, 10, 1e-7, 1e12

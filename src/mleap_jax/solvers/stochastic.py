@@ -157,7 +157,7 @@ def solve(
     state: Any
     step: Step
     if options.optimizer is None:
-        dense = objective.kinked is None and len(x) <= objective.plan.cheap_hessian
+        dense = objective.l1_mask is None and len(x) <= objective.plan.cheap_hessian
         metric, one = np.zeros((len(x),) * (1 + dense)), np.float64(1)
         state = _Tuned(x, objective.gradient(x).gradient, metric, one, one, 0 * x, 0 * one)
         step, proceed, limit = _ReducedStep(), partial(_tuned_epochs, epochs), _UNTUNED_EPOCHS

@@ -13,7 +13,7 @@ from ..curvature.interface import Curvature
 from ..curvature.undetermined import Undetermined
 from ..objective import rounding
 from ..objective.active_set import Smooth
-from ..objective.kinks import generic
+from ..objective.generic import generic
 from . import escapes, falls
 from .frames import Frame, whiten
 from .jumps import find_jumps

@@ -8,7 +8,7 @@ import numpy as np
 from ..common import Array, Mask, namespace
 from ..linalg import dot, inverse_root, norm, times
 from ..objective import rounding
-from ..objective.kinks import generic
+from ..objective.generic import generic
 from ..objective.queries import Evaluation
 from ..objective.rounding import N
 

@@ -10,7 +10,7 @@ from ..common import Floats, Indices, Mask
 from ..objective.active_set import Smooth
 from ..objective.core import Objective
 from ..objective.effects import BORDER
-from ..objective.kinks import generic
+from ..objective.generic import generic
 
 
 class Sweep(NamedTuple):

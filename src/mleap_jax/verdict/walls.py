@@ -8,7 +8,7 @@ import numpy as np
 from ..common import Floats, Mask
 from ..curvature.interface import Curvature
 from ..objective.active_set import Smooth
-from ..objective.kinks import generic
+from ..objective.generic import generic
 from . import falls
 from .status import Cause, Verdict
 from .sweeps import Sweep, sweeps_of

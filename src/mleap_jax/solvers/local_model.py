@@ -12,7 +12,7 @@ from ..common import Floats, Indices, Mask
 from ..matrices import Matrix, gram, row_norms, scaled, singular_axes, stacked
 from ..objective import scaling
 from ..objective.active_set import l1_of
-from ..objective.kinks import TINY, generic
+from ..objective.generic import TINY, generic
 from ..objective.piecewise import Linearised, Piecewise
 from .absolute import FLAT, NOT_ZERO, Normals, Problem
 

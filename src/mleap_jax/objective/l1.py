@@ -1,31 +1,18 @@
 """Finding |x_j| terms in any prior, from the jump in its slope across zero."""
 
 from collections.abc import Callable
-from functools import lru_cache
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..common import Array, Floats, Mask, X
+from ..common import Array, Mask
+from .generic import TINY, generic
 
-TINY = 1e-30  # far too small to change a loss, yet not zero in float32
-_GOLDEN_RATIO = 0.6180339887498949  # its multiples fill the unit interval most evenly
 _APPROACHES = 8  # random ways to zero; a group penalty would have to look alike on all of them
 _SAME_JUMP = 1e-9  # relative; an L1 term's differs by rounding alone
 
 Scalar = Callable[[jax.Array], jax.Array]
-
-
-@lru_cache(maxsize=8)
-def generic(size: int) -> Floats:
-    """Numbers in [1, 2) with no pattern for a model to line up with. Do not write to them."""
-    return 1 + np.arange(1, size + 1) * _GOLDEN_RATIO % 1
-
-
-def off_zero(x: X) -> X:
-    """Just to the right of zero. At zero itself `abs` and `max` give misleading derivatives."""
-    return x + (x == 0) * (TINY * generic(x.shape[-1]))  # type: ignore[return-value]
 
 
 def _jump(penalty: Scalar, x: jax.Array, across: Array, offset: Array | float) -> jax.Array:
@@ -35,13 +22,13 @@ def _jump(penalty: Scalar, x: jax.Array, across: Array, offset: Array | float) -
     return jnp.where(across, (slope(1.0) - slope(-1.0)) / 2 * jnp.sign(offset), 0.0)
 
 
-def l1_weights(penalty: Scalar, x: jax.Array, kinked: Array) -> jax.Array:
+def weights(penalty: Scalar, x: jax.Array, l1_mask: Array) -> jax.Array:
     """The weights as they are at `x`: a scale that is itself a parameter moves them."""
-    at_zero = _jump(penalty, x, kinked & (x == 0), TINY)
-    return jnp.where(x == 0, at_zero, _jump(penalty, x, kinked, TINY))
+    at_zero = _jump(penalty, x, l1_mask & (x == 0), TINY)
+    return jnp.where(x == 0, at_zero, _jump(penalty, x, l1_mask, TINY))
 
 
-def find_kinks(penalty: Scalar, x: jax.Array, candidates: Mask) -> jax.Array:
+def find(penalty: Scalar, x: jax.Array, candidates: Mask) -> jax.Array:
     """The coordinates whose jump is the same however zero is approached.
 
     That rules out smooth priors, whose jump shrinks with the step, and group and fused penalties,
