@@ -35,15 +35,14 @@ def bytes_held():
 
 def imitate(config):
     """From now on the CPU passes for the target. Returns its memory, and a log of the programs."""
-    (device,) = get_topology_desc(platform="cuda", target_config=config, topology="1x1x1").devices
+    devices = get_topology_desc(platform="cuda", target_config=config, topology="1x1x1").devices
+    gpu = jax.NamedSharding(jax.sharding.Mesh(devices, "gpu"), jax.P())
     memory = JAX_SHARE * int(re.search(r"device_memory_size: (\d+)", config)[1])
     programs, compile_kernel = [], kernels._compile
 
     def on_target(leaf):
-        kind, there = jax.typeof(leaf), jax.sharding.SingleDeviceSharding(device)
-        return jax.ShapeDtypeStruct(
-            kind.shape, kind.dtype, sharding=there, weak_type=kind.weak_type
-        )
+        kind = jax.typeof(leaf)
+        return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=gpu, weak_type=kind.weak_type)
 
     def recording(function, args, options):
         compiled = jax.jit(function).lower(*jax.tree.map(on_target, args)).compile()

@@ -1,6 +1,11 @@
 """The GPU against the CPU where there is one, and what would be sent to it where there is not."""
 
+import os
 import re
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +29,8 @@ import mleap_jax as ml
 from mleap_jax import plan
 from mleap_jax.execution import kernels
 
+ROOT = Path(__file__).parents[1]
+H100 = ROOT.parent / "shared" / "h100.txt"
 SOLVERS = [None, ml.LBFGS(), ml.GD(), ml.SGD(), ml.GD(optax.sgd(2e-4, 0.9), steps=500)]
 needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="there is no GPU")
 
@@ -80,3 +87,13 @@ def test_what_is_lowered_for_cuda(dtype, monkeypatch):
     )
     assert all("HIGHEST, HIGHEST" in line for line in products)
     assert not re.search("callback|infeed|outfeed|bf16|tf32", text)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("jax_cuda13_plugin"), reason="needs the `cuda` extra")
+@pytest.mark.skipif(not H100.exists(), reason="needs XLA's description of an H100")
+def test_the_gpu_benchmark_fits_in_an_h100():
+    """The script fails if it does not."""
+    command = [sys.executable, ROOT / "bench" / "gpu_memory.py", H100]
+    shown = subprocess.check_output(command, text=True, env=os.environ | {"JAX_PLATFORMS": "cpu"})
+    assert re.search(r"^\| SGD .* \| 0 \|$", shown, re.M)  # no loop of unknown length
