@@ -7,10 +7,12 @@ import sys
 
 import jax
 import numpy as np
+import optax
 import pytest
 from likelihoods import LOGISTIC, classes, irls
 
 import mleap_jax as ml
+from mleap_jax.execution.processes import Team
 
 
 def work(address, rank, folder):
@@ -35,6 +37,18 @@ def work(address, rank, folder):
         "exact": [attempt(X, y), attempt(X, y, solver=ml.GD()), attempt(on_disk, y)],
         "sgd": [attempt(rows, y, solver=ml.SGD()) for rows in (X, on_disk)],
     }
+    held_out = classes(300, seed=1)
+    solver = ml.SGD(
+        optax.adam(0.01),
+        validation=tuple(part[rank::2] for part in held_out),
+        callback=lambda epoch, *_: rank and epoch == 3,
+    )
+    fit = ml.fit(LOGISTIC, np.zeros(4), (X, y), solver=solver, devices=jax.devices())
+    pooled = float(LOGISTIC.loss(fit.params, held_out)) / 300
+    assert fit.steps == 3 and fit.validation_history[-1] == pytest.approx(pooled, rel=1e-5)
+    Team.on_cpu = False  # for the route that a GPU takes
+    results["exact"].append(attempt(on_disk, y))
+    results["sgd"].append(attempt(on_disk, y, solver=ml.SGD()))
     print(json.dumps(results))
 
 
@@ -54,7 +68,7 @@ def test_two_processes_fit_the_pooled_rows(tmp_path):
             worker.kill()
     beta, stderr = irls(*classes(2000))
     assert (first["exact"], first["sgd"]) == (second["exact"], second["sgd"])
-    np.testing.assert_allclose(first["exact"], [[beta, stderr]] * 3, atol=1e-10)
+    np.testing.assert_allclose(first["exact"], [[beta, stderr]] * 4, atol=1e-10)
     assert (np.abs(np.array(first["sgd"])[:, 0] - beta) < stderr / 5).all()
     for result in (first, second):
         assert "unequal lengths" in result["lengths"] and "row 5" in result["nan"]
