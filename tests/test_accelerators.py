@@ -31,6 +31,7 @@ from mleap_jax import plan
 from mleap_jax.common import full_precision
 from mleap_jax.execution import kernels
 from mleap_jax.execution.processes import Team
+from mleap_jax.fitting import stacked
 from mleap_jax.objective import stacks
 
 
@@ -107,6 +108,8 @@ def test_a_long_loop_is_given_fewer_rows_at_once(many, accelerator, monkeypatch)
         raise Compiled(analysis.temp_size_in_bytes)
 
     monkeypatch.setattr(kernels, "_compile", measured)
+    # On threads, the next stack would begin in earnest once the patch is gone.
+    monkeypatch.setattr(stacked, "in_parallel", lambda task, count, _: map(task, range(count)))
     data = tuple(np.ones((2, 10_000, 100) if many else (2, 1_000_000)))
     with pytest.raises(Compiled) as caught, full_precision():
         if many:

@@ -158,7 +158,7 @@ def test_each_row_step_and_part_has_a_fresh_key(route, tmp_path):
     """A step of this size adds each row's draw to its own parameter."""
 
     def nll(p, row, key):
-        return 0 * p[row] if key is None else -p[row] * jax.random.uniform(key)
+        return -p[row] * (1 if key is None else jax.random.uniform(key))
 
     def run(seed):
         seen = [np.zeros(64)]
