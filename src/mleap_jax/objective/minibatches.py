@@ -94,7 +94,7 @@ class Minibatches:
                 min(_DEVICE_GROUP_NUMBERS // a_batch, _DEVICE_GROUP_STEPS),
             )
         groups = -(-most // max(longest, 1))
-        self._group = -(-most // groups)
+        self._groups, self._group = groups, -(-most // groups)
         shape = room, groups, self._group
         indices = [_padded(each, shape) if each.orders else None for each in shuffles]
         seeds = None
@@ -104,10 +104,9 @@ class Minibatches:
         operands = objective.operands(each.block for each in shuffles)
         self._objective, self._how = objective, _Looping(prefetch, counted=not team.on_cpu)
         self._data = operands, indices if in_place else jax.device_put(indices), seeds
-        self._rows = [
-            count
+        self._lengths = [
+            (np.int64(len(each.orders and each.orders[0])), np.int64(_epoch_rows(term)))
             for term, each in pairs
-            for count in (len(each.orders and each.orders[0]), _epoch_rows(term))
         ]
         self.count = len(orders) * self._batches
 
@@ -117,12 +116,27 @@ class Minibatches:
 
     def fold(self, step: Step, start: int, stop: int, walk: Walk) -> Walk:
         """`step` for each of these batches, compiled."""
-        objective, counts = self._objective, np.array([start, stop, self._batches, *self._rows])
+        objective, groups = self._objective, (self._group_of(start), self._group_of(stop - 1) + 1)
+        span = _Span(*np.array([start, stop, self._batches, *groups], np.int64))
         static = _formulas(objective), step, self._how
         options = xla.QUICK_TO_COMPILE if objective.team.on_cpu else ()
         return objective.program.kernels.run(
-            Engine.XLA, _fold, static, *self._data, counts, walk, options=options
+            Engine.XLA, _fold, static, *self._data, self._lengths, span, walk, options=options
         )
+
+    def _group_of(self, batch: int) -> int:
+        epoch, within = divmod(batch, self._batches)
+        return epoch * self._groups + within // self._group
+
+
+class _Span(NamedTuple):
+    """The batches of one fold. Each sum that is done here is a kernel less for XLA to compile."""
+
+    start: Array
+    stop: Array
+    per_epoch: Array
+    first_group: Array
+    end_group: Array
 
 
 class _Looping(NamedTuple):
@@ -227,20 +241,17 @@ def _fold(
     operands: Operands,
     indices: Sequence[jax.Array | None],
     seeds: jax.Array | None,
-    counts: jax.Array,
+    lengths: Sequence[tuple[jax.Array, jax.Array]],
+    span: _Span,
     walk: Walk,
 ) -> Walk:
-    (start, stop, batches), lengths = counts[:3], counts[3:].reshape(-1, 2)
     _, groups, group, _ = jax.tree.leaves(indices)[0].shape
     at = partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
 
-    def group_of(batch: jax.Array) -> jax.Array:
-        return batch // batches * groups + batch % batches // group
-
-    def over_group(number: jax.Array, walk: Walk) -> Walk:
+    def over_group(number: Array, walk: Walk) -> Walk:
         epoch, first = lax.div(number, groups), lax.rem(number, groups) * group
 
-        def fetch(block: Block, index: jax.Array | None, length: jax.Array) -> Block:
+        def fetch(block: Block, index: jax.Array | None, length: tuple[jax.Array, ...]) -> Block:
             if index is None:
                 return block
             (rows, all_rows), size = length, index.shape[-1]
@@ -262,20 +273,20 @@ def _fold(
         def if_wanted(place: jax.Array, state: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
             return jax.tree.map(partial(jnp.where, place < last), over_batch(place, state), state)
 
-        before = epoch * batches + first
-        last = jnp.minimum(jnp.minimum(stop - before, batches - first), group)
+        before = epoch * span.per_epoch + first
+        last = jnp.minimum(jnp.minimum(span.stop - before, span.per_epoch - first), group)
         state = step.working_form(walk.x), walk.memory
         if how.counted:
             x, memory = lax.fori_loop(0, group, if_wanted, state)
         else:
-            x, memory = lax.fori_loop(jnp.maximum(start - before, 0), last, over_batch, state)
+            x, memory = lax.fori_loop(jnp.maximum(span.start - before, 0), last, over_batch, state)
         x = joined(jax.tree.leaves(x))
         ends = lax.dynamic_update_index_in_dim(walk.ends, step.estimate(x, memory), epoch, 0)
         return Walk(x, memory, ends)
 
     if how.counted:
-        return over_group(group_of(start), walk)
-    return lax.fori_loop(group_of(start), group_of(stop - 1) + 1, over_group, walk)
+        return over_group(span.first_group, walk)
+    return lax.fori_loop(span.first_group, span.end_group, over_group, walk)
 
 
 def _prefetched(block: Block, index: jax.Array) -> jax.Array:
