@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 from likelihoods import LOGISTIC, ROUTES, SQUARES, classes, cubic, flat, quietly, squares_nll
 from numpy.testing import assert_allclose, assert_array_equal
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import mleap_jax as ml
 from mleap_jax import plan
@@ -70,6 +71,19 @@ def test_a_callback_stops_the_run_under_its_authors_settings():
     assert (fit.steps, fit.status) == (4, "stopped") and "callback" in fit.message
     with pytest.raises(ZeroDivisionError):
         train(callback=lambda *_: 1 / 0)
+
+
+def test_blas_has_its_threads_again_in_a_callback_and_after_an_error():
+    def threads():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    seen = []
+    with threadpool_limits(2, "blas"):
+        before = threads()
+        train(epochs=1, callback=lambda *_: seen.append(threads()))
+        with pytest.raises((TypeError, ValueError), match="validation"):
+            train(validation=X)
+        assert seen == [before] == [threads()]
 
 
 def test_a_watched_run_may_converge_or_blow_up():

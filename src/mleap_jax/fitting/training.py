@@ -8,6 +8,7 @@ import numpy as np
 from ..common import Floats
 from ..data import differences
 from ..datasets import Dataset, named
+from ..execution.blas import one_blas_thread
 from ..objective import checks, rounding
 from ..objective.active_set import least_subgradient
 from ..objective.core import Objective
@@ -30,9 +31,11 @@ def train(
     """
     objective = problem.objective
     brief = objective if solver.optimizer is None else objective.for_checks()
-    value = checks.check_start(brief, problem.start, gradient_too=objective.size > 0)
+    with one_blas_thread():
+        value = checks.check_start(brief, problem.start, gradient_too=objective.size > 0)
+        watch = _watch(problem, solver, callback or solver.callback)
     search = Search(brief, problem.start, value, progress, seed)
-    run = search.by_epochs(solver, _watch(problem, solver, callback or solver.callback))
+    run = search.by_epochs(solver, watch)
     blew_up = run.stop is Stop.BLEW_UP or search.has_soared(run)
     if not blew_up and not _can_go_lower(brief, run, SGD_DISTANCE):
         outcome = replace(search, objective=objective).investigated(run, SGD_DISTANCE)
@@ -45,8 +48,11 @@ def train(
 def _watch(problem: Problem, solver: SGD, callback: Callback | None) -> Watch:
     if any(isinstance(option, NotStored) for option in (solver.validation, solver.callback)):
         NotStored.refuse()
-    held_out = None if solver.validation is None else _held_out(problem, solver)
-    return Watch(held_out, solver.patience, callback and _of_x(problem.objective, callback))
+    watch = Watch(None, solver.patience, callback and _of_x(problem.objective, callback))
+    if solver.validation is not None:
+        watch.held_out, loss = _held_out(problem, solver)
+        watch.note(problem.start, loss)
+    return watch
 
 
 def _of_x(objective: Objective, callback: Callback) -> Callable[[int, Floats, float], bool]:
@@ -59,7 +65,8 @@ def _of_x(objective: Objective, callback: Callback) -> Callable[[int, Floats, fl
     return ask
 
 
-def _held_out(problem: Problem, solver: SGD) -> Objective:
+def _held_out(problem: Problem, solver: SGD) -> tuple[Objective, float]:
+    """With its mean `nll` at the start."""
     if problem.given.groups is not None:
         raise ValueError(
             "`validation` has no labels to split its rows into `groups`. Stack each group's rows "
@@ -71,11 +78,11 @@ def _held_out(problem: Problem, solver: SGD) -> Objective:
             _check_columns(problem.dataset, dataset)
         held_out = problem.on(dataset).objective.of_rows_alone()
         held_out = held_out if solver.optimizer is None else held_out.for_checks()
-        checks.check_start(held_out, problem.start, gradient_too=False)
+        total = checks.check_start(held_out, problem.start, gradient_too=False)
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"`validation` must be usable as `data` is, and is not. {error}") from error
-    return held_out
+    return held_out, total / held_out.count
 
 
 def _check_columns(training: Dataset, validation: Dataset) -> None:

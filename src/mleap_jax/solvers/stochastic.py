@@ -169,7 +169,6 @@ def solve(
         proceed, limit = partial(_given_epochs, epochs, step, overlap), _GIVEN_EPOCHS
     limit = limit if options.epochs is None else options.epochs
     history, stop, checkpoint = [value], None, None
-    watch.note(x, watch.held_out_loss(x))
     if options.checkpoint is not None:
         checkpoint = Checkpoint(options, objective, x, seed, watch)
         state, history, stop = checkpoint.resume(state, history, limit)
