@@ -2,6 +2,8 @@
 
 import inspect
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -54,6 +56,14 @@ def test_the_histories_are_of_the_parameters_that_the_callback_sees(optimizer):
     assert unwatched.status == "not_converged" and unwatched.validation_history is None
 
 
+def test_larger_data_have_their_losses_compiled(monkeypatch):
+    on_host = train(validation=HELD_OUT)
+    monkeypatch.setattr(plan, "EPOCHS", 10**9)
+    compiled = train(validation=HELD_OUT)
+    assert_allclose(compiled.history, on_host.history, rtol=1e-13)
+    assert compiled.validation_history[-1] == pytest.approx(logistic_loss(on_host.params, HELD_OUT))
+
+
 def test_patience_returns_the_best_epoch_with_no_warning_and_no_errors():
     whole, fit = train(validation=HELD_OUT), train(validation=HELD_OUT, patience=3)
     best = whole.validation_history.argmin()
@@ -73,17 +83,24 @@ def test_a_callback_stops_the_run_under_its_authors_settings():
         train(callback=lambda *_: 1 / 0)
 
 
-def test_blas_has_its_threads_again_in_a_callback_and_after_an_error():
+def test_blas_has_its_threads_again_after_runs_that_overlap_or_fail():
     def threads():
-        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+        return [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]
 
-    seen = []
-    with threadpool_limits(2, "blas"):
+    began, ended, meanwhile = threading.Event(), threading.Event(), []
+
+    def start_another_and_fail(*_):
+        pool.submit(train, epochs=1, callback=lambda *_: began.set() or ended.wait(60))
+        meanwhile.extend(began.wait(60) and threads())
+        raise KeyError
+
+    with threadpool_limits(2, "blas"), ThreadPoolExecutor(1) as pool:
         before = threads()
-        train(epochs=1, callback=lambda *_: seen.append(threads()))
-        with pytest.raises((TypeError, ValueError), match="validation"):
-            train(validation=X)
-        assert seen == [before] == [threads()]
+        with pytest.raises(KeyError):
+            train(callback=start_another_and_fail)
+        ended.set()
+        pool.shutdown()
+        assert threads() == before and (not before or 1 in meanwhile)
 
 
 def test_a_watched_run_may_converge_or_blow_up():

@@ -20,6 +20,8 @@ LOOP_OPERATION = 1e4
 PRODUCT_OPERATION = 0.25
 # The passes in a typical fit. A single pass may be this much dearer before compiling pays.
 PASSES = 20
+# The epochs in a typical run of SGD. Its own count would let a resumed run take another route.
+EPOCHS = 50
 # As work: compiling Newton's whole loop, and Python's part in one step of it on the host.
 LOOP_COMPILING_WORK, STEP_OVERHEAD = 7.5e8, 2.5e5
 # With no Hessian there are many more passes. They cost as much as this many directions in each.
@@ -164,6 +166,7 @@ class Plan(NamedTuple):
     stacked: bool  # many such fits run side by side
     gradient_work: float
     traceable: bool  # the whole loss can be evaluated within a compiled loop
+    losses_on_host: bool = False  # NumPy evaluates each epoch's loss while XLA takes the next
     latent_sites: bool = True  # each row has a small Hessian of its own, where its jaxpr allows
     latent_rounds: float = math.inf  # of sparse elimination at most, before the rest is dense
 
@@ -281,8 +284,10 @@ def for_checks(facts: Facts, plan: Plan) -> Plan:
     """For a section whose gradient is asked for at both ends of a run, and its Hessian never."""
     if plan.streamed or facts.devices_chosen or facts.on_device:
         return plan
-    on_host = engine_for(facts.likelihood, facts.rows, 1, passes=2) is Engine.HOST
-    return plan._replace(engine=Engine.HOST) if on_host else plan
+    if engine_for(facts.likelihood, facts.rows, 1, passes=2) is Engine.XLA:
+        return plan
+    each_epoch = engine_for(facts.likelihood, facts.rows, 0, passes=EPOCHS)
+    return plan._replace(engine=Engine.HOST, losses_on_host=each_epoch is Engine.HOST)
 
 
 @lru_cache

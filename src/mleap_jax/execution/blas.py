@@ -2,16 +2,20 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 
 from threadpoolctl import ThreadpoolController
 
 _controller = cache(ThreadpoolController)  # which searches the loaded libraries
-_turn = threading.RLock()  # the limit is global, so blocks that overlap would fail to restore it
+_in_charge = threading.Lock()
 
 
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
-    with _turn, _controller().limit(limits=1, user_api="blas"):
+    """The limit is the whole process's, so a block that begins within another leaves it alone."""
+    with ExitStack() as stack:
+        if _in_charge.acquire(blocking=False):
+            stack.callback(_in_charge.release)
+            stack.enter_context(_controller().limit(limits=1, user_api="blas"))
         yield

@@ -1,6 +1,7 @@
 """A run of SGD that is watched: its held-out rows, its callback, and the verdict on it."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -31,11 +32,10 @@ def train(
     """
     objective = problem.objective
     brief = objective if solver.optimizer is None else objective.for_checks()
-    with one_blas_thread():
+    with one_blas_thread() if brief.losses_on_host else nullcontext():
         value = checks.check_start(brief, problem.start, gradient_too=objective.size > 0)
-        watch = _watch(problem, solver, callback or solver.callback)
-    search = Search(brief, problem.start, value, progress, seed)
-    run = search.by_epochs(solver, watch)
+        search = Search(brief, problem.start, value, progress, seed)
+        run = search.by_epochs(solver, _watch(problem, solver, callback or solver.callback))
     blew_up = run.stop is Stop.BLEW_UP or search.has_soared(run)
     if not blew_up and not _can_go_lower(brief, run, SGD_DISTANCE):
         outcome = replace(search, objective=objective).investigated(run, SGD_DISTANCE)
@@ -48,11 +48,8 @@ def train(
 def _watch(problem: Problem, solver: SGD, callback: Callback | None) -> Watch:
     if any(isinstance(option, NotStored) for option in (solver.validation, solver.callback)):
         NotStored.refuse()
-    watch = Watch(None, solver.patience, callback and _of_x(problem.objective, callback))
-    if solver.validation is not None:
-        watch.held_out, loss = _held_out(problem, solver)
-        watch.note(problem.start, loss)
-    return watch
+    held_out = None if solver.validation is None else _held_out(problem, solver)
+    return Watch(held_out, solver.patience, callback and _of_x(problem.objective, callback))
 
 
 def _of_x(objective: Objective, callback: Callback) -> Callable[[int, Floats, float], bool]:
@@ -65,8 +62,7 @@ def _of_x(objective: Objective, callback: Callback) -> Callable[[int, Floats, fl
     return ask
 
 
-def _held_out(problem: Problem, solver: SGD) -> tuple[Objective, float]:
-    """With its mean `nll` at the start."""
+def _held_out(problem: Problem, solver: SGD) -> Objective:
     if problem.given.groups is not None:
         raise ValueError(
             "`validation` has no labels to split its rows into `groups`. Stack each group's rows "
@@ -78,11 +74,11 @@ def _held_out(problem: Problem, solver: SGD) -> tuple[Objective, float]:
             _check_columns(problem.dataset, dataset)
         held_out = problem.on(dataset).objective.of_rows_alone()
         held_out = held_out if solver.optimizer is None else held_out.for_checks()
-        total = checks.check_start(held_out, problem.start, gradient_too=False)
+        checks.check_start(held_out, problem.start, gradient_too=False)
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"`validation` must be usable as `data` is, and is not. {error}") from error
-    return held_out, total / held_out.count
+    return held_out
 
 
 def _check_columns(training: Dataset, validation: Dataset) -> None:

@@ -202,6 +202,10 @@ class Objective:
         return self.program.effects if self.plan.bordered else None
 
     @property
+    def losses_on_host(self) -> bool:
+        return all(term.plan.losses_on_host for term in self.data)
+
+    @property
     def lockstep(self) -> bool:
         """Whether other processes must make the very same calls."""
         return self.team.distributed

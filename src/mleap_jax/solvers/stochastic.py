@@ -169,6 +169,7 @@ def solve(
         proceed, limit = partial(_given_epochs, epochs, step, overlap), _GIVEN_EPOCHS
     limit = limit if options.epochs is None else options.epochs
     history, stop, checkpoint = [value], None, None
+    watch.note(x, watch.held_out_loss(x))
     if options.checkpoint is not None:
         checkpoint = Checkpoint(options, objective, x, seed, watch)
         state, history, stop = checkpoint.resume(state, history, limit)
@@ -231,7 +232,7 @@ def _given_epochs(
 
 def _values(objective: Objective, points: Array, count: int) -> Floats:
     """At the first `count` of them."""
-    if not (objective.team.on_cpu and objective.plan.traceable):
+    if objective.losses_on_host or not (objective.team.on_cpu and objective.plan.traceable):
         return np.array([objective.value(x) for x in np.asarray(points)[:count]])
     return np.asarray(objective.compiled(_looped_values)(points, count))[:count]
 
