@@ -29,6 +29,8 @@ from .watch import Watch
 
 _GROUPED_ROWS = 2**19  # short epochs run together, up to this many rows in all
 _SHORTEST_EPOCH = 4096  # rows; a shorter one counts as this, so that a group stays small
+# Where NumPy evaluates each epoch anyway, room for more would cost more to copy than it saves.
+_EPOCHS_FOR_HOST = 8
 _GIVEN_EPOCHS, _UNTUNED_EPOCHS = 100, 5000  # by default
 _TUNING_ROWS = 20_000  # enough for a Hessian that only has to precondition
 _RETUNING = 16  # each of the first so many epochs, and then one in so many
@@ -51,6 +53,7 @@ class _Epochs:
         # A return to Python costs more than a short epoch does.
         room = _GROUPED_ROWS // max(bucket(rows), objective.size, _SHORTEST_EPOCH)
         grouped = grouped and objective.team.on_cpu and not objective.plan.streamed
+        room = min(room, _EPOCHS_FOR_HOST) if objective.losses_on_host else room
         self.at_once = max(room, 1) if grouped else 1
         self._pace = Pace(objective.plan.gradient_work / self.batches, objective.lockstep)
         self._last = 1
