@@ -2,7 +2,7 @@
 
 The fits run on the CPU, by the route that they would take on the GPU, and each program that they
 build is compiled for the target too. That needs the `cuda` extra, `JAX_PLATFORMS=cpu`, and at full
-size 16 GiB of memory.
+size 18 GiB of memory.
 """
 
 import argparse
