@@ -119,9 +119,8 @@ class Search:
         """The loss and the start as `solver` is to see them."""
         if getattr(solver, "optimizer", None) is not None:
             return self.objective.with_l1_by_autodiff(), self.start
-        return self.objective, off_zero(
-            self.start
-        ) if self.objective.l1_mask is None else self.start
+        smooth = self.objective.l1_mask is None
+        return self.objective, off_zero(self.start) if smooth else self.start
 
     @property
     def _newton(self) -> Retries:
