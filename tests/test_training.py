@@ -296,7 +296,18 @@ def network_in(library):
         mlp = eqx.nn.MLP(30, "scalar", 4, 1, jnp.tanh, key=jax.random.key(0))
         net = eqx.nn.Sequential([eqx.nn.Dropout(0.2), mlp])
         return net, lambda net, x, key: eqx.nn.inference_mode(net, key is None)(x, key=key)
-    nnx = pytest.importorskip("flax.nnx")
+    if library == "linen":
+        nn = pytest.importorskip("flax.linen")
+
+        class Layers(nn.Module):
+            @nn.compact
+            def __call__(self, x, key):
+                x = nn.Dropout(0.2)(x, deterministic=key is None, rng=key)
+                return nn.Dense(1)(jnp.tanh(nn.Dense(4)(x)))[0]
+
+        return Layers().init(jax.random.key(0), START, None), Layers().apply
+    # NNX imports JAX's private names, and so may not load beside the newest JAX.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
     class Network(nnx.Module):
         def __init__(self, rngs):
@@ -311,7 +322,7 @@ def network_in(library):
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
-@pytest.mark.parametrize("library", ["equinox", "flax"])
+@pytest.mark.parametrize("library", ["equinox", "linen", "nnx"])
 def test_a_module_is_trained_and_its_settings_are_not(library, dtype, tmp_path):
     net, call = network_in(library)
 
