@@ -1,7 +1,6 @@
-"""Logistic regression with an effect per group, beside pyfixest; and the cost of the guards."""
+"""Logistic regression with an effect per group, beside pyfixest."""
 
 import argparse
-import time
 import warnings
 from functools import partial
 
@@ -12,10 +11,6 @@ import pyfixest
 from harness import PeakMemory, machine, race, table
 
 import mleap_jax as ml
-from mleap_jax.common import full_precision
-from mleap_jax.data import warn_of_unaligned
-from mleap_jax.fitting.safeguards import warn_of_decisive_gaps
-from mleap_jax.fitting.solving import problem_behind
 
 SLOPES = 10
 
@@ -23,10 +18,6 @@ SLOPES = 10
 def logistic(p, group, x, y):
     eta = p["effect"][group] + x @ p["beta"]
     return jnp.logaddexp(0, eta) - y * eta
-
-
-def thresholded(beta, x, loss):
-    return jnp.logaddexp(0, jnp.where(loss > 0, -1, 1) * (x @ beta))
 
 
 def beside_pyfixest(groups, rows):
@@ -66,25 +57,9 @@ def beside_pyfixest(groups, rows):
     )
 
 
-def guards(rows):
-    """The checks on data, for pandas input and an `nll` that compares a column."""
-    rng = np.random.default_rng(0)
-    X = pd.DataFrame(rng.normal(size=(rows, 50)))
-    loss = X @ np.full(50, 0.1) + rng.logistic(size=rows)
-    run = partial(ml.fit, ml.Model(thresholded), np.zeros(50), (X, loss))
-    fits, warm, _ = race({"fit": run}, 5)
-    with full_precision():
-        problem, began = problem_behind(fits["fit"]), time.perf_counter()
-        warn_of_unaligned((X, loss))
-        warn_of_decisive_gaps(problem, problem.dataset, problem.start)
-    taken = time.perf_counter() - began
-    print(f"Guards: {1e3 * taken:.2g} ms, {taken / warm['fit']:.2%} of a warm fit")
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
     rows = parser.parse_args().rows
     print(machine())
     beside_pyfixest(rows // 10, rows)
-    guards(rows)

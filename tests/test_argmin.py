@@ -52,6 +52,7 @@ def test_derivatives_equal_those_of_the_ridge_closed_form(mode, float64):
     assert_allclose(flat(ours), flat(exact), rtol=1e-8, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_second_derivatives_under_vmap(float64):
     def curvature(solve):
         bend = jax.hessian(lambda scale: solve(scale, X.copy(), Y.copy(), WEIGHTS.copy()))
@@ -60,6 +61,7 @@ def test_second_derivatives_under_vmap(float64):
     assert_allclose(curvature(ridge), curvature(ridge_exactly), rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_a_constrained_nonlinear_model_against_finite_differences_of_fit(float64):
     rng = np.random.default_rng(0)
     t = rng.uniform(0, 5, 60)

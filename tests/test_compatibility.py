@@ -1,8 +1,9 @@
-"""Programs and stored results from release dad48dc. Its checkpoint is in `test_checkpoints`."""
+"""Programs and stored results from both releases. dad48dc's checkpoint: `test_checkpoints`."""
 
 import inspect
 import json
 import pickle
+import shutil
 from operator import attrgetter
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 import optax
 import pytest
 import released
+import released_ebeb6f7 as later
 from likelihoods import flat, quietly
 from numpy.testing import assert_allclose
 from released import LABELS, TABLE, WEIGHTS, X, Y
@@ -17,6 +19,8 @@ from released import LABELS, TABLE, WEIGHTS, X, Y
 import mleap_jax as ml
 
 SIGNATURES = json.loads(released.PICKLES.with_name("signatures_dad48dc.json").read_text())
+LATER_SIGNATURES = json.loads((later.FOLDER / "signatures.json").read_text())
+LATER_FITS = [*later.problems(), "clustered"]
 
 
 @pytest.fixture(scope="module")
@@ -29,12 +33,12 @@ def fresh():
     return released.results()
 
 
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_public_names_take_the_same_arguments(name):
+@pytest.mark.parametrize(("name", "signature"), [*SIGNATURES.items(), *LATER_SIGNATURES.items()])
+def test_public_names_take_the_same_arguments(name, signature):
     public = attrgetter(name)(ml)
-    if SIGNATURES[name] is None:
+    if signature is None:
         return
-    then = inspect.signature(eval(f"lambda {SIGNATURES[name][1:-1]}: None", {"inf": np.inf}))
+    then = inspect.signature(eval(f"lambda {signature[1:-1]}: None", {"inf": np.inf}))
     now = inspect.signature(public).parameters
     for position, old in enumerate(then.parameters.values()):
         assert (now[old.name].kind, now[old.name].default) == (old.kind, old.default)
@@ -98,3 +102,54 @@ def test_the_loss_and_gradient_descent_are_compiled(solver):
     assert all(traced) and 0 < len(traced) < 5 < fit.steps
     steps = jax.make_jaxpr(lambda beta: model.loss(beta, (X, Y)))(np.zeros(3)).eqns
     assert [step.primitive.name for step in steps] == ["jit"]
+
+
+@pytest.fixture(scope="module")
+def later_stored():
+    return pickle.loads((later.FOLDER / "pickles.pkl").read_bytes())
+
+
+@pytest.fixture(scope="module")
+def shown():
+    return dict(np.load(later.FOLDER / "shown.npz"))
+
+
+@pytest.mark.parametrize("name", LATER_FITS)
+def test_files_and_pickles_of_ebeb6f7_show_what_they_did(name, later_stored, shown, tmp_path):
+    path, pickled = later.FOLDER / f"{name}.npz", later_stored[name]
+    whole = ml.load(path, pickled.model, pickled.data, pickled.weights)
+    pickled.save(tmp_path / "again")
+    for fit in (ml.load(path), whole, pickled, ml.load(tmp_path / "again")):
+        assert_allclose(later.shown_by_fit(fit), shown[name], rtol=1e-9)
+        assert fit.status in str(fit.summary())
+    for fit in (whole, pickled):
+        errors = ml.delta(fit, lambda p: jax.tree.leaves(p)[0])[1]
+        assert_allclose(errors, jax.tree.leaves(fit.stderr)[0], rtol=1e-6)
+        assert ml.verify(fit, fit.params).ok
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LATER_FITS)
+def test_fits_of_ebeb6f7_still_answer_questions(name, later_stored):
+    old = later_stored[name]
+    model, init, data, options = later.problems().get(name) or later.problems()["plain"]
+    frequencies = {"sampling": False} if "weights" in options else {}
+    new = ml.fit(model, init, data, **options, **frequencies)
+    assert_allclose(flat(old.params), flat(new.params), rtol=1e-5, atol=1e-7)
+    assert ml.verify(old).ok
+    if name not in ("kinks", "parts"):
+        errors = (flat(ml.sandwich(fit, sampling=False).stderr) for fit in (old, new))
+        assert_allclose(*errors, rtol=1e-4)
+
+
+def test_other_results_of_ebeb6f7(later_stored, shown):
+    for name, numbers in later.shown_by_others(later_stored).items():
+        assert_allclose(numbers, shown[name], rtol=1e-9)
+
+
+def test_a_checkpoint_of_ebeb6f7_resumes(tmp_path):
+    path = shutil.copy(later.FOLDER / "checkpoint.npz", tmp_path)
+    resumed, whole = (quietly(later.train, file, 6) for file in (path, None))
+    assert (resumed.history[:4] == np.load(later.FOLDER / "checkpoint.npz")["history"]).all()
+    assert_allclose(resumed.params, whole.params, rtol=1e-4)
+    assert_allclose(resumed.validation_history, whole.validation_history, rtol=1e-4)

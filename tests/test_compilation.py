@@ -136,6 +136,7 @@ def test_newtons_loop_is_compiled_once_its_steps_have_paid_for_it():
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="the memory maps cannot be read")
 @pytest.mark.parametrize("use", [ml.fit, ml.Model.loss], ids=["fit", "loss"])
+@pytest.mark.slow
 def test_compiled_code_is_bounded_even_if_models_are_kept(use, monkeypatch):
     monkeypatch.setattr(caches.EXECUTABLES, "size", 2)
     models, maps = [], []

@@ -136,6 +136,7 @@ def test_a_change_point():
         assert (fit.status, fit.flagged) == ("not_converged", ("at",))
 
 
+@pytest.mark.slow
 def test_a_lognormal_that_tends_to_a_normal():
     def nll(p, y):
         log = jnp.log(y - p["loc"])
@@ -148,6 +149,7 @@ def test_a_lognormal_that_tends_to_a_normal():
     assert fit.loss == pytest.approx(41.872166, abs=1e-2)
 
 
+@pytest.mark.slow
 def test_a_truncated_normal_that_tends_to_an_exponential():
     def nll(p, y):
         return stats.norm.logsf(0, **p) - stats.norm.logpdf(y, **p)

@@ -370,3 +370,26 @@ def test_more_starts_find_the_better_optimum():
     assert ml.fit(model, -6.0, y).params < 0
     first, second = (ml.fit(model, -6.0, y, starts=12, seed=3) for _ in range(2))
     assert first.params == second.params == pytest.approx(6, abs=0.1)
+
+
+@pytest.mark.parametrize("origin", [1e8, 1.7e9, 1e11])
+def test_a_logistic_curve_in_unix_seconds_has_no_kink(origin):
+    y, t = np.array([0, 0, 1, 0, 0, 1, 0, 1, 1, 1.0]), np.arange(10.0)
+    model = ml.Model(
+        lambda p, t, y: jnp.logaddexp(0, p["a"] + p["b"] * t) - y * (p["a"] + p["b"] * t)
+    )
+    fit = ml.fit(model, {"a": 0, "b": 0}, (origin + t, y))
+    assert fit.converged and fit.params["b"] == pytest.approx(0.543697, abs=2e-6)
+
+
+@pytest.mark.parametrize("size", [jnp.linalg.norm, lambda b: jnp.abs(b[0])])
+def test_a_direction_has_no_length(size):
+    model = ml.Model(lambda b, x, y: (y - x @ b / size(b)) ** 2 / 2)
+    with pytest.warns(ml.ConvergenceWarning):
+        assert ml.fit(model, np.ones(4), cubic()).status == "not_identified"
+
+
+def test_a_median_under_a_normal_prior_is_not_quadratic():
+    model = ml.Model(lambda b, x, y: abs(y - x @ b), ml.priors.normal(1.0))
+    report = ml.verify(ml.fit(model, np.zeros(4), cubic()))
+    assert report.ok and "normal equations" not in report.checks

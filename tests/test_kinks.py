@@ -68,6 +68,7 @@ def test_engels_quantiles_reach_the_linear_program(tau):
     unit=st.sampled_from([1, 1e-8, 1e8]),
     form=st.sampled_from([np.asarray, sp.csr_array]),
 )
+@pytest.mark.slow
 def test_with_ties_the_loss_is_the_least_and_the_status_says_if_it_is_unique(
     seed, shape, tau, l1, unit, form
 ):

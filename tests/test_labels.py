@@ -141,8 +141,8 @@ def test_bad_labels():
     for name in ("theta[height]", "theta[4]", "theta[2:2]", "theta[0,0]"):
         with pytest.raises(ValueError, match=r"not a parameter. The parameters are theta\[one\]"):
             ml.fit(SQUARES, np.zeros(4), (FRAME, Y), fixed=name)
-    with pytest.warns(ml.DataWarning, match="paired by position"):
-        assert ml.fit(SQUARES, pd.Series(0.0, COLUMNS[::-1]), (FRAME, Y)).labels == LABELS
+    with pytest.raises(ValueError, match="paired by position"):
+        ml.fit(SQUARES, pd.Series(0.0, COLUMNS[::-1]), (FRAME, Y))
 
 
 def test_a_symmetric_entry_prints_once():

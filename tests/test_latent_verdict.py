@@ -113,6 +113,7 @@ def test_a_singular_covariance_is_the_optimum_on_its_cone(width, seed):
     assert np.linalg.eigvalsh(np.asarray(slopes["cov"]) * np.outer(units, units)).min() > -0.05
 
 
+@pytest.mark.slow
 def test_one_row_a_group_cannot_tell_the_two_variances_apart():
     x, g, y = grouped(groups=60, rows=1)
     fit = failing(MIXED, start(60), (x, g, y))

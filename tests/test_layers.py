@@ -8,10 +8,11 @@ import mleap_jax
 
 SOURCE = Path(mleap_jax.__file__).parent
 LAYERS = [
-    "archives common caches plan progress closed_form tables",
-    "memory linalg matrices sparse trees",
-    "constraints names data tracing",
+    "archives common caches plan progress tables",
+    "alignment memory linalg matrices sparse trees",
+    "closed_form constraints names data tracing",
     "datasets labels",
+    "functions screening",
     "summation",
     "model parameters priors",
     "execution",

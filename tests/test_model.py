@@ -61,9 +61,9 @@ def test_loss_under_transforms():
     ],
     ids=["default", "LBFGS", "GD", "SGD", "GD adam", "SGD adam"],
 )
-def test_a_second_fit_traces_and_compiles_nothing(solver, caplog):
+def test_a_second_fit_traces_once_and_compiles_nothing(solver, caplog):
     chex.clear_trace_counter()
-    model = ml.Model(chex.assert_max_traces(regression_nll, n=1), constraints=SCALE)
+    model = ml.Model(chex.assert_max_traces(regression_nll, n=2), constraints=SCALE)
     quietly(ml.fit, model, REGRESSION_START, cubic(seed=0), solver=solver)
     with jax.log_compiles():
         quietly(ml.fit, model, REGRESSION_START, cubic(seed=1), solver=solver)

@@ -1,4 +1,4 @@
-"""Input that could give a wrong number silently gives the right one, a warning or an error."""
+"""Input that could give a wrong number silently gives the right one or an error."""
 
 import jax
 import jax.numpy as jnp
@@ -54,7 +54,7 @@ def test_data_changed_before_errors_that_are_computed_on_demand():
 @pytest.mark.parametrize("test", [lambda y: y, lambda y: y > 0.5, lambda y: y.astype(int) == 1])
 def test_a_missing_value_that_counts_as_an_outcome(outcomes, test):
     model = ml.Model(lambda eta, row: coin(eta, test(row["y"])))
-    with pytest.warns(ml.DataWarning, match=r"data\['y'\] is missing in 2 rows"):
+    with pytest.raises(ValueError, match=r"missing value in row 2.*data\['y'\] is nan"):
         ml.fit(model, 0, {"y": outcomes})
     assert ml.fit(model, 0, {"y": outcomes}, weights=[1, 1, 0, 1, 0]).params == pytest.approx(
         np.log(2)
@@ -66,13 +66,17 @@ def test_a_missing_value_in_the_other_entry_points():
     model = ml.Model(lambda eta, y: coin(eta, y > 5), ml.priors.normal(1.0))
     joint = ml.Model(model.nll, joint=True)
     for call in (
-        lambda: ml.fit_many(model, 0, y.reshape(2, 4)[::-1]),
-        lambda: ml.fit_many(model, 0, y, by=[1, 1, 1, 1, 0, 0, 0, 0]),
         lambda: ml.fit_path(model, 0, y, [1.0, 2.0]),
         lambda: ml.fit(joint, 0, y),
+        lambda: ml.argmin(model, 0.0, y),
+        lambda: model.loss(0.0, y),
     ):
-        with pytest.warns(ml.DataWarning, match="missing in 1 row"):
+        with pytest.raises(ValueError, match="compares a missing value in row 2"):
             call()
+    for data, by in [(y.reshape(2, 4)[::-1], None), (y, [1, 1, 1, 1, 0, 0, 0, 0])]:
+        with pytest.warns(ml.ConvergenceWarning, match="compares a missing value in row 2"):
+            fits = ml.fit_many(model, 0, data, by=by)
+        assert list(fits.converged) == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -103,7 +107,7 @@ def test_pandas_indexes_in_different_orders():
         lambda: ml.PolynomialRegression().fit(frame[["x"]], other.y),
         lambda: ml.NaiveBayes().fit(frame[["x"]], other.w > 1),
     ):
-        with pytest.warns(ml.DataWarning, match="paired by position"):
+        with pytest.raises(ValueError, match="paired by position"):
             call()
     assert ml.fit(line, 0, (other.x, other.y), weights=other.w).converged
 
@@ -144,8 +148,7 @@ def test_integer_products_do_not_wrap(dtype, power):
 
 def test_sampling_weights():
     fit = ml.fit(MEAN, 0, [1, 2, 6], weights=[10.5, 20.5, 5])
-    with pytest.warns(ml.DataWarning, match="sampling=True"):
-        assert ml.sandwich(fit).stderr == pytest.approx(0.260568, abs=1e-6)
+    assert fit.stderr == ml.sandwich(fit).stderr == pytest.approx(0.654014, abs=1e-6)
     assert ml.sandwich(fit, sampling=False).stderr == pytest.approx(0.260568, abs=1e-6)
     assert ml.sandwich(fit, sampling=True).stderr == pytest.approx(0.654014, abs=1e-6)
     assert ml.sandwich(fit, [0, 1, 2], sampling=True).stderr == pytest.approx(0.654014, abs=1e-6)
@@ -161,7 +164,7 @@ def test_joint_terms_that_reach_across_clusters():
 
     rng, clusters = np.random.default_rng(0), np.arange(40) // 4
     data = rng.integers(2, size=40), rng.exponential(size=40)
-    with pytest.warns(ml.DataWarning, match="other `clusters`"):
+    with pytest.raises(ValueError, match="other `clusters`"):
         ml.sandwich(ml.fit(ml.Model(cox, joint=True), 0, data), clusters)
     assert ml.sandwich(ml.fit(ml.Model(within, joint=True), 0, data), clusters).stderr > 0
 
@@ -250,3 +253,21 @@ def test_a_checkpoint_with_any_byte_flipped(tmp_path):
 def test_too_many_replicates():
     with pytest.raises(MemoryError, match="few thousand"):
         ml.bootstrap(ml.fit(MEAN, 0, [1, 2, 6]), 10**9)
+
+
+def test_too_many_starts():
+    with pytest.raises(ValueError, match="starts"):
+        ml.fit(MEAN, 0, [1, 2, 6], starts=10**9)
+
+
+def test_a_checkpoint_sees_a_small_column_change_in_float32(tmp_path):
+    X, y = cubic()
+    solver = ml.SGD(epochs=2, checkpoint=tmp_path / "run.npz")
+
+    def train(scales):
+        data = X[:, :2] * scales, y
+        return quietly(ml.fit, SQUARES, np.zeros(2), data, solver=solver, dtype="float32")
+
+    assert_allclose(train([1e8, 1]).params, train([1e8, 1]).params)
+    with pytest.raises(ValueError, match="another model or data"):
+        train([1e8, -1])

@@ -198,8 +198,11 @@ def test_float32_on_request(solver):
 
 
 def test_float32_says_when_it_cannot_confirm():
-    with pytest.warns(ml.ConvergenceWarning, match="float32"):
+    with pytest.raises(ValueError, match=r"float32 cannot hold data\[1\]"):
         ml.fit(SQUARES, np.zeros(4), (X, Y + 1e7), dtype="float32")
+    far = ml.Model(lambda beta, x, y: SQUARES.nll(beta, x, y + 1e7))
+    with pytest.warns(ml.ConvergenceWarning, match="float32"):
+        ml.fit(far, np.zeros(4), (X, Y), dtype="float32")
 
 
 def test_progress_bar(capsys):

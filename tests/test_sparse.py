@@ -173,6 +173,7 @@ def test_groups_joint_models_parts_and_many_fits():
     assert_allclose(flat(rounded.params), flat(expected.params), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_inference_is_that_of_dense_rows(tmp_path):
     X, y = words()
     sparse, dense = (ml.fit(RIDGE, zeros(X), (x, y)) for x in (X, X.toarray()))

@@ -232,3 +232,13 @@ def test_every_result_pickles():
     ]
     for result in results:
         assert repr(pickle.loads(pickle.dumps(result))) == repr(result)
+
+
+def test_saving_keeps_a_files_mode_and_a_link(tmp_path):
+    path, link = tmp_path / "private.npz", tmp_path / "link.npz"
+    path.touch(0o600)
+    link.symlink_to(path)
+    fit = ml.fit(SQUARES, np.zeros(4), (X, Y))
+    fit.save(link)
+    assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o600
+    assert_array_equal(ml.load(path).params, fit.params)

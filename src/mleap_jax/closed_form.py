@@ -4,6 +4,8 @@ import numpy as np
 import scipy
 from numpy.typing import ArrayLike, NDArray
 
+from .alignment import refuse_unaligned
+
 __all__ = [
     "bernoulli_beta",
     "categorical_dirichlet",
@@ -25,6 +27,7 @@ def least_squares(
     """
     if hasattr(Phi, "toarray"):
         raise TypeError("`Phi` is sparse, but must be dense here. Use `.toarray()`, or `ml.fit`.")
+    refuse_unaligned(Phi, "`Phi`", y=y, weights=weights)
     design, response = np.asarray(Phi, float), np.asarray(y, float)
     design = design[:, None] if design.ndim == 1 else design
     if (

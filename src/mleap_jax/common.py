@@ -10,6 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax._src import config
 from numpy.typing import NDArray
 
 PyTree: TypeAlias = Any  # as in JAX, which has no type for it
@@ -28,12 +29,20 @@ class ConvergenceWarning(UserWarning):
 
 
 class DataWarning(UserWarning):
-    """Input that is legal, but probably not what was meant."""
+    """The category for doubts about data. What would give a wrong number is an error instead."""
 
 
 class TooLargeError(MemoryError, ValueError):
     """A request that would not fit in memory, refused before it is tried."""
 
+
+# JAX's trial forms of custom derivatives and checkpoints are opaque, and would hide the structure
+# within them. It has no public switch for one thread.
+_CLASSIC: dict[Any, Any] = {
+    getattr(config, trial): False
+    for trial in ("custom_jvp3", "custom_vjp3", "remat3")
+    if hasattr(config, trial)
+}
 
 # Products are not rounded. Alarms for overflow are off: solvers and probes meet it on purpose, and
 # test for it. Promotion follows the standard rules, which the library's own arithmetic relies on.
@@ -43,6 +52,7 @@ _ARITHMETIC: dict[Any, Any] = {
     jax.debug_infs: False,
     jax.numpy_dtype_promotion: "standard",
     jax.numpy_rank_promotion: "allow",
+    **_CLASSIC,
 }
 
 
@@ -52,6 +62,10 @@ def _configured(settings: Mapping[Any, Any], **errors: Any) -> Iterator[None]:
         for setting, value in settings.items():
             stack.enter_context(setting(value))
         yield
+
+
+def classic_primitives() -> AbstractContextManager[None]:
+    return _configured(_CLASSIC)
 
 
 def plain_arithmetic() -> AbstractContextManager[None]:

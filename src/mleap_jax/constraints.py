@@ -14,6 +14,7 @@ from jax import lax
 from .common import Array, Floats, Indices, Mask, Shape, namespace
 from .linalg import cholesky
 
+_FAR = 2**20  # a value near zero that is measured from so far away is good to only 2e-9
 _SLACK = 1e-6  # in a start's sum or symmetry, which may have been rounded to float32
 
 
@@ -84,6 +85,8 @@ class Interval(Constraint):
             return free if math.isinf(self.lo) else lax.add(lax.exp(free), float(self.lo))
         if math.isinf(self.lo):
             return self.hi - jnp.exp(-free)
+        if abs(self.hi) < abs(self.lo):  # from the end nearer zero, which has the finer digits
+            return self.hi - (self.hi - self.lo) * jax.nn.sigmoid(-free)
         return self.lo + (self.hi - self.lo) * jax.nn.sigmoid(free)
 
     def unconstrain(self, value: Array) -> Array:
@@ -100,6 +103,35 @@ class Interval(Constraint):
 
     def limits(self, shape: Shape) -> tuple[Floats | float, Floats | float]:
         return self.lo, self.hi
+
+
+class WideInterval(Interval):
+    """One around zero whose limits are both so far off that a distance from them would round.
+
+    Its values are sinh(free) near zero. Towards a limit each unit step closes the gap by a factor
+    of e, as it does in any interval.
+    """
+
+    @property
+    def _slope(self) -> float:
+        """That of the value in its log-odds, at zero."""
+        return 1 / (1 / self.hi - 1 / self.lo)
+
+    def constrain(self, free: jax.Array, shape: Shape) -> jax.Array:
+        is_positive = free >= 0
+        sign = jnp.where(is_positive, 1, -1)
+        log_odds = jnp.arcsinh(jnp.sinh(sign * free) / self._slope)  # less those at zero
+        ahead, behind = (
+            jnp.where(is_positive, 1 / abs(a), 1 / abs(b))
+            for a, b in ((self.hi, self.lo), (self.lo, self.hi))
+        )
+        fade = jnp.exp(-log_odds)
+        return -sign * self._slope * jnp.expm1(-log_odds) / (self._slope * (ahead + behind * fade))
+
+    def unconstrain(self, value: Array) -> Array:
+        xp = namespace(value)
+        log_odds = xp.log1p(-value / self.lo) - xp.log1p(-value / self.hi)
+        return xp.arcsinh(self._slope * xp.sinh(log_odds))
 
 
 @dataclass(frozen=True, repr=False)
@@ -217,7 +249,8 @@ def interval(lo: float, hi: float) -> Constraint:
     """Keep every entry strictly between `lo` and `hi`; either may be infinite."""
     if not lo < hi:
         raise ValueError(f"An interval needs lo < hi, not lo={lo!r} and hi={hi!r}.")
-    return Interval(float(lo), float(hi))
+    is_wide = _FAR < min(-lo, hi) < math.inf
+    return (WideInterval if is_wide else Interval)(float(lo), float(hi))
 
 
 real = interval(-math.inf, math.inf)

@@ -1,11 +1,8 @@
 """Data as users hold it, as a table of arrays with rows on the leading axis."""
 
-import sys
-import warnings
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import combinations
 from math import prod
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
@@ -14,10 +11,10 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from numpy.typing import ArrayLike
 
-from .common import Array, DataWarning, Floats, Indices, Mask, PyTree, Shape, is_traced, listing
+from .common import Array, Floats, Indices, Mask, PyTree, Shape, is_traced, listing
 from .memory import aligned_empty
 from .sparse import Compressed, as_csr, is_sparse, without_gaps
-from .trees import is_key
+from .trees import KeyOrders, in_order, is_key, key_orders
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -72,6 +69,10 @@ class Table:
     headings: tuple[tuple[str, ...], ...] = ()  # of each column that is a frame, if any is
     # Parallel to the columns, if any is sparse. Such a column holds only its rows' numbers.
     matrices: tuple["csr_array | None", ...] = ()
+    orders: KeyOrders = ()
+
+    def unflatten(self, columns: Iterable[Any]) -> tuple[PyTree, ...]:
+        return in_order(self.structure.unflatten(columns), self.orders)
 
     @property
     def sparse(self) -> dict[int, "csr_array"]:
@@ -103,7 +104,8 @@ class Table:
 
     @property
     def total_weight(self) -> float:
-        return float(self.rows if self.weights is None else self.weights.sum())
+        """A negative weight adds to it too, since it is what rounding and tolerances go by."""
+        return float(self.rows if self.weights is None else np.abs(self.weights).sum())
 
     @property
     def on_disk(self) -> bool:
@@ -116,7 +118,7 @@ class Table:
     @cached_property
     def real_row(self) -> tuple[Array, ...]:
         """A row that counts, to stand in for those that do not: 0 × NaN would be NaN."""
-        cost = np.zeros(()) if self.weights is None else np.where(self.weights > 0, 0, np.inf)
+        cost = np.zeros(()) if self.weights is None else np.where(self.weights != 0, 0, np.inf)
         for k, matrix in self.sparse.items():  # the shortest, since it may be read many times
             cost = cost + np.diff(matrix.indptr)[self.columns[k][:]].reshape(self.rows, -1).sum(1)
         row = int(np.argmin(cost))
@@ -153,7 +155,7 @@ class Table:
                 "`weights` repeat independent rows, which a joint model does not have. "
                 "Pass them as data and apply them inside `nll`."
             )
-        return replace(self, weights=as_weights(weights, (self.rows,), name))
+        return replace(self, weights=as_weights(weights, (self.rows,), name, signed=True))
 
     def checked(self) -> "Table":
         """With no NaN among the non-zeros, where `nll` could not see it."""
@@ -252,7 +254,8 @@ def as_table(data: PyTree, *, joint: bool = False, name: str = "data", least: in
     else:
         arguments = (gather(frame_columns(data) or data, name),)
     columns, structure = jax.tree.flatten(arguments)
-    table = Table(tuple(columns), structure, tuple(labels[id(c)] for c in columns), tuple(text))
+    names = tuple(labels[id(c)] for c in columns)
+    table = Table(tuple(columns), structure, names, tuple(text), orders=key_orders(arguments))
     table.check_rows(joint, name, least)
     if matrices:
         table = replace(table, matrices=tuple(matrices.get(id(c)) for c in columns))
@@ -282,32 +285,6 @@ def own_labels(index: Any) -> tuple[str, ...]:
     return () if all(label == str(k) for k, label in enumerate(labels)) else labels
 
 
-def warn_of_unaligned(data: PyTree, stacklevel: int = 3, /, **others: Any) -> None:
-    """Rows are paired by position, where pandas would pair them by their labels."""
-    if "pandas" not in sys.modules:
-        return
-    pandas = sys.modules["pandas"]
-
-    def indexes(value: Any, label: str) -> Iterator[tuple[str, Any]]:
-        if isinstance(value, pandas.Series | pandas.DataFrame):
-            yield label, value.index
-        elif _is_mapping(value) or (value is data and isinstance(value, tuple)):
-            for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
-                yield from indexes(part, f"{label}[{key!r}]")
-
-    found = [*indexes(data, "data"), *(i for k, v in others.items() for i in indexes(v, f"`{k}`"))]
-    for (first, one), (second, other) in combinations(found, 2):
-        if len(one) == len(other) and not one.equals(other) and one.isin(other).all():
-            warnings.warn(
-                f"{first} and {second} have the same pandas index in different orders, and their "
-                "rows are paired by position. Use `.loc` or `.reindex` to pair them by label, or "
-                "`.to_numpy()` if position is what is meant.",
-                DataWarning,
-                stacklevel=stacklevel,
-            )
-            return
-
-
 def unmasked(value: Any) -> Any:
     """A masked array with NaN, or None among text, for what is masked; anything else as it is."""
     if not isinstance(value, np.ma.MaskedArray):
@@ -319,7 +296,10 @@ def unmasked(value: Any) -> Any:
     return np.where(value.mask, np.array(None), value.data.astype(object))
 
 
-def as_weights(weights: ArrayLike, shape: Shape, name: str = "weights") -> Floats:
+def as_weights(
+    weights: ArrayLike, shape: Shape, name: str = "weights", signed: bool = False
+) -> Floats:
+    """They may be negative only if `signed`."""
     array = _numeric(weights, f"`{name}`")
     if array is None:
         raise TypeError(f"`{name}` must be numbers.")
@@ -328,11 +308,11 @@ def as_weights(weights: ArrayLike, shape: Shape, name: str = "weights") -> Float
     if is_traced(array):
         return array  # type: ignore[return-value]  # for `Model.loss` and `argmin`
     array = np.asarray(array, float)
-    bad = np.argwhere(~(np.isfinite(array) & (array >= 0)))
+    bad = np.argwhere(~(np.isfinite(array) & (signed | (array >= 0))))
     if len(bad):
         raise ValueError(
-            f"`{name}` must be finite and not negative, but row {listing(bad[0])} has "
-            f"{array[tuple(bad[0])]}. Use 0 to leave a row out."
+            f"`{name}` must be finite{'' if signed else ' and not negative'}, but row "
+            f"{listing(bad[0])} has {array[tuple(bad[0])]}. Use 0 to leave a row out."
         )
     if not array.any():
         raise ValueError(f"`{name}` are all zero, so there are no rows to fit.")

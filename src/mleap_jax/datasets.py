@@ -11,8 +11,9 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
+from .alignment import refuse_unaligned
 from .common import Floats, Indices, PyTree, listing
-from .data import Table, as_labels, as_table, warn_of_unaligned
+from .data import Table, as_labels, as_table
 from .sparse import Compressed
 
 Part: TypeAlias = str | None  # None in a model that has no parts
@@ -53,7 +54,8 @@ class Section:
     @property
     def signature(self) -> tuple[Any, ...]:
         """All that a trace of `nll` depends on."""
-        return self.part, self.joint, self.table.structure, self.arguments, *self.table.sparse
+        table = self.table
+        return self.part, self.joint, table.structure, table.orders, self.arguments, *table.sparse
 
     @property
     def arguments(self) -> tuple[tuple[tuple[int, ...], str], ...]:
@@ -96,6 +98,11 @@ class Section:
     def with_weights(self, weights: Floats | None) -> "Section":
         return replace(self, table=self.table.holding(self.table.columns, weights))
 
+    def without_rows(self) -> "Section":
+        """With only what a trace needs, so that no copy of the data is kept alive."""
+        shapes: Any = tuple(jax.ShapeDtypeStruct(c.shape, c.dtype) for c in self.table.columns)
+        return replace(self, table=self.table.holding(shapes, None), source=None)
+
     def take(self, units: Indices) -> "Section":
         taken = replace(self, table=self.table.take(units))
         if self.members is None or self.groups is None:
@@ -109,6 +116,7 @@ class Dataset:
 
     @classmethod
     def of(cls, parts: Parts, data: PyTree, weights: Any = None, groups: Any = None) -> "Dataset":
+        refuse_unaligned_parts(parts, data, weights=weights, groups=groups)
         return cls.of_tables(parts, as_tables(parts, data, weights), groups)
 
     @classmethod
@@ -164,6 +172,18 @@ class Dataset:
         changed = (change(s, next(given)) if s.has_data else s for s in self.sections)
         return Dataset(tuple(section for section in changed if section.table.rows))
 
+    def with_keys_as_in(self, other: "Dataset") -> "Dataset":
+        """Columns that go by name, in the order in which `nll` gets those of `other`."""
+        models = {section.part: section.table for section in other.sections}
+
+        def reordered(section: Section) -> Section:
+            table, model = section.table, models.get(section.part, section.table)
+            if table.orders == model.orders or table.structure != model.structure:
+                return section
+            return replace(section, table=replace(table, orders=model.orders))
+
+        return Dataset(tuple(map(reordered, self.sections)))
+
     def split(self, by_unit: np.ndarray) -> list[np.ndarray]:
         """Values for the units of all the `observed` sections end to end, by section."""
         return np.split(by_unit, np.cumsum([s.table.rows for s in self.observed])[:-1])
@@ -214,10 +234,11 @@ def as_tables(parts: Parts, data: PyTree, weights: Any = None) -> dict[Part, Tab
     return tables
 
 
-def warn_of_unaligned_parts(parts: Parts, data: PyTree, **others: Any) -> None:
+def refuse_unaligned_parts(parts: Parts, data: PyTree, **others: Any) -> None:
     options = {name: by_part(value, parts, name) for name, value in others.items()}
     for part, rows in by_part(data, parts, "data", every=True).items():
-        warn_of_unaligned(rows, 4, **{named(name, part): options[name][part] for name in options})
+        given = {named(name, part): options[name][part] for name in options}
+        refuse_unaligned(rows, named("data", part), **given)
 
 
 def unit_codes(

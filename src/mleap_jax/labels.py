@@ -1,6 +1,5 @@
 """Where labels come from: pandas objects in `init`, and the frames that parameters multiply."""
 
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,9 +9,10 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr
 
-from .common import DataWarning, Indices, PyTree, listing
+from .alignment import refuse_misplaced
+from .common import Indices, PyTree, listing
 from .data import Table, headings_of, own_labels
-from .names import Axis, Catalogue, Labels, leaf_name
+from .names import Axis, Labels, leaf_name
 from .tracing.jaxprs import aval
 from .tracing.pairings import UNKNOWN, Marks, pairings
 from .trees import numbers_in
@@ -32,13 +32,15 @@ def labels_in(init: PyTree) -> Labels:
 
 
 @contextmanager
-def checking_lengths(init: PyTree, tables: Sequence[Table]) -> Iterator[None]:
+def checking_lengths(
+    leaves: Sequence[str], labels: Labels, tables: Sequence[Table]
+) -> Iterator[None]:
     """JAX's complaint about shapes, put in terms of labels if their number is the cause."""
     try:
         yield
     except TypeError as error:
         widths = {shape[-1] for table in tables for shape in table.shapes if len(shape) > 1}
-        for leaf, axes in zip(Catalogue.of(init).leaves, labels_in(init)):
+        for leaf, axes in zip(leaves, labels):
             lengths = [len(axis) for axis in axes if axis]
             if "shape" in str(error) and lengths and widths and widths.isdisjoint(lengths):
                 raise ValueError(
@@ -102,16 +104,8 @@ def _if_distinct(axis: Axis) -> Axis:
 
 
 def _merged(leaf: str, given: Axis, columns: Axis) -> Axis:
-    if not given or given == columns or set(given) != set(columns):
-        return given or columns
-    warnings.warn(
-        f"The labels of {leaf} in `init` are {listing(given)}, but it multiplies the columns "
-        f"{listing(columns)}. They are paired by position, so the columns give the labels. "
-        "Use `.reindex` to put `init` in their order.",
-        DataWarning,
-        stacklevel=2,
-    )
-    return columns
+    refuse_misplaced(given, f"{leaf} in `init`", columns, "it multiplies the columns")
+    return given or columns
 
 
 def _refuse_repeats(labels: Axis, where: str) -> None:

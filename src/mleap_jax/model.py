@@ -1,6 +1,6 @@
 """A likelihood and a prior, and the loss that they make."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import Any
@@ -15,8 +15,9 @@ from .constraints import Constraint
 from .datasets import Dataset, Part, Parts, named
 from .labels import labels_in
 from .names import Labels, Names, as_tuple
-from .summation import Arrays, Summation
-from .trees import partition
+from .summation import Arrays, Finding, Leaves, Summation, is_sound
+from .tracing.traced import unjitted
+from .trees import flatten
 
 LogPrior = Callable[[PyTree], Array]
 
@@ -80,7 +81,7 @@ class Model:
     joint: bool | Names = False
     latent: Latent | None = None
     keyed: bool = False
-    # What has been traced and compiled, by the shapes of the parameters and the data.
+    # What has been traced and compiled, by the shapes and by what the functions compute.
     _programs: Cache[Any] = field(
         default_factory=lambda: Cache(Budget(_PROGRAMS)), init=False, repr=False
     )
@@ -144,19 +145,30 @@ class Model:
     ) -> jax.Array:
         """The compiled loss, in the caller's precision. It works under JAX's transforms.
 
-        With latent variables it is the joint loss, with nothing integrated out.
+        With latent variables it is the joint loss, with nothing integrated out. A bad index or a
+        missing outcome is an error, or under a transform makes it NaN.
         """
         return self._loss(params, Dataset.of(self._parts, data, weights, groups), labels_in(params))
 
     def _loss(self, params: PyTree, dataset: Dataset, given: Labels) -> jax.Array:
-        numbers, carried = partition(params)
-        numbers = jax.tree.map(lambda p: np.asarray(p).view() if _on_host(p) else p, numbers)
-        summation = Summation.of(dataset, given, carried)
+        leaves, form = flatten(params)
+        summation, dtype = Summation.of(self, form, leaves, dataset, given), jnp.result_type(float)
 
-        def loss(numbers: PyTree, arrays: Arrays) -> jax.Array:
-            return summation.loss(self, numbers, arrays)[0]
+        def loss(leaves: Leaves, arrays: Arrays) -> tuple[jax.Array, dict[int, Finding]]:
+            value, findings = summation.loss(leaves, arrays)[0], summation.findings(leaves, arrays)
+            return value * jnp.where(is_sound(findings), 1, jnp.nan), findings
 
-        return self._compiled.get(summation, lambda: jax.jit(loss))(numbers, Arrays.of(dataset))
+        leaves = [leaf if isinstance(leaf, jax.Array) else np.array(leaf, dtype) for leaf in leaves]
+        value, findings = self._jitted(summation, (), loss)(leaves, Arrays.of(dataset))
+        summation.refuse(findings, dataset)
+        return value
+
+    def _jitted(
+        self, summation: Summation, key: Hashable, function: Callable[..., Any]
+    ) -> Callable[..., Any]:
+        if not summation.is_reusable:
+            return jax.jit(function)
+        return self._compiled.get((summation, key), lambda: jax.jit(function))
 
     @property
     def _priors(self) -> tuple[Any, ...]:
@@ -165,15 +177,17 @@ class Model:
         return self.log_prior if isinstance(self.log_prior, tuple) else (self.log_prior,)
 
     @property
-    def _has_penalty(self) -> bool:
-        return bool(self._priors or self.latent)
+    def _of_params(self) -> dict[str, Callable[[PyTree], jax.Array]]:
+        """The functions that take no data, by name."""
+        found = {"log_prior": self._log_prior} if self._priors else {}
+        return found | ({} if self.latent is None else {"log_density": self._log_density})
 
     def _terms(
         self, part: Part, joint: bool, params: PyTree, *data: PyTree, key: jax.Array | None = None
     ) -> jax.Array:
         """`nll`, with its shape checked: a scalar for a unit, a scalar or vector when joint."""
         name, extra = named("nll", part), {"key": key} if self.keyed else {}
-        result = _as_number(self._functions[part](params, *data, **extra), name)
+        result = _as_number(unjitted(self._functions[part])(params, *data, **extra), name)
         if result.size == 1:
             return result.reshape(())
         if joint and result.ndim == 1:
@@ -187,18 +201,16 @@ class Model:
         )
 
     def _log_prior(self, params: PyTree) -> jax.Array:
-        return sum((_as_scalar(each(params), "log_prior") for each in self._priors), jnp.zeros(()))
+        terms = (_as_scalar(unjitted(each)(params), "log_prior") for each in self._priors)
+        return sum(terms, jnp.zeros(()))
 
     @property
     def _latent_names(self) -> tuple[str, ...]:
         return () if self.latent is None else as_tuple(self.latent.on, "on")
 
     def _log_density(self, params: PyTree) -> jax.Array:
-        return _as_scalar(self.latent.log_density(params) if self.latent else 0.0, "log_density")
-
-
-def _on_host(leaf: Any) -> bool:
-    return isinstance(leaf, np.ndarray) or hasattr(leaf, "to_numpy")
+        assert self.latent is not None
+        return _as_scalar(unjitted(self.latent.log_density)(params), "log_density")
 
 
 def _as_scalar(result: Any, name: str) -> jax.Array:

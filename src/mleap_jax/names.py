@@ -36,6 +36,11 @@ def leaf_name(path: Sequence[Any]) -> str:
     return name or "theta"
 
 
+def leaf_names(structure: jax.tree_util.PyTreeDef) -> list[str]:
+    paths = jax.tree.leaves_with_path(structure.unflatten(range(structure.num_leaves)))
+    return [leaf_name(path) for path, _ in paths]
+
+
 def covers(prefix: str, name: str) -> bool:
     """Whole components only: `beta` covers `beta[0]` but not `beta2`."""
     return name == prefix or name.startswith((prefix + ".", prefix + "["))

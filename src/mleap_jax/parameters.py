@@ -1,20 +1,19 @@
 """The map between a user's parameter pytree and the flat, free vector that solvers see."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import PyTreeDef
 
 from . import names as naming
 from .common import Array, Floats, Indices, Mask, PyTree, Shape, X, is_traced, listing, namespace
 from .constraints import Constraint, Exit, real
-from .trees import NOTHING, Carried, partition
+from .trees import NOTHING, Form, KeyOrders
 
 _MOVES = 1e-6  # an entry that moves less than this share of the most is still
 
@@ -45,31 +44,10 @@ class Leaf:
         return entries.reshape(self.shape) if self.free is None else entries[self.free]
 
 
-class Form(NamedTuple):
-    """All of `init` but its values."""
-
-    structure: PyTreeDef  # of the numbers, with None for what is carried
-    shapes: tuple[Shape, ...]
-    carried: Carried = NOTHING
-
-    def unflatten(self, leaves: Iterable[Array]) -> PyTree:
-        return self.carried.around(self.structure.unflatten(leaves))
-
-
-def flatten(params: PyTree) -> tuple[list[Array], Form]:
-    """The numbers in `init`, as arrays."""
-    numbers, carried = partition(params)
-    leaves, structure = jax.tree.flatten(numbers)
-    arrays = [leaf if is_traced(leaf) else np.asarray(leaf) for leaf in leaves]
-    if not arrays or any(array.dtype.kind not in "biuf" for array in arrays):
-        raise TypeError(f"`init` must be a number, an array or a pytree of them, not {params!r}.")
-    return arrays, Form(structure, tuple(array.shape for array in arrays), carried)
-
-
 def joined(arrays: Sequence[Array]) -> Any:
     """End to end, as floats: NumPy's, unless some are traced."""
     xp = jnp if any(map(is_traced, arrays)) else np
-    return xp.concatenate([array.ravel() for array in arrays], dtype=float)
+    return xp.concatenate([xp.asarray(array).ravel() for array in arrays], dtype=float)
 
 
 def _check_latent(name: str, constraint: Constraint, fixed: Mask) -> None:
@@ -90,6 +68,7 @@ class Layout:
     latent_leaves: tuple[str, ...] = ()
     axes: naming.Labels = ()
     carried = NOTHING
+    orders: KeyOrders = ()
 
     def __init__(
         self,
@@ -99,9 +78,9 @@ class Layout:
         latent: tuple[str, ...] = (),
         axes: naming.Labels = (),
     ) -> None:
-        (self.structure, self.shapes, self.carried), self.axes = form, axes
-        paths = jax.tree.leaves_with_path(self.structure.unflatten(range(len(self.shapes))))
-        self._leaf_names = [naming.leaf_name(path) for path, _ in paths]
+        self.structure, self.shapes, self.carried, self.orders = form
+        self.axes = axes
+        self._leaf_names = naming.leaf_names(self.structure)
         self.fixed = self.catalogue.select(fixed, "fixed")
         if latent:
             self.latent_leaves = naming.whole_leaves(latent, self._leaf_names, "ml.Latent")
@@ -139,7 +118,7 @@ class Layout:
 
     @property
     def form(self) -> Form:
-        return Form(self.structure, self.shapes, self.carried)
+        return Form(self.structure, self.shapes, self.carried, self.orders)
 
     @cached_property
     def latent(self) -> Mask:
@@ -233,6 +212,10 @@ class Layout:
             theta[..., leaf.entries].reshape(theta.shape[:-1] + leaf.shape) for leaf in self.leaves
         )
         return self.form.unflatten(leaf if leaf.shape else leaf[()] for leaf in shaped)
+
+    def shaped(self, theta: X) -> list[X]:
+        """Flat values, leaf by leaf."""
+        return [theta[leaf.entries].reshape(leaf.shape) for leaf in self.leaves]  # type: ignore[misc]
 
     def split(self, x: Array) -> tuple[Array, ...]:
         """The free vector, leaf by leaf."""

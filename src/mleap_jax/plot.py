@@ -9,11 +9,14 @@ import scipy
 from jax.tree import leaves
 from numpy.typing import ArrayLike
 
-from .common import Floats, Indices, PyTree, check_level, critical_value, full_precision
+from .alignment import refuse_unaligned
+from .common import Floats, Indices, PyTree, check_level, full_precision
 from .datasets import Dataset
 from .fitting.path import Path
 from .fitting.result import Fit
+from .fitting.scheme import Scheme
 from .inference import grids
+from .inference.design_effects import design_effects
 from .inference.profiles import spanning
 from .inference.springs import one_entry
 from .inference.wald import delta
@@ -48,6 +51,7 @@ def curve(
 
     `level` adds a pointwise confidence band, for which `predict` must be written in JAX.
     """
+    refuse_unaligned(x, "`x`", y=y)
     points = np.asarray(x, float).reshape(len(x), -1)
     if points.shape[1] != 1:
         raise ValueError(f"A curve needs one column of `x`, not {points.shape[1]}.")
@@ -65,7 +69,10 @@ def curve(
     drawn = np.array([values], float)
     if level is not None:
         check_level(level)
-        drawn = values + critical_value(level) * stderr * np.array([[0], [-1], [1]])
+        height = (fitted._solution.scheme if isinstance(fitted, Fit) else Scheme()).critical_value(
+            level
+        )
+        drawn = values + height * stderr * np.array([[0], [-1], [1]])
     ax = _axes(
         ax,
         getattr(x, "columns", [getattr(x, "name", None) or "x"])[0],
@@ -167,7 +174,8 @@ def path(result: Path, ax: "Axes | None" = None, *, names: Names | None = None) 
 def profile(fit: Fit, name: str, ax: "Axes | None" = None, *, level: float = 0.95) -> "Axes":
     """One parameter's profile likelihood, beside the parabola that its Wald interval assumes."""
     check_level(level)
-    entry, height, solution = one_entry(fit, name, "name"), critical_value(level), fit._solution
+    entry, solution = one_entry(fit, name, "name"), fit._solution
+    height = solution.scheme.critical_value(level)
     theta = np.union1d(spanning(fit, entry, 1.3 * height, _PROFILE_POINTS), solution.theta[entry])
     deviance = 2 * grids.profile(fit, {name: theta})
     wald = (theta - solution.theta[entry]) / solution.covariance.stderr(np.array([entry]))
@@ -191,9 +199,14 @@ def contour(
     entries = [one_entry(fit, a, "a"), one_entry(fit, b, "b")]
     if entries[0] == entries[1]:
         raise ValueError(f"A contour needs two parameters, but {a} and {b} are the same.")
-    rises = -np.log1p(-np.array(levels))  # half of chi-squared with two degrees of freedom
-    height = _BEYOND * np.sqrt(2 * rises[-1])
-    axes = [spanning(fit, entry, height, _CONTOUR_FITS) for entry in entries]
+    scheme, covariance = fit._solution.scheme, fit._solution.covariance
+    rises = np.array([scheme.joint_critical_value(level) / 2 for level in levels])
+    # Each axis is found from one parameter's profile, which has a design effect of its own.
+    gradients = (np.array(entries)[:, None] == np.arange(len(fit.names))) * 1.0
+    joint = design_effects(covariance, gradients).mean()
+    shares = [joint / design_effects(covariance, row[None])[0] for row in gradients]
+    heights = _BEYOND * np.sqrt(2 * rises[-1] * np.array(shares))
+    axes = [spanning(fit, entry, height, _CONTOUR_FITS) for entry, height in zip(entries, heights)]
     rise = grids.profile(fit, dict(zip((a, b), axes)))
     if np.isfinite(rise).all():  # a narrow valley would fall between the points of the grid
         spline = scipy.interpolate.RectBivariateSpline(*axes, rise)

@@ -1,7 +1,8 @@
 """Normalised log-priors. They are plain functions: one written by hand behaves the same."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import jax
@@ -10,7 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from . import names as _names
+from .alignment import refuse_misplaced
 from .common import Array, PyTree, is_traced
+from .data import own_labels
 from .trees import numbers_in
 
 __all__ = ["laplace", "normal"]
@@ -31,16 +34,22 @@ def laplace(scale: ArrayLike, *, on: _names.Names | None = None) -> Callable[[Py
 def _prior(
     logpdf: Callable[..., Array], loc: Any, scale: Any, on: _names.Names | None
 ) -> Callable[[PyTree], Array]:
+    labels = [own_labels(each.index) for each in (loc, scale) if hasattr(each, "reindex")]
     loc, scale = (v if is_traced(v) else np.array(v, float) for v in (loc, scale))
     if not is_traced(scale) and not np.all((scale > 0) & np.isfinite(scale)):
         raise ValueError(f"A prior's `scale` must be positive and finite, not {scale}.")
     if not is_traced(loc) and not np.isfinite(loc).all():
         raise ValueError(f"A prior's `loc` must be finite, not {loc}.")
-    return partial(_log_density, logpdf, loc, scale, _names.as_tuple(on, "on"))
+    return partial(_log_density, logpdf, loc, scale, _names.as_tuple(on, "on"), labels=labels)
 
 
 def _log_density(
-    logpdf: Callable[..., Array], loc: Array, scale: Array, on: tuple[str, ...], params: PyTree
+    logpdf: Callable[..., Array],
+    loc: Array,
+    scale: Array,
+    on: tuple[str, ...],
+    params: PyTree,
+    labels: Sequence[_names.Axis] = (),
 ) -> Array:
     catalogue, leaves = _names.Catalogue.of(params), jax.tree.leaves(numbers_in(params))
     if not on and len(leaves) > 1:
@@ -49,8 +58,12 @@ def _log_density(
             f"{', '.join(catalogue.leaves)}."
         )
     chosen, total = catalogue.select(on or catalogue.leaves, "on"), jnp.zeros(())
-    for leaf, mask in zip(leaves, np.split(chosen, np.cumsum(list(map(jnp.size, leaves))))):
+    masks = np.split(chosen, np.cumsum(list(map(jnp.size, leaves))))
+    for leaf, mask, axes in zip(leaves, masks, catalogue.axes or [()] * len(leaves)):
         if mask.any():
+            for given in labels if len(axes) == 1 else ():
+                expected = list(compress(axes[0], mask))
+                refuse_misplaced(given, "a prior's Series", expected, "its parameters have")
             values = leaf if mask.all() else jnp.ravel(leaf)[mask]
             if np.broadcast_shapes(loc.shape, scale.shape, jnp.shape(values)) != jnp.shape(values):
                 raise ValueError(

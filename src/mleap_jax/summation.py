@@ -1,41 +1,33 @@
 """A model's loss as a plain JAX function of the parameters and the rows, for any transform."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .common import Array, PyTree
+from .common import Array, is_traced
 from .data import convert
-from .datasets import Dataset, Part, Section, named
-from .labels import Headings, with_columns
-from .names import Labels, labelled, leaf_name
+from .datasets import Dataset, named
+from .functions import Density, Functions, Request, current
+from .names import Labels
+from .screening import has_gaps, refuse_rounded, row_fault
 from .sparse import Compressed
-from .tracing.sparse import on_sparse_rows
-from .tracing.traced import mended, trace
-from .trees import Carried
+from .tracing.faults import Fault
+from .tracing.sparse import reading
+from .tracing.traced import Traced
+from .trees import Form
 
-Nll = Callable[..., jax.Array]
-
-
-class Density(Protocol):
-    """What is read of a `Model`."""
-
-    def _terms(self, part: Part, joint: bool, params: PyTree, *data: PyTree) -> jax.Array: ...
-    @property
-    def _has_penalty(self) -> bool: ...
-    def _log_prior(self, params: PyTree) -> jax.Array: ...
-    def _log_density(self, params: PyTree) -> jax.Array: ...
+Leaves = Sequence[Array]
 
 
 class Arrays(NamedTuple):
     """The numbers of a data set, in the caller's precision."""
 
-    data: list[PyTree]  # for each section
+    columns: list[Leaves]  # for each section
     weights: list[Array | None]
     matrices: Mapping[str, Compressed]
 
@@ -43,7 +35,7 @@ class Arrays(NamedTuple):
     def of(cls, dataset: Dataset) -> "Arrays":
         dtype, tables = jnp.result_type(float), [section.table for section in dataset.sections]
         return cls(
-            [t.structure.unflatten(convert(column, dtype) for column in t.columns) for t in tables],
+            [[convert(column, dtype) for column in table.columns] for table in tables],
             [None if t.weights is None else convert(t.weights, dtype) for t in tables],
             jax.tree.map(np.ndarray.view, dataset.matrices or {}),
         )
@@ -51,108 +43,110 @@ class Arrays(NamedTuple):
     @property
     def rows(self) -> jax.Array:
         """Their total weight, and at least 1."""
-        lengths = (
-            max((len(c) for c in jax.tree.leaves(d) if c.ndim), default=0) for d in self.data
-        )
-        counts = (n if w is None else w.sum() for n, w in zip(lengths, self.weights))
+        lengths = (max((len(c) for c in each if c.ndim), default=0) for each in self.columns)
+        counts = (n if w is None else jnp.abs(w).sum() for n, w in zip(lengths, self.weights))
         return jnp.maximum(sum(counts), 1.0)
 
 
 class _Call(NamedTuple):
     """What is compiled in of one section."""
 
-    part: Part
     joint: bool
-    headings: Headings
-    sparse: tuple[tuple[int, str, int], ...]  # the position, label and width of each such column
+    has_gaps: bool
     shapes: tuple[tuple[int, ...], ...]  # so that each executable counts against the cache
 
-    @classmethod
-    def of(cls, section: Section) -> "_Call":
-        table = section.table
-        sparse = tuple((k, table.labels[k], each.shape[1]) for k, each in table.sparse.items())
-        return cls(section.part, section.joint, table.headings, sparse, tuple(table.shapes))
+
+class Finding(NamedTuple):
+    """The first `Fault` of one function, and the unit in which it is."""
+
+    fault: jax.Array
+    unit: jax.Array
 
 
 class Summation(NamedTuple):
     """All that is not numbers, which identifies the compiled code."""
 
+    functions: Functions
     calls: tuple[_Call, ...]
-    labels: Labels
-    carried: Carried
     # A row of weight 0 has its true slope in that weight, at the cost of each row's gradient.
     slopes_at_zero: bool = False
 
     @classmethod
-    def of(cls, dataset: Dataset, labels: Labels, carried: Carried) -> "Summation":
-        return cls(tuple(map(_Call.of, dataset.sections)), labels, carried)
+    def of(
+        cls, model: Density, form: Form, leaves: Leaves, dataset: Dataset, labels: Labels
+    ) -> "Summation":
+        dtype, calls = jnp.result_type(float), []
+        request = Request(form, dataset.sections, dtype, dtype, labels, traced=leaves)
+        functions = current(model, request)
+        for section, nll in zip(dataset.sections, functions.nlls):
+            refuse_rounded(section, nll, dtype, "Turn on JAX's float64, as `ml.fit` does")
+            gaps = has_gaps(section.table, nll.compared_columns())
+            calls.append(_Call(section.joint, gaps, tuple(section.table.shapes)))
+        return cls(functions, tuple(calls))
 
-    def loss(self, model: Density, numbers: PyTree, arrays: Arrays) -> tuple[jax.Array, jax.Array]:
+    @property
+    def is_reusable(self) -> bool:
+        """Not if the functions close over traced values, which must not outlive their transform."""
+        return not any(map(is_traced, self.functions.consts))
+
+    def loss(self, leaves: Leaves, arrays: Arrays) -> tuple[jax.Array, jax.Array]:
         """The loss, and the sum of its terms' absolute values."""
-        closed = jax.make_jaxpr(partial(self._total, model))(numbers, arrays)
-        value, magnitude = mended(closed, *jax.tree.leaves((numbers, arrays)))
-        return value, magnitude
-
-    def labels_for(self, model: Density, numbers: PyTree, arrays: Arrays) -> Labels:
-        """Those of `init`, and those of the frames' columns that the parameters multiply."""
-        uses, numbers = [], jax.tree.map(lambda p: jax.ShapeDtypeStruct(p.shape, float), numbers)
-        for call, rows in zip(self.calls, arrays.data):
-            if call.headings:
-                unit = rows if call.joint else jax.tree.map(lambda column: column[0], rows)
-                jaxpr = jax.make_jaxpr(self._nll(model, call, arrays))(numbers, *unit).jaxpr
-                uses.append((jaxpr, call.headings))
-        paths = jax.tree.leaves_with_path(numbers)
-        return with_columns(self.labels, [leaf_name(path) for path, _ in paths], uses)
-
-    def _total(self, model: Density, numbers: PyTree, arrays: Arrays) -> tuple[Array, Array]:
-        numbers, terms = jax.tree.map(lambda p: jnp.asarray(p, float), numbers), []
-        for call, rows, weights in zip(self.calls, arrays.data, arrays.weights):
-            nll = self._nll(model, call, arrays)
+        leaves, terms = [jnp.asarray(leaf, float) for leaf in leaves], []
+        for traced, call, rows, weights in self._sections(arrays):
+            nll = reading(traced, arrays.matrices)
             if weights is not None:
-                rows = self._harmless(nll, numbers, rows, weights)
-            each = nll(numbers, *rows) if call.joint else jax.vmap(partial(nll, numbers))(*rows)
+                rows = self._harmless(nll, leaves, rows, weights)
+            each = _by_unit(nll, call, leaves, rows)
             terms.append(each if weights is None else weights * each)
-        if model._has_penalty:
-            params = self.carried.around(numbers)
-            with labelled(self.labels_for(model, numbers, arrays)):
-                terms += [-model._log_prior(params), -model._log_density(params)]
+        terms += [-function(*leaves) for _, function in self.functions.of_params]
         zero = jnp.zeros(())
         magnitude = sum((jnp.abs(each).sum() for each in terms), zero)
         return sum((each.sum() for each in terms), zero), lax.stop_gradient(magnitude)
 
-    def _nll(self, model: Density, call: _Call, arrays: Arrays) -> Nll:
-        def nll(numbers: PyTree, *row: PyTree) -> jax.Array:
-            return model._terms(call.part, call.joint, self.carried.around(numbers), *row)
+    def findings(self, leaves: Leaves, arrays: Arrays) -> dict[int, Finding]:
+        """By position among the sections and then the other functions, if there can be a fault."""
+        leaves, arrays = lax.stop_gradient(([jnp.asarray(x, float) for x in leaves], arrays))
+        faults = {}
+        for k, (nll, call, rows, weights) in enumerate(self._sections(arrays)):
+            if audit := nll.audit(call.has_gaps):
+                each = _by_unit(reading(audit, arrays.matrices), call, leaves, rows)
+                faults[k] = each if weights is None else jnp.where(weights != 0, each, 0)
+        for k, (_, function) in enumerate(self.functions.of_params, len(self.calls)):
+            if audit := function.audit(has_gaps=False):
+                faults[k] = audit(*leaves)
+        return {k: Finding(each.max().astype(int), each.argmax()) for k, each in faults.items()}
 
-        name = named("nll", call.part)
-        return partial(_on_sparse, nll, name, call.sparse, arrays.matrices) if call.sparse else nll
+    def refuse(self, findings: Mapping[int, Finding], dataset: Dataset) -> None:
+        """Raise an error for any that is known by now. Under a transform none is."""
+        for k, (fault, unit) in findings.items():
+            if is_traced(fault) or not fault:
+                continue
+            if k >= len(self.calls):
+                name, _ = self.functions.of_params[k - len(self.calls)]
+                raise ValueError(Fault(int(fault)).explanation(name))
+            section = dataset.sections[k]
+            raise row_fault(Fault(int(fault)), named("nll", section.part), section, int(unit))
 
-    def _harmless(self, nll: Nll, numbers: PyTree, rows: PyTree, weights: Array) -> PyTree:
+    def _sections(self, arrays: Arrays) -> "zip[tuple[Traced, _Call, Leaves, Any]]":
+        return zip(self.functions.nlls, self.calls, arrays.columns, arrays.weights)
+
+    def _harmless(self, nll: Traced, leaves: Leaves, rows: Leaves, weights: Array) -> Leaves:
         """With a row that counts in the place of those that do not, since 0 × NaN is NaN."""
-        kept = counted = weights > 0
+        kept = counted = weights != 0
         if self.slopes_at_zero:
-            at, given = lax.stop_gradient((numbers, rows))
-            found = jax.vmap(partial(jax.value_and_grad(nll), at))(*given)
+            at, given = lax.stop_gradient((leaves, rows))
+            slopes = jax.value_and_grad(lambda at, *row: nll(*at, *row))
+            found = jax.vmap(partial(slopes, at))(*given)
             sums = (leaf.reshape(len(leaf), -1).sum(1) for leaf in jax.tree.leaves(found))
             kept |= jnp.isfinite(sum(sums))
         row = jnp.where(kept, jnp.arange(len(kept)), jnp.argmax(counted))
-        return jax.tree.map(lambda column: column[row], rows)
+        return [column[row] for column in rows]
 
 
-def _on_sparse(
-    nll: Nll,
-    name: str,
-    sparse: Sequence[tuple[int, str, int]],
-    matrices: Mapping[str, Compressed],
-    params: PyTree,
-    *row: PyTree,
-) -> jax.Array:
-    """`nll`, given the numbers of the rows that are `sparse`."""
-    args, structure = jax.tree.flatten((params, *row))
-    avals = [jax.ShapeDtypeStruct(arg.shape, arg.dtype) for arg in args]
-    before, dtype = len(jax.tree.leaves(params)), jnp.result_type(float)
-    for k, _, width in sparse:
-        avals[before + k] = jax.ShapeDtypeStruct((*avals[before + k].shape, width), dtype)
-    traced = trace(lambda *args: nll(*jax.tree.unflatten(structure, args)), avals, dtype, name)
-    labels = {before + k: label for k, label, _ in sparse}
-    return on_sparse_rows(traced, labels, matrices, name, *args)
+def is_sound(findings: Mapping[int, Finding]) -> jax.Array:
+    return jnp.array([each.fault == Fault.NONE for each in findings.values()], bool).all()
+
+
+def _by_unit(function: Traced, call: _Call, leaves: Leaves, rows: Leaves) -> jax.Array:
+    of_rows = partial(function, *leaves)
+    return of_rows(*rows) if call.joint else jax.vmap(of_rows)(*rows)

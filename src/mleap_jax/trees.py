@@ -1,15 +1,19 @@
 """The numbers in a pytree of parameters, apart from the leaves that are only carried along."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from numbers import Number
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 
-from .common import PyTree
+from .common import Array, PyTree, Shape
+
+# For each dict in a pytree, where each of its keys comes when they are sorted; or empty if all are.
+KeyOrders = tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +44,58 @@ class Carried:
 NOTHING = Carried()
 
 
+class Form(NamedTuple):
+    """All of `init` but its values."""
+
+    structure: PyTreeDef  # of the numbers, with None for what is carried
+    shapes: tuple[Shape, ...]
+    carried: Carried = NOTHING
+    orders: KeyOrders = ()
+
+    def unflatten(self, leaves: Iterable[Array]) -> PyTree:
+        return in_order(self.carried.around(self.structure.unflatten(leaves)), self.orders)
+
+
+def flatten(params: PyTree) -> tuple[list[Array], Form]:
+    """The numbers in `init`, as arrays."""
+    numbers, carried = partition(params)
+    leaves, structure = jax.tree.flatten(numbers)
+    arrays = [leaf if isinstance(leaf, jax.Array) else np.asarray(leaf) for leaf in leaves]
+    if not arrays or any(array.dtype.kind not in "biuf" for array in arrays):
+        raise TypeError(f"`init` must be a number, an array or a pytree of them, not {params!r}.")
+    shapes = tuple(array.shape for array in arrays)
+    return arrays, Form(structure, shapes, carried, key_orders(params))
+
+
+def key_orders(tree: PyTree) -> KeyOrders:
+    """JAX sorts the keys of a dict, so that `*p.values()` would swap what the user meant."""
+
+    def orders(tree: PyTree) -> Iterator[tuple[int, ...]]:
+        for node in filter(_is_dict, jax.tree.leaves(tree, is_leaf=_is_dict)):
+            places = {key: place for place, key in enumerate(sorted(node))}
+            yield tuple(map(places.__getitem__, node))
+            yield from orders(list(node.values()))
+
+    found = tuple(orders(tree))
+    return () if all(list(order) == sorted(order) for order in found) else found
+
+
+def in_order(tree: PyTree, orders: KeyOrders) -> PyTree:
+    """A tree that JAX has rebuilt, with its keys as they were."""
+    given = iter(orders)
+
+    def restored(node: Any) -> Any:
+        if not _is_dict(node):
+            return node
+        keys = list(node)
+        return {keys[k]: within(node[keys[k]]) for k in next(given)}
+
+    def within(tree: PyTree) -> PyTree:
+        return jax.tree.map(restored, tree, is_leaf=_is_dict)
+
+    return within(tree) if orders else tree
+
+
 def partition(params: PyTree) -> tuple[PyTree, Carried]:
     """`params` with None for each leaf that is not to be estimated, and those leaves."""
     nodes = jax.tree.leaves_with_path(params, is_leaf=_has_own_convention)
@@ -59,7 +115,7 @@ def numbers_in(params: PyTree) -> PyTree:
 
 def map_numbers(function: Callable[[Any], Any], params: PyTree) -> PyTree:
     numbers, carried = partition(params)
-    return carried.around(jax.tree.map(function, numbers))
+    return in_order(carried.around(jax.tree.map(function, numbers)), key_orders(params))
 
 
 def is_key(leaf: Any) -> bool:
@@ -95,6 +151,10 @@ def _is_numeric(leaf: Any) -> bool:
         return not is_key(leaf)
     array = np.asarray(leaf)
     return array.ndim > 0 or array.dtype.kind in "biufc"
+
+
+def _is_dict(node: Any) -> bool:
+    return type(node) is dict
 
 
 def _is_none(leaf: Any) -> bool:

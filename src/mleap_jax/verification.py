@@ -175,9 +175,16 @@ def _normal_equations(whole: Objective, active: ActiveSet | None, x: Floats) -> 
             chosen * generic(len(z)) * (np.abs(z) + _QUADRATIC_MOVE / sharpness),
             np.ix_(chosen, chosen),
         )
-        changes = (objective.hessian(z + side).hessian - here.hessian for side in (move, -move))
-        scale = _QUADRATIC_ROUNDING * objective.epsilon * np.outer(sharpness, sharpness)
-        return all((np.abs(change) <= scale)[block].all() for change in changes)
+        allowed = _QUADRATIC_ROUNDING * objective.epsilon * sharpness
+        for side in (move, -move):
+            there = objective.hessian(z + side)
+            bend = np.abs(there.hessian - here.hessian) - np.outer(allowed, sharpness)
+            # Between kinks the Hessian is constant too, but across one the gradient jumps.
+            jump = np.abs(there.gradient - here.gradient - here.hessian @ side)
+            jump -= allowed * (sharpness @ np.abs(side) + np.sqrt(there.magnitude))
+            if not ((bend[block] <= 0).all() and (jump[chosen] <= 0).all()):
+                return False
+        return True
 
     quadratic = np.zeros(len(x), bool)
     for leaf in whole.program.layout.leaves:

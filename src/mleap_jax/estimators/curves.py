@@ -166,7 +166,7 @@ class CurveFitter:
         means[0] = 0
         design = np.pad((design - means) / self.lam, ((0, 0), (0, self._spare(design))))
         model, start = _LASSO[bool(self.penalize_intercept)], np.zeros(design.shape[1])
-        result = fit(model, start, (design, y), weights=weights, solver=self.solver)
+        result = fit(model, start, (design, y), weights=weights, sampling=False, solver=self.solver)
         covariance = result._solution.covariance.factored
         both = np.column_stack([result.params, covariance.root])[: len(means)] / self.lam
         both[0] -= means @ both

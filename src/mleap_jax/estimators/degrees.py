@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..alignment import refuse_unaligned
 from ..common import Floats, Indices
-from ..data import as_floats, warn_of_unaligned
+from ..data import as_floats
 from .curves import CurveFitter, evaluate
 
 _TERMS_STEP = 16  # tracing for another number of terms takes longer than fitting this many
@@ -39,8 +40,8 @@ def error_curve(
     fitters = [CurveFitter(degree, **options, _step=_TERMS_STEP) for degree in degrees]
     if not fitters:
         raise ValueError("`degrees` is empty.")
-    warn_of_unaligned(x, y=y)
-    warn_of_unaligned(x_test, y_test=y_test)
+    refuse_unaligned(x, "`x`", y=y)
+    refuse_unaligned(x_test, "`x_test`", y_test=y_test)
     train, test = _checked(x=x, y=y), _checked(x_test=x_test, y_test=y_test)
     names = [
         [n for n in getattr(part, "columns", ()) if isinstance(n, str)] for part in (x, x_test)

@@ -17,8 +17,9 @@ from sklearn.utils.validation import (
     validate_data,
 )
 
+from ..alignment import refuse_unaligned
 from ..common import Floats, Mask, listing
-from ..data import as_weights, is_missing, unmasked, warn_of_unaligned
+from ..data import as_weights, is_missing, unmasked
 from .attributes import Categorical, Gaussian, Multinomial
 from .columns import Columns
 
@@ -109,7 +110,7 @@ class NaiveBayes(ClassifierMixin, BaseEstimator):
         columns = self._columns(X, reset=first)
         if target is None:
             raise ValueError("NaiveBayes requires y to be passed, but the target y is None.")
-        warn_of_unaligned(X, y=target, sample_weight=weights)
+        refuse_unaligned(X, "`X`", y=target, sample_weight=weights)
         y = column_or_1d(unmasked(target), warn=True)
         check_consistent_length(range(columns.rows), y)
         if (missing := is_missing(y)).any():

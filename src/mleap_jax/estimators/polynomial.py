@@ -7,8 +7,12 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from ..alignment import refuse_unaligned
 from ..common import Floats
-from ..data import as_weights, unmasked, warn_of_unaligned
+from ..data import as_weights, unmasked
+from ..fitting.robust.sandwich import with_weights_as
+from ..fitting.scheme import is_sampling
+from ..fitting.solving import problem_behind
 from ..solvers.options import Solver
 from .curves import CurveFitter, _laplace, _laplace_on_slopes, _squared_error, evaluate
 from .degrees import ErrorCurve, error_curve
@@ -40,6 +44,7 @@ class PolynomialRegression(RegressorMixin, BaseEstimator):
         powers_: the exponent of each column in each term.
         sigma_: the root mean squared residual, which is the MLE of σ.
         stderr_: the standard errors of `coef_` at that σ; under a penalty, from the posterior.
+            If a `sample_weight` is not whole, they are the sandwich's.
         fit_: the `Fit` of the Normal model in `coef` and `sigma`; None in closed form.
     """
 
@@ -61,7 +66,7 @@ class PolynomialRegression(RegressorMixin, BaseEstimator):
         fitter = CurveFitter(
             self.degree, self.penalty, self.lam, self.penalize_intercept, self.solver
         )
-        warn_of_unaligned(X, y=y, sample_weight=sample_weight)
+        refuse_unaligned(X, "`X`", y=y, sample_weight=sample_weight)
         X, y = validate_data(self, unmasked(X), unmasked(y), dtype=np.float64, y_numeric=True)
         design, response = np.asarray(X), np.asarray(y)
         weights: Floats = np.ones(len(design))
@@ -73,9 +78,19 @@ class PolynomialRegression(RegressorMixin, BaseEstimator):
         fitted = evaluate(curve.basis, design[counted], curve.coef, curve.in_basis)
         variance = np.average((response[counted] - fitted) ** 2, weights=weights[counted])
         self.sigma_, self._roots = float(np.sqrt(variance)), (curve.root, curve.root_in_basis)
-        spread = np.hypot.reduce(curve.root, axis=1, initial=0)
+        sampling = is_sampling(None, [weights])
+        if sampling and self.sigma_:
+            scores = evaluate(curve.basis, design[counted], *self._roots)
+            scores *= (weights[counted] * (response[counted] - fitted) / self.sigma_)[:, None]
+            meat_root = np.asarray(np.linalg.qr(scores, "r")).T
+            plain, centred = self._roots
+            self._roots = plain @ meat_root, None if centred is None else centred @ meat_root
+        spread = np.hypot.reduce(self._roots[0], axis=1, initial=0)
         self.stderr_ = np.where(curve.undetermined, np.nan, self.sigma_ * spread)
         self.fit_ = as_regression(fitter, curve, self.sigma_, design, response, weights)
+        if sampling and self.fit_ is not None:
+            with self.fit_._working():
+                self.fit_ = with_weights_as(sampling, self.fit_, problem_behind(self.fit_))
         return self
 
     def predict(self, X: ArrayLike, return_std: bool = False) -> Floats | tuple[Floats, Floats]:

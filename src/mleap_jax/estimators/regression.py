@@ -12,7 +12,8 @@ from ..constraints import positive
 from ..fitting.covariance import Factored
 from ..fitting.result import Fit
 from ..model import Model
-from ..parameters import Layout, flatten, joined
+from ..parameters import Layout, joined
+from ..trees import flatten
 from ..verdict.status import Status
 from .curves import Curve, CurveFitter
 
@@ -70,6 +71,7 @@ def as_regression(
         covariance=Factored(root, missing, free_root),
         covariance_kind="inverse Hessian of the loss" if fixed else "observed information",
         fingerprint=None,
+        snapshot=None,
     )
     flagged = layout.named(missing & ~zeros)
     if flagged and inner.converged:

@@ -34,7 +34,7 @@ class Block(NamedTuple):
             column = column.astype(row.dtype)
             if self.weights is None:
                 return column
-            counted = jnp.expand_dims(self.weights > 0, range(self.weights.ndim, column.ndim))
+            counted = jnp.expand_dims(self.weights != 0, range(self.weights.ndim, column.ndim))
             return jnp.where(counted, column, row)
 
         return Block(tuple(map(mended, self.columns, self.stand_in)), self.weights)
@@ -47,7 +47,7 @@ class Block(NamedTuple):
         if self.weights is not None:  # 0 × ∞ in the padding would turn an infinite loss into NaN
             weights = lax.convert_element_type(self.weights, terms.dtype)
             zeros = lax.full_like(weights, 0)
-            terms = lax.select(lax.gt(weights, zeros), lax.mul(weights, terms), zeros)
+            terms = lax.select(lax.ne(weights, zeros), lax.mul(weights, terms), zeros)
         axes = tuple(range(terms.ndim))
         return lax.reduce_sum(terms, axes), lax.reduce_sum(lax.abs(lax.stop_gradient(terms)), axes)
 

@@ -28,7 +28,12 @@ def elementwise(eqn: JaxprEqn) -> Operation | None:
 def _divide(eqn: JaxprEqn, dtype: np.dtype) -> Operation | None:
     if dtype.kind not in "iu":
         return operator.truediv
-    return lambda a, b: (a - np.fmod(a, b)) // b  # towards zero
+    # Towards zero. XLA sets every bit of a quotient by zero.
+    return lambda a, b: np.where(b == 0, ~b, (a - np.fmod(a, b)) // b)
+
+
+def _remainder(eqn: JaxprEqn, dtype: np.dtype) -> Operation | None:
+    return np.fmod if dtype.kind == "f" else lambda a, b: np.where(b == 0, a, np.fmod(a, b))
 
 
 def _power(eqn: JaxprEqn, dtype: np.dtype) -> Operation | None:
@@ -92,6 +97,7 @@ def _polynomial(x: np.ndarray, *coefficients: np.ndarray) -> np.ndarray:
 
 _BY_EQUATION: dict[str, Callable[[JaxprEqn, np.dtype], Operation | None]] = {
     "div": _divide,
+    "rem": _remainder,
     "pow": _power,
     "integer_pow": _integer_power,
     "convert_element_type": _convert,
@@ -116,7 +122,6 @@ _PLAIN: dict[str, Operation] = {
     "not": operator.invert,
     "shift_left": operator.lshift,
     "shift_right_arithmetic": operator.rshift,
-    "rem": np.fmod,
     "max": np.maximum,
     "min": np.minimum,
     "is_finite": np.isfinite,

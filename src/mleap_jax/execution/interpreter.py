@@ -14,6 +14,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from ..common import Shape
 from ..tracing.jaxprs import CALLS, aval, scan_counts
+from ..tracing.thresholds import left_to_xla
+from ..tracing.understood import is_understood
 from .elementwise import Operation, elementwise
 from .structural import STRUCTURAL
 
@@ -49,6 +51,7 @@ class _Graph:
         self.constants: dict[int, Any] = {}
         self._known: dict[Hashable, _Value] = {}
         self._fallback = fallback
+        self._left_to_xla: set[Var] = set()
 
     def add(self, node: _Node, held: Shape) -> _Value:
         self.nodes.append(node)
@@ -81,6 +84,7 @@ class _Graph:
         jaxpr, consts = (body.jaxpr, body.consts) if isinstance(body, ClosedJaxpr) else (body, ())
         values = dict(zip(jaxpr.invars, arguments))
         values.update(zip(jaxpr.constvars, map(self._constant, consts, jaxpr.constvars)))
+        self._left_to_xla |= left_to_xla(jaxpr)
 
         def read(atom: Var | Literal) -> _Value:
             return self._constant(atom.val, atom) if isinstance(atom, Literal) else values[atom]
@@ -102,7 +106,7 @@ class _Graph:
         ):
             return inputs
         key, operation = (eqn.primitive, *eqn.params.items()), None
-        if eqn.outvars and all(map(_is_native, [*eqn.invars, *eqn.outvars])):
+        if self._is_for_numpy(eqn):
             if name == "broadcast_in_dim":
                 return [self._broadcast(eqn, *inputs)]
             if operation := elementwise(eqn):
@@ -116,8 +120,13 @@ class _Graph:
         shapes = [aval(variable).shape for variable in eqn.outvars]
         if operation and not eqn.primitive.multiple_results:
             return [self._apply(key, operation, inputs, *shapes)]
-        results = [self._apply(key, operation or self._fallback(eqn), inputs, ())]
+        results = [self._apply((key, "all"), operation or self._fallback(eqn), inputs, ())]
         return [self._apply(k, itemgetter(k), results, shape) for k, shape in enumerate(shapes)]
+
+    def _is_for_numpy(self, eqn: JaxprEqn) -> bool:
+        if not eqn.outvars or eqn.outvars[0] in self._left_to_xla:
+            return False
+        return is_understood(eqn) and all(map(_is_native, [*eqn.invars, *eqn.outvars]))
 
     def _broadcast(self, eqn: JaxprEqn, value: _Value) -> _Value:
         if not value.held:

@@ -51,6 +51,8 @@ class Rows:
         self._placed: list[Array] = next(shared, [])
         self.count = float(team.total(table.total_weight))
         self.length = int(team.total(table.rows))
+        counted = table.rows if table.weights is None else int(np.count_nonzero(table.weights))
+        self.counted = int(team.total(counted))  # those whose weight is not 0
         self._per_device = int(team.largest(-(-table.rows // team.local)))
         self._row_bytes = table.width * dtype.itemsize
         self.bytes_per_device = self._per_device * self._row_bytes
@@ -178,7 +180,7 @@ class Rows:
         index = index if counted is None else counted[index]
         part = table.take(index) if copy else table.pick(index)
         weights = np.ones(len(index)) if part.weights is None else part.weights
-        part = replace(part, weights=weights * (table.total_weight / weights.sum()))
+        part = replace(part, weights=weights * (table.total_weight / np.abs(weights).sum()))
         sample = Rows(part, self.team, self.dtype)
         sample._load_size = self._load_size  # so that the same kernels serve
         return sample

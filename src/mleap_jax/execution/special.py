@@ -34,7 +34,8 @@ def _for_positive(function: Callable[[Floats], Floats], name: str, *arguments: F
     unusual = (x <= 0) | (x > _LARGEST)
     if not unusual.any():
         return function(x)
-    return np.where(unusual, _by_scipy(name, *arguments), function(np.where(unusual, 1, x)))
+    result = np.where(unusual, _by_scipy(name, *arguments), function(np.where(unusual, 1, x)))
+    return np.where(x == -np.inf, np.inf, result) if name == "gammaln" else result  # as in XLA
 
 
 def _series(coefficients: Floats, square: Floats) -> Floats:

@@ -1,6 +1,6 @@
 """`argmin`: a fit as a JAX function, differentiated by the implicit function theorem."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,11 +17,13 @@ from ..model import Model
 from ..names import Names, as_tuple
 from ..objective import queries, rounding, scaling
 from ..objective.generic import off_zero
-from ..parameters import Layout, flatten, joined
+from ..parameters import Layout, joined
 from ..plan import MATRIX_LIMIT
+from ..screening import is_too_coarse
 from ..solvers import newton
 from ..solvers.loop import choose
-from ..summation import Arrays, Summation
+from ..summation import Arrays, Finding, Summation, is_sound
+from ..trees import flatten
 from ..verdict.plain import plain_minimum
 from .problem import check_model
 
@@ -53,12 +55,10 @@ def argmin(
         raise ValueError("`argmin` cannot integrate out latent variables. Use `ml.fit`.")
     (leaves, form), held, labels = flatten(init), as_tuple(fixed, "fixed"), labels_in(init)
     dataset = Dataset.of(model._parts, data, weights)
-    summation = Summation.of(dataset, labels, form.carried)
     with plain_arithmetic():
+        summation = Summation.of(model, form, leaves, dataset, labels)
         theta, arrays = joined(leaves), Arrays.of(dataset)
-        if held:  # which may name columns
-            labels = summation.labels_for(model, form.structure.unflatten(leaves), arrays)
-        layout = Layout(form, model.constraints, held, axes=labels)
+        layout = Layout(form, model.constraints, held, axes=summation.functions.axes)
         if layout.size > MATRIX_LIMIT:
             raise TooLargeError(
                 f"`argmin` would need a {layout.size:,} × {layout.size:,} Hessian. Use `ml.fit`, "
@@ -66,17 +66,45 @@ def argmin(
             )
         if not is_traced(theta):
             layout.unconstrain(theta)  # which says what is wrong with a start
-        solve = partial(_solved, model, layout, summation)
-        key = summation, form, held, jnp.result_type(float)
-        leaves, converged = model._compiled.get(key, lambda: jax.jit(solve))(theta, arrays)
+        rounded = _rounded_columns(summation, dataset)
+        solve = model._jitted(
+            summation, (held, rounded), partial(_checked, layout, summation, rounded)
+        )
+        leaves, converged, findings = solve(theta, arrays)
+        summation.refuse(findings, dataset)
     return form.unflatten(leaves), converged
 
 
+def _rounded_columns(summation: Summation, dataset: Dataset) -> tuple[tuple[int, int], ...]:
+    """By section and position, those that a transform may have rounded to float32 on the way in."""
+    return tuple(
+        (number, k)
+        for number, (section, nll) in enumerate(zip(dataset.sections, summation.functions.nlls))
+        for k in nll.columns_read_as_floats
+        if is_traced(column := section.table.columns[k])
+        if column.dtype == np.float32 and column.shape
+    )
+
+
+def _checked(
+    layout: Layout,
+    summation: Summation,
+    rounded: Sequence[tuple[int, int]],
+    theta: jax.Array,
+    arrays: Arrays,
+) -> tuple[list[jax.Array], jax.Array, dict[int, Finding]]:
+    leaves, converged = _solved(layout, summation, theta, arrays)
+    findings = summation.findings(leaves, arrays)
+    for section, k in rounded:
+        converged &= ~is_too_coarse(lax.stop_gradient(arrays.columns[section][k]))
+    return leaves, converged & is_sound(findings), findings
+
+
 def _solved(
-    model: Model, layout: Layout, summation: Summation, theta: jax.Array, arrays: Arrays
+    layout: Layout, summation: Summation, theta: jax.Array, arrays: Arrays
 ) -> tuple[list[jax.Array], jax.Array]:
     def loss(summation: Summation, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return summation.loss(model, layout.structure.unflatten(layout.constrain(x, theta)), arrays)
+        return summation.loss(layout.constrain(x, theta), arrays)
 
     start = off_zero(layout.free_coordinates(lax.stop_gradient(theta)))
     if not layout.size:

@@ -29,9 +29,14 @@ def checksums(tables: Mapping[Part, Table]) -> list[Checksum]:
     return [_checksum(part, table) for part, table in tables.items() if table.columns]
 
 
+def columns_by_row(table: Table) -> list[int]:
+    """Those that have a checksum. A joint model's data may hold others."""
+    return [k for k, shape in enumerate(table.shapes) if shape[:1] == (table.rows,)]
+
+
 def _checksum(part: Part, table: Table) -> Checksum:
     weights = np.ones(table.rows) if table.weights is None else table.weights
-    by_row = [k for k, shape in enumerate(table.shapes) if shape[:1] == (table.rows,)]
+    by_row = columns_by_row(table)
     sums = [np.zeros((2, prod(table.shapes[k][1:])), np.uint64) for k in by_row]
     # A row of weight 0 has factors of 0.
     mixed = _mixed(weights)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 
 Combination = Callable[[Any], Any]  # of the rows of a matrix, dense or sparse
+_SOLVES_AT_ONCE = 16  # whose results share a pass over the rows, if they need one
 _ROUNDING = 1e-12  # of the largest eigenvalue of a matrix of correlations
 
 
@@ -113,6 +115,11 @@ class Conditional(NamedTuple):
 class _Covariance:
     missing: Mask  # the entries that have no standard error
     estimability: Estimability | None
+    unmeasured: Mask | None = None  # those that have one in the model, and none that is robust
+
+    @property
+    def unknown(self) -> Mask:
+        return self.missing if self.unmeasured is None else self.missing | self.unmeasured
 
     def estimable(self, jacobian: Floats) -> Mask:
         """Whether the data determine each function, whose gradient is a row."""
@@ -122,6 +129,7 @@ class _Covariance:
 
     def has_stderr(self, jacobian: Floats) -> Mask:
         lost = self.missing & (self.estimability is None or ~self.estimability.entries)
+        lost = lost if self.unmeasured is None else lost | self.unmeasured
         return ~jacobian[:, lost].any(axis=1) & self.estimable(jacobian)
 
 
@@ -136,6 +144,17 @@ class Factored(_Covariance):
     local: Local | None = None
     estimability: Estimability | None = None
     conditional: Conditional | None = None
+    unmeasured: Mask | None = None
+
+    @property
+    def is_robust(self) -> bool:
+        return self.model_root is not None
+
+    @property
+    def model_based(self) -> "Factored":
+        """The inverse Hessian, whatever this is."""
+        local = self.local and self.local._replace(root=self.local.model_root, overlap=None)
+        return replace(self, root=self.hessian_root, model_root=None, local=local, unmeasured=None)
 
     @property
     def factored(self) -> "Factored":
@@ -166,13 +185,13 @@ class Factored(_Covariance):
             matrix += shared + shared.T
         if (conditional := self.conditional) is not None:
             matrix[np.ix_(conditional.entries, conditional.entries)] += conditional.matrix()
-        return np.where(self.missing | self.missing[:, None], np.nan, matrix)
+        return np.where(self.unknown | self.unknown[:, None], np.nan, matrix)
 
     def stderr(self, entries: Indices | slice = slice(None)) -> Floats:
         spread = self._spread(lambda rows: rows[entries])
         if self.conditional is not None:
             spread = np.sqrt(spread**2 + self.conditional.variances[entries])
-        return np.where(self.missing[entries], np.nan, spread)
+        return np.where(self.unknown[entries], np.nan, spread)
 
     def stderr_of(self, jacobian: Floats) -> Floats:
         sparse = jacobian if self.local is None else scipy.sparse.csr_array(jacobian)
@@ -216,6 +235,15 @@ class Implicit(_Covariance):
     solvable: Mask | None = None  # the free coordinates that are not held; None for all
     estimability: Estimability | None = None
     fingerprint: Fingerprint | None = None
+    is_robust = False
+
+    @property
+    def fields(self) -> tuple[Any, ...]:
+        return self.recipe, self.x, self.missing, self.solvable, self.estimability, self.fingerprint
+
+    @property
+    def model_based(self) -> "Implicit":
+        return self
 
     @property
     def order(self) -> int:
@@ -260,22 +288,30 @@ class Implicit(_Covariance):
     def stderr_of(self, jacobian: Floats) -> Floats:
         stderr, known = np.full(len(jacobian), np.nan), self.has_stderr(jacobian)
         with working_on(self.recipe.options["devices"]):
-            stderr[known] = [np.sqrt(a @ b) for a, b in self._solved(jacobian[known])]
+            solved = self._solved(jacobian[known])
+            batches = iter(lambda: list(islice(solved, _SOLVES_AT_ONCE)), [])
+            variances = [self._among(*map(np.array, zip(*each))).diagonal() for each in batches]
+        stderr[known] = np.sqrt(np.concatenate([np.empty(0), *variances]))
         return stderr
 
     def root_of(self, jacobian: Floats) -> Floats:
         with working_on(self.recipe.options["devices"]):
-            slopes, solutions = map(np.array, zip(*self._solved(jacobian)))
-        return _root(slopes @ solutions.T)
+            return _root(self._among(*map(np.array, zip(*self._solved(jacobian)))))
+
+    def _among(self, slopes: Floats, solutions: Floats) -> Floats:
+        """The covariance of the functions that have been `_solved` for."""
+        return slopes @ solutions.T
 
     def _solved(self, jacobian: Floats) -> Iterator[tuple[Floats, Floats]]:
         """Each gradient in the free coordinates, and H⁻¹ times that."""
         whole, smooth, index, free = self._restored()
         hessian = Products(smooth.gradient(self.x[index]), smooth, self.x[index])
         for gradient in jacobian:
-            slope = whole.program.pull(whole.context, self.x, gradient)[index]
-            solution = hessian.solve(slope, free)
-            yield slope, slope * np.nan if solution is None else solution
+            slope, solution = np.zeros((2, whole.size))
+            slope[index] = whole.program.pull(whole.context, self.x, gradient)[index]
+            found = hessian.solve(slope[index], free)
+            solution[index] = np.nan if found is None else found
+            yield slope, solution
 
 
 @dataclass(frozen=True, eq=False)
@@ -286,6 +322,7 @@ class Recorded(_Covariance):
     missing: Mask
     solvable: Mask | None
     estimability: Estimability | None
+    is_robust: bool = False
 
     def stderr(self, entries: Indices | slice = slice(None)) -> Floats:
         if isinstance(entries, slice) or not self.known.keys() >= set(entries.tolist()):
@@ -299,7 +336,7 @@ class Recorded(_Covariance):
         )
 
     stderr_of = root_of = matrix
-    factored = property(matrix)
+    factored = model_based = property(matrix)
 
 
 Covariance = Factored | Implicit | Recorded

@@ -17,22 +17,21 @@ from ..common import (
     PyTree,
     listing,
     refuse_traced,
-    whole_number,
 )
 from ..data import Table, as_weights
-from ..datasets import Dataset, Section, as_tables, by_part, unit_codes, warn_of_unaligned_parts
+from ..datasets import Dataset, Section, as_tables, by_part, refuse_unaligned_parts, unit_codes
 from ..execution.processes import Device, Team, working_on
 from ..model import Model
 from ..names import Labels, Names
-from ..objective import stacks
-from ..objective.terms import DataTerm
+from ..objective import checks, stacks
 from ..progress import Progress
 from ..solvers.options import Solver
 from ..verdict.status import Status
 from .problem import Options, Problem, as_dtype, check_model
 from .result import Fit
-from .safeguards import warn_of_decisive_gaps
-from .solving import check_solver, solve
+from .robust.sandwich import NO_ERRORS, with_weights_as
+from .scheme import is_sampling
+from .solving import check_solver, check_starts, solve
 from .stacked import Estimates, solve_stacks
 
 
@@ -47,7 +46,7 @@ class Fits:
     converged: Mask
     groups: np.ndarray
     names: tuple[str, ...]
-    messages: dict[int, str]  # by position, for each fit whose status is not "converged"
+    messages: dict[int, str]  # by position, for each that is not "converged" or has no sandwich
     labels: tuple[str, ...] = ()
     _intervals: tuple[int, ...] = ()  # the fits that have a whole interval of optima
 
@@ -66,6 +65,7 @@ def fit_many(
     *,
     by: PyTree = None,
     weights: PyTree = None,
+    sampling: bool | None = None,
     solver: Solver | None = None,
     fixed: Names | None = None,
     starts: int = 1,
@@ -84,25 +84,26 @@ def fit_many(
         raise ValueError("`fit_many` runs within one process. Give each its own share of the fits.")
     check_model(model)
     refuse_traced((data, weights, by), "Some of the data")
-    starts = whole_number("starts", starts)
+    starts = check_starts(starts)
     options: Options = {
         "fixed": fixed,
         "dtype": as_dtype(dtype),
         "devices": team.devices and team.devices[:1],
     }
-    warn_of_unaligned_parts(model._parts, data, weights=weights, by=by)
+    refuse_unaligned_parts(model._parts, data, weights=weights, by=by)
     with working_on(devices):
         if by is None:
-            problem, packing, rows = _equal_sets(model, init, data, weights, options)
+            problem, packing, given = _equal_sets(model, init, data, weights, options)
             groups = np.arange(len(packing.counts))
         else:
             rows = Dataset.of(model._parts, data, weights)
+            given = [section.table.weights for section in rows.sections]
             groups, owners = unit_codes(rows.observed, by_part(by, model._parts, "by"), "by")
             problem, packing = ragged_sets(model, init, rows, owners, len(groups), **options)
         check_solver(problem, solver, repeated=True)
-        fits = solve_many(problem, packing, team, progress, solver, starts=starts, seed=seed)
-        if by is None or not rows.is_joint:
-            warn_of_decisive_gaps(problem, rows, problem.start)
+        checks.check_priors(problem.objective, problem.init)
+        sampling = is_sampling(sampling, given)
+        fits = solve_many(problem, packing, team, progress, solver, starts, seed, sampling)
     failed = np.flatnonzero(~fits.converged)
     if len(failed):
         warnings.warn(
@@ -117,8 +118,8 @@ def fit_many(
 
 def _equal_sets(
     model: Model, init: PyTree, data: PyTree, weights: PyTree, options: Options
-) -> tuple[Problem, stacks.Packing, Dataset]:
-    """The first set's problem, all the sets, and such rows as are to be searched for gaps."""
+) -> tuple[Problem, stacks.Packing, list[Floats | None]]:
+    """The first set's problem, all the sets, and the weights of each part."""
     parts = model._parts
     sets, given = as_tables(dict.fromkeys(parts, False), data), by_part(weights, parts, "weights")
     if any(table.sparse for table in sets.values()):
@@ -133,11 +134,12 @@ def _equal_sets(
         if given[part] is not None:
             first[part] = table.weighted(np.ones(table.rows), parts[part] or not table.columns)
         shape = sets[part].rows, table.rows
-        frequencies.append(None if given[part] is None else as_weights(given[part], shape))
+        frequencies.append(
+            None if given[part] is None else as_weights(given[part], shape, signed=True)
+        )
     problem = Problem.on_dataset(model, init, Dataset.of_tables(parts, first), **options)
     packing = stacks.EqualSets(list(sets.values()), frequencies, problem.objective)
-    rows = map(_end_to_end, problem.objective.data, sets.values(), frequencies)
-    return problem, packing, Dataset(tuple(rows))
+    return problem, packing, frequencies
 
 
 def ragged_sets(
@@ -171,15 +173,6 @@ def _first_set(sets: Table, joint: bool) -> Table:
     return replace(first, headings=())
 
 
-def _end_to_end(term: DataTerm, sets: Table, weights: Floats | None) -> Section:
-    """The rows of all the sets, if any column is to be searched for gaps."""
-    if term.section.joint or not term.formula.compared_columns:
-        return term.section
-    columns = tuple(np.reshape(c[:], (-1, *c.shape[2:])) for c in sets.columns)
-    table = sets.holding(columns, None if weights is None else weights.ravel())
-    return replace(term.section, table=table)
-
-
 def solve_many(
     problem: Problem,
     packing: stacks.Packing,
@@ -188,6 +181,7 @@ def solve_many(
     solver: Solver | None = None,
     starts: int = 1,
     seed: int = 0,
+    sampling: bool = False,
 ) -> Fits:
     """Settle what can be settled side by side, and give each of the rest `fit`'s full search."""
 
@@ -195,10 +189,13 @@ def solve_many(
         dataset = packing.alone(fit)
         if not any(section.table.total_weight for section in dataset.sections):
             raise ValueError("This data set has no rows of positive weight.")
-        return solve(problem.on(dataset), solver, Progress(), starts, seed)
+        one = problem.on(dataset)
+        return with_weights_as(sampling, solve(one, solver, Progress(), starts, seed), one)
 
-    stackable = solver is None and starts == 1
-    settled = solve_stacks(problem.objective, problem.start, packing, team) if stackable else ()
+    objective = problem.objective
+    has_plain_rows = len(objective.data) == 1 and not objective.data[0].section.joint
+    stackable = solver is None and starts == 1 and (has_plain_rows or not sampling)
+    settled = solve_stacks(objective, problem.start, packing, team, sampling) if stackable else ()
     return collect(problem, len(packing.counts), alone, progress, settled)
 
 
@@ -233,7 +230,10 @@ def collect(
                     alone.status,
                     alone.converged,
                 )
-                if alone.status is not Status.CONVERGED:
+                if (
+                    alone.status is not Status.CONVERGED
+                    or alone._solution.covariance_kind == NO_ERRORS
+                ):
                     messages[fit] = alone.message
                     intervals += [fit] * (alone._has_estimates and not alone.converged)
             bar.advance(1)

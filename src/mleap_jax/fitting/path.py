@@ -17,7 +17,7 @@ from ..common import (
     refuse_traced,
     whole_number,
 )
-from ..datasets import Section, by_part, unit_codes, warn_of_unaligned_parts
+from ..datasets import Section, by_part, refuse_unaligned_parts, unit_codes
 from ..execution.processes import Device, working_on
 from ..model import Model
 from ..names import Catalogue, Names
@@ -25,7 +25,7 @@ from ..progress import Progress
 from ..solvers.options import Solver
 from .problem import Problem, check_model
 from .result import Fit
-from .safeguards import warn_of_decisive_gaps
+from .robust.sandwich import with_weights_as
 from .solving import check_solver, solve
 
 
@@ -62,6 +62,7 @@ def fit_path(
     seed: int = 0,
     solver: Solver | None = None,
     weights: PyTree = None,
+    sampling: bool | None = None,
     groups: PyTree = None,
     fixed: Names | None = None,
     dtype: DTypeLike = "float64",
@@ -84,12 +85,13 @@ def fit_path(
     check_model(model)
     refuse_traced((data, weights, groups), "Some of the data")
     labels = None if np.isscalar(folds) else folds
-    warn_of_unaligned_parts(model._parts, data, weights=weights, groups=groups, folds=labels)
+    refuse_unaligned_parts(model._parts, data, weights=weights, groups=groups, folds=labels)
     with working_on(devices):
         problem = Problem.of(
             model, init, data, weights, groups, fixed=fixed, dtype=dtype, devices=devices
         )
         check_solver(problem, solver, repeated=True)
+        sampling = problem.is_sampling(sampling)
         if not model._priors:
             raise ValueError("`fit_path` varies the strength of a prior, and the model has none.")
         dataset, layout = problem.dataset, problem.objective.program.layout
@@ -104,7 +106,7 @@ def fit_path(
                 for k, fit in walk(train):
                     total[k] += test.objective.of_rows_alone().value(fit._solution.x)
                     failures[k] |= not fit.converged
-            cv_loss = total / problem.objective.count
+            cv_loss = total / sum(term.count for term in problem.objective.data)
             best = int(np.argmin(np.nan_to_num(cv_loss, nan=np.inf)))
             theta, status = (
                 np.empty((len(strengths), len(problem.init))),
@@ -115,7 +117,8 @@ def fit_path(
                 theta[k], status[k] = fit._solution.theta, fit.status
                 chosen = fit if k == best else chosen
                 message = message if fit.converged else f" {fit.message}"
-        warn_of_decisive_gaps(problem, dataset, fit._solution.x)
+        if chosen is not None and held_out:
+            chosen = with_weights_as(sampling, chosen, problem.with_strength(strengths[best]))
     converged = np.array([each.proper for each in status])
     if not converged.all() or failures.any():
         warnings.warn(
@@ -176,7 +179,7 @@ def _folds(problem: Problem, folds: PyTree, seed: int) -> list[Callable[[], tupl
         for units in problem.dataset.split(
             np.arange(len(weights))
         ):  # each gives each fold its share
-            units = units[weights[units] > 0]
+            units = units[weights[units] != 0]
             label[units], dealt = (dealt + rng.permutation(len(units))) % count, dealt + len(units)
     present = np.unique(label[counted])
     if len(present) < 2:

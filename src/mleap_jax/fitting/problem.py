@@ -9,8 +9,9 @@ from numpy.typing import DTypeLike
 
 from ..common import Floats, PyTree
 from ..data import Table
-from ..datasets import Dataset
+from ..datasets import Dataset, as_tables
 from ..execution.processes import Device, Team
+from ..functions import Snapshot
 from ..latent.marginal import Marginal
 from ..latent.program import LatentProgram
 from ..model import Model
@@ -19,6 +20,7 @@ from ..objective import rounding
 from ..objective.core import Objective
 from ..objective.program import Program
 from ..verdict.status import Status, Verdict
+from .scheme import is_sampling
 
 
 class Options(TypedDict):
@@ -49,6 +51,7 @@ class Problem:
     """Checked input, with its objective. Use it within `full_precision`."""
 
     model: Model
+    snapshot: Snapshot
     dataset: Dataset
     options: Options
     objective: Objective
@@ -65,17 +68,21 @@ class Problem:
         weights: PyTree,
         groups: PyTree = None,
         axes: Labels = (),
+        snapshot: Snapshot | None = None,
         **options: Unpack[Options],
     ) -> "Problem":
+        """`axes` and `snapshot` are those of an earlier fit, if it is being taken up again."""
         check_model(model)
         team = Team(options["devices"])
         if groups is not None and team.distributed:
             raise ValueError("`groups` cannot be matched across processes.")
         with team.together():
-            dataset = Dataset.of(model._parts, data, weights, groups)
+            dataset = Dataset.of_tables(
+                model._parts, as_tables(model._parts, data, weights), groups
+            )
         if team.devices is None and len(spread := dataset.devices) > 1:
             options["devices"] = spread[:1] if dataset.is_joint or model.latent else spread
-        problem = cls.on_dataset(model, init, dataset, axes, **options)
+        problem = cls.on_dataset(model, init, dataset, axes, snapshot, **options)
         return replace(problem, given=Given(data, weights, groups))
 
     @classmethod
@@ -85,6 +92,7 @@ class Problem:
         init: PyTree,
         dataset: Dataset,
         axes: Labels = (),
+        snapshot: Snapshot | None = None,
         **options: Unpack[Options],
     ) -> "Problem":
         team, dtype = Team(options["devices"]), as_dtype(options["dtype"])
@@ -95,22 +103,33 @@ class Problem:
                 f"{next(iter(dataset.matrices))} is sparse, which it cannot be with latent "
                 "variables or across processes. Pass it dense, or pass codes and index with them."
             )
+        snapshot = snapshot or Snapshot(model)
         with team.together():
             kind = Program if model.latent is None else LatentProgram
-            program, theta = kind.of(model, init, dataset, options["fixed"], dtype, team, axes)
+            program, theta = kind.of(
+                model, snapshot, init, dataset, options["fixed"], dtype, team, axes
+            )
             start = program.layout.unconstrain(theta)
             context = program.context_at(theta, start)
         team.check_agreement(start, sum(section.table.width for section in dataset.sections))
         objective = Objective.of(program, context, dataset, team)
         objective = objective if model.latent is None else Marginal.around(objective)
         options["devices"] = team.devices and _Devices(team.devices)
-        return cls(model, dataset, options, objective, start, theta)
+        return cls(model, snapshot, dataset, options, objective, start, theta)
 
     def on(self, dataset: Dataset) -> "Problem":
         """The same, on other rows."""
+        dataset = dataset.with_keys_as_in(self.dataset)
         if dataset.signature == self.dataset.signature:
             return replace(self, dataset=dataset, objective=self.objective.on(dataset))
         return replace(self.recipe._replace(table=dataset).problem(), start=self.start)
+
+    def is_sampling(self, sampling: bool | None) -> bool:
+        """Whether its weights are sampling weights, given the option of that name."""
+        team = self.objective.team
+        with team.together():
+            found = is_sampling(sampling, (s.table.weights for s in self.dataset.sections))
+        return bool(team.largest(found))
 
     def with_strength(self, strength: float) -> "Problem":
         """With the log-prior, if there is one, multiplied by `strength`."""
@@ -122,7 +141,8 @@ class Problem:
     def recipe(self) -> "Recipe":
         layout, strength = self.objective.program.layout, self.objective.strength
         init = layout.tree(self.init)
-        return Recipe(self.model, init, self.dataset, self.options, strength, layout.axes)
+        given = self.dataset, self.options, strength, layout.axes, self.snapshot
+        return Recipe(self.model, init, *given)
 
 
 class Recipe(NamedTuple):
@@ -134,12 +154,19 @@ class Recipe(NamedTuple):
     options: Options
     strength: float
     axes: Labels = ()
+    snapshot: Snapshot | None = None
 
     def problem(self) -> Problem:
         model, data = self.model, self.table
         dataset = Dataset.of_tables(model._parts, {None: data}) if isinstance(data, Table) else data
-        problem = Problem.on_dataset(model, self.init, dataset, self.axes, **self.options)
+        problem = Problem.on_dataset(
+            model, self.init, dataset, self.axes, self.snapshot, **self.options
+        )
         return problem.with_strength(self.strength)
+
+
+class ChangedError(ValueError):
+    """What a fit refers to is no longer what was fitted."""
 
 
 class Fingerprint(NamedTuple):
@@ -160,7 +187,7 @@ class Fingerprint(NamedTuple):
 
     def check(self, objective: Objective, x: Floats) -> None:
         if not self.matches(loss := objective.value(x)):
-            raise ValueError(
+            raise ChangedError(
                 f"The data, the weights or the model have changed since the fit: its loss was "
                 f"{self.loss:.10g} and is now {loss:.10g}. A fit refers to its data and does not "
                 "copy them. Fit again, or give it a copy."

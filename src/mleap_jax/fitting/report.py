@@ -120,7 +120,7 @@ def report(
             theta=theta,
             init=problem.init,
             options=problem.options,
-            total_weight=sum(map(_observations, objective.data)),
+            total_weight=observations(objective, sampling=False),
             strength=objective.strength,
             zeros=zeros,
             distance=verdict.distance,
@@ -133,6 +133,7 @@ def report(
             optima=optima,
             on_kinks=scale.on_kinks if scale.on_kinks.any() else None,
             validation_history=run.validation,
+            snapshot=problem.snapshot,
         ),
     )
 
@@ -203,8 +204,15 @@ def _point(values: list[float]) -> str:
     return shown if len(values) == 1 else f"({shown})"
 
 
-def _observations(term: DataTerm) -> float:
+def observations(objective: Objective, sampling: bool) -> float:
+    """n, which counts rows. A frequency counts as so many of them."""
+    return sum(_observations(term, sampling) for term in objective.data)
+
+
+def _observations(term: DataTerm, sampling: bool) -> float:
     """NaN where a joint `nll`'s data have several lengths, and its terms match none of them."""
+    if sampling and term.rows.table.weights is not None:
+        return term.rows.counted * term.section.rows_a_unit
     if not (term.section.joint and term.section.has_data):
         return term.count
     lengths = {column.shape[0] for column in term.rows.table.columns if column.shape} or {1}

@@ -18,8 +18,9 @@ from ..solvers.options import NotStored, Solver
 from ..verdict.status import Status
 from .checksums import Checksum, checksums
 from .optima import Optimum
-from .problem import Given
-from .solution import Outline, Solution  # pickles look for `Solution` here
+from .problem import ChangedError, Given
+from .solution import Misfit, Outline, Solution  # pickles look for `Solution` here
+from .subjects import Subject, subject_of
 from .summary import Summary, summarise
 
 
@@ -97,7 +98,8 @@ class Fit:
         return self._criterion(float(np.log(self._solution.total_weight or np.nan)))
 
     def _criterion(self, cost: float) -> float:
-        size = np.nan if self._outline.has_prior else self._solution.layout.size
+        is_likelihood = not (self._outline.has_prior or self._solution.scheme.sampling)
+        size = self._solution.layout.size if is_likelihood else np.nan
         return cost * size - 2 * self.loglik
 
     def conf_int(self, level: float = 0.95, *, constrained: bool = False) -> tuple[PyTree, PyTree]:
@@ -111,7 +113,10 @@ class Fit:
         return solution.layout.tree(lower), solution.layout.tree(upper)
 
     def summary(self, level: float = 0.95, *, constrained: bool = False) -> Summary:
-        """A table: text, HTML in a notebook, and columns for a data frame."""
+        """A table: text, HTML in a notebook, and columns for a data frame.
+
+        It reads the data again, to test that `nll` behaves as their log-density.
+        """
         check_level(level)
         return summarise(self, level, constrained)
 
@@ -147,10 +152,29 @@ class Fit:
         """In the precision and on the devices that the fit had."""
         return working_on(self._solution.options["devices"])
 
-    def _checksums(self) -> Sequence[Checksum]:
-        if self._solution.checksums is not None:
-            return self._solution.checksums
-        return checksums(as_tables(self.model._parts, self.data, self.weights))
+    @cached_property
+    def _misfit(self) -> Misfit | None:
+        """Raises a `ChangedError` if the data are no longer there to test."""
+        from .robust.identity import misfit_of  # which a plain fit does not need
+
+        solution = self._solution
+        was_tested = solution.subject is not None  # before it was saved
+        is_stored = solution.outline is not None and (was_tested or self.data is None)
+        return solution.misfit if is_stored else misfit_of(self)
+
+    def _observations(self) -> tuple[Sequence[Checksum], Subject | None]:
+        """What was fitted, or a `ChangedError` if that can no longer be told."""
+        from .solving import problem_behind
+
+        solution = self._solution
+        if self.data is None:
+            if solution.checksums is None:
+                raise ChangedError("The data had changed by the time that the fit was saved.")
+            return solution.checksums, solution.subject
+        with self._working():
+            problem = problem_behind(self)
+            sums = checksums(as_tables(self.model._parts, self.data, self.weights))
+            return sums, subject_of(problem, solution.init, sums)
 
     def __getstate__(self) -> dict[str, Any]:
         """Most Optax optimisers and callbacks do not pickle, and no inference needs them."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from numpy.typing import DTypeLike
 
 from ..common import ConvergenceWarning, PyTree, refuse_traced, with_present_settings
-from ..datasets import warn_of_unaligned_parts
+from ..datasets import refuse_unaligned_parts
 from ..execution.processes import Device, working_on
 from ..model import Model
 from ..names import Names
@@ -15,7 +15,7 @@ from ..solvers.options import GD, SGD, Solver
 from ..verdict.status import Status
 from .problem import Problem, check_model
 from .result import Fit
-from .safeguards import warn_of_decisive_gaps
+from .robust.sandwich import with_weights_as
 from .solving import solve
 
 
@@ -26,6 +26,7 @@ def fit(
     *,
     solver: Solver | None = None,
     weights: PyTree = None,
+    sampling: bool | None = None,
     groups: PyTree = None,
     fixed: Names | None = None,
     starts: int = 1,
@@ -42,7 +43,9 @@ def fit(
         data: a tuple is unpacked into `nll`'s arguments; anything else is one argument. For a
             model with parts it is a dict of those, as `weights` and `groups` are.
         solver: `Newton`, `LBFGS`, `GD` or `SGD`; None chooses one that needs no tuning.
-        weights: a frequency for each row.
+        weights: a number for each row, which multiplies its `nll`.
+        sampling: True for sampling weights, whose errors are the sandwich's, and False for
+            frequencies. By default they are frequencies if they are whole and not negative.
         groups: a label for each row. `nll` then sees all the rows of one group at a time.
         fixed: names, labels or slices of parameters to hold at their `init` values.
         starts: adds `starts - 1` perturbed starts and keeps the best proper optimum.
@@ -53,20 +56,22 @@ def fit(
 
     Warns:
         ConvergenceWarning: if the fit is not `converged`, unless it was `stopped`.
-        DataWarning: if a missing value counts as an outcome, or pandas indexes disagree.
     """
     check_model(model)
     refuse_traced((data, weights, groups), "Some of the data")
-    warn_of_unaligned_parts(model._parts, data, weights=weights, groups=groups)
+    refuse_unaligned_parts(model._parts, data, weights=weights, groups=groups)
     callback = getattr(solver, "callback", None)
     callback = callback if callback is None else with_present_settings(callback)
     with working_on(devices):
         problem = Problem.of(
             model, init, data, weights, groups, fixed=fixed, dtype=dtype, devices=devices
         )
+        sampling = problem.is_sampling(sampling)
         with progress_bar(progress, solver) as bar:
             result = solve(problem, solver, bar, starts=starts, seed=seed, callback=callback)
-        warn_of_decisive_gaps(problem, problem.dataset, result._solution.x)
+        result = with_weights_as(sampling, result, problem)
+        if problem.objective.lockstep:  # every process must join in, and only one may print it
+            result.summary()
     if not result.converged and result.status is not Status.STOPPED:
         warnings.warn(f"{result.status}: {result.message}", ConvergenceWarning, stacklevel=2)
     return result

@@ -5,13 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..common import Floats, Indices, Mask, PyTree, critical_value
+from ..common import Floats, Indices, Mask, PyTree
+from ..functions import Snapshot
 from ..model import Model
 from ..parameters import Layout
 from .checksums import Checksum
 from .covariance import Covariance
 from .optima import Optima
 from .problem import Fingerprint, Options
+from .scheme import Scheme
+from .subjects import Subject
 
 
 class Outline(NamedTuple):
@@ -23,6 +26,13 @@ class Outline(NamedTuple):
     @classmethod
     def of(cls, model: Model) -> "Outline":
         return cls(bool(model._priors), 0 if model.latent is None else model.latent.nodes)
+
+
+class Misfit(NamedTuple):
+    """A gross failure of the information identity."""
+
+    ratio: float  # of the scores' variance to the curvature
+    stderr: Floats  # the sandwich's
 
 
 class Solution(NamedTuple):
@@ -49,6 +59,11 @@ class Solution(NamedTuple):
     checksums: Sequence[Checksum] | None = None
     on_kinks: Mask | None = None  # the entries that kinks in the likelihood set, if there are any
     validation_history: Floats | None = None
+    scheme: Scheme = Scheme()
+    snapshot: Snapshot | None = None  # the model's functions as the fit saw them
+    # From a file too.
+    subject: Subject | None = None
+    misfit: Misfit | None = None
 
     @property
     def unexplained(self) -> Mask:
@@ -61,18 +76,18 @@ class Solution(NamedTuple):
     ) -> Floats:
         """If `constrained`, they are symmetric in the log or logit for each entry's range."""
         theta = self.theta[entries]
-        half = critical_value(level) * stderr * np.array([[-1], [1]])
+        half = self.scheme.critical_value(level) * stderr * np.array([[-1], [1]])
         if not constrained:
             return theta + half
         least, most = self.layout.limits[:, entries]
         with np.errstate(all="ignore"):
             below, above = theta - least, most - theta
-            ratio = np.exp(half * (1 / below + 1 / above))
-            choices = (
-                theta + half,
-                least + below * ratio,
-                most - above / ratio,
-                least + (most - least) / (1 + above / below / ratio),
+            growth = np.expm1(half * (1 / below + 1 / above))  # of the odds, below / above
+            moves = (
+                half,
+                below * growth,
+                above / (1 + 1 / growth),
+                1 / (1 / above + (1 / above + 1 / below) / growth),
             )
         kind = (np.isfinite(least) + 2 * np.isfinite(most)) * (stderr > 0)
-        return np.choose(kind, choices)
+        return np.where(kind, (theta + np.choose(kind, moves)).clip(least, most), theta + half)

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..common import Floats, whole_number
+from ..common import Floats, TooLargeError, whole_number
 from ..objective import checks, queries, scaling
 from ..objective.terms import DataTerm
 from ..plan import Method
 from ..progress import Progress
 from ..solvers.options import SGD, Callback, Solver
 from ..verdict.limits import TRAVELLED
-from ..verdict.status import Cause
+from ..verdict.status import Cause, Status
 from . import inner
 from .optima import Basins
 from .outcome import Outcome
@@ -23,6 +23,7 @@ from .search import Search
 from .training import train
 
 _NEAR, _FAR = 2, 3  # further starts: in one row's standard errors, and in the whole spread
+_MOST_STARTS = 100_000
 _HALVINGS = 30  # of the move to a further start, until the loss there is finite
 _BY_WAY_OF_GRADIENTS = Method.SAMPLE_THEN_NEWTON, Method.LBFGS_THEN_NEWTON
 
@@ -39,7 +40,7 @@ def solve(
 
     `callback` stands for that of `solver`.
     """
-    check_solver(problem, solver, repeated=whole_number("starts", starts) > 1)
+    check_solver(problem, solver, repeated=check_starts(starts) > 1)
     objective, seed = problem.objective, whole_number("seed", seed, least=0)
     if solver is None and objective.plan.method in _BY_WAY_OF_GRADIENTS:
         for term in objective.terms:
@@ -48,11 +49,13 @@ def solve(
     if (hopeless := inner.without_a_start(objective, problem.start)) is not None:
         return report(problem, solver, hopeless)
     if isinstance(solver, SGD) and problem.model.keyed:
-        keyed = objective.program.keyed(problem.model, problem.dataset.sections)
+        keyed = objective.program.keyed(problem.snapshot, problem.dataset.sections)
         objective = replace(objective, keyed=keyed)
     if isinstance(solver, SGD) and solver._is_watched:
         watched = replace(problem, objective=objective)
-        return report(problem, solver, train(watched, solver, callback, seed, progress))
+        return _checked(
+            problem, report(problem, solver, train(watched, solver, callback, seed, progress))
+        )
     value = checks.check_start(objective, problem.start, solver is not None and objective.size > 0)
     best = Search(objective, problem.start, value, progress, seed).by(solver)
     if not best.run.steps and best.verdict.cause is Cause.EDGE:
@@ -63,7 +66,23 @@ def solve(
         basins.add(rival := Search(objective, start, value, progress, seed).by(solver))
         best = rival if rival.improves_on(best, problem.start, proper_first=True) else best
     optima = basins.ranked(best) if starts > 1 else None
-    return report(problem, solver, inner.explained(objective, best), optima)
+    return _checked(problem, report(problem, solver, inner.explained(objective, best), optima))
+
+
+def _checked(problem: Problem, fit: Fit) -> Fit:
+    """An index or a branch may depend on the parameters, and so be at fault only now."""
+    if fit.status is not Status.NOT_CONVERGED:
+        checks.check_functions(problem.objective, fit._solution.theta, at_start=False)
+    return fit
+
+
+def check_starts(starts: int) -> int:
+    if (starts := whole_number("starts", starts)) > _MOST_STARTS:
+        raise TooLargeError(
+            f"`starts` is {starts:,}, and each is a whole fit that is kept in memory. The most is "
+            f"{_MOST_STARTS:,}; a few dozen usually find every optimum, as `fit.optima` shows."
+        )
+    return starts
 
 
 def problem_behind(fit: Fit, interior: bool = False) -> Problem:
@@ -75,7 +94,9 @@ def problem_behind(fit: Fit, interior: bool = False) -> Problem:
     solution, data = fit._solution, fit._given
     # The estimates may lie too near a limit to be mapped back, so `init` is used.
     init = solution.layout.tree(np.where(solution.layout.latent, solution.theta, solution.init))
-    problem = Problem.of(fit.model, init, *data, solution.layout.axes, **solution.options)
+    problem = Problem.of(
+        fit.model, init, *data, solution.layout.axes, solution.snapshot, **solution.options
+    )
     problem = problem.with_strength(solution.strength)
     if solution.fingerprint is not None:
         solution.fingerprint.check(problem.objective, solution.x)

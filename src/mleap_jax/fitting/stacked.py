@@ -16,17 +16,19 @@ from ..execution.blocks import Block
 from ..execution.kernels import NotDifferentiable
 from ..execution.processes import Team
 from ..execution.rows import in_parallel
-from ..linalg import inverse_root, norm, times
+from ..linalg import eigh, inverse_root, norm, times
 from ..objective import queries
 from ..objective.core import Formulas, Objective, Operands
 from ..objective.generic import off_zero
+from ..objective.likelihood import Likelihood
 from ..objective.program import Program
-from ..objective.stacks import Packing, Tiles, ask_stack
+from ..objective.stacks import Packing, Stack, Tiles, ask_stack
 from ..plan import Engine, for_held_fits, plan_for
 from ..solvers import newton
 from ..verdict.plain import away_from_limits, plain_minimum
 from .retries import PLAIN_JOURNEY
 
+_LEAST_VARIANCE = 1e-6  # of the scores' greatest; with less, one row may determine a parameter
 _STEPS = 50  # a fit that needs more goes on alone, and holds up no other
 _NEAR_ENOUGH = 3e-3  # standard errors; less the predicted gain, the loss is then good to 1e-6
 
@@ -42,10 +44,21 @@ class Estimates(NamedTuple):
     loglik: Array
 
 
+class _How(NamedTuple):
+    """What is compiled in of a stack's fits."""
+
+    formulas: Formulas
+    audits: tuple[Likelihood | None, ...]  # for each section
+    sampling: bool
+
+
 def solve_stacks(
-    objective: Objective, start: Floats, packing: Packing, team: Team
+    objective: Objective, start: Floats, packing: Packing, team: Team, sampling: bool = False
 ) -> Iterator[tuple[Indices, Estimates]]:
-    """The fits of each stack that are settled, with their results. `team` shares out the stacks."""
+    """The fits of each stack that are settled, with their results. `team` shares out the stacks.
+
+    With `sampling` the errors are the sandwich's.
+    """
     facts = objective.facts._replace(rows=packing.rows, fits=len(packing.counts))
     plan = plan_for(facts._replace(devices_chosen=facts.devices_chosen or team.size > 1))
     program = objective.program
@@ -54,12 +67,13 @@ def solve_stacks(
         fits, stack = packing.members[number], packing.stack(number)
         counts = np.pad(packing.counts[fits], (0, packing.slots - len(fits)))
         given = objective.operands(stack), start, counts
+        how = _How(formulas, _audits(objective, stack), sampling)
         if plan.engine is Engine.HOST:
-            answer = _settle(partial(program.kernels.run, Engine.HOST), program, formulas, *given)
+            answer = _settle(partial(program.kernels.run, Engine.HOST), program, how, *given)
         else:
             if team.devices:
                 given = jax.device_put(given, team.devices[number % team.size])
-            static, options = (_inline, program, formulas), formulas.xla_options
+            static, options = (_inline, program, how), formulas.xla_options
             answer = program.kernels.run(Engine.XLA, _settle, static, *given, options=options)
         settled, spoiled, estimates = jax.tree.map(np.asarray, answer)
         if spoiled.any() and not all(formula.strong_zeros for formula in formulas.data):
@@ -75,17 +89,31 @@ def solve_stacks(
         return
 
 
+def _audits(objective: Objective, stack: Stack) -> tuple[Likelihood | None, ...]:
+    """Resampled rows have been through theirs already."""
+
+    def audit(likelihood: Likelihood, section: Tiles) -> Likelihood | None:
+        if section.shared is not None:
+            return None
+        compared = (section.tiles.columns[k] for k in likelihood.nll.compared_columns())
+        return likelihood.audit(has_gaps=any(np.isnan(column).any() for column in compared))
+
+    return tuple(map(audit, objective.program.likelihoods, stack))
+
+
 def solve_held(
-    objective: Objective, starts: Floats, held: Mask, hessian: Floats
+    objective: Objective, starts: Floats, held: Mask, hessian: Floats, unit: float
 ) -> Iterator[tuple[Indices, Floats, Floats]]:
     """Of fits that keep the `held` coordinates of their `starts`: which settle, where and how low.
 
     They need no errors of their own, so gradients will do, with a nearby `hessian` as a guess.
+    `unit` is the rise in the loss that counts as 1.
     """
+    enough = _NEAR_ENOUGH * unit**0.5
     engine, slots = for_held_fits(objective.facts._replace(fits=len(starts)))
     formulas, logarithmic = objective.formulas, objective.logarithmic
     operands = objective.operands(Tiles(Block(()), shared=term.operand) for term in objective.data)
-    settings = newton.Settings.of(logarithmic, objective.epsilon)._replace(enough=_NEAR_ENOUGH)
+    settings = newton.Settings.of(logarithmic, objective.epsilon)._replace(enough=enough)
     guess = np.where(held | held[:, None], np.eye(len(held)), hessian)
 
     def gradient(states: newton.State) -> Any:
@@ -102,7 +130,7 @@ def solve_held(
         inside = away_from_limits(logarithmic, np.sqrt(states.here.hessian.diagonal(0, 1, 2)))
         distance = norm(times(inverse_root(states.here.hessian).mT, states.here.gradient))
         tested = (states.x != x).any(axis=1) | held.all()  # or the guess may be far too steep
-        kept = wanted & tested & inside & np.isfinite(states.loss) & (distance <= _NEAR_ENOUGH)
+        kept = wanted & tested & inside & np.isfinite(states.loss) & (distance <= enough)
         return fits[kept], states.x[kept], (states.loss - distance**2 / 2)[kept]
 
     count = -(-len(starts) // slots)
@@ -118,7 +146,7 @@ def _inline(function: Callable[..., Any], static: tuple[Hashable, ...], *args: A
 def _settle(
     call: Call,
     program: Program,
-    formulas: Formulas,
+    how: _How,
     operands: Operands,
     x: Array,
     counts: Array,
@@ -127,10 +155,14 @@ def _settle(
 
     A spare slot has a count of 0.
     """
-    xp, logarithmic = namespace(counts), program.layout.logarithmic
+    xp, logarithmic, formulas = namespace(counts), program.layout.logarithmic, how.formulas
 
-    def ask(query: queries.Query, x: Array, formulas: Formulas = formulas) -> Any:
+    def ask(query: queries.Query, x: Array) -> Any:
         return call(ask_stack, (formulas, query), operands, x)
+
+    def ask_section(formula: Likelihood, section: int, query: queries.Query, x: Array) -> Any:
+        alone = operands._replace(data=(operands.data[section],), penalties=())
+        return call(ask_stack, (Formulas((formula,), ()), query), alone, x)
 
     def values(first: Array, second: Array) -> Array:
         return xp.stack([ask(queries.value, first), ask(queries.value, second)])
@@ -145,10 +177,16 @@ def _settle(
         values, states.x, states.here, None, logarithmic, counts, settings.epsilon
     )
     settled = (counts > 0) & states.done & (states.nonconvex_steps <= PLAIN_JOURNEY)
-    if any(each.has_indexing for each in program.likelihoods):
-        strict = formulas._replace(data=tuple(each.strict for each in program.likelihoods))
-        settled &= xp.isfinite(ask(queries.value, states.x, strict))
-    found = states.x, plain.factor, states.loss
+    for section, audit in enumerate(how.audits):
+        if audit is not None:
+            settled &= ask_section(audit, section, queries.magnitude, states.x) == 0
+    factor = plain.factor
+    if how.sampling:
+        meat = ask_section(formulas.data[0].squared_scores, 0, queries.hessian, states.x).hessian
+        spread, axes = eigh(factor.mT @ meat @ factor)
+        settled &= spread[..., 0] > _LEAST_VARIANCE * spread[..., -1]
+        factor = factor @ axes * xp.sqrt(abs(spread[..., None, :]))
+    found = states.x, factor, states.loss
     estimates = call(_estimates, (program, formulas), operands._replace(data=()), *found)
     return settled & plain.confirmed, queries.is_spoiled(states.here), estimates
 

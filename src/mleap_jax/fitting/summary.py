@@ -1,6 +1,5 @@
 """A regression table."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,7 +8,9 @@ import numpy as np
 
 from ..common import Indices, listing
 from ..tables import Printable
-from .solution import Solution
+from .problem import ChangedError
+from .scheme import Scheme
+from .solution import Misfit, Solution
 
 _LONGEST = 40  # a longer table shows the first few rows of each leaf
 _SHORTENED, _MODES = 24, 8  # rows of estimates, and of latent variables
@@ -24,9 +25,13 @@ class Summary(Printable):
     _level: float
     _constrained: bool
     _remarks: tuple[str, ...]  # the last of which is the status
+    _misfit: Misfit | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        """Every row, by column: name, estimate, stderr, z, pvalue, lower, upper and label."""
+        """Every row, by column: name, estimate, stderr, z, pvalue, lower, upper and label.
+
+        If `nll` is not the data's log-density, `sandwich` follows `stderr`.
+        """
         latent = self._solution.layout.latent
         return self._columns(np.argsort(latent, kind="stable") if latent.any() else slice(None))
 
@@ -36,15 +41,17 @@ class Summary(Printable):
         least, most = layout.limits[:, entries]
         # Zero is no null hypothesis for a parameter whose range excludes it, or for a prediction.
         tested = (least < 0) & (most > 0) & (stderr > 0) & ~layout.latent[entries]
-        z = estimate / np.where(tested, stderr, np.nan)
-        lower, upper = solution.wald_limits(entries, stderr, self._level, self._constrained)
+        trusted = stderr if self._misfit is None else np.where(stderr == 0, 0, np.nan)
+        z = estimate / np.where(tested, trusted, np.nan)
+        lower, upper = solution.wald_limits(entries, trusted, self._level, self._constrained)
         numbers = np.arange(len(solution.theta))[entries]
         return {
             "name": [layout.names[k] for k in numbers],
             "estimate": estimate,
             "stderr": stderr,
+            **({} if self._misfit is None else {"sandwich": self._misfit.stderr[entries]}),
             "z": z,
-            "pvalue": np.array([math.erfc(abs(each) / math.sqrt(2)) for each in z]),
+            "pvalue": solution.scheme.two_sided(z),
             "lower": lower,
             "upper": upper,
             "label": [layout.labels[k] for k in numbers],
@@ -57,22 +64,24 @@ class Summary(Printable):
     @property
     def _cells(self) -> list[list[str]]:
         tail, printed = (1 - self._level) / 2, self._printed
-        limits = f"{100 * tail:.4g}%", f"{100 - 100 * tail:.4g}%"
-        rows = [["", "estimate", "std. error", "z", "p", *limits]]
-        for _, estimate, stderr, z, p, lower, upper, label in zip(*printed.values()):
-            cells = [
-                f"{estimate:.6g}",
-                f"{stderr:.4g}",
-                f"{z:.2f}",
-                "<0.001" if p < 1e-3 else f"{p:.3f}",
-                f"{lower:.5g}",
-                f"{upper:.5g}",
-            ]
-            if stderr == 0:
-                cells[1:] = ["fixed", "", "", "", ""]
+        columns = {
+            "estimate": ("estimate", "{:.6g}".format),
+            "stderr": ("std. error", "{:.4g}".format),
+            "sandwich": ("sandwich", "{:.4g}".format),
+            "z": ("z" if np.isinf(self._solution.scheme.degrees) else "t", "{:.2f}".format),
+            "pvalue": ("p", lambda p: "<0.001" if p < 1e-3 else f"{p:.3f}"),
+            "lower": (f"{100 * tail:.4g}%", "{:.5g}".format),
+            "upper": (f"{100 - 100 * tail:.4g}%", "{:.5g}".format),
+        }
+        columns = {key: column for key, column in columns.items() if key in printed}
+        rows = [["", *(heading for heading, _ in columns.values())]]
+        for k, label in enumerate(printed["label"]):
+            cells = [written(printed[key][k]) for key, (_, written) in columns.items()]
+            if printed["stderr"][k] == 0:
+                cells[1:] = ["fixed", *[""] * (len(cells) - 2)]
             rows.append([label, *("" if cell == "nan" else cell for cell in cells)])
         if more := np.sum(~self._solution.layout.mirrored) - len(printed["name"]):
-            rows.append([f"... {more:,} more", *[""] * 6])
+            rows.append([f"... {more:,} more", *[""] * len(columns)])
         return rows
 
     @property
@@ -92,12 +101,16 @@ class Summary(Printable):
 
 def summarise(fit: Any, level: float, constrained: bool) -> Summary:
     solution, (has_prior, nodes) = fit._solution, fit._outline
+    misfit, doubts = _tested(fit)
     figures = f"n = {solution.total_weight:,.10g}   log-likelihood = {fit.loglik:.8g}"
     if has_prior:
         figures += f"   loss with prior = {fit.loss:.8g}"
     else:
-        figures += f"   AIC = {fit.aic:.8g}   BIC = {fit.bic:.8g}"
-    notes = [figures, f"Covariance: {solution.covariance_kind}."]
+        aic, bic = (fit.aic, fit.bic) if misfit is None else (np.nan, np.nan)
+        figures += f"   AIC = {aic:.8g}   BIC = {bic:.8g}"
+    notes = [figures, f"Covariance: {solution.covariance_kind}.", *doubts]
+    if np.isfinite(degrees := solution.scheme.degrees):
+        notes.append(f"Limits and p-values use Student's t on {degrees:,.10g} degrees of freedom.")
     if solution.zeros.any():
         notes.append(
             f"Exact zeros: {solution.zeros.sum():,}. Standard errors are conditional on them."
@@ -109,7 +122,25 @@ def summarise(fit: Any, level: float, constrained: bool) -> Summary:
             "conditional modes with prediction errors."
         )
     notes.append(f"Status: {fit.status}. {fit.message}")
-    return Summary(solution._replace(groups=None), level, constrained, tuple(notes))
+    scheme = Scheme(solution.scheme.sampling, degrees=solution.scheme.degrees)
+    without_rows = solution._replace(groups=None, scheme=scheme, snapshot=None)
+    return Summary(without_rows, level, constrained, tuple(notes), misfit)
+
+
+def _tested(fit: Any) -> tuple[Misfit | None, list[str]]:
+    """Any failure of the information identity, and what there is to say of it."""
+    try:
+        misfit = fit._misfit
+    except ChangedError:
+        return None, ["The data have changed since the fit, so `nll` was not tested against them."]
+    if misfit is None:
+        return None, []
+    return misfit, [
+        f"`nll` is not these data's log-density: the variance of its scores is {misfit.ratio:.3g} "
+        "times its curvature, and the two should be equal. So its standard errors give no z, p, "
+        "limits or criteria. Estimate the scale or dispersion as a parameter, or use "
+        "`ml.sandwich(fit)`, whose errors are shown."
+    ]
 
 
 def shown_entries(solution: Solution) -> Indices:

@@ -1,24 +1,26 @@
 """Comparing models: the likelihood-ratio test, information criteria and the evidence."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from itertools import combinations
-from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy
 
 from ..common import Floats, Mask, listing
-from ..fitting.checksums import same_observations
+from ..fitting.checksums import Checksum, same_observations
+from ..fitting.problem import ChangedError
 from ..fitting.result import Fit
+from ..fitting.robust.sandwich import with_sandwich
+from ..fitting.scheme import Scheme
 from ..fitting.solving import problem_behind
+from ..fitting.subjects import Subject
 from ..objective.core import Objective
 from ..objective.generic import generic
 from ..tables import Printable
 from ..verdict.status import Status
+from .design_effects import design_effects, restrictions
 from .guards import labels_of, require_converged, require_estimates
 
 _SHORTFALL, _SHORTFALL_ROUNDING = 1e-4, 1e-9  # absolute and relative; two fits may tie this loosely
@@ -27,7 +29,7 @@ _NEARBY = 1e-3  # relative; a prior's slope may vanish at the mode itself
 
 
 class LRTest(NamedTuple):
-    """A likelihood-ratio statistic, referred to chi-squared."""
+    """A likelihood-ratio statistic, which for robust fits is divided by its mean design effect."""
 
     statistic: float
     df: int
@@ -61,8 +63,9 @@ def lr_test(restricted: Fit, full: Fit) -> LRTest:
     added = [name for name in at_limit[1] if name not in restricted.names]
     if null := [*_fixed_at_limit(restricted, full), *added] or _new_variances(restricted, full):
         warnings.warn(
-            f"Under the null, {labels_of(full, null)} lies on the boundary of its range, so the "
-            "statistic is not chi-squared. For one such parameter, halve the p-value.",
+            f"Under the null, {labels_of(full, null)} lies on the boundary of its range. The "
+            "p-value allows for that, so do not halve it. For several such parameters it is an "
+            "upper bound.",
             stacklevel=2,
         )
     elif at_limit[0]:
@@ -72,24 +75,49 @@ def lr_test(restricted: Fit, full: Fit) -> LRTest:
             "statistic.",
             stacklevel=2,
         )
-    statistic = max(statistic, 0.0)
-    return LRTest(statistic, df, float(scipy.special.chdtrc(df, statistic)))
+    effects, scheme = _design(restricted, full, df)
+    statistic = max(statistic, 0.0) / effects.mean()
+    # Satterthwaite's approximation, for design effects that are unequal.
+    dispersion = np.mean(effects**2) / effects.mean() ** 2
+
+    def tail(df: int) -> float:
+        return scheme.tail(statistic / dispersion, df / dispersion) if df else float(statistic == 0)
+
+    # Self and Liang's (1987) mixture for one parameter, and Kodde and Palm's (1986) bound for more.
+    pvalue = (tail(df - 1) + tail(df)) / 2 if null else tail(df)
+    return LRTest(float(statistic), df, pvalue)
+
+
+def _design(restricted: Fit, full: Fit, df: int) -> tuple[Floats, Scheme]:
+    """The design effects of what is tested, if either fit is robust."""
+    if not _is_robust(full):
+        if not _is_robust(restricted):
+            return np.ones(df), Scheme()
+        with full._working():
+            full = with_sandwich(full, problem_behind(full), restricted._solution.scheme)
+    solution = full._solution
+    effects = np.array([np.nan])
+    if solution.covariance.is_robust:
+        effects = design_effects(solution.covariance, restrictions(restricted, full, df))
+    if not effects.mean() > 0:
+        raise ValueError(
+            "What is tested has no robust standard error, so there is none by which to scale the "
+            "likelihood ratio. Use `ml.bootstrap`."
+        )
+    return effects, solution.scheme
+
+
+def _is_robust(fit: Fit) -> bool:
+    return fit._solution.covariance.is_robust or bool(fit._solution.scheme.sampling)
 
 
 def _dimension(fit: Fit) -> int:
     """The number of parameters, or of their combinations that the data determine."""
     if fit.converged:
         return fit._solution.layout.size
-    covariance = fit._solution.covariance.factored
+    covariance = fit._solution.covariance.model_based.factored
     own = 0 if covariance.local is None else len(np.unique(covariance.local.model_root.indices))
     return covariance.free_root.shape[1] + own
-
-
-def _flat_leaves(fit: Fit) -> list[int]:
-    """The sizes of the latent leaves that have no density."""
-    layout = fit._solution.layout
-    flat = (leaf for leaf in layout.leaves if leaf.name in fit._solution.flat_leaves)
-    return sorted(prod(leaf.shape) for leaf in flat)
 
 
 def _new_variances(restricted: Fit, full: Fit) -> list[str]:
@@ -112,20 +140,39 @@ def _fixed_at_limit(restricted: Fit, full: Fit) -> list[str]:
 
 
 def _require_comparable(fits: Mapping[str, Fit], nested: bool) -> None:
-    sums = cache(Fit._checksums)
-    for (one, first), (other, second) in combinations(fits.items(), 2):
-        identical = first.data is second.data is not None and first.weights is second.weights
-        if not (identical or same_observations(sums(first), sums(second), nested)):
+    observed = {name: _observations(name, fit) for name, fit in fits.items()}
+    for (one, (sums, subject)), (other, (their_sums, theirs)) in combinations(observed.items(), 2):
+        pair = f"The fits {one} and {other}"
+        if not same_observations(sums, their_sums, nested):
             raise ValueError(
-                f"The fits {one} and {other} are to different data or weights, so cannot be "
-                "compared. If only their covariates differ, give both all the columns."
+                f"{pair} are to different data or weights, so cannot be compared. If only their "
+                "covariates differ, give both all the columns."
             )
-        if _flat_leaves(first) != _flat_leaves(second):
+        if subject.explains_other_columns_than(theirs):
             raise ValueError(
-                f"The fits {one} and {other} integrate different coefficients under a flat "
-                "density, as REML does, so their likelihoods cannot be compared. To test "
-                "coefficients, fit both by ML."
+                f"{pair} explain different columns, so they are to different data and cannot be "
+                "compared. If it is only their covariates that differ, give both models one "
+                "matrix of them."
             )
+        if not subject.has_the_units_of(theirs):
+            raise ValueError(
+                f"{pair} integrate different coefficients under a flat density, as REML and a "
+                "spline do, so their likelihoods depend on the units and cannot be compared. Fit "
+                "both by ML, with those coefficients as parameters, or give them a proper density."
+            )
+
+
+def _observations(name: str, fit: Fit) -> tuple[Sequence[Checksum], Subject]:
+    try:
+        sums, subject = fit._observations()
+    except ChangedError as error:
+        raise ValueError(f"The fit {name} cannot be compared. {error}") from None
+    if subject is None and fit._outline.nodes:
+        raise ValueError(
+            f"The file of the fit {name} does not say which of its latent variables have a flat "
+            "density. Use ml.load(path, model, data)."
+        )
+    return sums, subject or Subject((), ())
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -159,6 +206,7 @@ def compare(fits: Mapping[str, Fit]) -> Comparison:
                 f"`compare` needs maximum-likelihood fits, but {name!r} has a prior. Use "
                 "ml.log_evidence; or, if it is a measurement, make it a part of the model."
             )
+        _refuse_sampling(fit, "compare")
     _require_comparable({repr(name): fit for name, fit in fits.items()}, nested=False)
     loglik, k, n = (
         np.array(column)
@@ -184,6 +232,7 @@ def compare(fits: Mapping[str, Fit]) -> Comparison:
 def log_evidence(fit: Fit) -> float:
     """Laplace's approximation to log P(data). The prior must be smooth and normalised."""
     require_converged(fit, "log_evidence")
+    _refuse_sampling(fit, "log_evidence")
     if fit.flagged:
         raise ValueError(
             f"The evidence needs an interior mode, but {labels_of(fit, fit.flagged)} is at a limit."
@@ -209,11 +258,20 @@ def log_evidence(fit: Fit) -> float:
             "The evidence needs a normalised prior on every free parameter, and there is none "
             f"on {listing([*layout.labelled(bare), *solution.flat_leaves])}."
         )
-    covariance = solution.covariance.factored
+    covariance = solution.covariance.model_based.factored
     if covariance.local is not None and objective.program.effects is not None:
         covariance = covariance.with_no_blocks(objective.program.effects.of_coordinate)
     volume = np.linalg.slogdet(covariance.hessian_root[independent])[1]
     return float(layout.size / 2 * np.log(2 * np.pi) + volume - fit.loss)
+
+
+def _refuse_sampling(fit: Fit, what: str) -> None:
+    if fit._solution.scheme.sampling:
+        raise ValueError(
+            f"`{what}` needs a likelihood, and with sampling weights the loss is none. Use "
+            "`ml.lr_test` or `ml.wald_test`; or if the weights are frequencies, fit with "
+            "`sampling=False`."
+        )
 
 
 def _has_prior(objective: Objective, x: Floats) -> Mask:

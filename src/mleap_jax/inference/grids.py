@@ -32,7 +32,8 @@ def profile(fit: Fit, grids: Mapping[str, ArrayLike], *, progress: bool | None =
     """The rise in the loss with one or two parameters held on a grid, and the rest fitted.
 
     The result has an axis for each name, in order. It is infinite where the parameters cannot be,
-    and NaN, with a warning, where a fit fails.
+    and NaN, with a warning, where a fit fails. With a robust covariance it is divided by their
+    mean design effect.
     """
     require_estimates(fit, "profile")
     if not isinstance(grids, Mapping) or len(grids) not in (1, 2):
@@ -49,6 +50,7 @@ def profile(fit: Fit, grids: Mapping[str, ArrayLike], *, progress: bool | None =
     points = np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1).reshape(-1, len(axes))
     with fit._working():
         held, rise = Held(fit, entries), np.full(len(points), np.inf)
+        held.require_scale()
         least, most = held.limits
         possible = ((points >= least) & (points <= most)).all(axis=1)
         margin = np.maximum(_INSIDE * held.scale, _DISTINCT * np.abs(points[possible]))
@@ -69,7 +71,7 @@ def _rises(held: Held, targets: Floats, bar: Progress) -> Floats:
     centre, places = held.problem.start, (targets - held.estimate) / held.scale
     rise, solutions = np.full(len(targets), np.nan), np.tile(centre, (len(targets), 1))
     for points, x, loss in _side_by_side(held, targets):
-        solutions[points], rise[points] = x, loss - held.fit.loss
+        solutions[points], rise[points] = x, held.rise_to(loss)
         bar.advance(len(points))
     # The others go alone, outwards from the estimate, each from the nearest that is known.
     for k in sorted(np.flatnonzero(np.isnan(rise)), key=lambda k: places[k] @ places[k]):
@@ -90,14 +92,14 @@ def _side_by_side(held: Held, targets: Floats) -> Iterable[tuple[Indices, Floats
     if not regular or len(own) < len(held.entries):
         return ()
     hessian, kept = objective.hessian(centre).hessian, np.isin(np.arange(len(centre)), list(own))
-    free_root = whitening(hessian, objective.epsilon)[0]
+    free_root = whitening(hessian, objective.epsilon)[0] * held.design_effect**0.5
     slopes = objective.push(centre, free_root)[1][held.entries]
     # Each starts where a quadratic would have it, but off any point of symmetry.
     moves = (targets - held.estimate) / held.scale @ np.linalg.pinv(slopes.T / held.scale)
     moves *= _PREDICTED / np.maximum(np.linalg.norm(moves, axis=1, keepdims=True), _PREDICTED)
     starts = centre + (moves + _NUDGE * generic(len(centre))) @ free_root.T
     starts[:, list(own)] = np.column_stack(list(own.values()))
-    return solve_held(objective, starts, kept, hessian)
+    return solve_held(objective, starts, kept, hessian, held.design_effect)
 
 
 def _alone(held: Held, target: Floats, start: Floats) -> tuple[float, Floats]:

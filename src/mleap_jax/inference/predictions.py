@@ -8,25 +8,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..alignment import refuse_unaligned
 from ..common import (
-    Array,
     Floats,
+    Mask,
     PyTree,
     TooLargeError,
     check_level,
-    critical_value,
     listing,
     power_of_two,
 )
 from ..data import Table, as_table, differences, headings_of
 from ..datasets import Section
+from ..execution.audits import Auditor
 from ..execution.blocks import Block
 from ..fitting.covariance import Implicit
 from ..fitting.result import Fit
 from ..plan import MATRIX_FREE_DIRECTIONS, MATRIX_LIMIT, Engine, engine_for, rows_within_memory
+from ..screening import has_gaps, row_fault
 from ..sparse import Compressed
 from ..tables import as_frame
-from ..tracing.indexing import has_indexing, strictly_indexed
+from ..tracing.faults import Fault
 from ..tracing.jaxprs import aval
 from ..tracing.sparse import reading
 from ..tracing.traced import Traced
@@ -75,10 +77,12 @@ def predict(
     rows = Section(None, _as_rows(fit, data), joint=False)
     with fit._working():
         derived = Derived(fit, fn, "fn", rows)
+        missing = _decided_by_gaps(fit, derived, rows)
         value, stderr = _by_row(fit, derived, rows.table)
+        value[missing] = stderr[missing] = np.nan
         if not fit.converged:
             value[np.isnan(stderr)] = np.nan
-        half = critical_value(level) * stderr
+        half = fit._solution.scheme.critical_value(level) * stderr
         value, stderr, lower, upper = map(
             derived.shaped, (value, stderr, value - half, value + half)
         )
@@ -88,6 +92,18 @@ def predict(
             )
             lower, upper = (jax.tree.map(pick, *ends) for pick in (np.minimum, np.maximum))
     return Prediction(value, stderr, lower, upper)
+
+
+def _decided_by_gaps(fit: Fit, derived: Derived, rows: Section) -> Mask:
+    """The results that a missing value decides. A bad index is an error."""
+    traced, missing = derived.traced, np.zeros((rows.table.rows, derived.size), bool)
+    audit = traced.audit(has_gaps(rows.table, traced.compared_columns()))
+    for first, faults in Auditor.of(audit).by_unit([fit._solution.theta], rows) if audit else ():
+        missing[first : first + len(faults)] = faults == Fault.MISSING
+        if len(bad := np.argwhere(faults > Fault.MISSING)):
+            fault = Fault(int(faults[tuple(bad[0])]))
+            raise row_fault(fault, "fn", rows, first + int(bad[0, 0]))
+    return missing
 
 
 def _by_row(fit: Fit, derived: Derived, table: Table) -> tuple[Floats, Floats]:
@@ -105,45 +121,29 @@ def _by_row(fit: Fit, derived: Derived, table: Table) -> tuple[Floats, Floats]:
     step = min(step, int(rows_within_memory(derived.cost, size, on_cpu=True)))
     step = min(max(step, _FEWEST_ROWS), table.rows)
     engine = engine_for(derived.cost, table.rows, size, passes=1)
-    run = partial(derived.kernels.run, Engine.HOST if table.sparse else engine)
-    strict = has_indexing(derived.traced.jaxpr), not fit._solution.layout.latent_leaves
+    run = partial(derived.run, Engine.HOST if table.sparse else engine)
     (value, stderr), matrices = np.empty((2, table.rows, size)), table.compressed
     for start in range(0, table.rows if size else 0, step):
         rows = slice(start, min(start + step, table.rows))
         columns, count = table.read(rows, step, FLOAT)[0], rows.stop - start
-        found = run(_on_chunk, (derived.traced, *strict), theta, Block(columns), matrices)
-        value[rows], gradients, checked = (np.asarray(each)[:count] for each in found)
-        if len(bad := np.argwhere(np.isnan(checked) & ~np.isnan(value[rows]))):
-            raise ValueError(
-                f"`fn` indexes out of range in row {start + bad[0, 0]}, which JAX would silently "
-                "clamp. Codes must run from 0 to one less than the length of what they index."
-            )
-        gradients = derived.free(gradients.reshape(count * size, -1))
+        found = run(_on_chunk, theta, Block(columns), matrices)
+        value[rows], gradients = (each[:count] for each in found)
+        gradients = derived.given_zeros(derived.free(gradients.reshape(count * size, -1)))
         stderr[rows] = covariance.stderr_of(gradients).reshape(count, size)
     return value, np.where(np.isnan(value), np.nan, stderr)
 
 
 def _on_chunk(
-    fn: Traced,
-    indexes: bool,
-    from_the_end: bool,
-    theta: jax.Array,
-    block: Block,
-    matrices: Mapping[str, Compressed],
-) -> tuple[jax.Array, ...]:
-    """The values and their gradients; and the values again, but NaN for an index out of range."""
-    fn = reading(fn, matrices)
-
-    def of_row(*row: Array) -> tuple[jax.Array, ...]:
-        value, gradients = jacobian(fn, theta, jnp.eye(aval(fn.jaxpr.outvars[0]).size), *row)
-        checked = strictly_indexed(fn, theta, *row, from_the_end=from_the_end) if indexes else value
-        return value, gradients, checked
-
-    return jax.vmap(of_row)(*block.columns)
+    fn: Traced, theta: jax.Array, block: Block, matrices: Mapping[str, Compressed]
+) -> tuple[jax.Array, jax.Array]:
+    """The values and their gradients."""
+    wanted = jnp.eye(aval(fn.jaxpr.outvars[0]).size)
+    return jax.vmap(partial(jacobian, reading(fn, matrices), theta, wanted))(*block.columns)
 
 
 def _as_rows(fit: Fit, data: PyTree) -> Table:
     """A frame by itself is read as the fit read its own: as a matrix, or else by column name."""
+    refuse_unaligned(data)
     solution = fit._solution
     labelled = (axis for leaf in solution.layout.axes for axis in leaf if axis and None not in axis)
     known = [*solution.headings, *labelled]
@@ -152,6 +152,9 @@ def _as_rows(fit: Fit, data: PyTree) -> Table:
         data = (data,)
     table = as_table(data).checked()
     for columns in table.headings:
+        positions = tuple(map(str, range(len(columns))))
+        if set(columns) == set(positions) and columns not in ((), *known):
+            _refuse_columns(columns, [positions], strictly=True)
         if columns and known and columns not in known:
             _refuse_columns(columns, known, strictly=bool(solution.headings))
     return table

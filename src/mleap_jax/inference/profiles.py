@@ -12,7 +12,6 @@ from ..common import (
     Indices,
     PyTree,
     check_level,
-    critical_value,
     listing,
 )
 from ..fitting.covariance import refuse_if_huge
@@ -133,7 +132,7 @@ def profile_interval(
     """
     require_estimates(fit, "profile_interval")
     check_level(level)
-    layout, height = fit._solution.layout, critical_value(level)
+    layout, height = fit._solution.layout, fit._solution.scheme.critical_value(level)
     if of is not None:
         if names is not None or not callable(of):
             raise ValueError("Pass either `names`, or a function of the parameters as `of`.")
@@ -172,6 +171,7 @@ def spanning(fit: Fit, entry: int, height: float, count: int) -> Floats:
     require_estimates(fit, "profile")
     with fit._working():
         profile, sides = Profile(fit, np.array([entry])), np.array([-1, 1])
+        profile.held.require_scale()
         ends = np.array([profile.end(side, height) for side in sides])
     guessed = (profile.centre.theta + sides * _PLOTTED_REACH * profile.scale).clip(*profile.limits)
     lower, upper = np.where(np.isfinite(ends), ends, guessed)

@@ -1,7 +1,7 @@
 """The bootstrap, as many fits that differ only in their weights or in their simulated rows."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -18,19 +18,20 @@ from ..common import (
     check_level,
     whole_number,
 )
-from ..datasets import Dataset, Part, warn_of_unaligned_parts
+from ..datasets import Dataset, refuse_unaligned_parts
 from ..fitting.many import Fits, collect, solve_many, tally
 from ..fitting.problem import Problem
 from ..fitting.result import Fit
+from ..fitting.robust.draws import Draws
+from ..fitting.robust.sandwich import with_sandwich
+from ..fitting.scheme import Scheme
 from ..fitting.solving import problem_behind, solve
-from ..latent.marginal import Marginal
-from ..latent.units import Units
 from ..objective.stacks import Resamples
 from ..progress import Progress
 from ..trees import map_numbers, numbers_in
 from ..verdict.status import Status
-from .clusters import cluster_codes, observed
 from .guards import inestimable, require_estimates
+from .sandwich import following
 from .simulation import simulated
 
 Simulate = Callable[[PyTree, np.random.Generator], PyTree]
@@ -76,12 +77,15 @@ def bootstrap(
     seed: int = 0,
     clusters: PyTree = None,
     *,
+    sampling: bool | None = None,
     simulate: Simulate | None = None,
     progress: bool | None = None,
 ) -> Bootstrap:
     """Refit to resamples of the rows, `groups` or clusters of each part, or to simulated data.
 
-    With latent variables their independent groups are resampled, and their own entries are NaN.
+    It follows the fit's `sampling`, and any clusters and strata of its sandwich. With latent
+    variables their independent groups are resampled, and their own entries are NaN. So are those
+    that a single row or cluster determines.
     `simulate(params, rng)` returns data like the fit's, given a NumPy generator. The fit's
     `weights` and `groups` apply to them.
     """
@@ -97,20 +101,25 @@ def bootstrap(
             "`simulate` draws whole data sets, so there are no `clusters` to resample."
         )
     given = fit._given
-    warn_of_unaligned_parts(fit.model._parts, given.data, clusters=clusters)
+    refuse_unaligned_parts(fit.model._parts, given.data, clusters=clusters)
+    lost = inestimable(fit)
     with fit._working():
         problem = problem_behind(fit, interior=True)
         if problem.objective.lockstep:
             raise ValueError("The bootstrap runs within one process.")
         if simulate is None:
-            fits = _resampled(problem, replicates, seed, clusters, progress)
+            scheme = fit._solution.scheme._replace(sampling=sampling)
+            scheme = scheme if clusters is None else scheme._replace(clusters=clusters)
+            scheme = following(fit, problem, scheme)
+            fits = _resampled(problem, replicates, seed, scheme, progress)
+            lost = lost | _lost_with_one_draw(fit, problem, scheme, fits)
         else:
             fits = simulated(
                 problem, lambda rng: simulate(fit.params, rng), replicates, seed, progress
             )
     # Resampling makes ties, and the middle of an interval of medians is as good as a median.
     usable = fits.converged | np.isin(np.arange(replicates), fits._intervals)
-    result, lost, layout = Bootstrap(fits.params, usable), inestimable(fit), fit._solution.layout
+    result, layout = Bootstrap(fits.params, usable), fit._solution.layout
     if (blank := lost | layout.latent).any():
         theta, stderr = (
             np.hstack([leaf.reshape(replicates, -1) for leaf in jax.tree.leaves(numbers_in(tree))])
@@ -132,83 +141,97 @@ def bootstrap(
     return result
 
 
+def _lost_with_one_draw(fit: Fit, problem: Problem, scheme: Scheme, fits: Fits) -> Mask:
+    """The entries that a single unit or cluster determines, as it does its own effect."""
+    nothing = np.zeros(len(fit.names), bool)
+    if not (fits.status == Status.NOT_IDENTIFIED).any() or fit._solution.on_kinks is not None:
+        return nothing
+    unmeasured = with_sandwich(fit, problem, scheme)._solution.covariance.unmeasured
+    return nothing if unmeasured is None else unmeasured
+
+
 def _resampled(
-    problem: Problem, replicates: int, seed: int, clusters: PyTree, progress: bool | None
+    problem: Problem, replicates: int, seed: int, scheme: Scheme, progress: bool | None
 ) -> Fits:
     objective, dataset = problem.objective, problem.dataset
-    marginal = objective if isinstance(objective, Marginal) else None
-    sections = [term.section for term in observed(marginal.outside if marginal else objective.data)]
-    if any(section.joint for section in sections) or not dataset.observed:
+    outside = getattr(objective, "outside", objective.data)
+    if any(term.section.joint and term.section.has_data for term in outside):
         raise ValueError(
             "The bootstrap needs independent rows, which a joint model lacks. Pass `simulate=` "
             "for a parametric one."
         )
-    # The units are those of each section, and after them the groups of latent variables.
-    units = marginal and Units(marginal, problem.start, "bootstrap")
-    weights = [section.weights for section in sections] + ([np.ones(units.count)] if units else [])
-    numbers = np.split(np.arange(sum(map(len, weights))), np.cumsum(list(map(len, weights))))
-    members = [(section.part, each) for section, each in zip(sections, numbers)]
-    members += [(part, numbers[-2][k]) for part, k in units.parts().items()] if units else []
-    codes = None
-    if clusters is not None:
-        found = cluster_codes(problem, clusters, "bootstrap")[0]
-        codes = np.concatenate(
-            [*map(found.__getitem__, sections), *([units.clustered(found)] if units else [])]
-        )
-    draw = _Draw(np.concatenate(weights), members, codes, seed)
+    draws = Draws(problem, problem.start, scheme, "bootstrap")
+    draw, units = _Draw(draws, seed), draws.latent
     if units is None:
         return solve_many(problem, Resamples(draw, replicates, objective), objective.team, progress)
 
     def refit(replicate: int) -> Fit:
         """A group drawn twice has two sets of latent variables, which no row weights give it."""
-        drawn = draw(replicate) * 1.0
-        changed = {s: s.with_weights(drawn[each]) for s, each in zip(sections, numbers)}
+        *by_term, by_group = draws.split(draw(replicate) * 1.0)
+        changed = {t.section: t.section.with_weights(w) for t, w in zip(draws.terms, by_term)}
         rows = Dataset(tuple(changed.get(section, section) for section in dataset.sections))
-        resampled = units.resampled(drawn[numbers[-2]], rows)
-        return solve(replace(problem, objective=resampled), None, Progress())
+        return solve(replace(problem, objective=units.resampled(by_group, rows)), None, Progress())
 
     return collect(problem, replicates, refit, progress)
 
 
 class _Draw:
-    """The weights of a replicate. What is drawn is replaced by its like from the same parts."""
+    """The weights of a replicate. What is drawn is replaced by its like from the same parts.
 
-    def __init__(
-        self,
-        weights: Floats,
-        members: Sequence[tuple[Part, Indices]],
-        clusters: Indices | None,
-        seed: int,
-    ) -> None:
-        if clusters is None and (weights % 1).any():
+    A survey gets Rao and Wu's (1988) rescaled weights, from one draw fewer in each stratum.
+    """
+
+    def __init__(self, draws: Draws, seed: int) -> None:
+        self._draws, self._seed = draws, seed
+        if (draws.repeats % 1).any():
             raise ValueError(
-                "The bootstrap resamples repeated rows, so `weights` must be whole numbers."
+                "The bootstrap resamples repeated rows, so `weights` that are frequencies must be "
+                "whole numbers."
             )
-        self._weights, self._clusters, self._seed = weights, clusters, seed
-        self._frequencies = weights if clusters is None else np.ones(clusters.max() + 1)
-        stratum = np.zeros(len(self._frequencies), int)
-        for part in dict.fromkeys(part for part, _ in members):
-            units = np.concatenate([each for own, each in members if own == part])
-            drawn = units if clusters is None else clusters[units[weights[units] > 0]]
+        of_unit = draws.by_unit(np.arange(len(draws.repeats)))
+        members = {part: np.unique(of_unit[units]) for part, units in draws.members().items()}
+        unvarying = [term.section.part for term in draws.without_data]
+        unvarying += [part for part, each in members.items() if draws.repeats[each].sum() <= 1]
+        if unvarying:
+            what = "`data`" if unvarying[0] is None else f"Part {unvarying[0]!r}"
+            raise ValueError(
+                f"{what} has no rows to resample, or only one unit, so the bootstrap would leave "
+                "out its uncertainty, as it would that of the count in an extended fit. Pass "
+                "`simulate=` for a parametric one."
+            )
+        stratum = np.zeros(len(draws.repeats), int)
+        for drawn in members.values():
             stratum *= 2
             stratum[drawn] |= 1
             stratum = np.unique(stratum, return_inverse=True)[1]
-        self._strata = [np.flatnonzero(stratum == k) for k in range(stratum.max(), -1, -1)]
+        stratum = stratum if draws.strata is None else draws.strata.of_draw
+        self._strata = [np.flatnonzero(stratum == k) for k in range(stratum.max() + 1)]
 
     def __call__(self, replicate: int) -> np.ndarray:
-        rng = np.random.default_rng([self._seed, replicate])
-        counts = np.empty(len(self._frequencies), int)
-        for stratum in self._strata:
-            counts[stratum] = _multiplicities(self._frequencies[stratum], rng)
-        return counts if self._clusters is None else self._weights * counts[self._clusters]
+        rng, draws = np.random.default_rng([self._seed, replicate]), self._draws
+        counts = np.empty(len(draws.repeats))
+        for number, stratum in reversed(list(enumerate(self._strata))):
+            repeats = draws.repeats[stratum]
+            total = int(repeats.sum())
+            if draws.strata is None:
+                counts[stratum] = _multiplicities(repeats, total, rng)
+            else:
+                drawn = _multiplicities(repeats, total - 1, rng) * total / (total - 1)
+                counts[stratum] = repeats + np.sqrt(draws.strata.unsampled[number]) * (
+                    drawn - repeats
+                )
+        is_weighted = draws.sampling or draws.clusters is not None
+        return draws.weights * draws.by_unit(counts) if is_weighted else counts
 
 
-def _multiplicities(frequencies: Floats, rng: np.random.Generator) -> Indices:
-    """How often each unit is drawn."""
+def _multiplicities(frequencies: Floats, count: int, rng: np.random.Generator) -> Indices:
+    """How often each unit comes up in so many draws."""
     total = int(frequencies.sum())
     if total > _HEAVY * len(frequencies):
-        return rng.multinomial(total, frequencies / total)
-    picks = rng.integers(total, size=total)  # the very draws that the repeated rows would get
+        return rng.multinomial(count, frequencies / total)
+    picks = rng.integers(
+        max(total, 1), size=count
+    )  # the very draws that the repeated rows would get
     if (frequencies != 1).any():
         picks = np.cumsum(frequencies).searchsorted(picks, "right")
     return np.bincount(picks, minlength=len(frequencies))

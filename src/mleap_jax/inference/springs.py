@@ -17,10 +17,12 @@ from ..fitting.search import Search
 from ..fitting.solving import problem_behind
 from ..objective.generic import off_zero
 from ..objective.penalties import QuadraticPenalty, Spring
+from ..objective.rounding import N
 from ..plan import Engine, Method
 from ..progress import Progress
 from ..verdict.status import Cause, Status
 from .derived import Derived, jacobian
+from .design_effects import design_effects
 
 ROUGH = 1e-2  # in standard errors: near enough to a limit, an optimum or a height to count
 _GUESSED_SCALE = 1e-2  # of the estimate's size, where there is no standard error
@@ -65,11 +67,22 @@ class Held:
             self.flagged = np.array([layout.names[k] in fit.flagged for k in what])
             self.stderr, size = solution.covariance.stderr(what), np.abs(solution.init[what])
             read = np.isin(np.arange(len(solution.theta)), what)
+            gradient = (what[:, None] == np.arange(len(read))) * 1.0
         refuse_latent(fit, read)
+        # The rise in the loss that counts as 1. All rises and stiffnesses here are in that unit.
+        self.design_effect = float(design_effects(solution.covariance, gradient).mean())
+        self.determined &= self.design_effect > 0
         guess = _GUESSED_SCALE * np.fmax(np.fmax(np.abs(self.estimate), size), _GUESSED_SCALE)
         self.scale = np.where(self.stderr > 0, self.stderr, guess)
         self.problem = problem_behind(fit, interior=True)
         self._lowest = 0.0, self.estimate
+
+    def require_scale(self) -> None:
+        if not self.design_effect > 0:
+            raise ValueError(
+                f"{listing(self.labels)} has no robust standard error, so there is none by which "
+                "to scale its profile. Use `ml.bootstrap`."
+            )
 
     def _values(self, theta: Floats) -> Floats:
         if self.formula is None:
@@ -79,7 +92,9 @@ class Held:
 
     def rest(self, centre: Floats, stiffness: Floats, start: Floats) -> Rest:
         objective = self.problem.objective
-        held = objective.with_spring(Spring(self.entries, centre, stiffness), self.formula)
+        held = objective.with_spring(
+            Spring(self.entries, centre, stiffness * self.design_effect), self.formula
+        )
         kinked = objective.facts.piecewise or self.fit._solution.on_kinks is not None
         if objective.plan.method is Method.LBFGS or objective.facts.latent or kinked:
             run, verdict, _ = Search(held, start, held.value(start), Progress()).by(None)
@@ -87,9 +102,12 @@ class Held:
             start = off_zero(start) if objective.l1_mask is None else start
             run, verdict, _ = Retries(held, self.problem.start, Progress()).locally(start, _STEPS)
         values = self._values(objective.push(run.x, np.empty((len(run.x), 0)))[0])
-        self.note(rise := objective.value(run.x) - self.fit.loss, values)
+        self.note(rise := self.rise_to(objective.value(run.x)), values)
         failed = verdict.status is Status.NOT_CONVERGED and verdict.distance > ROUGH
         return Rest(run.x, values, rise, failed, not _WALLS.isdisjoint(verdict.findings))
+
+    def rise_to(self, loss: N) -> N:
+        return (loss - self.fit.loss) / self.design_effect  # type: ignore[return-value]
 
     def note(self, rise: float, values: Floats) -> None:
         self._lowest = min(self._lowest, (rise, values), key=lambda pair: pair[0])
@@ -99,7 +117,8 @@ class Held:
         """Its loss and its place, if one has been met."""
         (rise, values), fit = self._lowest, self.fit
         place = ", ".join(f"{label} = {value:.6g}" for label, value in zip(self.labels, values))
-        return (fit.loss + rise, place) if rise < -_BETTER - fit._solution.distance**2 else None
+        is_better = rise < -_BETTER - fit._solution.distance**2 / self.design_effect
+        return (fit.loss + rise * self.design_effect, place) if is_better else None
 
 
 def refuse_latent(fit: Fit, entries: np.ndarray) -> None:

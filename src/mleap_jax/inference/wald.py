@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import scipy
 
 from ..common import Floats, PyTree, listing
 from ..fitting.covariance import refuse_if_huge
@@ -19,7 +18,7 @@ _CONSISTENT = 1e-6  # relative; redundant restrictions must agree so well
 
 
 class WaldTest(NamedTuple):
-    """A Wald statistic, referred to chi-squared."""
+    """A Wald statistic, referred to chi-squared; or with clusters or strata, over `df`, to F."""
 
     statistic: float
     df: int
@@ -54,7 +53,8 @@ def wald_test(fit: Fit, what: Names | Callable[[PyTree], PyTree]) -> WaldTest:
         if lost.any():
             raise ValueError(
                 f"{listing(labels[lost])} has no standard error, so it has no Wald test: it is not "
-                "finite, on a limit or a kink, or not determined by the data."
+                "finite, on a limit or a kink, not determined by the data, or determined by a "
+                "single cluster."
             )
         root = covariance.root_of(jacobian)
     stderr = np.asarray(norm(root))
@@ -65,14 +65,15 @@ def wald_test(fit: Fit, what: Names | Callable[[PyTree], PyTree]) -> WaldTest:
     z = value[~certain] / stderr[~certain]
     axes, spread, _ = np.linalg.svd(root[~certain] / stderr[~certain, None], full_matrices=False)
     df = int(np.sum(spread > _REDUNDANT * spread[0]))
-    along = z @ axes[:, :df]
-    if norm(z - axes[:, :df] @ along) > _CONSISTENT * max(norm(z), 1):
+    scheme, along = fit._solution.scheme, z @ axes[:, :df]
+    if df > scheme.degrees or norm(z - axes[:, :df] @ along) > _CONSISTENT * max(norm(z), 1):
         raise ValueError(
-            f"The covariance of these {len(z)} restrictions has rank {df}: they cannot all hold at "
-            "once, or there are too few clusters to test so many."
+            f"The covariance of these {len(z)} restrictions has rank "
+            f"{min(df, scheme.degrees):.0f}: they cannot all hold at once, or there are too few "
+            "clusters to test so many."
         )
     statistic = float(np.sum((along / spread[:df]) ** 2))
-    return WaldTest(statistic, df, float(scipy.special.chdtrc(df, statistic)))
+    return WaldTest(statistic, df, scheme.tail(statistic, df))
 
 
 def _restrictions(

@@ -11,12 +11,13 @@ from ..caches import Budget, Cache
 from ..common import Array, TooLargeError, listing
 from ..execution.blocks import Block
 from ..execution.processes import Team
+from ..functions import Functions
 from ..model import Model
 from ..objective.program import Program
 from ..parameters import Layout
 from ..plan import DENSE_LIMIT
-from ..tracing.jaxprs import used_inputs
-from ..tracing.traced import Traced, trace
+from ..tracing.jaxprs import transformed, used_inputs
+from ..tracing.traced import Traced
 from .sites import Sites
 from .variables import Variables
 
@@ -31,16 +32,18 @@ class LatentProgram(Program):
         self,
         model: Model,
         layout: Layout,
-        nlls: Sequence[tuple[Traced, bool]],
+        functions: Functions,
+        joint: Sequence[bool],
         dtype: np.dtype,
         team: Team,
     ) -> None:
-        assert model.latent is not None
+        density, nlls = functions.named("log_density"), functions.nlls
+        assert model.latent is not None and density is not None
         _check_options(layout, dtype, team)
-        super().__init__(model, layout, nlls, dtype, team)
+        super().__init__(model, layout, functions, joint, dtype, team)
         self.variables, self.nodes = Variables(layout), model.latent.nodes
         self._avals = [jax.ShapeDtypeStruct(shape, float) for shape in layout.shapes]
-        self.density = self._of_params(model._log_density, "log_density")
+        self.density = density
         self.flat = tuple(
             name for name in layout.latent_leaves if not self._uses(self.density, name)
         )
@@ -54,10 +57,11 @@ class LatentProgram(Program):
                 "`ml.Latent`'s `log_density`, and `log_prior` is for the other parameters."
             )
         # By section. One that reads no latent variable stays outside the integral.
-        self.inside = [
-            any(self._uses(nll, name) for name in layout.latent_leaves) for nll, _ in nlls
-        ]
-        self.sites = {nll: None if joint else Sites.of(nll, self.variables) for nll, joint in nlls}
+        self.inside = [any(self._uses(nll, name) for name in layout.latent_leaves) for nll in nlls]
+        self.sites = {
+            nll: None if is_joint else Sites.of(nll, self.variables)
+            for nll, is_joint in zip(nlls, joint)
+        }
         self._over_rows: Cache[Traced] = Cache(Budget(_LENGTHS * len(nlls)))
 
     def _uses(self, traced: Traced, name: str) -> bool:
@@ -70,12 +74,15 @@ class LatentProgram(Program):
         def terms(*args: Array) -> jax.Array:
             *columns, weights = args[leaves:]
             each = jax.vmap(partial(nll, *args[:leaves]))(*columns)
-            return jnp.where(weights > 0, weights * each, 0)
+            return jnp.where(weights != 0, weights * each, 0)
 
         avals = self._avals + [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in data]
-        return self._over_rows.get(
-            (nll, block.rows), lambda: trace(terms, avals, self.dtype, "nll")
-        )
+
+        def build() -> Traced:
+            closed = transformed(jax.make_jaxpr(terms)(*avals))
+            return Traced(closed.jaxpr, closed.consts, leaves)
+
+        return self._over_rows.get((nll, block.rows), build)
 
 
 def _check_options(layout: Layout, dtype: np.dtype, team: Team) -> None:

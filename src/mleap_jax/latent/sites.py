@@ -64,7 +64,7 @@ class Sites:
             others = {atom for atom in atoms if atom not in sources}
             name, result, plain = eqn.primitive.name, eqn.outvars[0], not others & of_params
             moved = name in REARRANGING and max(read, default=0) < (REARRANGING[name] or len(atoms))
-            if name == "lgamma" and plain and not aval(result).shape:
+            if name == "lgamma" and plain and not read and not aval(result).shape:
                 constants.append(result)
             if not read:
                 continue

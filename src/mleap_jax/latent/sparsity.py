@@ -17,7 +17,8 @@ from ..common import Array, Indices
 from ..execution.elementwise import Operation, elementwise
 from ..execution.indexed import destinations
 from ..execution.structural import STRUCTURAL
-from ..tracing.jaxprs import CALLS, ELEMENTWISE, REARRANGING, aval, open_jaxpr, scan_counts
+from ..tracing.jaxprs import CALLS, REARRANGING, aval, is_elementwise, open_jaxpr, scan_counts
+from ..tracing.understood import is_understood
 from . import reads as sets
 from .pattern import NONE
 
@@ -115,11 +116,11 @@ class Walk:
         axes = aval(eqn.outvars[0]).ndim
         if name in REARRANGING:
             return _rearranged(eqn, operands)
-        if name in _SCATTERS:
+        if name in _SCATTERS and is_understood(eqn):
             return _scattered(eqn, operands)
         if name == "dot_general":
             return [self._product(eqn, operands)]
-        if name in ELEMENTWISE:
+        if is_elementwise(eqn):
             result = sets.union(present, axes)
         elif name.startswith("reduce_") and "axes" in params:
             result = sets.along(present[0], params["axes"]).squeeze(tuple(params["axes"]))
@@ -173,6 +174,8 @@ def _either(variable: Var, results: Sequence[Known]) -> Known:
 def _operation(eqn: JaxprEqn) -> Operation | None:
     """In NumPy."""
     name, params = eqn.primitive.name, eqn.params
+    if not is_understood(eqn):
+        return None
     if name in ("copy", "stop_gradient"):
         return np.asarray
     if name == "broadcast_in_dim":

@@ -76,7 +76,9 @@ class Whole(Summand):
         self._size = size = variables.size
         walk = self._walk()
         cliques = {id(each): each for each in walk.cliques if each.shape[-1] > 1}.values()
-        distinct = {(rows := sets.without_repeats(each)).tobytes(): rows for each in cliques}
+        distinct = {
+            (rows.shape, rows.tobytes()): rows for rows in map(sets.without_repeats, cliques)
+        }
         self._own = Pattern(size, [clique_links(rows, size) for rows in distinct.values()])
         self._colours, self._rows, self._columns = colour(self._own)
         self._both = np.where(self._rows == self._columns, 1.0, 2.0)

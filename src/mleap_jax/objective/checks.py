@@ -1,18 +1,55 @@
-"""Explaining a loss or gradient that is not finite at the start, by row and parameter."""
+"""Refusing a loss that misreads its data or is not finite, by row and parameter."""
 
 from collections.abc import Iterable
-from itertools import repeat
 
 import numpy as np
 
 from ..common import Floats, listing
+from ..datasets import named
+from ..execution.audits import Auditor
+from ..screening import contents, first_gap, has_gaps, refuse_rounded
 from .core import Objective
 from .generic import off_zero
 from .terms import DataTerm
 
 
+def check_functions(objective: Objective, theta: Floats, at_start: bool = True) -> None:
+    """Refuse a bad index, a missing value that counts as an outcome, or a column that is rounded.
+
+    At the end of a fit, only what may have changed since its start is looked at again.
+    """
+    check_priors(objective, theta)
+    leaves = objective.program.layout.shaped(theta)
+    with objective.team.together():
+        for term in objective.data:
+            _check_rows(objective, term, leaves, at_start)
+
+
+def check_priors(objective: Objective, theta: Floats) -> None:
+    """The same for the functions that take no data."""
+    program = objective.program
+    for name, function in program.functions.of_params:
+        if audit := function.audit(has_gaps=False):
+            Auditor.of(audit).refuse_faults(name, program.layout.shaped(theta))
+
+
+def _check_rows(objective: Objective, term: DataTerm, leaves: list[Floats], at_start: bool) -> None:
+    nll, section = term.formula.nll, term.section
+    if at_start:
+        refuse_rounded(section, nll, term.formula.dtype, "Use dtype='float64'")
+    # NaN in a design matrix spoils a plain gradient, so it is searched only if that has happened.
+    is_plain = not (objective.program.layout.anchored or objective.facts.piecewise)
+    in_products = not is_plain or term.formula.strong_zeros
+    audit = nll.audit(has_gaps(section.table, nll.compared_columns(in_products)))
+    if audit and (at_start or in_products or Auditor.of(audit).reads_parameters):
+        Auditor.of(audit).refuse_faults(named("nll", section.part), leaves, section)
+
+
 def check_start(objective: Objective, x: Floats, gradient_too: bool) -> float:
     """The loss at the start, or an error that says why there is none."""
+    check_functions(
+        objective, objective.program.push(objective.context, x, np.empty((len(x), 0)))[0]
+    )
     # The proximal solver begins with this gradient, and on a path it is known already.
     here = objective.gradient(x) if gradient_too or objective.l1_mask is not None else None
     value = objective.value(x) if here is None else float(here.value)
@@ -25,10 +62,6 @@ def check_start(objective: Objective, x: Floats, gradient_too: bool) -> float:
             for term in objective.data:
                 _explain_value(term, x)
         raise ValueError("The loss overflows at `init`. Start nearer the data.")
-    for term in objective.data:
-        if term.formula.has_indexing:
-            with objective.team.together():
-                _check_indices(term, term.by_row(term.formula.strict.terms, x))
     if here is not None and not np.isfinite(here.gradient).all():
         check_gradient(objective, x)
     return value
@@ -52,7 +85,7 @@ def check_gradient(objective: Objective, x: Floats) -> None:
             if not term.rows.indivisible and (found := _first_bad_row(term, slopes)):
                 raise ValueError(
                     f"The gradient of `nll` for {names} is not finite{term.section.place(found[0])}"
-                    f".{_contents(term, found[0], 'f')} {remedy}"
+                    f".{contents(term.section, found[0], 'f')} {remedy}"
                 )
     raise ValueError(f"The gradient of the loss for {names} is not finite at `init`. {remedy}")
 
@@ -65,24 +98,15 @@ def impossible_row(objective: Objective, x: Floats) -> str:
     return ""
 
 
-def _check_indices(term: DataTerm, strict_terms: Iterable[tuple[slice, Floats]]) -> None:
-    if found := _first_bad_row(term, strict_terms):
-        row = found[0] or (_largest_code(term) if term.rows.indivisible else 0)
-        raise ValueError(
-            f"`nll` indexes out of range{term.section.place(row)}, which JAX would silently clamp "
-            f"or drop.{_contents(term, row, 'iu')} Codes must run from 0 to one less than the "
-            "length of what they index."
-        )
-
-
 def _explain_value(term: DataTerm, x: Floats) -> None:
     found = _first_bad_row(term, term.by_row(term.formula.terms, x))
     if found is None:
         return
     row, value = found
     if term.rows.indivisible:
-        row = _first_gap(term) if _first_gap(term) is not None else row
-    if contents := _contents(term, row, "f"):
+        gap = first_gap(term.rows.table)  # which spoils the other rows' terms too
+        row = row if gap is None else gap
+    if suspects := contents(term.section, row, "f"):
         remedy = "Fill in or remove such rows, or give them weight 0."
     else:
         remedy = (
@@ -90,7 +114,7 @@ def _explain_value(term: DataTerm, x: Floats) -> None:
             "is possible, give a scale or a probability its constraint, and check that the row's "
             "values and indices are in range."
         )
-    raise ValueError(f"`nll` is {value} at `init`{term.section.place(row)}.{contents} {remedy}")
+    raise ValueError(f"`nll` is {value} at `init`{term.section.place(row)}.{suspects} {remedy}")
 
 
 def _first_bad_row(
@@ -99,46 +123,8 @@ def _first_bad_row(
     """The first result that counts and is not finite, and its row if it has one."""
     weights = term.rows.table.weights
     for rows, results in by_row:
-        bad = ~np.isfinite(results) & (True if weights is None else weights[rows] > 0)
+        bad = ~np.isfinite(results) & (True if weights is None else weights[rows] != 0)
         if bad.any():
             first = int(np.argmax(bad))
             return (first + (rows.start or 0) if bad.ndim else None), float(results.flat[first])
     return None
-
-
-def _first_gap(term: DataTerm) -> int | None:
-    """In a joint model one bad row spoils the others' terms, so look at the data themselves."""
-    gaps = (np.argwhere(np.isnan(np.atleast_1d(np.asarray(c)))) for c in term.rows.table.columns)
-    return min((int(gap[0, 0]) for gap in gaps if len(gap)), default=None)
-
-
-def _largest_code(term: DataTerm) -> int | None:
-    """The same for an index: the row that holds it, if only one column could."""
-    codes = [c for c in term.rows.table.columns if c.dtype.kind in "iu" and len(c.shape) == 1]
-    if len(codes) != 1:
-        return None
-    column = np.asarray(codes[0])
-    forbidden = term.formula.layout.latent.any() and column.min() < 0
-    return int(np.argmin(column) if forbidden else np.argmax(np.abs(column)))
-
-
-def _contents(term: DataTerm, unit: int | None, kinds: str) -> str:
-    """The suspects in a row or a group: its integers, or its floats that are not finite."""
-    section, table, found = term.section, term.section.given, []
-    for row in [] if unit is None else section.rows_of(unit):
-        for label, column, headings in zip(
-            table.labels, table.columns, table.headings or repeat(())
-        ):
-            if (
-                label not in table.compressed
-                and column.dtype.kind in kinds
-                and row < (column.shape or [0])[0]
-            ):
-                cells = np.asarray(column[row : row + 1])[0]
-                suspect = ~np.isfinite(cells) if kinds == "f" else np.ones(cells.shape, bool)
-                for index in np.argwhere(suspect):
-                    within = f" in column {listing(index)}" if len(index) else ""
-                    within += f" ({headings[index[0]]})" if headings else ""
-                    within += "" if section.members is None else f" in row {row}"
-                    found.append(f"{label} is {cells[tuple(index)]}{within}")
-    return f" There {listing(found)}." if found else ""

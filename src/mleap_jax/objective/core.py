@@ -181,8 +181,11 @@ class Objective:
 
     @property
     def count(self) -> float:
-        """The number of observations, for judging the size of a typical term."""
-        return sum(term.count for term in self.data) or 1.0
+        """The number of observations, for judging the size of a typical term.
+
+        A row counts once at least, so that tiny weights make no tolerance coarser.
+        """
+        return sum(max(term.count, term.rows.counted) for term in self.data) or 1.0
 
     @property
     def exits(self) -> Sequence[Exit]:

@@ -11,6 +11,7 @@ from ..common import Floats, Indices, Shape
 from ..parameters import Layout
 from ..tracing.effects import find_effects
 
+_BASE = 32  # 2 to this power is far from overflowing float32
 BORDER = -1  # the block of what is in none
 
 
@@ -75,14 +76,25 @@ class Effects:
         return seeds[:size]
 
     def numbered(self, move: Floats) -> Floats:
-        """Two directions: `move` within the blocks, and each block's part times its number."""
-        move = move * (self.of_coordinate != BORDER)
-        return np.column_stack([move, move * self.of_coordinate])
+        """`move` within the blocks, and then with each block's part times 2 to each of its digits.
+
+        A power of two rounds nothing, so the ratios of the slopes are exact even in float32.
+        """
+        move, number = move * (self.of_coordinate != BORDER), self.of_coordinate.clip(0)
+        return move[:, None] * np.column_stack(
+            [np.ones(len(move)), 2.0 ** (number[:, None] // self._places % _BASE)]
+        )
 
     def owners(self, scores: Floats) -> Indices:
         """The one block that each term uses, from its slopes along `numbered` directions."""
-        ratios = np.nan_to_num(np.rint(scores[:, 1] / scores[:, 0]), nan=BORDER)
-        return ratios.clip(BORDER, len(self.index) - 1).astype(int)
+        digits = np.rint(np.log2(scores[:, 1:] / scores[:, :1]))
+        numbers = np.nan_to_num(digits @ self._places, nan=BORDER)
+        return numbers.clip(BORDER, len(self.index) - 1).astype(int)
+
+    @cached_property
+    def _places(self) -> Indices:
+        """The value of each digit in a block's number."""
+        return _BASE ** np.arange(len(np.base_repr(len(self.index), _BASE)))
 
 
 def _positions(shape: Shape, axis: int) -> Indices:

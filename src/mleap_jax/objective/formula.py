@@ -58,7 +58,7 @@ class Formula(ABC, Generic[Operand]):
     def answer(self, query: Query, context: Context, operand: Operand, *args: jax.Array) -> Any:
         """The answer to `query`, from all of `operand` at once."""
         loss = partial(self.loss, context, operand)
-        if query in (queries.value, queries.value_within):
+        if query in (queries.value, queries.value_within, queries.magnitude):
             return query(loss, *args)
         answer = self.derivative(partial(query, loss, *args))
         if self.strong_zeros and isinstance(answer, Evaluation):  # the value keeps its own zeros

@@ -1,6 +1,6 @@
 """The term of the loss that depends on the rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Self
@@ -16,10 +16,8 @@ from ..execution.blocks import Block
 from ..execution.processes import Team
 from ..plan import Cost, rows_within_memory
 from ..tracing.float32 import has_lookups, wide_scatter
-from ..tracing.indexing import has_indexing, strictly_indexed
 from ..tracing.jaxprs import aval, dependants, rewritten
 from ..tracing.kinks import Kinks
-from ..tracing.missing import compared_inputs, decided_otherwise
 from ..tracing.sparse import reading
 from ..tracing.traced import Traced
 from . import queries
@@ -36,8 +34,6 @@ HOST_CHUNK_OF_DATA = 2**21
 _NUMBERS_A_ROW = 16  # at the least, in all of a row's arrays together
 _ROWS_TO_REPAY, _MOST_TO_REPAY = 4, 2**22  # for each number in an answer that must be added up
 
-Rewrite = Callable[..., jax.Array]  # of the traced `nll`, then its arguments
-
 
 @dataclass(eq=False)
 class Likelihood(Formula[Block]):
@@ -48,15 +44,6 @@ class Likelihood(Formula[Block]):
     dtype: np.dtype
     team: Team
     linear: Linear
-    rewrite: Rewrite | None = None
-
-    @cached_property
-    def has_indexing(self) -> bool:
-        return has_indexing(self.nll.jaxpr)
-
-    @cached_property
-    def compared_columns(self) -> Sequence[int]:
-        return compared_inputs(self.nll.jaxpr, len(self.layout.leaves))
 
     @cached_property
     def kinks(self) -> Kinks | None:
@@ -67,19 +54,20 @@ class Likelihood(Formula[Block]):
         """Of what `nll` returns."""
         return aval(self.nll.jaxpr.outvars[0]).shape
 
-    @cached_property
-    def strict(self) -> Self:
-        """The same, but NaN if it depends on an index that is out of range.
-
-        Where there are random effects that includes −1, which is pandas' code for a missing group.
-        """
-        from_the_end = not self.layout.latent_leaves
-        return replace(self, rewrite=partial(strictly_indexed, from_the_end=from_the_end))
+    def audit(self, has_gaps: bool) -> Self | None:
+        """With each row's `Fault` as its term; None if it can have none."""
+        if has_gaps not in self._audits:
+            audit = self.nll.audit(has_gaps)
+            self._audits[has_gaps] = None if audit is None else replace(self, nll=audit)
+        return self._audits[has_gaps]
 
     @cached_property
-    def decided_otherwise(self) -> Self:
-        """The same, but each comparison with NaN has the opposite outcome."""
-        return replace(self, rewrite=decided_otherwise)
+    def squared_scores(self) -> "SquaredScores":
+        return SquaredScores.of(self)
+
+    @cached_property
+    def _audits(self) -> dict[bool, Self | None]:
+        return {}
 
     @property
     def xla_options(self) -> xla.Options:
@@ -101,9 +89,7 @@ class Likelihood(Formula[Block]):
     ) -> jax.Array:
         """Each row's `nll`, in float64 so that sums are accurate."""
         nll: Callable[..., jax.Array] = reading(self.nll, context.matrices)
-        if self.rewrite is not None:
-            nll = partial(self.rewrite, nll)
-        elif focus is not None and not self.linear.is_sparse:
+        if focus is not None and not self.linear.is_sparse:
             nll = partial(self.linear.narrowed, focus)
         of_rows = self._over_rows(partial(nll, *self.params(context, x, focus)))
         return of_rows(*block.columns).astype(float)
@@ -211,6 +197,22 @@ class LinearLikelihood(Likelihood):
             return self.answer(query, context, block, *args)
         with differentiating():
             return by_hand[query](context, block, args[0], row_sums)
+
+
+class SquaredScores(Likelihood):
+    """Half the sum of squares of each weighted term's change, whose Hessian is the meat."""
+
+    @classmethod
+    def of(cls, other: Likelihood) -> "SquaredScores":
+        given = other.nll, other.cost, other.dtype, other.team, other.linear
+        return cls(other.layout, *given, strong_zeros=other.strong_zeros)
+
+    def loss(
+        self, context: Context, block: Block, x: jax.Array, focus: Focus | None = None
+    ) -> tuple[jax.Array, jax.Array]:
+        terms = self.terms(context, block, x, focus)
+        squares = (terms - lax.stop_gradient(terms)) ** 2 / 2
+        return block.weighted_sum(squares if block.weights is None else squares * block.weights)
 
 
 class JointLikelihood(Likelihood):

@@ -3,31 +3,32 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from copy import copy
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
 
 from ..common import Floats, PyTree, T, refuse_traced
-from ..data import working_dtype
-from ..datasets import Dataset, Section, named
+from ..datasets import Dataset, Section
 from ..execution.kernels import Kernels
 from ..execution.processes import Team
-from ..labels import checking_lengths, labels_in, with_columns
+from ..functions import Functions, Request, Snapshot
+from ..labels import labels_in
 from ..model import Model
-from ..names import Catalogue, Labels, Names, as_tuple, labelled
-from ..parameters import Form, Layout, flatten, joined
+from ..names import Labels, Names, as_tuple
+from ..parameters import Layout, joined
 from ..plan import Engine, engine_for
 from ..tracing.cost import cost_of
-from ..tracing.sparse import with_sparse_rows
-from ..tracing.traced import Traced, trace
+from ..tracing.traced import Traced
+from ..trees import flatten
 from .effects import Effects
 from .formula import Context
 from .likelihood import JointLikelihood, Likelihood, LinearLikelihood
 from .linear import Linear
 from .penalties import Pinning, Prior, QuadraticPenalty
 
+_FLOAT = np.dtype(float)
 _PUSHED_AT_ONCE = 64  # directions; a few widths only, so that little is traced
 
 
@@ -38,21 +39,23 @@ class Program:
         self,
         model: Model,
         layout: Layout,
-        nlls: Sequence[tuple[Traced, bool]],
+        functions: Functions,
+        joint: Sequence[bool],
         dtype: np.dtype,
         team: Team,
     ) -> None:
-        """`nlls` has each section's traced `nll`, and whether it is joint."""
+        """`joint` says of each section whether it is."""
+        self.functions = functions
         self.layout, self.dtype, self.kernels = layout, dtype, Kernels()
         self.epsilon = float(np.finfo(dtype).eps)
         self.steps_taken: Counter[Hashable] = Counter()
         self._derived: dict[Hashable, Any] = {}
         self._team = team
-        self._take(nlls)
+        self._take(list(zip(functions.nlls, joint)))
 
         self.prior, self.prior_cost = None, None
-        if model._priors:
-            self.prior = Prior(layout, self._of_params(model._log_prior, "log_prior"))
+        if log_prior := functions.named("log_prior"):
+            self.prior = Prior(layout, log_prior)
             self.prior_cost = cost_of(self.prior.log_prior.jaxpr, len(layout.shapes))
         self.quadratic_penalty, self.pinning = QuadraticPenalty(layout), Pinning(layout)
 
@@ -73,28 +76,17 @@ class Program:
         other.effects, other._derived = None, {}
         return other
 
-    def keyed(self, model: Model, sections: Sequence[Section]) -> tuple[Likelihood, ...]:
+    def keyed(self, snapshot: Snapshot, sections: Sequence[Section]) -> tuple[Likelihood, ...]:
         """The likelihoods as SGD's steps see them, with a random key as each row's last column."""
-
-        def build() -> tuple[Likelihood, ...]:
-            traced = partial(_traced, model, self.layout.form, self.dtype, keyed=True)
-            return tuple(self.with_nlls([(traced(s), s.joint) for s in sections]).likelihoods)
-
-        return self.derived("keyed", build)
+        request = Request(self.layout.form, sections, self.dtype, _FLOAT, self.layout.axes, True)
+        nlls = [(nll, s.joint) for nll, s in zip(snapshot.functions(request).nlls, sections)]
+        return self.derived(tuple(nlls), lambda: tuple(self.with_nlls(nlls).likelihoods))
 
     def derived(self, key: Hashable, build: Callable[[], T]) -> T:
         """What is built from this program once, and lives as long."""
         if key not in self._derived:
             self._derived[key] = build()
         return self._derived[key]
-
-    def _of_params(self, function: Callable[[PyTree], jax.Array], name: str) -> Traced:
-        """It is evaluated once in all, so there is nothing to gain from float32."""
-        layout = self.layout
-        avals = [jax.ShapeDtypeStruct(shape, float) for shape in layout.shapes]
-        with labelled(layout.axes):
-            flat = partial(trace, lambda *args: function(layout.form.unflatten(args)))
-            return _concrete(flat(avals, np.dtype(float), name), name)
 
     @cached_property
     def effects(self) -> Effects | None:
@@ -108,6 +100,7 @@ class Program:
     def of(
         cls,
         model: Model,
+        snapshot: Snapshot,
         init: PyTree,
         dataset: Dataset,
         fixed: Names | None,
@@ -115,27 +108,23 @@ class Program:
         team: Team,
         axes: Labels = (),
     ) -> tuple["Program", Floats]:
-        """The model's program for these shapes, traced only if it is new; and `init`, flat.
+        """The model's program for these shapes, built only if it is new; and `init`, flat.
 
         `axes` stands in for the labels of `init`, where that has been flattened and rebuilt.
         """
         leaves, form = flatten(init)
         refuse_traced(leaves, "`init`")
-        held, sections, axes = as_tuple(fixed, "fixed"), dataset.sections, axes or labels_in(init)
-        traces = form, dataset.signature, dtype
-        one = partial(_traced, model, form, dtype)
-        with checking_lengths(init, [section.given for section in sections]):
-            nlls = model._traces.get(traces, lambda: [(one(s), s.joint) for s in sections])
-        # The sections of one part differ only in the size of their groups.
-        uses = {s.part: (nll.jaxpr, s.table.headings) for s, (nll, _) in zip(sections, nlls)}
-        if any(headings for _, headings in uses.values()):
-            axes = with_columns(axes, Catalogue.of(init).leaves, uses.values())
+        held, sections = as_tuple(fixed, "fixed"), dataset.sections
+        # A prior is evaluated once in all, so it has nothing to gain from float32.
+        request = Request(form, sections, dtype, _FLOAT, axes or labels_in(init))
+        functions = snapshot.functions(request)
+        refuse_traced(functions.consts, "A value that the model closes over")
 
         def build() -> Program:
-            layout = Layout(form, model.constraints, held, model._latent_names, axes)
-            return cls(model, layout, nlls, dtype, team)
+            layout = Layout(form, model.constraints, held, model._latent_names, functions.axes)
+            return cls(model, layout, functions, [s.joint for s in sections], dtype, team)
 
-        key = traces, held, axes, team.size, team.on_cpu
+        key = functions, held, team.size, team.on_cpu
         return model._programs.get(key, build), joined(leaves)
 
     def context_at(self, theta: Floats, x: Floats) -> Context:
@@ -177,29 +166,3 @@ class Program:
     @cached_property
     def _is_identity(self) -> bool:
         return not (self.layout.constrained.any() or self.layout.anchored)
-
-
-def _traced(
-    model: Model, form: Form, dtype: np.dtype, section: Section, keyed: bool = False
-) -> Traced:
-    """If `keyed`, the data of a random key follow the row."""
-    table, leaves = section.table, len(form.shapes)
-
-    def nll(*args: jax.Array) -> jax.Array:
-        row = table.structure.unflatten(args[leaves : len(args) - keyed])
-        key = jax.random.wrap_key_data(args[-1]) if keyed else None
-        params = form.unflatten(args[:leaves])
-        return model._terms(section.part, section.joint, params, *row, key=key)
-
-    avals = [jax.ShapeDtypeStruct(shape, dtype) for shape in form.shapes]
-    avals += [jax.ShapeDtypeStruct(s, working_dtype(kind, dtype)) for s, kind in section.arguments]
-    if keyed:
-        avals.append(jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0))))
-    name = named("nll", section.part)
-    traced = _concrete(trace(nll, avals, dtype, name, table.text), name)
-    return with_sparse_rows(traced, section.sparse_labels(leaves), name)
-
-
-def _concrete(traced: Traced, name: str) -> Traced:
-    refuse_traced(traced.consts, f"A value that `{name}` closes over")
-    return traced

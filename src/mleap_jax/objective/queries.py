@@ -69,6 +69,10 @@ def value(loss: Loss, x: jax.Array) -> jax.Array:
     return loss(x)[0]
 
 
+def magnitude(loss: Loss, x: jax.Array) -> jax.Array:
+    return loss(x)[1]
+
+
 def value_within(loss: Loss, x: jax.Array, index: jax.Array) -> jax.Array:
     """The value at a point that is zero outside `index`."""
     return loss(x, Focus(index, jnp.zeros(len(index))))[0]

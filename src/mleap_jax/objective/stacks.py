@@ -110,7 +110,7 @@ class EqualSets(Packing):
         self._split_evenly(fits, bucket(self.rows), objective)
         self.counts = np.zeros(fits)
         for term, each in zip(objective.data, weights):
-            self.counts += term.count if each is None else each.sum(1)
+            self.counts += term.count if each is None else np.abs(each).sum(1)
 
     def stack(self, number: int) -> Stack:
         tiles = partial(self._tiles, self._filled(number))
@@ -124,7 +124,7 @@ class EqualSets(Packing):
         weights = np.zeros((len(fits), bucket(rows)))
         weights[:, :rows] = 1 if given is None else given[fits]
         owners, uncounted = np.nonzero(weights == 0)
-        real = weights.argmax(1)[owners]
+        real = np.abs(weights).argmax(1)[owners]
 
         def padded(column: Array) -> np.ndarray:
             tiles = aligned_empty(weights.shape + column.shape[2:], column.dtype)
@@ -152,7 +152,7 @@ class _Labelled:
         self._order = counted[np.argsort(owner[counted], kind="stable")]
         self._sizes = np.bincount(owner[counted], minlength=fits)
         self._starts = np.cumsum(self._sizes) - self._sizes
-        self.counts = np.bincount(owner, self._weights, fits) * float(section.rows_a_unit)
+        self.counts = np.bincount(owner, np.abs(self._weights), fits) * float(section.rows_a_unit)
         self._tile = min(power_of_two(np.median(self._sizes) / _TILES_A_GROUP), _LARGEST_TILE)
         self.needs = -(-self._sizes // self._tile)
         self.room = bucket(np.clip(room / self._tile, 1, self.needs.sum()))  # in tiles

@@ -10,6 +10,7 @@ import numpy as np
 from .. import archives
 from ..common import Array, Floats, PyTree
 from ..objective.core import Objective
+from ..objective.generic import generic
 from ..objective.minibatches import keyed_losses
 from ..objective.queries import ArrayEvaluation, Evaluation
 from ..trees import is_key
@@ -22,6 +23,7 @@ FORMAT_VERSION = 1
 _SHARE_OF_TIME = 0.1  # the most of a run that goes on writing
 # Format 1 fixes these: the step counts at which an optimiser is tried, and a second point's offset.
 _STEP_COUNTS, _OFFSET = (0, 0, 0, 100, 10_000, 1_000_000), 0.01
+_ROWS_SUMMED = 1000  # at most, which it fixes too
 _AGREEMENT, _AGREEMENT_NEAR_ZERO = 1e-9, 1e-13  # another machine may round differently
 _ROUNDINGS = 10  # of the rows' precision, which is the coarser allowance in float32
 
@@ -36,6 +38,7 @@ class Checkpoint:
         if self._team.distributed:
             self.path = self.path.with_name(f"{self.path.name}.{jax.process_index()}")
         self._due, self._rounding = 0.0, _ROUNDINGS * objective.epsilon
+        self._column_sums, self._column_sizes = _of_columns(objective)
         here = objective.gradient(start)
         # Functions have no stable identity, so the model and optimiser are known by what they do.
         self._identity = {
@@ -84,6 +87,11 @@ class Checkpoint:
                 stored.get(what, np.empty(0)), expected, self._rounding
             ):
                 raise self._refusal(f"comes from another {what}")
+        # In float32, a small column's part in the gradient hides in a large one's rounding.
+        sums = stored.get("column sums", self._column_sums)
+        allowed = self._rounding * self._column_sizes
+        if sums.shape != allowed.shape or (np.abs(sums - self._column_sums) > allowed).any():
+            raise self._refusal("comes from another model or data")
         if not {"history", "stop", *self._watch.arrays} <= stored.keys():
             raise self._refusal("is truncated, damaged or not a checkpoint")
         leaves, structure = jax.tree.flatten(like)
@@ -110,6 +118,7 @@ class Checkpoint:
         contents |= self._identity | self._watch.arrays
         contents |= {
             "version": FORMAT_VERSION,
+            "column sums": self._column_sums,
             "history": history,
             "stop": stop.name if stop else "",
         }
@@ -139,6 +148,25 @@ def _behaviour(transformation: Transformation | None, objective: Objective) -> A
         )
         path.append(np.asarray(x)[[0, -1]] - [1, 2])
     return np.array(path)
+
+
+def _of_columns(objective: Objective) -> Floats:
+    """For each column that is read, a weighted sum over some rows, and the same without signs."""
+    found = [np.empty((2, 0))]
+    for term in objective.data:
+        table, nll = term.rows.table, term.formula.nll
+        counted = np.arange(table.rows) if table.weights is None else np.flatnonzero(table.weights)
+        if not term.section.joint:
+            table = table.take(counted[:: len(counted) // _ROWS_SUMMED + 1])
+        for k in (nll.dense or nll).columns_read_as_floats:
+            values = np.atleast_1d(np.asarray(table.columns[k]))
+            if k in table.sparse:
+                values = table.sparse[k][values.ravel()]
+            elif values.size:
+                values = np.nan_to_num(values.reshape(len(values), -1), posinf=0, neginf=0)
+            factors = generic(values.shape[0])
+            found.append(np.reshape([factors @ values, factors @ abs(values)], (2, -1)))
+    return np.hstack(found)
 
 
 def _on_held_out(watch: Watch, start: Floats) -> Floats:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from .jaxprs import CALLS, ELEMENTWISE, aval, open_jaxpr
+from .jaxprs import CALLS, aval, is_elementwise, open_jaxpr
 
 # Linear in all their floating-point operands together.
 _LINEAR = {
@@ -123,7 +123,7 @@ def _mark(eqn: JaxprEqn, operands: list[_Known]) -> _Mark:
     if _Mixed.TANGLED in marks:
         return _Mixed.TANGLED
     alike = all(marks[k] == first for k in present)
-    if alike and isinstance(first, _Sliced) and (first.axis is None or name in ELEMENTWISE):
+    if alike and isinstance(first, _Sliced) and (first.axis is None or is_elementwise(eqn)):
         return first
     if name == "dot_general" and _Mixed.SUM not in marks and (mark := _product(eqn, marks)):
         return mark

@@ -1,10 +1,11 @@
 """Walking a jaxpr, and evaluating it under a trace with some operations replaced."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from ..common import Array, T
@@ -19,10 +20,11 @@ CALLS = {
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
 }
+CHECKPOINTS = {"remat2", "checkpoint"}
 _LOOPS_AND_BRANCHES = {"scan", "while", "cond"}
-COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
+COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne", "lt_to", "le_to", "eq_to"})
 # Each number of the result comes from the same place in every operand.
-ELEMENTWISE = COMPARISONS | {
+_ELEMENTWISE = COMPARISONS | {
     *("add", "add_any", "sub", "mul", "div", "rem", "neg", "abs", "sign", "max", "min", "clamp"),
     *("pow", "integer_pow", "square", "one_minus_square", "sqrt", "rsqrt", "cbrt", "logistic"),
     *("exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tan", "asin", "acos", "atan"),
@@ -30,6 +32,10 @@ ELEMENTWISE = COMPARISONS | {
     *("lgamma", "digamma", "polygamma", "igamma", "igammac", "zeta", "bessel_i0e", "bessel_i1e"),
     *("regularized_incomplete_beta", "floor", "ceil", "round", "is_finite", "and", "or", "not"),
     *("xor", "select_n", "convert_element_type", "copy", "stop_gradient", "nextafter"),
+    *("sinpi", "cospi", "tanpi", "asinpi", "acospi", "atanpi", "atan2pi", "exp2m1", "log2p1"),
+    *("polynomial", "fma", "fmuladd", "igamma_grad_a", "reduce_precision", "mulhi", "clz"),
+    *("shift_left", "shift_right_logical", "shift_right_arithmetic", "population_count"),
+    *("real", "imag", "conj", "complex"),
 }
 # They only move numbers: those of so many operands, or of all if 0. Any others are indices.
 REARRANGING = {
@@ -37,6 +43,8 @@ REARRANGING = {
     **dict.fromkeys(("broadcast_in_dim", "unstack", "gather", "dynamic_slice"), 1),
     **{"concatenate": 0, "stack": 0, "pad": 0, "dynamic_update_slice": 2},
 }
+
+_SHAPING_INDICES = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "concatenate", "stack"}
 
 # Given an equation and its inputs, returns its outputs, or None to leave it as it is.
 Rule = Callable[[JaxprEqn, list[jax.Array]], list[jax.Array] | None]
@@ -65,8 +73,11 @@ def inlined(call: JaxprEqn, inputs: Sequence[Array], rule: Rule) -> list[jax.Arr
     return interpret(open_jaxpr(body), getattr(body, "consts", ()), inputs, rule)
 
 
-def throughout(rule: Rule) -> Rule:
-    """`rule`, applied within calls and loops as well. Calls lose any custom derivative."""
+def throughout(rule: Rule, opened: Collection[str] = CALLS) -> Rule:
+    """`rule`, applied within loops, branches and checkpoints, and within the calls to be `opened`.
+
+    Those lose any custom derivative. `one_hot` stays whole, so that its labels can be checked.
+    """
 
     def within(body: object) -> object:
         if not isinstance(body, ClosedJaxpr):
@@ -74,14 +85,56 @@ def throughout(rule: Rule) -> Rule:
         function = partial(interpret, body.jaxpr, body.consts, rule=everywhere)
         return jax.make_jaxpr(lambda *args: function(args))(*body.in_avals)
 
+    def run(body: ClosedJaxpr, inputs: list[jax.Array]) -> list[jax.Array]:
+        return interpret(body.jaxpr, body.consts, inputs, everywhere)
+
     def everywhere(eqn: JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array] | None:
-        if eqn.primitive.name in CALLS:
+        name = eqn.primitive.name
+        if (outputs := rule(eqn, inputs)) is not None:
+            return outputs
+        if name in opened and not is_one_hot(eqn):
             return inlined(eqn, inputs, everywhere)
-        if eqn.primitive.name in _LOOPS_AND_BRANCHES:
+        if name in CHECKPOINTS:
+            return checkpointed(eqn, run)(inputs)
+        if name in _LOOPS_AND_BRANCHES:
             return bind(eqn, inputs, jax.tree.map(within, eqn.params, is_leaf=_opaque))
-        return rule(eqn, inputs)
+        if name == "call_hi_primitive" and not any(map(_is_inexact, eqn.outvars)):
+            # An opaque operation, such as `searchsorted`, that has no derivative to lose.
+            expansion = partial(eqn.primitive.to_lojax, **eqn.params)
+            return run(jax.make_jaxpr(expansion)(*inputs), inputs)
+        return None
 
     return everywhere
+
+
+def transformed(
+    closed: ClosedJaxpr, rule: Rule = lambda *_: None, opened: Collection[str] = ("jit",)
+) -> ClosedJaxpr:
+    """A new jaxpr, with `rule` applied `throughout`."""
+    function = partial(interpret, closed.jaxpr, closed.consts, rule=throughout(rule, opened))
+    return jax.make_jaxpr(lambda *args: function(args))(*closed.in_avals)
+
+
+def checkpointed(eqn: JaxprEqn, run: Callable[[ClosedJaxpr, T], T]) -> Callable[[T], T]:
+    """A checkpoint like `eqn`, around `run(body, inputs)`."""
+    body = eqn.params["jaxpr"]
+    body = body if isinstance(body, ClosedJaxpr) else ClosedJaxpr(body, ())
+    prevent_cse = bool(eqn.params["prevent_cse"])
+    return jax.checkpoint(partial(run, body), policy=eqn.params["policy"], prevent_cse=prevent_cse)
+
+
+def is_elementwise(eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name == "bitcast_convert_type":
+        return aval(eqn.invars[0]).shape == aval(eqn.outvars[0]).shape
+    return eqn.primitive.name in _ELEMENTWISE
+
+
+def is_one_hot(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name == "jit" and eqn.params["name"] == "_one_hot"
+
+
+def _is_inexact(atom: Var | Literal) -> bool:
+    return jnp.issubdtype(aval(atom).dtype, jnp.inexact)
 
 
 def rewritten(function: Callable[[], T], rule: Rule) -> T:
@@ -131,14 +184,128 @@ def dependants(jaxpr: Jaxpr, sources: Sequence[Var]) -> set[Var]:
     return found
 
 
-def live_equations(jaxpr: Jaxpr) -> list[JaxprEqn]:
-    """Those that the results depend on, in order."""
-    needed, live = set(map(id, jaxpr.outvars)), []
+def dependants_within(jaxpr: Jaxpr, sources: Sequence[Var]) -> set[Var]:
+    """The same, with the variables in the bodies of loops, branches and calls."""
+    found = set(sources)
+    for eqn in jaxpr.eqns:
+        reached = [isinstance(atom, Var) and atom in found for atom in eqn.invars]
+        if any(reached):
+            found.update(eqn.outvars)
+            for body in jaxprs_in_params(eqn.params):
+                found |= _dependants_in_body(eqn, body, reached)
+    return found
+
+
+def _dependants_in_body(eqn: JaxprEqn, body: Jaxpr, reached: list[bool]) -> set[Var]:
+    carried: Sequence[Var] = ()
+    if eqn.primitive.name == "scan":
+        fixed, count = scan_counts(eqn)
+        carried = body.invars[fixed : fixed + count]
+    elif eqn.primitive.name == "while":
+        if body is not open_jaxpr(eqn.params["body_jaxpr"]):
+            return dependants_within(body, body.invars)
+        carried = body.invars[eqn.params["body_nconsts"] :]
+    sources = [variable for variable, given in zip(body.invars[::-1], reached[::-1]) if given]
+    while True:
+        found = dependants_within(body, sources)
+        returned = (isinstance(atom, Var) and atom in found for atom in body.outvars)
+        more = [v for v, is_found in zip(carried, returned) if is_found and v not in found]
+        if not more:
+            return found
+        sources += more
+
+
+def leading_to(jaxpr: Jaxpr, atoms: Sequence[Var | Literal]) -> list[JaxprEqn]:
+    """The equations that these depend on, in order."""
+    needed, live = set(map(id, atoms)), []
     for eqn in reversed(jaxpr.eqns):
         if not needed.isdisjoint(map(id, eqn.outvars)):
             needed.update(map(id, eqn.invars))
             live.append(eqn)
     return live[::-1]
+
+
+def live_equations(jaxpr: Jaxpr) -> list[JaxprEqn]:
+    """Those that the results depend on, in order."""
+    return leading_to(jaxpr, jaxpr.outvars)
+
+
+def pruned(jaxpr: Jaxpr) -> Jaxpr:
+    """With only those, unless some other has an effect such as printing."""
+    return jaxpr if jaxpr.effects else jaxpr.replace(eqns=live_equations(jaxpr))
+
+
+def differentiated(jaxpr: Jaxpr) -> list[JaxprEqn]:
+    """The equations that the result's gradient passes through, in order."""
+    needed, found = set(map(id, jaxpr.outvars)), []
+    for eqn in reversed(jaxpr.eqns):
+        real = (v for v in eqn.outvars if jnp.issubdtype(aval(v).dtype, jnp.floating))
+        if eqn.primitive.name != "stop_gradient" and not needed.isdisjoint(map(id, real)):
+            needed.update(map(id, eqn.invars))
+            found.append(eqn)
+    return found[::-1]
+
+
+class Makers:
+    """The equation that makes each variable of a jaxpr, or of any body within it."""
+
+    def __init__(self, jaxpr: Jaxpr) -> None:
+        self._makers = {id(variable): eqn for eqn in equations(jaxpr) for variable in eqn.outvars}
+
+    def of(self, atom: Var | Literal) -> JaxprEqn | None:
+        """Changes of type are passed over."""
+        return self._makers.get(id(self.source(atom)))
+
+    def source(self, atom: Var | Literal) -> Var | Literal:
+        """What `atom` was before any changes of type."""
+        maker = self._makers.get(id(atom))
+        if maker is None or maker.primitive.name != "convert_element_type":
+            return atom
+        return self.source(maker.invars[0])
+
+    def follow(
+        self, atom: Var | Literal, names: Sequence[str], operand: int = 0
+    ) -> Var | Literal | None:
+        """What `atom` is made from by these operations, last first; None if it is not so made."""
+        for name in names:
+            maker = self.of(atom)
+            if maker is None or maker.primitive.name != name:
+                return None
+            atom = maker.invars[operand]
+        return atom
+
+
+def wrappings(jaxpr: Jaxpr) -> list[JaxprEqn]:
+    """Each `select(i < 0, i + length, i)`, with which JAX begins to index."""
+    makers = Makers(jaxpr)
+
+    def is_wrapping(eqn: JaxprEqn) -> bool:
+        test, index, wrapped = eqn.invars
+        origins = makers.follow(test, ["lt"]), makers.follow(wrapped, ["add"])
+        limit = makers.follow(test, ["lt"], operand=1)
+        if any(each is None or makers.source(each) is not makers.source(index) for each in origins):
+            return False
+        return isinstance(limit, Literal) and not limit.val
+
+    def making(index: Var | Literal) -> Iterator[JaxprEqn]:
+        maker = makers.of(index)
+        if maker is None:
+            return
+        if maker.primitive.name in _SHAPING_INDICES:
+            for operand in maker.invars:
+                yield from making(operand)
+        elif maker.primitive.name == "select_n" and len(maker.invars) == 3 and is_wrapping(maker):
+            yield maker
+
+    return [found for eqn in equations(jaxpr) for index in _indices(eqn) for found in making(index)]
+
+
+def _indices(eqn: JaxprEqn) -> Sequence[Var | Literal]:
+    name = eqn.primitive.name
+    if name.startswith("scatter"):
+        return eqn.invars[1:2]
+    first = REARRANGING.get(name)
+    return eqn.invars[first:] if first else ()
 
 
 def used_inputs(jaxpr: Jaxpr) -> list[int]:

@@ -21,6 +21,7 @@ from .jaxprs import (
     REARRANGING,
     aval,
     dependants,
+    differentiated,
     equations,
     inlined,
     interpret,
@@ -123,24 +124,13 @@ def _sites(jaxpr: Jaxpr, parameters: int) -> tuple[JaxprEqn, ...]:
             positive.add(id(eqn.outvars[0]))
     return tuple(
         eqn
-        for eqn in _differentiated(jaxpr)
+        for eqn in differentiated(jaxpr)
         if (eqn.primitive.name in _KINKS or _is_opened(eqn))
         and not varying.isdisjoint(eqn.outvars)
         and aval(eqn.outvars[0]).size
         and all(aval(atom).dtype.kind != "c" for atom in eqn.invars)
         and not (eqn.primitive.name == "abs" and id(eqn.invars[0]) in positive)
     )
-
-
-def _differentiated(jaxpr: Jaxpr) -> list[JaxprEqn]:
-    """The equations that the result's gradient passes through, in order."""
-    needed, found = set(map(id, jaxpr.outvars)), []
-    for eqn in reversed(jaxpr.eqns):
-        real = (v for v in eqn.outvars if jnp.issubdtype(aval(v).dtype, jnp.floating))
-        if eqn.primitive.name != "stop_gradient" and not needed.isdisjoint(map(id, real)):
-            needed.update(map(id, eqn.invars))
-            found.append(eqn)
-    return found[::-1]
 
 
 def _is_opened(eqn: JaxprEqn) -> bool:

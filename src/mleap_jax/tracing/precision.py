@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal
 
+from .closures import arrays_in_reach
 from .jaxprs import equations
 
 
@@ -25,6 +26,19 @@ def traced_afresh(attempt: Callable[[], ClosedJaxpr], dtype: np.dtype) -> Closed
             raise
     jax.clear_caches()
     return attempt()
+
+
+def refresh(closed: ClosedJaxpr, function: Callable[..., object]) -> None:
+    """Bring the pinned 32-bit copies up to date with any arrays that were changed in place."""
+    constants = (constant for call in [closed, *_calls(closed)] for constant in call.consts)
+    copies = [each for each in constants if isinstance(each, np.ndarray) and each.itemsize == 4]
+    for original in arrays_in_reach(function) if copies else ():
+        alike = [each for each in copies if each.shape == original.shape]
+        if not alike or original.itemsize != 8 or original.dtype.kind not in "fiu":
+            continue
+        converted = _as_traced(original, np.dtype(np.float32))
+        if any(each is converted for each in alike):
+            np.copyto(np.asarray(converted), original, casting="unsafe")
 
 
 def unpin(closed: ClosedJaxpr) -> None:

@@ -52,11 +52,11 @@ def with_sparse_rows(traced: Traced, labels: Mapping[int, str], name: str) -> Tr
         label: Compressed(np.zeros(1), np.zeros(1, np.int32), np.zeros(1, np.int32))
         for label in labels.values()
     }
-    closed = jax.make_jaxpr(partial(on_sparse_rows, traced, labels, empty, name))(*avals)
-    return Traced(closed.jaxpr, closed.consts, dense=traced)
+    closed = jax.make_jaxpr(partial(_on_sparse_rows, traced, labels, empty, name))(*avals)
+    return Traced(closed.jaxpr, closed.consts, traced.parameters, traced, traced.key)
 
 
-def on_sparse_rows(
+def _on_sparse_rows(
     traced: Traced,
     labels: Mapping[int, str],
     matrices: Mapping[str, Compressed],

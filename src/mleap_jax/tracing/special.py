@@ -1,17 +1,21 @@
 """Stand-ins for special functions that JAX expands at great length, or cannot differentiate."""
 
-from collections.abc import Callable
+import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn
 
-from .jaxprs import aval, open_jaxpr
+from .jaxprs import CALLS, Rule, aval, bind, equations, open_jaxpr
 
 # B₂ₖ / (2k (2k − 1)), the terms of Stirling's series, which reach float64's precision from here.
 _STIRLING_TERMS = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
 _STIRLING_FROM = 10.0
+# (−1)ᵏ (2k − 1)!!, the terms of the series for the Normal's tail, which does so from here.
+_TAIL_TERMS = (1, -1, 3, -15, 105, -945, 10_395, -135_135, 2_027_025, -34_459_425)
+_TAIL_FROM = -15.0
 
 
 def betaln(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -37,16 +41,56 @@ def _stirling_remainder(x: jax.Array) -> jax.Array:
     return total * inverse
 
 
-# By the name and the module of the jitted function that each stands in for.
-SHORT_FORMS: dict[tuple[str, str], Callable[..., jax.Array]] = {
-    ("_betaln", "jax/_src/scipy/betaln.py"): betaln
-}
+def _with_sound_tail(call: JaxprEqn, x: jax.Array) -> jax.Array:
+    """`log_ndtr`, whose own second derivative cancels far in the tail before JAX 0.12."""
+
+    @jax.custom_jvp
+    def log_ndtr(x: jax.Array) -> jax.Array:
+        return bind(call, [x], call.params)[0]
+
+    @log_ndtr.defjvp
+    def slope(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+        (x,), value = primals, log_ndtr(*primals)
+        in_tail = x < _TAIL_FROM
+        far = jnp.where(in_tail, x, _TAIL_FROM)
+        series = jnp.polyval(jnp.array(_TAIL_TERMS[::-1], x.dtype), 1 / (far * far))
+        log_ratio = jnp.where(in_tail, 0, -x * x / 2 - math.log(2 * math.pi) / 2 - value)
+        return value, tangents[0] * jnp.where(in_tail, -far / series, jnp.exp(log_ratio))
+
+    return log_ndtr(x)
 
 
-def needing_floats(eqn: JaxprEqn) -> Callable[..., jax.Array] | None:
-    """The function behind a custom derivative of JAX's that trips on the integer it was given."""
-    source = open_jaxpr(eqn.params["call_jaxpr"]).debug_info.func_src_info or ""
-    name = source.partition(" ")[0]
-    ours = name in ("xlogy", "xlog1py") and "jax/_src/scipy/special.py" in source
-    exact = any(aval(atom).dtype.kind != "f" for atom in eqn.invars)
-    return getattr(jax.scipy.special, name) if ours and exact else None
+def stand_ins(jaxpr: Jaxpr) -> Rule:
+    """The rule that puts them in."""
+    of_gammas = {id(eqn.invars[0]) for eqn in equations(jaxpr) if eqn.primitive.name == "lgamma"}
+    extremes = [eqn for eqn in equations(jaxpr) if eqn.primitive.name in ("min", "max")]
+    sorting = [eqn for eqn in extremes if id(eqn.outvars[0]) in of_gammas]
+    pairs = {(eqn.primitive.name, *map(id, eqn.invars)) for eqn in sorting}
+    return partial(_stand_in, pairs)
+
+
+def _stand_in(
+    sorting: set[tuple[object, ...]], eqn: JaxprEqn, inputs: list[jax.Array]
+) -> list[jax.Array] | None:
+    name, operands = eqn.primitive.name, tuple(map(id, eqn.invars))
+    if name in ("min", "max") and sorting >= {("min", *operands), ("max", *operands)}:
+        # Before 0.12, `betaln` sorts its arguments so, and at a tie each gets half of each slope.
+        first, second = inputs if name == "min" else inputs[::-1]
+        return [jnp.where(inputs[0] <= inputs[1], first, second)]
+    if name == "jit" and _origin(eqn, "betaln") == "_betaln":
+        return [betaln(*inputs)]
+    if name != "custom_jvp_call":
+        return None
+    function = _origin(eqn, "special")
+    if function == "log_ndtr":
+        return [_with_sound_tail(eqn, *inputs)]
+    if function in ("xlogy", "xlog1py") and any(aval(x).dtype.kind != "f" for x in eqn.invars):
+        # Their derivatives trip on an integer.
+        return [getattr(jax.scipy.special, function)(*(jnp.asarray(x, float) for x in inputs))]
+    return None
+
+
+def _origin(call: JaxprEqn, module: str) -> str | None:
+    """The name of the function that is called, if it is from this module of `jax.scipy`."""
+    source = open_jaxpr(call.params[CALLS[call.primitive.name]]).debug_info.func_src_info or ""
+    return source.partition(" ")[0] if f"jax/_src/scipy/{module}.py" in source else None

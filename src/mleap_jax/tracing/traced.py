@@ -1,89 +1,195 @@
-"""Tracing a user's function once, so that everything later works from its jaxpr."""
+"""The one door by which a user's function enters. Everything later works from its jaxpr."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from itertools import count
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, Jaxpr
 
-from ..common import Array
-from . import precision
+from ..common import Array, classic_primitives, is_traced
+from . import faults, precision
+from .digests import digest
 from .float32 import narrow_custom_rules
-from .integers import Widening
-from .jaxprs import aval, interpret
-from .special import SHORT_FORMS, needing_floats
+from .jaxprs import CALLS, aval, live_equations, pruned, transformed, used_inputs
+from .mending import mended
 
 
 @dataclass(frozen=True, eq=False)
 class Traced:
-    """A function of arrays with one result, and with no calls to jitted functions left in it."""
+    """A function of arrays with one result. No jitted call is left in it, but for `one_hot`."""
 
     jaxpr: Jaxpr
     consts: Sequence[Array]
+    parameters: int  # so many of its inputs, after which come the data
     dense: "Traced | None" = None  # if it takes the numbers of sparse rows: the same, of the rows
+    key: Hashable = None  # that of its `Reading`
 
     def __call__(self, *args: Array) -> jax.Array:
         return jax.core.eval_jaxpr(self.jaxpr, self.consts, *args)[0]
 
     @property
-    def avals(self) -> list[jax.ShapeDtypeStruct]:
-        return [jax.ShapeDtypeStruct(aval(v).shape, aval(v).dtype) for v in self.jaxpr.invars]
+    def avals(self) -> list[Any]:
+        return [aval(variable) for variable in self.jaxpr.invars]
 
     def like(self, function: Callable[..., jax.Array], *more: jax.ShapeDtypeStruct) -> "Traced":
         """Another function, traced for the same arguments and any `more`."""
         closed = jax.make_jaxpr(function)(*self.avals, *more)
-        return Traced(closed.jaxpr, closed.consts)
+        return Traced(closed.jaxpr, closed.consts, self.parameters)
+
+    @cached_property
+    def columns_read_as_floats(self) -> list[int]:
+        """The data that it uses, but for integers that it does not convert as they are."""
+        live = live_equations(self.jaxpr)
+        conversions = (eqn for eqn in live if "new_dtype" in eqn.params)
+        to_floats = (eqn for eqn in conversions if eqn.params["new_dtype"] == self.avals[0].dtype)
+        converted, used = {id(eqn.invars[0]) for eqn in to_floats}, used_inputs(self.jaxpr)
+        return [
+            k - self.parameters
+            for k, variable in enumerate(self.jaxpr.invars)
+            if k in used and k >= self.parameters
+            if aval(variable).dtype.kind == "f" or id(variable) in converted
+        ]
+
+    @cached_property
+    def columns_subtracted(self) -> list[tuple[int, int]]:
+        """The pairs of data, one of which it takes from the other."""
+        places = {id(v): k for k, v in enumerate(self.jaxpr.invars[self.parameters :])}
+        pairs = (eqn.invars for eqn in self.jaxpr.eqns if eqn.primitive.name == "sub")
+        return [(places[id(a)], places[id(b)]) for a, b in pairs if {id(a), id(b)} <= places.keys()]
+
+    def compared_columns(self, in_products: bool = True) -> Sequence[int]:
+        """The data in which NaN could decide something. See `faults.compared_inputs`."""
+        return self._compared_columns[in_products]
+
+    def audit(self, has_gaps: bool) -> "Traced | None":
+        """The `Fault` of each number in the result, as a float; None if there can be none.
+
+        `has_gaps` says whether a compared column may hold NaN.
+        """
+        return self._audit_with_gaps if has_gaps or self._closes_over_gaps else self._index_audit
+
+    @cached_property
+    def _compared_columns(self) -> list[list[int]]:
+        find = partial(faults.compared_inputs, self.jaxpr, self.parameters)
+        return [find(in_products=False), find(in_products=True)]
+
+    @cached_property
+    def _closes_over_gaps(self) -> bool:
+        floats = (each for each in self.consts if jnp.issubdtype(each.dtype, jnp.floating))
+        has_nan = any(not is_traced(each) and np.isnan(each).any() for each in floats)
+        return has_nan and faults.has_decisions(self.jaxpr)
+
+    @cached_property
+    def _index_audit(self) -> "Traced | None":
+        return self._audit(lambda *_: None) if faults.has_indexing(self.jaxpr) else None
+
+    @cached_property
+    def _audit_with_gaps(self) -> "Traced":
+        def has_gap(*row: jax.Array) -> jax.Array:
+            each = [jnp.isnan(row[k]).any() for k in self.compared_columns()]
+            return jnp.array([self._closes_over_gaps, *each]).any()
+
+        return self._audit(has_gap)
+
+    def _audit(self, has_gap: Callable[..., jax.Array | None]) -> "Traced":
+        opened = transformed(ClosedJaxpr(self.jaxpr, self.consts), opened=CALLS)
+
+        def codes(*args: jax.Array) -> jax.Array:
+            gap = has_gap(*args[self.parameters :])
+            return faults.faults(opened, self.parameters, gap, *args).astype(float)
+
+        whole = self.like(codes)
+        return Traced(pruned(whole.jaxpr), whole.consts, self.parameters)
 
 
-def trace(
-    function: Callable[..., jax.Array],
-    avals: Sequence[jax.ShapeDtypeStruct],
-    dtype: np.dtype,
-    name: str,
-    text: Sequence[Hashable] = (),
-) -> Traced:
-    """Trace `function` as if JAX's default precision were `dtype`."""
+class Function(NamedTuple):
+    """A user's function, as one of flat arrays."""
 
-    def attempt() -> ClosedJaxpr:
-        return jax.make_jaxpr(lambda *args: function(*args))(*avals)
+    name: str
+    call: Callable[..., jax.Array]
+    avals: Sequence[jax.ShapeDtypeStruct]
+    parameters: int  # so many of its arguments, after which come the data
+    dtype: np.dtype  # JAX's default precision, as it is to see it
+    text: Sequence[Hashable] = ()  # the columns that it cannot have
 
-    with jax.enable_x64(dtype == np.float64):
-        with _explained(name, avals, text):
-            closed = precision.traced_afresh(attempt, dtype)
-        flat = jax.make_jaxpr(partial(mended, closed))(*avals)
-    precision.unpin(closed)
-    if dtype == np.float32:
-        narrow_custom_rules(flat.jaxpr)
-    return Traced(flat.jaxpr, flat.consts)
+    def read(self) -> "Reading":
+        """One plain trace of it as it is now."""
+
+        def attempt() -> ClosedJaxpr:
+            return jax.make_jaxpr(lambda *args: self.call(*args))(*self.avals)
+
+        with self._settings(), _CACHES.in_use(), _explained(self):
+            closed = precision.traced_afresh(attempt, self.dtype)
+            if self.dtype == np.float32:
+                precision.refresh(closed, self.call)
+            key, _CACHES.are_stale = digest(closed)
+        if _CACHES.are_stale:
+            precision.unpin(closed)
+        return Reading(self, closed, key)
+
+    @contextmanager
+    def _settings(self) -> Iterator[None]:
+        with jax.enable_x64(self.dtype == np.float64), classic_primitives():
+            yield
 
 
-def mended(closed: ClosedJaxpr, *args: Array) -> list[jax.Array]:
-    """Evaluate with jitted calls inlined, and with no integer product left to wrap around."""
-    widening = Widening()
+class Reading(NamedTuple):
+    """A function's trace as JAX gives it, which is cheap to make and to compare."""
 
-    def rule(eqn: JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array] | None:
-        name = eqn.params.get("name")
-        if eqn.primitive.name == "jit":
-            call = eqn.params["jaxpr"]
-            for (known, module), short_form in SHORT_FORMS.items():
-                if name == known and module in call.jaxpr.debug_info.func_src_info:
-                    return [short_form(*inputs)]
-            return interpret(call.jaxpr, call.consts, inputs, rule)
-        if eqn.primitive.name == "custom_jvp_call" and (function := needing_floats(eqn)):
-            return [function(*map(widening.as_float, inputs))]
-        return widening(eqn, inputs)
+    function: Function
+    closed: ClosedJaxpr
+    key: Hashable  # equal only if the function computes the same
 
-    return interpret(closed.jaxpr, closed.consts, args, rule)
+    def traced(self) -> Traced:
+        """Mended, and with its own copy of every array that it closes over."""
+        function = self.function
+        with function._settings():
+            flat = mended(self.closed, function.parameters)
+        if function.dtype == np.float32:
+            narrow_custom_rules(flat.jaxpr)
+        return Traced(flat.jaxpr, flat.consts, function.parameters, key=self.key)
+
+
+def unjitted(function: Callable[..., Array]) -> Callable[..., Array]:
+    """`jax.jit` would sort the keys of a dict on its way in."""
+    is_jitted = isinstance(function, jax.stages.Wrapped)
+    return getattr(function, "__wrapped__", function) if is_jitted else function
+
+
+class _CachesOfJax:
+    """JAX keeps the trace of a jitted function or of a loop's body, whatever that closes over.
+
+    So once a user's have been traced, the next function is traced under a new key of JAX's caches.
+    """
+
+    def __init__(self) -> None:
+        self.are_stale = False
+        self._context = jax.make_user_context()
+        self._keys = count()
+        self._key = next(self._keys)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        if self.are_stale:
+            self._key = next(self._keys)
+        self.are_stale = True  # until the trace is seen to be plain
+        with self._context(self._key):
+            yield
+
+
+_CACHES = _CachesOfJax()
 
 
 @contextmanager
-def _explained(
-    name: str, avals: Sequence[jax.ShapeDtypeStruct], text: Sequence[Hashable]
-) -> Iterator[None]:
+def _explained(function: Function) -> Iterator[None]:
     """JAX's errors, put in terms of what the user wrote."""
+    name, avals, text = function.name, function.avals, function.text
     try:
         yield
     except jax.errors.TracerBoolConversionError as error:

@@ -16,6 +16,9 @@ _MINOR, _MOST_MINOR = 0.2, 20  # a part below this share may be incidental; so m
 _MOST_ALONE = 200  # coordinates that are tried by themselves; more than that come in blocks
 _DEPENDENT = 1e-13  # a singular value this small beside the largest adds no direction
 _SAME_WAY = 0.99  # as a cosine
+# A level way that ends in a jump, as that of b / ‖b‖ does at the origin, is no escape. It is known
+# only to the square root of the loss's rounding, so the jump is spread over about 2⁻¹⁵ of it.
+_HALVINGS = 13
 
 
 def least_share(wanted: float, epsilon: float) -> float:
@@ -75,7 +78,7 @@ def essential(probe: Probe, escape: Floats, known: Floats) -> Floats:
 
 
 def _escapes(probe: Probe, direction: Floats, known: Floats) -> bool:
-    """Whether the loss never rises onward along `direction`, yet does on the way back."""
+    """Whether the loss never rises onward along `direction`, yet does gradually on the way back."""
     if not direction.any():
         return False
     allowance = FLATNESS * probe.margin + _LEAST_RISE
@@ -88,7 +91,9 @@ def _escapes(probe: Probe, direction: Floats, known: Floats) -> bool:
         if onward > allowance and (np.isfinite(onward) or share == SHARES[0]):
             return False
         rises = back > FLATNESS * allowance and back > probe.doubt(backward)
-        if rises and (np.isfinite(back) or not known.any()):
+        if rises and np.isfinite(back):
+            return not probe.is_sudden(backward, back, _HALVINGS, back / 2)
+        if rises and not known.any():
             return True
     return False
 

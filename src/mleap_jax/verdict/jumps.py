@@ -28,16 +28,6 @@ def _jumps(probe: Probe, direction: Floats) -> bool:
         changes = objective.values(x + moves[0], x + moves[1]) - probe.here.value
         for move, change in zip(moves, changes):
             if FLATNESS * probe.margin < abs(change) < np.inf:
-                return _is_sudden(probe, move, change)
+                least = max(_KEPT * abs(change), FLATNESS * probe.margin)
+                return probe.is_sudden(move, change, _HALVINGS, least)
     return False
-
-
-def _is_sudden(probe: Probe, move: Floats, change: float) -> bool:
-    """Whether the change survives narrowing in on the half that holds more of it."""
-    near, far = (0.0, 0.0), (1.0, change)
-    for _ in range(_HALVINGS):
-        share = (near[0] + far[0]) / 2
-        middle = share, probe.objective.value(probe.x + share * move) - probe.here.value
-        nearer = abs(middle[1] - near[1]) >= abs(far[1] - middle[1])
-        near, far = (near, middle) if nearer else (middle, far)
-    return bool(abs(far[1] - near[1]) > max(_KEPT * abs(change), FLATNESS * probe.margin))

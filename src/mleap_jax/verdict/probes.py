@@ -115,6 +115,18 @@ class Probe:
         rises = np.array([self.around(length * unit) for length in _BEND_LENGTHS])
         return not (np.abs(rises) < FLATNESS * self.margin).all()
 
+    def is_sudden(self, move: Floats, change: float, halvings: int, least: float) -> bool:
+        """Whether over `least` of the change survives narrowing in on the half that holds more."""
+        near, far = (0.0, 0.0), (1.0, change)
+        for _ in range(halvings):
+            share = (near[0] + far[0]) / 2
+            middle = share, self.objective.value(self.x + share * move) - self.here.value
+            nearer = abs(middle[1] - near[1]) >= abs(far[1] - middle[1])
+            near, far = (near, middle) if nearer else (middle, far)
+            if abs(far[1] - near[1]) <= least:
+                return False
+        return bool(abs(far[1] - near[1]) > least)
+
     def roughness(self) -> Cause | None:
         """A kink, a wall or wrong derivatives, from how the first measurable rises grow."""
         # At the tip of a cone the curvature is vast, so there a standard error is no guide.
@@ -126,7 +138,9 @@ class Probe:
 
     def _roughness_along(self, direction: Floats) -> Cause | None:
         rises: list[float] = []
-        for length in self.margin * _ROUGHNESS_LENGTHS:
+        # From afar a smooth loss may look like a kink, so the first probe is short in any case.
+        stride = np.max(np.abs(direction[self.free] / self._generic[self.free]), initial=1)
+        for length in self.margin / stride * _ROUGHNESS_LENGTHS:
             rise = self.around(length * direction).sum()
             if not np.isfinite(rise):
                 return Cause.EDGE if length < _ADJOINING else None

@@ -60,18 +60,20 @@ def covariance_arrays(solution: Solution) -> Arrays:
         arrays["free_root"] = covariance.free_root
     if covariance.model_root is not None:
         arrays["model_root"] = covariance.model_root
+    if covariance.unmeasured is not None:
+        arrays["unmeasured"] = covariance.unmeasured
     precision = covariance.conditional and covariance.conditional.precision
     return arrays | as_arrays("local", covariance.local) | as_arrays("precision", precision)
 
 
-def covariance_from(arrays: Arrays) -> Covariance:
+def covariance_from(arrays: Arrays, sampling: bool) -> Covariance:
     missing, estimability = arrays["missing"], None
     if "inestimable" in arrays:
         undetermined = from_arrays(Undetermined, "undetermined", arrays)
         estimability = Estimability(arrays["inestimable"], undetermined)
     if "shown" in arrays:
         shown = dict(zip(arrays["shown"].tolist(), arrays["shown stderr"].tolist()))
-        return Recorded(shown, missing, arrays.get("solvable"), estimability)
+        return Recorded(shown, missing, arrays.get("solvable"), estimability, sampling)
     root, precision = arrays["root"], from_arrays(Precision, "precision", arrays)
     if len(root) != len(missing):
         raise ValueError("the arrays do not match each other")
@@ -83,4 +85,5 @@ def covariance_from(arrays: Arrays) -> Covariance:
         from_arrays(Local, "local", arrays),
         estimability,
         precision and Conditional.of(precision, precision.factor()),
+        arrays.get("unmeasured"),
     )

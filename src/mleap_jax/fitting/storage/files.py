@@ -15,16 +15,20 @@ import jax
 import numpy as np
 
 from ... import archives, constraints
+from ...common import PyTree
 from ...data import as_labels
+from ...datasets import Part
 from ...names import as_tuple
-from ...parameters import Form, Layout
+from ...parameters import Layout
 from ...solvers import options
-from ...trees import Carried
+from ...trees import Carried, Form
 from ...verdict.status import Status
 from ..checksums import Checksum
 from ..optima import Optima
-from ..problem import Fingerprint
-from ..solution import Outline, Solution
+from ..problem import ChangedError, Fingerprint
+from ..scheme import BY_ROW, Scheme
+from ..solution import Misfit, Outline, Solution
+from ..subjects import Explained, Subject
 from .arrays import Arrays, as_arrays, covariance_arrays, covariance_from, from_arrays
 from .trees import described, rebuilt
 
@@ -45,8 +49,15 @@ _SHOWN = "loss", "loglik", "status", "message", "flagged"
 
 def write(fit: Any, path: str | os.PathLike[str]) -> None:
     solution, layout, fingerprint = fit._solution, fit._solution.layout, fit._solution.fingerprint
-    groups = solution.groups if isinstance(solution.groups, Mapping) else {None: solution.groups}
-    groups = {part: labels for part, labels in groups.items() if labels is not None}
+    by_row = {name: _by_part(getattr(solution.scheme, name)) for name in BY_ROW}
+    by_row["groups"] = {
+        part: as_labels(labels, len(labels), "groups")[1]
+        for part, labels in _by_part(solution.groups).items()
+    }
+    try:
+        (sums, subject), misfit = fit._observations(), fit._misfit
+    except ChangedError:  # the estimates are still worth keeping
+        sums = subject = misfit = None
     header = {
         "format": FORMAT,
         "version": VERSION,
@@ -65,21 +76,31 @@ def write(fit: Any, path: str | os.PathLike[str]) -> None:
         "solver": _described_solver(fit.solver),
         "fingerprint": fingerprint,
         "outline": fit._outline,
-        "checksums": fit._checksums(),
-        "groups": list(groups),
+        "checksums": sums,
+        "subject": subject,
+        "orders": layout.orders,
+        "sampling": solution.scheme.sampling,
+        "degrees": solution.scheme.degrees,
+        **{name: list(by_part) for name, by_part in by_row.items()},
     }
     arrays = {name: getattr(solution, name) for name in _ARRAYS} | {"history": fit.history}
     arrays |= covariance_arrays(solution) | as_arrays("optima", solution.optima)
     arrays |= {} if solution.on_kinks is None else {"on kinks": solution.on_kinks}
     if solution.validation_history is not None:
         arrays["validation history"] = solution.validation_history
-    for number, labels in enumerate(groups.values()):
-        arrays[f"groups {number}"] = as_labels(labels, len(labels), "groups")[1]
+    arrays |= as_arrays("misfit", misfit)
+    for name, by_part in by_row.items():
+        arrays |= {f"{name} {number}": each for number, each in enumerate(by_part.values())}
     text = json.dumps(header, default=_as_json)
     if _layout(json.loads(text)).names != layout.names:
         raise ValueError("This pytree of parameters cannot be stored without code. Use a dict.")
     arrays["header"] = np.frombuffer(text.encode(), np.uint8)
     archives.write(Path(path), arrays, f".{uuid.uuid4().hex}.partial")  # writers may overlap
+
+
+def _by_part(option: PyTree) -> dict[Part, Any]:
+    given = option if isinstance(option, Mapping) else {None: option}
+    return {part: each for part, each in given.items() if each is not None}
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -103,11 +124,16 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 def _fields(header: dict[str, Any], arrays: Arrays) -> dict[str, Any]:
     layout, fingerprint = _layout(header), header["fingerprint"]
-    covariance = covariance_from(arrays)
+    covariance = covariance_from(arrays, bool(header.get("sampling")))
     by_entry = arrays["theta"], arrays["init"], arrays["zeros"], covariance.missing
     if {each.shape for each in by_entry} != {layout.fixed.shape} or len(arrays["x"]) != layout.size:
         raise ValueError("the arrays do not match the header")
-    groups = {part: arrays[f"groups {k}"] for k, part in enumerate(header["groups"])}
+
+    def by_row(name: str) -> PyTree:
+        found = {part: arrays[f"{name} {k}"] for k, part in enumerate(header.get(name, ()))}
+        return found.get(None, found or None)
+
+    sums, subject = header["checksums"], header.get("subject")
     stored: dict[str, Any] = header | arrays
     solution = Solution(
         layout=layout,
@@ -116,13 +142,20 @@ def _fields(header: dict[str, Any], arrays: Arrays) -> dict[str, Any]:
         covariance=covariance,
         fingerprint=fingerprint and Fingerprint(*fingerprint),
         flat_leaves=tuple(header["flat"]),
-        groups=groups.get(None, groups or None),
+        groups=by_row("groups"),
         headings=tuple(map(tuple, header["headings"])),
         optima=from_arrays(Optima, "optima", arrays),
         outline=Outline(*header["outline"]),
-        checksums=[Checksum(*each) for each in header["checksums"]],
+        checksums=None if sums is None else [Checksum(*each) for each in sums],
         on_kinks=arrays.get("on kinks"),
         validation_history=arrays.get("validation history"),
+        scheme=Scheme(
+            header.get("sampling"),
+            degrees=header.get("degrees", np.inf),
+            **{name: by_row(name) for name in BY_ROW},
+        ),
+        subject=subject and Subject([Explained(*each) for each in subject[0]], subject[1]),
+        misfit=from_arrays(Misfit, "misfit", arrays),
     )
     for name in arrays.keys() & {"history", "validation history"}:
         arrays[name].flags.writeable = False
@@ -145,19 +178,26 @@ def _as_json(value: Any) -> Any:
 
 def _layout(header: dict[str, Any]) -> Layout:
     structure: Any = jax.tree.structure(rebuilt(header["params"]))
-    chosen = [
-        _CONSTRAINTS[each] if isinstance(each, str) else constraints.interval(*each)
-        for each in header["constraints"]
-    ]
+    chosen = list(map(_constraint, header["constraints"]))
     axes = tuple(tuple(map(tuple, leaf)) for leaf in header["labels"])
     shapes, held = tuple(map(tuple, header["shapes"])), tuple(header["fixed"])
-    form = Form(structure, shapes, Carried(tuple(header.get("carried", ()))))
+    orders = tuple(map(tuple, header.get("orders", ())))
+    form = Form(structure, shapes, Carried(tuple(header.get("carried", ()))), orders)
     return Layout(form, structure.unflatten(chosen), held, tuple(header["latent"]), axes)
 
 
 def _described_constraint(constraint: constraints.Constraint) -> Any:
-    is_interval = isinstance(constraint, constraints.Interval)
-    return constraint.limits(()) if is_interval else repr(constraint)
+    if not isinstance(constraint, constraints.Interval):
+        return repr(constraint)
+    is_wide = isinstance(constraint, constraints.WideInterval)
+    return [constraint.lo, constraint.hi, *["wide"] * is_wide]
+
+
+def _constraint(description: Any) -> constraints.Constraint:
+    if isinstance(description, str):
+        return _CONSTRAINTS[description]
+    lo, hi, *wide = description
+    return (constraints.WideInterval if wide else constraints.Interval)(lo, hi)
 
 
 def _described_solver(solver: options.Solver | None) -> dict[str, Any] | None:

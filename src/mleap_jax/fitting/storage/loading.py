@@ -13,6 +13,7 @@ from ..checksums import checksums, same_observations
 from ..covariance import Implicit, Recorded
 from ..problem import Fingerprint, check_model
 from ..result import Fit
+from ..robust.sandwich import Sampled
 from ..solution import Outline
 from ..solving import problem_behind
 from . import files
@@ -36,13 +37,14 @@ def load(
         if data is not None or weights is not None:
             raise ValueError("`data` and `weights` are of no use without the `model`. Pass it too.")
         return fit
-    _check_model(fit, model)
+    fit = replace(fit, model=_checked_model(fit, model))
     if data is None:
         return fit
     _check_data(fit, model)
     solution = fit._solution
     with fit._working():
         problem = problem_behind(replace(fit, _solution=solution._replace(fingerprint=None)))
+        solution = solution._replace(snapshot=problem.snapshot)
         loss = problem.objective.value(solution.x)
     expected = solution.fingerprint or Fingerprint(fit.loss, _SAME_LOSS * (1 + abs(fit.loss)))
     if np.isfinite(fit.loss) and not expected.matches(loss):
@@ -52,12 +54,13 @@ def load(
         )
     if isinstance(known := solution.covariance, Recorded):
         given = known.missing, known.solvable, known.estimability, solution.fingerprint
-        covariance = Implicit(problem.recipe, solution.x, *given)
-        return replace(fit, _solution=solution._replace(covariance=covariance))
-    return fit
+        kind = Sampled if known.is_robust else Implicit
+        solution = solution._replace(covariance=kind(problem.recipe, solution.x, *given))
+    return replace(fit, _solution=solution)
 
 
-def _check_model(fit: Fit, model: Model) -> None:
+def _checked_model(fit: Fit, model: Model) -> Model:
+    """`model`, in the free coordinates that the file has."""
     check_model(model)
     layout, outline = fit._solution.layout, Outline.of(model)
     try:
@@ -67,18 +70,25 @@ def _check_model(fit: Fit, model: Model) -> None:
         raise ValueError(f"This is not the model that was fitted. {error}") from None
     differences = {
         "constraints": any(
-            a.constraint != b.constraint for a, b in zip(layout.leaves, other.leaves)
+            repr(a.constraint) != repr(b.constraint) for a, b in zip(layout.leaves, other.leaves)
         ),
+        "limits": not np.array_equal(layout.limits, other.limits),
         "prior": outline.has_prior != fit._outline.has_prior,
         "latent variables": (outline.nodes, other.latent_leaves)
         != (fit._outline.nodes, layout.latent_leaves),
     }
     if found := [what for what, differs in differences.items() if differs]:
         raise ValueError(f"This is not the model that was fitted: it differs in its {found[0]}.")
+    stored = [leaf.constraint for leaf in layout.leaves]
+    if stored == [leaf.constraint for leaf in other.leaves]:
+        return model
+    return replace(model, constraints=layout.structure.unflatten(stored))
 
 
 def _check_data(fit: Fit, model: Model) -> None:
-    saved = {each.part: each for each in fit._checksums()}
+    if fit._solution.checksums is None:
+        return
+    saved = {each.part: each for each in fit._solution.checksums}
     given = {each.part: each for each in checksums(as_tables(model._parts, fit.data, fit.weights))}
     if given.keys() != saved.keys():
         raise ValueError("This is not the model that was fitted: its parts with data differ.")

@@ -1,0 +1,91 @@
+"""Running a function's audit on the data, which reads only the columns that the audit needs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from weakref import WeakKeyDictionary
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..common import Array, Floats, bucket, power_of_two
+from ..data import convert
+from ..datasets import NO_DATA, Section
+from ..plan import Cost, engine_for
+from ..screening import row_fault
+from ..sparse import Compressed
+from ..tracing.cost import cost_of
+from ..tracing.faults import Fault
+from ..tracing.jaxprs import used_inputs
+from ..tracing.sparse import reading
+from ..tracing.traced import Traced
+from .kernels import Kernels
+from .rows import ROW_STEP
+
+NO_ROWS = Section(None, NO_DATA, joint=True)  # for a function of the parameters alone
+_NUMBERS_AT_ONCE = 2**17  # in a chunk's widest array, so that it stays in cache
+
+
+class Auditor:
+    """For one `Traced.audit`."""
+
+    def __init__(self, audit: Traced) -> None:
+        self._audit = Traced(audit.jaxpr, audit.consts, audit.parameters)  # or it would never die
+        self._kernels = Kernels()
+        self._cost: Cost = cost_of(audit.jaxpr, audit.parameters)
+        used = np.array(used_inputs(audit.jaxpr), int) - audit.parameters
+        self.reads_parameters = bool((used < 0).any())
+        self._columns: list[int] = used[used >= 0].tolist() or [0]
+        sizes = [aval.size for aval in audit.avals[audit.parameters :]]
+        self._columns = self._columns[: len(sizes)]
+        self._width = max([self._cost.depth, *(sizes[k] for k in self._columns)])
+
+    @classmethod
+    def of(cls, audit: Traced) -> "Auditor":
+        if audit not in _auditors:
+            _auditors[audit] = cls(audit)
+        return _auditors[audit]
+
+    def refuse_faults(self, name: str, leaves: Sequence[Array], section: Section = NO_ROWS) -> None:
+        """Raise an error that names the first unit with a fault, if there is one that counts."""
+        for first, faults in self.by_unit(leaves, section):
+            if (units := np.flatnonzero(faults.max(axis=1, initial=0))).size:
+                fault = Fault(int(faults[units[0]].max()))
+                raise row_fault(fault, name, section, first + int(units[0]))
+
+    def by_unit(self, leaves: Sequence[Array], section: Section) -> Iterator[tuple[int, Floats]]:
+        """For each stretch of units: where it starts, and a row of faults for each unit."""
+        audit, table = self._audit, section.table
+        dtype = audit.avals[0].dtype
+        leaves = [np.asarray(leaf, dtype) for leaf in leaves]
+        needed = replace(table, columns=tuple(table.columns[k] for k in self._columns), matrices=())
+        engine = engine_for(self._cost, 1 if section.joint else table.rows, 0, passes=1)
+        run = partial(self._kernels.run, engine, self._faults, (section.joint,), table.compressed)
+        if section.joint:
+            whole = [convert(column, dtype) for column in needed.columns]
+            yield 0, np.asarray(run(leaves, whole)).reshape(1, -1)
+            return
+        size = min(power_of_two(_NUMBERS_AT_ONCE / self._width), bucket(table.rows, ROW_STEP))
+        for start in range(0, table.rows, size):
+            columns, weights = needed.read(slice(start, start + size), size, dtype)
+            faults = np.asarray(run(leaves, columns)).reshape(size, -1) * (weights != 0)[:, None]
+            yield start, faults[: table.rows - start]
+
+    def _faults(
+        self,
+        joint: bool,
+        matrices: Mapping[str, Compressed],
+        leaves: Sequence[jax.Array],
+        columns: Sequence[jax.Array],
+    ) -> jax.Array:
+        audit = reading(self._audit, matrices)
+
+        def of_unit(*needed: jax.Array) -> jax.Array:
+            given, avals = dict(zip(self._columns, needed)), audit.avals[audit.parameters :]
+            return audit(*leaves, *(given.get(k, jnp.zeros_like(a)) for k, a in enumerate(avals)))
+
+        return of_unit(*columns) if joint else jax.vmap(of_unit)(*columns)
+
+
+_auditors: WeakKeyDictionary[Traced, Auditor] = WeakKeyDictionary()

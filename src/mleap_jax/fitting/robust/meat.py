@@ -1,0 +1,115 @@
+"""The middle of the sandwich: the variance of the total score, from the scores of the draws."""
+
+import numpy as np
+import scipy
+
+from ...common import Floats, Indices
+from ...objective.core import Objective
+from ...objective.generic import generic
+from ...objective.terms import DataTerm
+from ..covariance import Factored, Local
+from .draws import Draws
+from .measurements import Measurement
+
+_DOMINANT = 0.5  # the leverage at which a part of one row is fitted too closely to show its spread
+
+
+class Meat:
+    """Along the columns of `bread.free_root`. With strata it is Binder's (1983) estimator."""
+
+    def __init__(self, objective: Objective, x: Floats, bread: Factored, draws: Draws) -> None:
+        self._objective, self._x, self._bread, self._draws = objective, x, bread, draws
+        size, strata = bread.free_root.shape[1], draws.strata
+        clusters = 0 if draws.clusters is None else len(draws.repeats)
+        self._squares, self._sums = np.zeros((size, size)), np.zeros((clusters, size))
+        self._totals = np.zeros((0 if strata is None else len(strata.sizes), size))
+        # With blocks: each unit's or cluster's scores in them, and their products with the rest.
+        self._own: list[scipy.sparse.csr_array] = []
+        self._overlap = np.zeros((bread.local.model_root.shape[1] if bread.local else 0, size))
+        self._by_rows = 0.0  # the sum of the units' squared scores
+
+        # The scores of repeated rows are squared one by one, and a draw's are added up first.
+        is_repeated = not draws.sampling and draws.clusters is None
+        self._scale = np.sqrt(draws.weights) if is_repeated else draws.weights
+        if strata is not None:
+            corrections = strata.unsampled * strata.sizes / (strata.sizes - 1)
+            self._scale = self._scale * np.sqrt(draws.by_unit(corrections[strata.of_draw]))
+        self.matrix = self._added_up()
+
+    def _added_up(self) -> Floats:
+        draws, bread = self._draws, self._bread
+        theta = self._objective.push(self._x, bread.free_root[:, :0])[0]
+        measured = [Measurement(term, theta, bread.hessian_root) for term in draws.without_data]
+        numbers, members = draws.split(np.arange(len(draws.weights))), draws.members()
+        for term, units in zip(draws.terms, numbers):
+            if len(members) > 1 and self._is_one_row(term, members[term.section.part]):
+                alone = Measurement(term, theta, bread.hessian_root)
+                if alone.leverage > _DOMINANT:
+                    measured.append(alone)
+                    continue
+            self._add_rows(term, units)
+        if draws.latent:
+            self._add(draws.latent.scores(bread.free_root), numbers[-1])
+        matrix = self._objective.team.total(self._squares + self._sums.T @ self._sums)
+        if draws.strata is not None:
+            matrix = matrix - self._totals.T / draws.strata.sizes @ self._totals
+        return np.asarray(matrix + sum(each.variance() for each in measured))
+
+    def _is_one_row(self, term: DataTerm, units: Indices) -> bool:
+        is_local = self._objective.lockstep or self._bread.local is not None
+        return not is_local and len(units) == 1 and term.count == 1 and not term.section.joint
+
+    def _add_rows(self, term: DataTerm, units: Indices) -> None:
+        bread, clusters = self._bread, self._draws.clusters
+        own = None if bread.local is None else self._own_scores(term, bread.local, units)
+        for rows, scores in term.scores(self._x, bread.free_root) if len(self._squares) else ():
+            scaled = self._add(scores, units[rows])
+            if own is not None and clusters is None:
+                self._overlap += own[rows].T @ scaled
+        if own is None:
+            return
+        self._by_rows += np.square(own.data).sum()
+        if clusters is not None:
+            members = np.ones(len(units)), (clusters[units], np.arange(len(units)))
+            own = scipy.sparse.csr_array(members, shape=(len(self._sums), len(units))) @ own
+        self._own.append(own)
+
+    def _add(self, scores: Floats, units: Indices) -> Floats:
+        draws, scaled = self._draws, scores * self._scale[units, None]
+        self._by_rows += np.vdot(scaled, scaled)
+        codes = units if draws.clusters is None else draws.clusters[units]
+        if draws.clusters is None:
+            self._squares += scaled.T @ scaled
+        else:
+            np.add.at(self._sums, codes, scaled)
+        if draws.strata is not None:
+            repeated = scaled * np.sqrt(draws.repeats[codes, None])
+            np.add.at(self._totals, draws.strata.of_draw[codes], repeated)
+        return scaled
+
+    def _own_scores(self, term: DataTerm, local: Local, units: Indices) -> "scipy.sparse.csr_array":
+        """Each unit's scores in its own block."""
+        effects = self._objective.program.effects
+        assert effects is not None
+        places = local.free_root.shape[1]
+        basis = np.hstack([local.free_root, effects.numbered(local.free_root @ generic(places))])
+        scores = np.vstack([each for _, each in term.scores(self._x, basis)])
+        block = effects.owners(scores[:, places:]).clip(0)  # a row in none has only zeros to put
+        columns = block[:, None] * places + np.arange(places)
+        starts = places * np.arange(len(scores) + 1)
+        values = scores[:, :places] * self._scale[units, None]
+        shape = len(scores), local.model_root.shape[1]
+        return scipy.sparse.csr_array((values.ravel(), columns.ravel(), starts), shape=shape)
+
+    @property
+    def typical(self) -> float:
+        """The standard deviation of the total score in an average direction, with no clusters."""
+        total = float(self._objective.team.total(self._by_rows))
+        return float(np.sqrt(total / max(len(self._squares) + len(self._overlap), 1)))
+
+    def in_blocks(self) -> tuple["scipy.sparse.csr_array", Floats]:
+        """Each draw's scores in the blocks, and their products with its other scores."""
+        if not len(self._sums):
+            return scipy.sparse.vstack(self._own), self._overlap
+        own = sum(self._own[1:], self._own[0])
+        return own, own.T @ self._sums
