@@ -19,7 +19,7 @@ from mleap_jax import functions
 from mleap_jax.fitting import single
 from mleap_jax.objective import checks
 
-ROWS, COLUMNS, TURNS = 1_000_000, 50, 7
+ROWS, COLUMNS, TURNS = 1_000_000, 50, 11
 # All that a fit spends on labels, closures, indices, missing values and rounding.
 CHECKS = (single, "refuse_unaligned_parts"), (functions, "current"), (checks, "check_functions")
 
@@ -101,7 +101,7 @@ def refits():
         compiled = sum(compilations)
         with jax.enable_x64(True):
             trace = partial(plain_trace, nll, np.zeros(2), y if joint else y[0])
-            plain = statistics.median(timeit.repeat(trace, number=1, repeat=21))
+            plain = statistics.median(timeit.repeat(trace, setup=run, number=1, repeat=TURNS))
         milliseconds = (f"{1e3 * each:.2f}" for each in (whole, part, plain))
         yield name, *milliseconds, f"**{part / plain:.2f}**", compiled
 

@@ -169,3 +169,15 @@ def test_means_that_are_no_slip():
     assert_allclose(ml.fit(ml.Model(by_totals, joint=True), ZEROS, (CODES, Y)).params, MEANS)
     expected = np.linalg.lstsq(FRAME - FRAME.mean(), Y)[0]
     assert_allclose(ml.fit(ml.Model(centred, joint=True), ZEROS, (FRAME, Y)).params, expected)
+
+
+def test_one_bad_code_among_many_masked_ones():
+    def nll(a, g, skipped, y):
+        return (y - jnp.where(skipped, 0, a[g])) ** 2
+
+    skipped = np.arange(300_000) % 4 == 3
+    codes, y = np.where(skipped, -1, np.arange(300_000) % 4), np.arange(300_000) % 4.0
+    assert_allclose(ml.fit(ml.Model(nll), ZEROS, (codes, skipped, y)).params, [0, 1, 2], atol=1e-9)
+    codes[250_001] = -1
+    with pytest.raises(ValueError, match="row 250001, with a negative code"):
+        ml.fit(ml.Model(nll), ZEROS, (codes, skipped, y))

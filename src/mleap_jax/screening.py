@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import reduce
-from itertools import repeat
+from itertools import repeat, starmap
 from math import prod
 
 import jax.numpy as jnp
@@ -21,21 +21,29 @@ _HARMLESS_ROUNDING = 4e-3
 
 
 def has_gaps(table: Table, columns: Sequence[int]) -> bool:
-    """Whether any of these columns holds NaN, or is traced and so may."""
+    """Whether any of these columns holds NaN in a row that counts, or is traced and so may."""
+    weights = None if is_traced(table.weights) else table.weights
+
+    def has_gap(rows: slice, part: Array) -> bool:
+        if not np.isnan(part.max(initial=0)):
+            return False
+        if weights is None:
+            return True
+        gaps = np.isnan(part).any(axis=tuple(range(1, part.ndim)))
+        return bool((gaps & (weights[rows] != 0)).any())
+
     chosen = (table.columns[k] for k in columns)
-    return any(
-        is_traced(column) or any(np.isnan(part.max(initial=0)) for part in _stretches(column))
-        for column in chosen
-    )
+    return any(is_traced(c) or any(starmap(has_gap, _stretches(c))) for c in chosen)
 
 
-def _stretches(column: Column) -> Iterator[Array]:
+def _stretches(column: Column) -> Iterator[tuple[slice, Array]]:
     if not column.shape or type(column) is np.ndarray or isinstance(column, jnp.ndarray):
-        yield column  # type: ignore[misc]
+        yield slice(None), column  # type: ignore[misc]
         return
     step = max(_NUMBERS_AT_ONCE // max(prod(column.shape[1:]), 1), 1)
     for start in range(0, column.shape[0], step):
-        yield np.asarray(column[start : start + step])
+        rows = slice(start, start + step)
+        yield rows, np.asarray(column[rows])
 
 
 def refuse_rounded(section: Section, function: Traced, dtype: np.dtype, remedy: str) -> None:

@@ -109,11 +109,11 @@ class Summation(NamedTuple):
         faults = {}
         for k, (nll, call, rows, weights) in enumerate(self._sections(arrays)):
             if audit := nll.audit(call.has_gaps):
-                each = _by_unit(reading(audit, arrays.matrices), call, leaves, rows)
+                each = _by_unit(reading(audit.faults(), arrays.matrices), call, leaves, rows)
                 faults[k] = each if weights is None else jnp.where(weights != 0, each, 0)
         for k, (_, function) in enumerate(self.functions.of_params, len(self.calls)):
             if audit := function.audit(has_gaps=False):
-                faults[k] = audit(*leaves)
+                faults[k] = audit.faults()(*leaves)
         return {k: Finding(each.max().astype(int), each.argmax()) for k, each in faults.items()}
 
     def refuse(self, findings: Mapping[int, Finding], dataset: Dataset) -> None:

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..common import Array, Floats, bucket, power_of_two
-from ..data import convert
+from ..common import Array, Floats, Indices, bucket, power_of_two
+from ..data import Table, convert
 from ..datasets import NO_DATA, Section
 from ..plan import Cost, engine_for
 from ..screening import row_fault
@@ -19,43 +19,57 @@ from ..tracing.cost import cost_of
 from ..tracing.faults import Fault
 from ..tracing.jaxprs import used_inputs
 from ..tracing.sparse import reading
-from ..tracing.traced import Traced
+from ..tracing.traced import Audit, Traced
 from .kernels import Kernels
 from .rows import ROW_STEP
+
+Found = Iterator[tuple[Indices, Floats]]
 
 NO_ROWS = Section(None, NO_DATA, joint=True)  # for a function of the parameters alone
 _NUMBERS_AT_ONCE = 2**17  # in a chunk's widest array, so that it stays in cache
 
 
-class Auditor:
-    """For one `Traced.audit`."""
+def refuse_faults(
+    audit: Audit, name: str, leaves: Sequence[Array], section: Section = NO_ROWS
+) -> None:
+    """Raise an error that names the first unit with a fault, if there is one that counts."""
+    for units, faults in faults_by_unit(audit, leaves, section):
+        raise row_fault(Fault(int(faults[0].max())), name, section, int(units[0]))
+
+
+def faults_by_unit(audit: Audit, leaves: Sequence[Array], section: Section) -> Found:
+    """The units that count and have a fault, some at a time, with a row of faults for each."""
+    if section.joint or section.table.rows * section.table.width <= _NUMBERS_AT_ONCE:
+        yield from _Auditor.of(audit.faults()).found(leaves, section)
+        return
+    for units, _ in _Auditor.of(audit.suspects()).found(leaves, section):
+        yield from _Auditor.of(audit.faults()).found(leaves, section, units)
+
+
+class _Auditor:
+    """For one of an `Audit`'s functions."""
 
     def __init__(self, audit: Traced) -> None:
         self._audit = Traced(audit.jaxpr, audit.consts, audit.parameters)  # or it would never die
         self._kernels = Kernels()
         self._cost: Cost = cost_of(audit.jaxpr, audit.parameters)
         used = np.array(used_inputs(audit.jaxpr), int) - audit.parameters
-        self.reads_parameters = bool((used < 0).any())
+        self._reads_parameters = bool((used < 0).any())
+        self._sound = WeakSet[Table]()  # whatever the parameters, so a fit looks only once
         self._columns: list[int] = used[used >= 0].tolist() or [0]
         sizes = [aval.size for aval in audit.avals[audit.parameters :]]
         self._columns = self._columns[: len(sizes)]
         self._width = max([self._cost.depth, *(sizes[k] for k in self._columns)])
 
     @classmethod
-    def of(cls, audit: Traced) -> "Auditor":
+    def of(cls, audit: Traced) -> "_Auditor":
         if audit not in _auditors:
             _auditors[audit] = cls(audit)
         return _auditors[audit]
 
-    def refuse_faults(self, name: str, leaves: Sequence[Array], section: Section = NO_ROWS) -> None:
-        """Raise an error that names the first unit with a fault, if there is one that counts."""
-        for first, faults in self.by_unit(leaves, section):
-            if (units := np.flatnonzero(faults.max(axis=1, initial=0))).size:
-                fault = Fault(int(faults[units[0]].max()))
-                raise row_fault(fault, name, section, first + int(units[0]))
-
-    def by_unit(self, leaves: Sequence[Array], section: Section) -> Iterator[tuple[int, Floats]]:
-        """For each stretch of units: where it starts, and a row of faults for each unit."""
+    def found(
+        self, leaves: Sequence[Array], section: Section, among: Indices | None = None
+    ) -> Found:
         audit, table = self._audit, section.table
         dtype = audit.avals[0].dtype
         leaves = [np.asarray(leaf, dtype) for leaf in leaves]
@@ -64,13 +78,25 @@ class Auditor:
         run = partial(self._kernels.run, engine, self._faults, (section.joint,), table.compressed)
         if section.joint:
             whole = [convert(column, dtype) for column in needed.columns]
-            yield 0, np.asarray(run(leaves, whole)).reshape(1, -1)
+            if (faults := np.asarray(run(leaves, whole)).reshape(1, -1)).any():
+                yield np.zeros(1, int), faults
             return
+        if table in self._sound:
+            return
+        is_sound = among is None and not self._reads_parameters
+        count = table.rows if among is None else len(among)
         size = min(power_of_two(_NUMBERS_AT_ONCE / self._width), bucket(table.rows, ROW_STEP))
-        for start in range(0, table.rows, size):
-            columns, weights = needed.read(slice(start, start + size), size, dtype)
-            faults = np.asarray(run(leaves, columns)).reshape(size, -1) * (weights != 0)[:, None]
-            yield start, faults[: table.rows - start]
+        for start in range(0, count, size):
+            stretch = slice(start, start + size)
+            columns, weights = needed.read(
+                stretch if among is None else among[stretch], size, dtype
+            )
+            faults = np.asarray(run(leaves, columns)).reshape(size, -1)
+            if faults.any() and len(bad := np.flatnonzero(faults.any(axis=1) & (weights != 0))):
+                is_sound = False
+                yield start + bad if among is None else among[start + bad], faults[bad]
+        if is_sound:
+            self._sound.add(table)
 
     def _faults(
         self,
@@ -88,4 +114,4 @@ class Auditor:
         return of_unit(*columns) if joint else jax.vmap(of_unit)(*columns)
 
 
-_auditors: WeakKeyDictionary[Traced, Auditor] = WeakKeyDictionary()
+_auditors: WeakKeyDictionary[Traced, _Auditor] = WeakKeyDictionary()

@@ -11,7 +11,7 @@ import numpy as np
 from ..common import Array, Floats, PyTree
 from ..data import working_dtype
 from ..datasets import Section
-from ..execution.audits import NO_ROWS, Auditor
+from ..execution.audits import NO_ROWS, refuse_faults
 from ..execution.kernels import Kernels
 from ..fitting.result import Fit
 from ..plan import Engine, engine_for
@@ -50,7 +50,7 @@ class Derived:
         (self.size,) = aval(self.traced.jaxpr.outvars[0]).shape
         self.cost = cost_of(self.traced.jaxpr, 1)
         if not rows.has_data and (audit := self.traced.audit(has_gaps=False)):
-            Auditor.of(audit).refuse_faults(name, [self._solution.theta])
+            refuse_faults(audit, name, [self._solution.theta])
 
     def jacobians(self) -> Iterator[tuple[Floats, Floats]]:
         """For a function of no row: some of its values at a time, with the gradient of each."""

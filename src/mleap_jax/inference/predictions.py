@@ -20,7 +20,7 @@ from ..common import (
 )
 from ..data import Table, as_table, differences, headings_of
 from ..datasets import Section
-from ..execution.audits import Auditor
+from ..execution.audits import faults_by_unit
 from ..execution.blocks import Block
 from ..fitting.covariance import Implicit
 from ..fitting.result import Fit
@@ -98,11 +98,11 @@ def _decided_by_gaps(fit: Fit, derived: Derived, rows: Section) -> Mask:
     """The results that a missing value decides. A bad index is an error."""
     traced, missing = derived.traced, np.zeros((rows.table.rows, derived.size), bool)
     audit = traced.audit(has_gaps(rows.table, traced.compared_columns()))
-    for first, faults in Auditor.of(audit).by_unit([fit._solution.theta], rows) if audit else ():
-        missing[first : first + len(faults)] = faults == Fault.MISSING
+    for units, faults in faults_by_unit(audit, [fit._solution.theta], rows) if audit else ():
+        missing[units] = faults == Fault.MISSING
         if len(bad := np.argwhere(faults > Fault.MISSING)):
             fault = Fault(int(faults[tuple(bad[0])]))
-            raise row_fault(fault, "fn", rows, first + int(bad[0, 0]))
+            raise row_fault(fault, "fn", rows, int(units[bad[0, 0]]))
     return missing
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..common import Floats, listing
 from ..datasets import named
-from ..execution.audits import Auditor
+from ..execution.audits import refuse_faults
 from ..screening import contents, first_gap, has_gaps, refuse_rounded
 from .core import Objective
 from .generic import off_zero
@@ -30,7 +30,7 @@ def check_priors(objective: Objective, theta: Floats) -> None:
     program = objective.program
     for name, function in program.functions.of_params:
         if audit := function.audit(has_gaps=False):
-            Auditor.of(audit).refuse_faults(name, program.layout.shaped(theta))
+            refuse_faults(audit, name, program.layout.shaped(theta))
 
 
 def _check_rows(objective: Objective, term: DataTerm, leaves: list[Floats], at_start: bool) -> None:
@@ -41,8 +41,8 @@ def _check_rows(objective: Objective, term: DataTerm, leaves: list[Floats], at_s
     is_plain = not (objective.program.layout.anchored or objective.facts.piecewise)
     in_products = not is_plain or term.formula.strong_zeros
     audit = nll.audit(has_gaps(section.table, nll.compared_columns(in_products)))
-    if audit and (at_start or in_products or Auditor.of(audit).reads_parameters):
-        Auditor.of(audit).refuse_faults(named("nll", section.part), leaves, section)
+    if audit:
+        refuse_faults(audit, named("nll", section.part), leaves, section)
 
 
 def check_start(objective: Objective, x: Floats, gradient_too: bool) -> float:

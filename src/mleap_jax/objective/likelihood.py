@@ -58,7 +58,7 @@ class Likelihood(Formula[Block]):
         """With each row's `Fault` as its term; None if it can have none."""
         if has_gaps not in self._audits:
             audit = self.nll.audit(has_gaps)
-            self._audits[has_gaps] = None if audit is None else replace(self, nll=audit)
+            self._audits[has_gaps] = None if audit is None else replace(self, nll=audit.faults())
         return self._audits[has_gaps]
 
     @cached_property

@@ -105,14 +105,25 @@ def faults(closed: ClosedJaxpr, parameters: int, has_gap: Any, *args: Array) -> 
     NaN is looked for only where `has_gap`, since a model may guard against one of its own making.
     None stands for nowhere.
     """
-    nudged = [jnp.where(leaf == 0, _NOT_ZERO, leaf) for leaf in args[:parameters]]
     rules = _Faults(closed.jaxpr, parameters, has_gap)
-    (result,) = rules.run(closed, list(map(Shadowed, [*nudged, *args[parameters:]])))
+    (result,) = rules.run(closed, _inputs(args, parameters))
     codes = rules.shadow_of(result)
     if has_gap is None:
         return codes
     is_plain_already = (codes == Fault.MISSING) & ~jnp.isfinite(result.value)
     return jnp.where(is_plain_already, _CODE(0), codes)
+
+
+def suspects(closed: ClosedJaxpr, parameters: int, has_gap: Any, *args: Array) -> jax.Array:
+    """The same, whether or not a fault is masked later. Little of the function is needed for it."""
+    rules = _Suspects(closed.jaxpr, parameters, has_gap)
+    (result,) = rules.run(closed, _inputs(args, parameters))
+    return rules.shadow_of(result).max(initial=0)
+
+
+def _inputs(args: Sequence[Array], parameters: int) -> list[Shadowed]:
+    nudged = [jnp.where(leaf == 0, _NOT_ZERO, leaf) for leaf in args[:parameters]]
+    return list(map(Shadowed, [*nudged, *args[parameters:]]))
 
 
 class _Faults(Shadowing):
@@ -223,7 +234,12 @@ class _Faults(Shadowing):
 
 
 def _coded(where: Any, fault: Any) -> jax.Array:
-    return jnp.where(where, jnp.asarray(fault, _CODE), _CODE(0))
+    return jnp.asarray(where, _CODE) * jnp.asarray(fault, _CODE)  # NumPy's `where` is slower
+
+
+class _Suspects(_Faults):
+    def _passed_on(self, eqn: JaxprEqn, inputs: list[Shadowed], results: list[Any]) -> list[Any]:
+        return [_greatest(inputs)] * len(results)
 
 
 def _with_fault(item: Shadowed, fault: jax.Array | None) -> Shadowed:

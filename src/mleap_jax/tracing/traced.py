@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial, reduce
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -67,8 +67,8 @@ class Traced:
         """The data in which NaN could decide something. See `faults.compared_inputs`."""
         return self._compared_columns[in_products]
 
-    def audit(self, has_gaps: bool) -> "Traced | None":
-        """The `Fault` of each number in the result, as a float; None if there can be none.
+    def audit(self, has_gaps: bool) -> "Audit | None":
+        """What finds a `Fault` in the result; None if there can be none.
 
         `has_gaps` says whether a compared column may hold NaN.
         """
@@ -86,26 +86,36 @@ class Traced:
         return has_nan and faults.has_decisions(self.jaxpr)
 
     @cached_property
-    def _index_audit(self) -> "Traced | None":
+    def _index_audit(self) -> "Audit | None":
         return self._audit(lambda *_: None) if faults.has_indexing(self.jaxpr) else None
 
     @cached_property
-    def _audit_with_gaps(self) -> "Traced":
+    def _audit_with_gaps(self) -> "Audit":
         def has_gap(*row: jax.Array) -> jax.Array:
             each = [jnp.isnan(row[k]).any() for k in self.compared_columns()]
-            return jnp.array([self._closes_over_gaps, *each]).any()
+            return reduce(jnp.logical_or, each, jnp.array(self._closes_over_gaps))
 
         return self._audit(has_gap)
 
-    def _audit(self, has_gap: Callable[..., jax.Array | None]) -> "Traced":
+    def _audit(self, has_gap: Callable[..., jax.Array | None]) -> "Audit":
         opened = transformed(ClosedJaxpr(self.jaxpr, self.consts), opened=CALLS)
 
-        def codes(*args: jax.Array) -> jax.Array:
-            gap = has_gap(*args[self.parameters :])
-            return faults.faults(opened, self.parameters, gap, *args).astype(float)
+        def traced(find: Callable[..., jax.Array]) -> Traced:
+            def codes(*args: jax.Array) -> jax.Array:
+                gap = has_gap(*args[self.parameters :])
+                return find(opened, self.parameters, gap, *args).astype(float)
 
-        whole = self.like(codes)
-        return Traced(pruned(whole.jaxpr), whole.consts, self.parameters)
+            whole = self.like(codes)
+            return Traced(pruned(whole.jaxpr), whole.consts, self.parameters)
+
+        return Audit(cache(partial(traced, faults.faults)), cache(partial(traced, faults.suspects)))
+
+
+class Audit(NamedTuple):
+    """Two functions of the same arguments, each traced when it is first needed."""
+
+    faults: Callable[[], Traced]  # the `Fault` of each number in the result, as a float
+    suspects: Callable[[], Traced]  # 0 only if none has one; much cheaper
 
 
 class Function(NamedTuple):
