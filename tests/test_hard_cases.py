@@ -379,10 +379,11 @@ def test_a_logistic_curve_in_unix_seconds_has_no_kink(origin):
         lambda p, t, y: jnp.logaddexp(0, p["a"] + p["b"] * t) - y * (p["a"] + p["b"] * t)
     )
     fit = ml.fit(model, {"a": 0, "b": 0}, (origin + t, y))
-    assert fit.converged and fit.params["b"] == pytest.approx(0.543697, abs=2e-6)
+    rounding = origin * np.finfo(float).eps  # of a + b t, in each row
+    assert fit.converged and fit.params["b"] == pytest.approx(0.543697, abs=1e-6 + rounding)
 
 
-@pytest.mark.parametrize("size", [jnp.linalg.norm, lambda b: jnp.abs(b[0])])
+@pytest.mark.parametrize("size", [jnp.linalg.norm, jnp.sum, lambda b: jnp.abs(b[0])])
 def test_a_direction_has_no_length(size):
     model = ml.Model(lambda b, x, y: (y - x @ b / size(b)) ** 2 / 2)
     with pytest.warns(ml.ConvergenceWarning):

@@ -93,9 +93,15 @@ def _escapes(probe: Probe, direction: Floats, known: Floats) -> bool:
         rises = back > FLATNESS * allowance and back > probe.doubt(backward)
         if rises and np.isfinite(back):
             return not probe.is_sudden(backward, back, _HALVINGS, back / 2)
-        if rises and not known.any():
+        if rises and not known.any() and not _is_level_until(probe, backward, allowance):
             return True
     return False
+
+
+def _is_level_until(probe: Probe, move: Floats, allowance: float) -> bool:
+    """As it is where a move lands on a pole, and not where it ends in overflow."""
+    just_short = probe.x + (1 - 2.0**-_HALVINGS) * move
+    return bool(abs(probe.objective.value(just_short) - probe.here.value) <= allowance)
 
 
 def _cleaned(directions: Floats, sharpness: Floats, share: float) -> Floats:
