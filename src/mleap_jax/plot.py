@@ -69,9 +69,8 @@ def curve(
     drawn = np.array([values], float)
     if level is not None:
         check_level(level)
-        height = (fitted._solution.scheme if isinstance(fitted, Fit) else Scheme()).critical_value(
-            level
-        )
+        scheme = fitted._solution.scheme if isinstance(fitted, Fit) else Scheme()
+        height = scheme.critical_value(level)
         drawn = values + height * stderr * np.array([[0], [-1], [1]])
     ax = _axes(
         ax,

@@ -70,8 +70,17 @@ class _Auditor:
     def found(
         self, leaves: Sequence[Array], section: Section, among: Indices | None = None
     ) -> Found:
-        audit, table = self._audit, section.table
-        dtype = audit.avals[0].dtype
+        if section.table in self._sound:
+            return
+        is_sound = among is None and not self._reads_parameters
+        for each in self._search(leaves, section, among):
+            is_sound = False
+            yield each
+        if is_sound:
+            self._sound.add(section.table)
+
+    def _search(self, leaves: Sequence[Array], section: Section, among: Indices | None) -> Found:
+        table, dtype = section.table, self._audit.avals[0].dtype
         leaves = [np.asarray(leaf, dtype) for leaf in leaves]
         needed = replace(table, columns=tuple(table.columns[k] for k in self._columns), matrices=())
         engine = engine_for(self._cost, 1 if section.joint else table.rows, 0, passes=1)
@@ -81,9 +90,6 @@ class _Auditor:
             if (faults := np.asarray(run(leaves, whole)).reshape(1, -1)).any():
                 yield np.zeros(1, int), faults
             return
-        if table in self._sound:
-            return
-        is_sound = among is None and not self._reads_parameters
         count = table.rows if among is None else len(among)
         size = min(power_of_two(_NUMBERS_AT_ONCE / self._width), bucket(table.rows, ROW_STEP))
         for start in range(0, count, size):
@@ -93,10 +99,7 @@ class _Auditor:
             )
             faults = np.asarray(run(leaves, columns)).reshape(size, -1)
             if faults.any() and len(bad := np.flatnonzero(faults.any(axis=1) & (weights != 0))):
-                is_sound = False
                 yield start + bad if among is None else among[start + bad], faults[bad]
-        if is_sound:
-            self._sound.add(table)
 
     def _faults(
         self,

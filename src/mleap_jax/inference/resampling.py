@@ -229,9 +229,8 @@ def _multiplicities(frequencies: Floats, count: int, rng: np.random.Generator) -
     total = int(frequencies.sum())
     if total > _HEAVY * len(frequencies):
         return rng.multinomial(count, frequencies / total)
-    picks = rng.integers(
-        max(total, 1), size=count
-    )  # the very draws that the repeated rows would get
+    # The very draws that the repeated rows would get.
+    picks = rng.integers(max(total, 1), size=count)
     if (frequencies != 1).any():
         picks = np.cumsum(frequencies).searchsorted(picks, "right")
     return np.bincount(picks, minlength=len(frequencies))
