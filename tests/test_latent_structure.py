@@ -10,8 +10,9 @@ from latent_cases import assert_same
 import mleap_jax as ml
 from mleap_jax import plan
 from mleap_jax.fitting.solving import problem_behind
-from mleap_jax.latent import ordering, whole
-from mleap_jax.latent.pattern import Pattern
+from mleap_jax.linalg import ordering
+from mleap_jax.linalg.pattern import Pattern
+from mleap_jax.structure.links import Links
 
 SIZE, ROWS = 120, 500
 
@@ -117,12 +118,12 @@ QUICK = "intercepts", "slopes", "nested", "crossed", "random walk", "basis"
     [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in STRUCTURES],
 )
 def test_each_structure_gives_the_dense_answer(name, monkeypatch):
-    monkeypatch.setattr(ordering, "_BLAS_COST", 1.0)  # as if large, so that it stays sparse
+    monkeypatch.setattr(ordering, "BLAS_COST", 1.0)  # as if large, so that it stays sparse
     fit, links = ml.fit(*problem(name)), STRUCTURES[name][2]
     assert links is None or len(integrand_of(fit).pattern.keys) <= links * SIZE
 
     everything = np.flatnonzero(np.tri(SIZE, k=-1))
-    monkeypatch.setattr(whole, "Pattern", lambda size, _: Pattern(size, [everything]))
+    monkeypatch.setattr(Links, "pattern", lambda _: Pattern(SIZE, [everything]))
     with plan.forced(latent_rounds=0, latent_sites=False):
         assert_same(fit, ml.fit(*problem(name)))
 
@@ -149,7 +150,7 @@ def test_sparse_structures_stay_sparse_when_large(name):
     assert fit.status == "converged"
     assert abs(fit.params["beta"]) < 4 * fit.stderr["beta"]
     elimination = integrand_of(fit)._ordering
-    assert len(elimination.core.entries) < 1000
+    assert max((front.width for front in elimination.fronts), default=0) < 1000
     assert elimination.length < 40 * 10_000
 
 

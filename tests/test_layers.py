@@ -8,7 +8,7 @@ import mleap_jax
 
 SOURCE = Path(mleap_jax.__file__).parent
 LAYERS = [
-    "archives common caches plan progress tables",
+    "archives common caches migrations plan progress tables",
     "alignment memory linalg matrices sparse trees",
     "closed_form constraints names data tracing",
     "datasets labels",
@@ -16,6 +16,7 @@ LAYERS = [
     "summation",
     "model parameters priors",
     "execution",
+    "structure",
     "objective",
     "curvature latent",
     "solvers verdict",

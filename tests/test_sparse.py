@@ -282,7 +282,7 @@ def test_a_gap_among_the_nonzeros_is_named_unless_its_row_has_no_weight():
 @pytest.mark.parametrize(
     ("use", "named"),
     [
-        (lambda w, x: (x * w).sum(), "mul"),
+        (lambda w, x: (x * w).max(), "mul"),
         (lambda w, x: x[0] * w[0], "slice"),
         (lambda w, x: jnp.log1p(x) @ w, "log1p"),
         (lambda w, x: x @ x + w.sum(), "dot_general"),
@@ -297,9 +297,6 @@ def test_any_other_use_of_a_sparse_row_is_named(use, named):
 
 def test_what_cannot_be_sparse_is_refused():
     X, y = words()
-    latent = ml.Model(logistic, latent=ml.Latent("w", lambda p: -p["w"] @ p["w"]))
-    with pytest.raises(ValueError, match=r"sparse.*latent"):
-        ml.fit(latent, zeros(X), (X, y))
     with pytest.raises(ValueError, match="`by=`"):
         ml.fit_many(RIDGE, zeros(X), (X, y))
     with pytest.raises(TypeError, match="toarray"):

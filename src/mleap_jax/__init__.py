@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from . import priors
+from . import migrations, priors
 from .common import ConvergenceWarning, DataWarning
 from .constraints import interval, ordered, positive, positive_definite, simplex, unit_interval
 from .fitting.result import Fit
@@ -93,6 +93,9 @@ _HOMES = {
     "verify": "verification",
     "wald_test": "inference.wald",
 }
+
+
+migrations.stand_in_for_modules()
 
 
 def __getattr__(name: str) -> Any:

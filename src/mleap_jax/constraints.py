@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from .common import Array, Floats, Indices, Mask, Shape, namespace
-from .linalg import cholesky
+from .linalg.dense import cholesky
 
 _FAR = 2**20  # a value near zero that is measured from so far away is good to only 2e-9
 _SLACK = 1e-6  # in a start's sum or symmetry, which may have been rounded to float32

@@ -18,6 +18,7 @@ from .datasets import Part, Section, named
 from .labels import checking_lengths, with_columns
 from .names import Labels, labelled, leaf_names
 from .tracing import slips
+from .tracing.products import with_products
 from .tracing.sparse import with_sparse_rows
 from .tracing.traced import Function, Reading, Traced
 from .trees import Form
@@ -134,6 +135,8 @@ def _checked(model: Density, request: Request, readings: Sequence[Reading]) -> t
         traced, name = reading.traced(), reading.function.name
         if section.has_data and (section.joint or section.members is not None):
             _refuse_slips(model, request, section, traced)
+        elif section.has_data:
+            traced = with_products(traced)
         return with_sparse_rows(traced, section.sparse_labels(traced.parameters), name)
 
     return tuple(map(checked, request.sections, readings))

@@ -39,6 +39,10 @@ MATRIX_LIMIT = 10_000
 BORDERED_NUMBERS = 5e7
 # Work in one such Hessian. Above this, the dozen that a fit needs cost more than L-BFGS would.
 BORDERED_WORK = 1e10
+# Entries in one dense front of a sparse factor. Its inverse then takes seconds.
+LARGEST_FRONT = 6000
+# Entries of a sparse Hessian or its factor, or updates in its rounds, which take 24 bytes each.
+MOST_LINKS = 6e7
 # Parameters. Beyond this one fit's linear algebra fills a core, so stacking fits gains nothing.
 STACK_LIMIT = 64
 # Passes that a profile's point counts for. Its stack shares the cost of each NumPy call.
@@ -70,10 +74,6 @@ NEWTON_WORK, NEWTON_STEPS = 2e10, (300, 20_000)
 
 # The passes over the rows in a typical fit with latent variables, and in one of its gradients.
 LATENT_PASSES, MARGINAL_PASSES = 300, 10
-# Latent variables in one dense factor. Its inverse, which each gradient needs, then takes seconds.
-LATENT_DENSE_LIMIT = 6000
-# Entries of their sparse Hessian, or updates in factoring it. Each takes three 8-byte indices.
-LATENT_LINKS = 5e7
 # Latent variables in one block, under quadrature. The nodes multiply with each.
 QUADRATURE_LIMIT = 3
 

@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from ..common import Floats, Mask
-from ..linalg import times
+from ..linalg.dense import times
 from ..objective.effects import Effects
 from ..objective.queries import HostEvaluation
 from .interface import LEAST_SHARPNESS, SOLVED_ACCURACY, Blocks, Curvature, Remainder, by_block

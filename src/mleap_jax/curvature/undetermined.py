@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..common import Floats, Mask
-from ..linalg import norm
+from ..linalg.dense import norm
 
 
 class Undetermined(NamedTuple):

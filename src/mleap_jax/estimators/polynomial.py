@@ -13,20 +13,12 @@ from ..data import as_weights, unmasked
 from ..fitting.robust.sandwich import with_weights_as
 from ..fitting.scheme import is_sampling
 from ..fitting.solving import problem_behind
+from ..migrations import former_names
 from ..solvers.options import Solver
-from .curves import CurveFitter, _laplace, _laplace_on_slopes, _squared_error, evaluate
-from .degrees import ErrorCurve, error_curve
+from .curves import CurveFitter, evaluate
 from .regression import as_regression
 
-# Stored pickles look for the others here.
-__all__ = [
-    "ErrorCurve",
-    "PolynomialRegression",
-    "_laplace",
-    "_laplace_on_slopes",
-    "_squared_error",
-    "error_curve",
-]
+__getattr__ = former_names(__name__)
 
 
 class PolynomialRegression(RegressorMixin, BaseEstimator):

@@ -13,8 +13,8 @@ import numpy as np
 import scipy
 from jax.extend.core import JaxprEqn
 
-from .. import linalg
 from ..common import Shape
+from ..linalg import dense
 from ..tracing.jaxprs import aval
 from . import indexed
 from .elementwise import Operation
@@ -217,7 +217,7 @@ STRUCTURAL: dict[str, Rule] = {
     "dot_general": _dot_general,
     "sparse_product": indexed.sparse_product,
     "conv_general_dilated": _convolution,
-    "cholesky": lambda eqn: linalg.cholesky,
+    "cholesky": lambda eqn: dense.cholesky,
     "triangular_solve": _triangular_solve,
     "lu": _lu,
     "dynamic_slice": indexed.dynamic_slice,

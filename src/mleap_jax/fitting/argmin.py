@@ -12,7 +12,7 @@ from jax import lax
 from ..common import Array, Mask, PyTree, TooLargeError, is_traced, plain_arithmetic
 from ..datasets import Dataset
 from ..labels import labels_in
-from ..linalg import norm
+from ..linalg.dense import norm
 from ..model import Model
 from ..names import Names, as_tuple
 from ..objective import queries, rounding, scaling

@@ -13,10 +13,10 @@ from ..common import Floats, Indices, Mask, TooLargeError
 from ..curvature.products import Products
 from ..curvature.undetermined import Undetermined
 from ..execution.processes import working_on
-from ..latent.factor import Factor
-from ..latent.ordering import order
-from ..latent.pattern import Pattern
-from ..linalg import norm
+from ..linalg.dense import norm
+from ..linalg.factor import Factor
+from ..linalg.ordering import order
+from ..linalg.pattern import Pattern
 from ..objective import scaling
 from ..objective.active_set import ActiveSet, Smooth
 from ..objective.core import Objective

@@ -98,10 +98,10 @@ class Problem:
         team, dtype = Team(options["devices"]), as_dtype(options["dtype"])
         if dataset.is_joint and team.size > 1:
             raise ValueError("A joint model has no independent rows to split over `devices`.")
-        if dataset.matrices and (model.latent is not None or team.distributed):
+        if dataset.matrices and team.distributed:
             raise ValueError(
-                f"{next(iter(dataset.matrices))} is sparse, which it cannot be with latent "
-                "variables or across processes. Pass it dense, or pass codes and index with them."
+                f"{next(iter(dataset.matrices))} is sparse, which it cannot be across processes. "
+                "Pass it dense, or pass codes and index with them."
             )
         snapshot = snapshot or Snapshot(model)
         with team.together():

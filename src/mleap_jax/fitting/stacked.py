@@ -16,7 +16,7 @@ from ..execution.blocks import Block
 from ..execution.kernels import NotDifferentiable
 from ..execution.processes import Team
 from ..execution.rows import in_parallel
-from ..linalg import eigh, inverse_root, norm, times
+from ..linalg.dense import eigh, inverse_root, norm, times
 from ..objective import queries
 from ..objective.core import Formulas, Objective, Operands
 from ..objective.generic import off_zero

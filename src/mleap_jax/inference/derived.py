@@ -17,6 +17,7 @@ from ..fitting.result import Fit
 from ..plan import Engine, engine_for
 from ..tracing.cost import cost_of
 from ..tracing.jaxprs import aval
+from ..tracing.products import with_products
 from ..tracing.sparse import with_sparse_rows
 from ..tracing.traced import Function, Traced, unjitted
 from ..tracing.zeros import with_strong_zeros
@@ -46,6 +47,7 @@ class Derived:
         avals = [jax.ShapeDtypeStruct(self._solution.theta.shape, float)]
         avals += [jax.ShapeDtypeStruct(s, working_dtype(kind, FLOAT)) for s, kind in rows.arguments]
         traced = Function(name, flat, avals, 1, FLOAT, table.text).read().traced()
+        traced = with_products(traced)
         self.traced = with_sparse_rows(traced, rows.sparse_labels(1), name)
         (self.size,) = aval(self.traced.jaxpr.outvars[0]).shape
         self.cost = cost_of(self.traced.jaxpr, 1)

@@ -10,7 +10,7 @@ from ..fitting.covariance import Covariance, refuse_if_huge
 from ..fitting.problem import Problem
 from ..fitting.result import Fit
 from ..fitting.solving import problem_behind
-from ..linalg import norm
+from ..linalg.dense import norm
 
 _REDUNDANT = 1e-10  # of the largest singular value, for restrictions in units of their errors
 _MOST_SCORES = 2**27  # numbers held at once, which take 1 GiB

@@ -8,7 +8,7 @@ import numpy as np
 from ..common import Floats, PyTree, listing
 from ..fitting.covariance import refuse_if_huge
 from ..fitting.result import Fit
-from ..linalg import norm
+from ..linalg.dense import norm
 from ..names import Names
 from .derived import Derived
 from .guards import require_estimates

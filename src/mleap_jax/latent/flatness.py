@@ -13,12 +13,13 @@ from jax.extend.core import JaxprEqn, Var
 from ..common import Floats
 from ..execution.blocks import Block
 from ..execution.kernels import Kernels
+from ..linalg.pattern import spared
 from ..objective.generic import generic
 from ..objective.terms import DataTerm
 from ..plan import Engine
 from ..tracing.jaxprs import interpret
 from ..tracing.roles import features
-from .integrand import spared
+from ..tracing.sparse import reading
 from .marginal import Marginal
 
 _NULL = 1e-11  # of the density's curvature in one entry: a smaller eigenvalue counts as none
@@ -58,13 +59,14 @@ def _checksums(term: DataTerm, leaves: list[int]) -> Floats:
 
 
 def _by_feature(term: DataTerm, wanted: list[Var], unit: Block) -> jax.Array:
-    nll, met = term.formula.nll, dict[int, jax.Array]()
+    nll = reading(term.formula.nll, term.context.matrices)
+    met: dict[int, jax.Array] = {}
 
     def note(eqn: JaxprEqn, inputs: list[jax.Array]) -> None:
         met.update(zip(map(id, eqn.invars), inputs))
 
-    zeros = map(jnp.zeros_like, nll.avals[: nll.parameters])
-    interpret(nll.jaxpr, nll.consts, [*zeros, *unit.columns], note)
+    leaves = (generic(each.size).reshape(each.shape) for each in nll.avals[: nll.parameters])
+    interpret(nll.jaxpr, nll.consts, [*leaves, *unit.columns], note)
     sees_many_rows = term.section.joint or term.section.members is not None
     sums = [jnp.empty(0)]
     for variable in wanted:

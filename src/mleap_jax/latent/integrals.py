@@ -11,10 +11,10 @@ from functools import cache, cached_property
 import numpy as np
 
 from ..common import Floats, TooLargeError
-from ..linalg import inverse_root
-from .integrand import Integrand, spared
+from ..linalg.dense import inverse_root
+from ..linalg.pattern import NONE, spared
+from .integrand import Integrand
 from .modes import Mode
-from .pattern import NONE
 from .summand import Slopes
 from .variables import Theta
 
@@ -97,12 +97,12 @@ class Quadrature(Laplace):
 
     @cached_property
     def _slots(self) -> np.ndarray:
-        members = self.integrand.pattern.members
+        members = self.integrand.members
         return self.integrand.pattern.slots(members[:, :, None], members[:, None, :])
 
     @cached_property
     def _roots(self) -> Floats:
-        absent = self.integrand.pattern.members == NONE
+        absent = self.integrand.members == NONE
         return np.asarray(
             inverse_root(
                 self.mode.here.hessian[self._slots] + np.eye(absent.shape[1]) * absent[:, None]
@@ -111,7 +111,7 @@ class Quadrature(Laplace):
 
     def _passes(self) -> Iterator[tuple[slice, Floats, Floats]]:
         """Some nodes, their z, and their offsets from the mode by (node, block, place)."""
-        blocks, width = self.integrand.pattern.members.shape
+        blocks, width = self.integrand.members.shape
         if blocks * self.nodes**width > _MOST_WEIGHTS:
             raise TooLargeError(
                 f"{self.nodes}^{width} nodes for each of {blocks:,} blocks would not fit in "
@@ -126,13 +126,13 @@ class Quadrature(Laplace):
 
     def _stack(self, offsets: Floats) -> Floats:
         moves = np.zeros((len(offsets), self.integrand.size + 1))
-        moves[:, self.integrand.pattern.members] = offsets
+        moves[:, self.integrand.members] = offsets
         return self.mode.u + moves[:, :-1]
 
     @cached_property
     def _posterior(self) -> tuple[Floats, Floats]:
         """For each block, −log of its weighted sum over the nodes, and each node's share."""
-        members, terms = self.integrand.pattern.members, []
+        members, terms = self.integrand.members, []
         for chosen, z, offsets in self._passes():
             f = self.integrand.by_block(self.theta, self._stack(offsets))
             log_weights = _grid(self.nodes, members.shape[1])[1][chosen, None]
@@ -150,7 +150,7 @@ class Quadrature(Laplace):
         return float(self.by_block @ self._weights)
 
     def _with_the_mode_held(self) -> Slopes:
-        integrand, members, roots = self.integrand, self.integrand.pattern.members, self._roots
+        integrand, members, roots = self.integrand, self.integrand.members, self._roots
         shares, counts = self._posterior[1], self._weights[:-1]
         in_theta, in_u, moments = np.zeros(()), np.zeros(integrand.size), np.zeros(roots.shape)
         for chosen, z, offsets in self._passes():

@@ -1,18 +1,20 @@
 """f(θ, u) = Σ wᵢ·nll − log_density on one set of rows, with the structure of its Hessian in u."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
 
-from ..common import Floats, Indices
+from ..common import Floats, Indices, TooLargeError
 from ..execution.processes import Team
+from ..linalg.factor import Factor
+from ..linalg.ordering import order
+from ..linalg.pattern import Pattern, TooDenseError, clique_links, members, spared
 from ..objective.terms import DataTerm
-from ..plan import Plan
-from .factor import Factor
-from .ordering import order
-from .pattern import Pattern
+from ..plan import QUADRATURE_LIMIT, Plan
+from ..tracing.sparse import reading
 from .program import LatentProgram
 from .rows import ByRow
 from .summand import Expansion, Slopes, Summand
@@ -28,16 +30,31 @@ class Integrand:
     def __init__(
         self, program: LatentProgram, data: Sequence[DataTerm], team: Team, plan: Plan
     ) -> None:
-        self.variables, self.size = program.variables, program.variables.size
-        self.density = Whole(program.density, self.variables, program.kernels, team, -1.0)
-        self.likelihoods = [_likelihood(program, term) for term in data]
-        self._summands: tuple[Summand, ...] = *self.likelihoods, self.density
-        self.pattern = Pattern(self.size, [key for s in self._summands for key in s.links()])
-        if program.nodes > 1:
-            self.pattern = self.pattern.with_dense_blocks()
-        self._ordering = order(self.pattern, self.variables.kinds, plan.latent_rounds)
+        self.variables = program.variables
+        self.size = program.variables.size
+        with _explaining_density():
+            self.density = Whole(program.density, self.variables, program.kernels, team, -1.0)
+            self.likelihoods = [_likelihood(program, term) for term in data]
+            self._summands: tuple[Summand, ...] = *self.likelihoods, self.density
+            self.pattern = Pattern(self.size, [key for s in self._summands for key in s.links()])
+            if program.nodes > 1:
+                self.pattern = Pattern(self.size, [clique_links(self.members, self.size)])
+            self._ordering = order(self.pattern, self.variables.kinds, plan.latent_rounds)
         for each in self._summands:
             each.place(self.pattern)
+
+    @cached_property
+    def members(self) -> Indices:
+        """The entries of each block as a row, for quadrature."""
+        width = np.bincount(self.pattern.blocks).max()
+        if width > QUADRATURE_LIMIT:
+            raise ValueError(
+                f"`nodes` above 1 needs independent blocks of at most {QUADRATURE_LIMIT} latent "
+                f"numbers, but here {width:,} depend on each other, as they do with crossed or "
+                "nested effects, in a series and under REML. Use nodes=1, which is Laplace's "
+                "approximation."
+            )
+        return members(self.pattern.blocks)
 
     def expand(self, theta: Theta, u: Floats) -> Expansion:
         total = _total(each.expand(theta, spared(u)) for each in self._summands)
@@ -75,9 +92,18 @@ class Integrand:
         return np.append(self.pattern.blocks, self.pattern.blocks.max() + 1)
 
 
-def spared(array: Floats) -> Floats:
-    """With a zero appended on the last axis."""
-    return np.concatenate([array, np.zeros((*array.shape[:-1], 1))], axis=-1)
+@contextmanager
+def _explaining_density() -> Iterator[None]:
+    try:
+        yield
+    except TooDenseError as error:
+        raise TooLargeError(
+            f"The latent variables are too entangled: {error}. Independent groups, nested factors, "
+            "series and lattices may be of any size, and so may the largest of several crossed "
+            "factors. Merge levels or use fewer basis functions; index with `u[code]`, not by a "
+            "product with a dense matrix; and write a series in terms of its states, not as a sum "
+            "of steps."
+        ) from None
 
 
 def _total(answers: Iterable[T]) -> T:
@@ -95,8 +121,9 @@ def _likelihood(program: LatentProgram, data: DataTerm) -> Summand:
     if (sites := program.sites[nll]) is not None and data.plan.latent_sites:
         return ByRow(sites, data, kernels)
     given, block = (program.variables, kernels, rows.team, 1.0), rows.resident.ready
+    matrices = data.context.matrices
     if rows.indivisible:
-        return Whole(nll, *given, block.columns)
+        return Whole(reading(nll, matrices), *given, block.columns)
     weights = np.ones(block.rows) if block.weights is None else block.weights
     traced = program.over_rows(nll, block._replace(weights=weights))
-    return Whole(traced, *given, (*block.columns, weights))
+    return Whole(reading(traced, matrices), *given, (*block.columns, weights))

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..common import Floats, Mask
+from ..linalg.factor import Factor
 from ..objective import rounding
-from .factor import Factor
 from .integrand import Integrand
 from .summand import Expansion
 from .variables import Theta

@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from ..common import Floats, Indices
-from .pattern import add_up, refuse_if_dense
+from ..linalg.pattern import add_up, refuse_if_dense
 
 
 @dataclass(frozen=True, eq=False)

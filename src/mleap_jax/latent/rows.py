@@ -1,6 +1,6 @@
 """The likelihood of independent rows, each of which reads u at a few sites."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import combinations_with_replacement
 from typing import Any
@@ -9,12 +9,12 @@ import numpy as np
 
 from ..common import Floats, Indices, PyTree
 from ..execution.kernels import Kernels
+from ..linalg.pattern import Pattern, add_up, links
 from ..objective.terms import DataTerm
 from ..plan import LATENT_PASSES, Engine, engine_for
 from . import summand
-from .pattern import Pattern, add_up, links
-from .readers import Pick, Product, Reader, pair
-from .sites import Sites
+from .readers import Pick, pair
+from .sites import Operand, Sites
 from .summand import Expansion, Leaves, Runner, Slopes, Summand, theta_slopes
 from .variables import Theta
 
@@ -28,16 +28,20 @@ class ByRow(Summand):
         if (count := -(-rows.length // most)) > 2:  # equal ones, since padding costs what rows do
             most = -(-rows.length // count)
         blocks = [block for _, block in rows.chunks(most)]
-        found, constants = zip(*(kernels.run(Engine.HOST, sites.readings, (), b) for b in blocks))
-        self._readers = list(_readers(found, len(blocks) * blocks[0].rows))
-        blocks = [b._replace(columns=(*b.columns, *more)) for b, more in zip(blocks, constants)]
+        matrices = data.context.matrices if rows.table.sparse else None
+        readings = (kernels.run(Engine.HOST, sites.readings, (), b, matrices) for b in blocks)
+        found, constants = zip(*readings)
+        self._step = blocks[0].rows
+        self._readers = list(sites.readers(found, len(blocks) * self._step))
+        operands = [Operand(*each, matrices) for each in zip(blocks, constants)]
         self._pairs = {
             (a, b): pair(self._readers[a], self._readers[b])
             for a, b in combinations_with_replacement(range(sites.size), 2)
         }
         engine = engine_for(formula.cost, rows.length, sites.size, LATENT_PASSES)
         engine = Engine.XLA if data.plan.single_pass_engine is Engine.XLA else engine
-        self._blocks = blocks if engine is Engine.HOST else list(map(rows.team.place, blocks))
+        engine = data.plan.engine if matrices else engine
+        self._operands = operands if engine is Engine.HOST else list(map(rows.team.place, operands))
         self._runner = Runner(sites, kernels, engine, rows.team, formula.xla_options)
         self._seeds = np.eye(sites.size)[:, :, None]
 
@@ -73,29 +77,31 @@ class ByRow(Summand):
         return self._slopes(self._ask(summand.bend, theta, by_row, d_theta))
 
     def parts(self, theta: Theta, stack: Floats) -> Floats:
-        ones = [np.ones(self._blocks[0].rows)]
+        ones = [np.ones(self._step)]
         answers = self._ask(summand.parts, theta, (self._read(stack),), ones)
         return add_up(self._owners, _joined([terms for _, (terms,) in answers]), self._size)
 
     def weighted(self, theta: Theta, stack: Floats, weights: Floats) -> Slopes:
-        chunks = zip(self._blocks, *map(self._split, (self._read(stack), weights[:, self._owners])))
-        pieces = [(block, z, [scales]) for block, z, scales in chunks]
+        chunks = zip(
+            self._operands, *map(self._split, (self._read(stack), weights[:, self._owners]))
+        )
+        pieces = [(operand, z, [scales]) for operand, z, scales in chunks]
         return self._slopes(self._runner.ask(summand.weighted, theta, pieces))
 
     @cached_property
     def _owners(self) -> Indices:
         last = (r.entries if isinstance(r, Pick) else r.entries.max() for r in self._readers)
-        length = len(self._blocks) * self._blocks[0].rows
+        length = len(self._operands) * self._step
         return np.max([np.broadcast_to(each, length) for each in last], axis=0)
 
     def _ask(
         self, query: Callable[..., Any], theta: Theta, by_row: tuple[Floats, ...], *shared: PyTree
     ) -> list[Any]:
-        chunks = zip(self._blocks, *map(self._split, by_row))
+        chunks = zip(self._operands, *map(self._split, by_row))
         return self._runner.ask(query, theta, [(*chunk, *shared) for chunk in chunks])
 
     def _split(self, array: Floats) -> list[Floats]:
-        step = self._blocks[0].rows
+        step = self._step
         return [array[..., start : start + step] for start in range(0, array.shape[-1], step)]
 
     def _read(self, u: Floats) -> Floats:
@@ -113,15 +119,3 @@ class ByRow(Summand):
 
 def _joined(chunks: Any) -> Floats:
     return chunks[0] if len(chunks) == 1 else np.concatenate(chunks, axis=-1)
-
-
-def _readers(by_block: Sequence[list[Any]], length: int) -> Iterator[Reader]:
-    for found in zip(*by_block):
-        positions, features = zip(*found)
-        if features[0] is not None:
-            columns = np.concatenate([each.T for each in features], axis=1, dtype=float)
-            yield from (Product(entries, columns) for entries in positions[0])
-        elif positions[0].ndim == 2:
-            yield from (Pick(np.broadcast_to(entry, length)) for entry in positions[0])
-        else:
-            yield from map(Pick, np.ascontiguousarray(np.concatenate(positions)[:, :, 0].T))

@@ -19,10 +19,10 @@ from ..execution import xla
 from ..execution.kernels import Kernels
 from ..execution.processes import Team
 from ..execution.rows import in_parallel
+from ..linalg.pattern import Pattern
 from ..objective.formula import differentiating
 from ..plan import Engine
 from ..tracing.zeros import with_strong_zeros
-from .pattern import Pattern
 from .variables import Theta
 
 Leaves = Sequence[Array]

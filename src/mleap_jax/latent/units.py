@@ -7,9 +7,9 @@ import numpy as np
 
 from ..common import Floats, Indices
 from ..datasets import Dataset, Part, Section
+from ..linalg.pattern import spared
 from ..objective import differences, rounding
 from ..objective.generic import generic
-from .integrand import spared
 from .marginal import Marginal, Point
 from .summand import Summand
 

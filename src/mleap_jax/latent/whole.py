@@ -12,15 +12,17 @@ from jax.extend.core import JaxprEqn, Literal
 from ..common import Array, Floats, Indices
 from ..execution.kernels import Kernels
 from ..execution.processes import Team
+from ..linalg.colouring import Colouring
+from ..linalg.pattern import NONE, Pattern, add_up
 from ..plan import LATENT_PASSES, engine_for
+from ..structure import sets
+from ..structure.known import Known
+from ..structure.links import Links
+from ..structure.walk import Walk
 from ..tracing.cost import cost_of
 from ..tracing.jaxprs import aval, bind, interpret
 from ..tracing.traced import Traced
-from . import reads as sets
 from . import summand
-from .colouring import colour
-from .pattern import NONE, Pattern, add_up, clique_links
-from .sparsity import Known, Walk
 from .summand import Expansion, Leaves, Runner, Slopes, Summand, theta_slopes
 from .variables import Theta, Variables
 
@@ -74,45 +76,42 @@ class Whole(Summand):
     ) -> None:
         self._formula, self._data = _Formula(traced, variables, sign), tuple(data)
         self._size = size = variables.size
-        walk = self._walk()
-        cliques = {id(each): each for each in walk.cliques if each.shape[-1] > 1}.values()
-        distinct = {
-            (rows.shape, rows.tobytes()): rows for rows in map(sets.without_repeats, cliques)
-        }
-        self._own = Pattern(size, [clique_links(rows, size) for rows in distinct.values()])
-        self._colours, self._rows, self._columns = colour(self._own)
-        self._both = np.where(self._rows == self._columns, 1.0, 2.0)
-        self._places = self._colours[self._columns] * size + self._rows
-        self._count = int(self._colours.max()) + 1
+        links = Links(size)
+        self._walk(links)
+        self._own = links.pattern()
+        self._colouring = colouring = Colouring.of(self._own)
+        self._both = np.where(colouring.rows == colouring.columns, 1.0, 2.0)
+        self._places = np.ravel_multi_index(colouring.places, (colouring.count, size))
+        self._count = colouring.count
         cost = cost_of(traced.jaxpr, len(variables.layout.leaves))
         passes = -(-self._count * max(cost.depth, size) // _NUMBERS_AT_ONCE)
         self._batch = -(-self._count // min(passes, self._count))
         engine = engine_for(cost, 1, self._count, LATENT_PASSES)
         self._runner = Runner(self._formula, kernels, engine, team)
 
-    def _walk(self) -> Walk:
-        traced, variables = self._formula.traced, self._formula.variables
-        positions = {k: each[..., None] for k, each in variables.positions().items()}
-        leaves = [Known(reads=positions.get(k)) for k in range(len(variables.layout.leaves))]
-        data = [Known(np.asarray(column)) for column in self._data]
-        return Walk(traced.jaxpr, traced.consts, leaves + data)
+    def _walk(self, links: Links | None = None) -> Walk:
+        traced = self._formula.traced
+        positions = self._formula.variables.positions()
+        leaves = [Known.of_entries(positions.get(k)) for k in range(traced.parameters)]
+        data = list(map(Known.of_value, self._data))
+        return Walk(traced.jaxpr, traced.consts, leaves + data, links)
 
     def readings(self) -> Indices:
-        reads, terms = self._walk().results[0].reads, aval(self._formula.traced.jaxpr.outvars[0])
-        reads = np.array([NONE]) if reads is None else reads
-        return sets.in_full(reads, terms.shape).reshape(terms.size, -1)
+        terms = aval(self._formula.traced.jaxpr.outvars[0])
+        return self._walk().results[0].in_full(terms.shape).reshape(terms.size, -1)
 
     def links(self) -> Iterator[Indices]:
         yield self._own.keys
 
     def place(self, pattern: Pattern) -> None:
-        self._slots, self._length = pattern.slots(self._rows, self._columns), pattern.length
+        self._slots = pattern.slots(self._colouring.rows, self._colouring.columns)
+        self._length = pattern.length
 
     @cached_property
     def _seeds(self) -> Floats:
         """By pass."""
-        numbers = np.arange(-(-self._count // self._batch) * self._batch).reshape(-1, self._batch)
-        return (numbers[..., None] == self._colours) * 1.0
+        passes = -(-self._count // self._batch)
+        return self._colouring.seeds(passes * self._batch).reshape(passes, self._batch, -1)
 
     def expand(self, theta: Theta, u: Floats) -> Expansion:
         pieces = [(self._data, u[:-1], seeds) for seeds in self._seeds]

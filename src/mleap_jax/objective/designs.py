@@ -69,6 +69,12 @@ class Design(NamedTuple):
     chosen: Indices
     factors: list[Factor]
     pieces: list[Piece]
+    kept: Sequence[Indices] = ()  # each factor's features, unless it has them all
+
+    def narrowed(self, parts: Parts) -> Parts | None:
+        """Arrays for all the features, cut down to its own; None if that leaves out a non-zero."""
+        cut = [part[kept] for part, kept in zip(parts, self.kept)]
+        return cut if sum(map(np.count_nonzero, cut)) == sum(map(np.count_nonzero, parts)) else None
 
     def split(self, vector: Floats) -> Parts:
         padded = np.append(vector, 0)
@@ -101,7 +107,7 @@ class Design(NamedTuple):
             pairs = zip(self.pieces[number].features, kept)
             return Piece(factors, [x if len(k) == x.shape[1] else x[:, k] for x, k in pairs])
 
-        return Design(index, factors, list(each(narrowed)))
+        return Design(index, factors, list(each(narrowed)), kept)
 
     def fill(self) -> Floats:
         """The share of the first piece's rows that use each coordinate."""

@@ -72,21 +72,25 @@ class Formula(ABC, Generic[Operand]):
 
     def leaves(self, context: Context, x: jax.Array, focus: Focus | None = None) -> list[jax.Array]:
         """The user's parameters at `x`, which SGD's steps pass already split into leaves."""
-        if isinstance(x, tuple):
-            return [
-                leaf.constrain(free, context.anchor) for leaf, free in zip(self.layout.leaves, x)
-            ]
-        if context.l1_mask is not None:
-            x = off_zero(x)
-        leaves = []
-        for leaf in self.layout.leaves:
-            free = x[leaf.coordinates]
-            if focus is not None and len(free):
-                free = free.at[within(focus.coordinates, leaf.coordinates)].add(
-                    focus.move, mode="drop"
-                )
-            leaves.append(leaf.constrain(free, context.anchor))
-        return leaves
+        free = x if isinstance(x, tuple) else free_leaves(self.layout, context, x, focus)
+        return [
+            leaf.constrain(each, context.anchor) for leaf, each in zip(self.layout.leaves, free)
+        ]
+
+
+def free_leaves(
+    layout: Layout, context: Context, x: jax.Array, focus: Focus | None = None
+) -> list[jax.Array]:
+    """Each leaf's coordinates, with any move that `focus` makes."""
+    if context.l1_mask is not None:
+        x = off_zero(x)
+    leaves = []
+    for leaf in layout.leaves:
+        free = x[leaf.coordinates]
+        if focus is not None and len(free):
+            free = free.at[within(focus.coordinates, leaf.coordinates)].add(focus.move, mode="drop")
+        leaves.append(free.reshape(leaf.free_shape))
+    return leaves
 
 
 @contextmanager

@@ -43,7 +43,10 @@ class Likelihood(Formula[Block]):
     cost: Cost
     dtype: np.dtype
     team: Team
-    linear: Linear
+
+    @cached_property
+    def linear(self) -> Linear | None:
+        return Linear.of(self.nll, self.layout)
 
     @cached_property
     def kinks(self) -> Kinks | None:
@@ -88,11 +91,11 @@ class Likelihood(Formula[Block]):
         self, context: Context, block: Block, x: jax.Array, focus: Focus | None = None
     ) -> jax.Array:
         """Each row's `nll`, in float64 so that sums are accurate."""
-        nll: Callable[..., jax.Array] = reading(self.nll, context.matrices)
-        if focus is not None and not self.linear.is_sparse:
-            nll = partial(self.linear.narrowed, focus)
-        of_rows = self._over_rows(partial(nll, *self.params(context, x, focus)))
-        return of_rows(*block.columns).astype(float)
+        if focus is not None and self.linear is not None and not self.linear.is_sparse:
+            nll = partial(self.linear.narrowed, context, x, focus)
+        else:
+            nll = partial(reading(self.nll, context.matrices), *self.params(context, x, focus))
+        return self._over_rows(nll)(*block.columns).astype(float)
 
     def _over_rows(self, nll: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
         return jax.vmap(nll)
@@ -136,32 +139,33 @@ class Likelihood(Formula[Block]):
         return min(_ROWS_TO_REPAY * self.layout.size * directions, _MOST_TO_REPAY)
 
     def total(self, query: Query, context: Context, block: Block, *args: jax.Array) -> Any:
-        """In chunks: enough rows to repay adding up their answers, and else few enough to cache."""
-        directions, shards = queries.directions(query, *args), self.team.size
-        budget, to_repay = (
-            CPU_CHUNK if self.team.on_cpu else DEVICE_CHUNK,
-            self._to_repay(directions),
-        )
+        def answer(chunk: Block) -> Any:
+            return self.answer(query, context, chunk, *args)
+
+        return self._in_chunks(answer, block, queries.directions(query, *args))
+
+    def _in_chunks(self, answer: Callable[[Block], T], block: Block, directions: int) -> T:
+        """Enough rows at once to repay adding up their answers, and else few enough to cache."""
+        shards = self.team.size
+        budget = CPU_CHUNK if self.team.on_cpu else DEVICE_CHUNK
+        to_repay = self._to_repay(directions)
         size = min(
             power_of_two(max(budget, to_repay) / self._per_row(directions)),
             max(budget // _NUMBERS_A_ROW, to_repay),
             self._most_rows(directions, self.team.on_cpu),
         )
         if block.skews is None and block.rows <= 2 * size * shards:
-            return self.answer(query, context, block.ready, *args)
+            return answer(block.ready)
         size = min(size, block.rows // shards)
         shapes = [aval(column).shape for column in self.nll.jaxpr.invars[len(self.layout.leaves) :]]
 
         @jax.jit  # traced once, for its shape and for the loop
         def part(number: jax.Array) -> Any:
-            return self._on_chunk(query, context, block.chunk(number, size, shapes, shards), *args)
+            return answer(block.chunk(number, size, shapes, shards))
 
         zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(part, 0))
         chunks = -(-block.rows // shards // size)
         return lax.fori_loop(0, chunks, lambda k, total: queries.add(total, part(k)), zero)
-
-    def _on_chunk(self, query: Query, context: Context, block: Block, *args: jax.Array) -> Any:
-        return self.answer(query, context, block, *args)
 
     @cached_property
     def is_quadratic(self) -> bool:
@@ -181,22 +185,39 @@ class Likelihood(Formula[Block]):
         return all(v is not jaxpr.outvars[0] for v in dependants(jaxpr, jaxpr.invars[:1]))
 
 
+@dataclass(eq=False)
 class LinearLikelihood(Likelihood):
     """One whose Hessian is XᵀWX, which costs far less than differentiating in every direction."""
+
+    predictors: Linear
+
+    @classmethod
+    def of(cls, other: Likelihood) -> "LinearLikelihood | None":
+        given = other.layout, other.nll, other.cost, other.dtype, other.team
+        return other.linear and cls(*given, other.linear)
+
+    @property
+    def linear(self) -> Linear:
+        return self.predictors
 
     def answer(self, query: Query, context: Context, block: Block, *args: jax.Array) -> Any:
         if query is not queries.hessian or self.strong_zeros:
             return super().answer(query, context, block, *args)
         with differentiating():
-            return self.linear.hessian(context, block, args[0], jnp.matmul)
+            in_sources = self.linear.hessian(jnp.matmul, context, args[0], block)
+            return self.linear.chained(context, args[0], in_sources)
 
-    def _on_chunk(self, query: Query, context: Context, block: Block, *args: jax.Array) -> Any:
-        by_hand = {queries.gradient: self.linear.gradient, queries.hessian: self.linear.hessian}
+    def total(self, query: Query, context: Context, block: Block, *args: jax.Array) -> Any:
         one_cpu = self.team.on_cpu and self.team.size == 1
-        if query not in by_hand or self.strong_zeros or isinstance(args[0], tuple) or not one_cpu:
-            return self.answer(query, context, block, *args)
+        by_hand = {queries.hessian: self.linear.hessian}
+        if one_cpu and not isinstance(args[0], tuple):
+            by_hand[queries.gradient] = self.linear.gradient
+        if query not in by_hand or self.strong_zeros:
+            return super().total(query, context, block, *args)
+        answer = partial(by_hand[query], row_sums if one_cpu else jnp.matmul, context, args[0])
         with differentiating():
-            return by_hand[query](context, block, args[0], row_sums)
+            in_sources = self._in_chunks(answer, block, queries.directions(query, *args))
+            return self.linear.chained(context, args[0], in_sources)
 
 
 class SquaredScores(Likelihood):
@@ -204,7 +225,7 @@ class SquaredScores(Likelihood):
 
     @classmethod
     def of(cls, other: Likelihood) -> "SquaredScores":
-        given = other.nll, other.cost, other.dtype, other.team, other.linear
+        given = other.nll, other.cost, other.dtype, other.team
         return cls(other.layout, *given, strong_zeros=other.strong_zeros)
 
     def loss(
@@ -217,6 +238,8 @@ class SquaredScores(Likelihood):
 
 class JointLikelihood(Likelihood):
     """An `nll` that sees the whole data at once."""
+
+    linear = None
 
     def _over_rows(self, nll: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
         return nll

@@ -1,6 +1,9 @@
-"""Quicker derivatives where parameters reach a row only through linear predictors."""
+"""Quicker derivatives where the parameters reach a row only through a few linear predictors.
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+They are taken in the sources that the rows read, and the chain rule is applied once to their sum.
+"""
+
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from itertools import groupby
 from math import gcd
@@ -10,17 +13,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import Var
 
 from ..common import Array, Indices
-from ..constraints import real
 from ..execution.blocks import Block
-from ..parameters import Layout, Leaf
-from ..tracing.jaxprs import aval, bind, interpret
-from ..tracing.predictors import Predictor, find_predictors
+from ..parameters import Layout
+from ..structure.reads import FEW, Kind, Read
+from ..tracing.jaxprs import Makers, aval
+from ..tracing.sparse import product_p
 from ..tracing.traced import Traced
 from .formula import Context, within
-from .generic import off_zero
+from .free_reads import FreeReads
 from .queries import ArrayEvaluation, Evaluation, Focus
 
 _ROWS_AT_ONCE = 8  # added up in registers; more would take longer to compile, and gain nothing
@@ -28,15 +31,37 @@ _ROWS_AT_ONCE = 8  # added up in registers; more would take longer to compile, a
 Product = Callable[[jax.Array, jax.Array], jax.Array]  # of two matrices
 
 
-class _Inner(NamedTuple):
-    """Some of the variables in which each row's Hessian is formed.
+class Inner(NamedTuple):
+    """Some of the variables of each row's Hessian: one product, or a run of sources read whole."""
 
-    They are one predictor, or else a run of parameters that are not in any.
-    """
+    reads: tuple[Read, ...]
 
-    coordinates: slice
-    size: int
-    predictor: Predictor | None = None
+    @property
+    def size(self) -> int:
+        return sum(read.size for read in self.reads)
+
+    @property
+    def kind(self) -> Kind:
+        return self.reads[0].kind
+
+    @property
+    def sources(self) -> tuple[Var, ...]:
+        return tuple(read.source for read in self.reads)
+
+    def by_feature(self, parts: Sequence[np.ndarray]) -> np.ndarray:
+        """Arrays like its sources, as one with axes (feature, variable)."""
+        if self.kind is Kind.WHOLE:
+            return np.concatenate([part.ravel() for part in parts])[None]
+        return np.moveaxis(parts[0], self.reads[0].axis, 0).reshape(-1, self.size)
+
+    def flattened(self, array: jax.Array, axis: int = 0) -> jax.Array:
+        """Merge the axes (variable, feature), from `axis` on, in the order of its sources."""
+        before, after = array.shape[:axis], array.shape[axis + 2 :]
+        if self.kind is not Kind.WHOLE:
+            (read,) = self.reads
+            split = array.reshape(*before, *aval(read.result).shape, -1, *after)
+            array = jnp.moveaxis(split, axis + aval(read.result).ndim, axis + read.axis)
+        return array.reshape(*before, -1, *after)
 
 
 class RowDerivatives(NamedTuple):
@@ -45,136 +70,169 @@ class RowDerivatives(NamedTuple):
     value: jax.Array
     magnitude: jax.Array
     slopes: jax.Array | None = None  # (variable, row)
-    bends: jax.Array | None = None  # (variable, variable, row)
+    curvatures: jax.Array | None = None  # (variable, variable, row)
 
 
 class _Slopes(NamedTuple):
-    """The loss, and for each `_Inner` what makes up its gradient."""
+    """The loss, and for each `Inner` its slopes by (variable, row)."""
 
     value: jax.Array
     magnitude: jax.Array
-    slopes: list[jax.Array]  # (inner variable, row)
-    features: list[jax.Array]  # (row, feature)
+    slopes: list[jax.Array]
+
+
+Terms = Callable[[list[jax.Array]], jax.Array]  # of all the rows, from each `Inner`'s variables
 
 
 class Linear:
-    """A traced `nll`, seen as a function of its linear predictors and its other parameters."""
+    """A traced `nll`, seen as a function of its linear predictors and of a few other numbers."""
 
-    def __init__(self, nll: Traced, layout: Layout) -> None:
-        self._nll, self._layout, self.is_sparse = nll.dense or nll, layout, nll.dense is not None
-        unconstrained = [leaf.constraint == real and leaf.free is None for leaf in layout.leaves]
-        self.predictors = find_predictors(self._nll.jaxpr, unconstrained)
-        inputs = list(zip(self._nll.jaxpr.invars, nll.jaxpr.invars))[len(layout.leaves) :]
-        self._sparse = {a: k for k, (a, b) in enumerate(inputs) if aval(a).ndim > aval(b).ndim}
-        found = {id(eqn) for each in self.predictors for eqn in each.equations}
-        others = (eqn for eqn in self._nll.jaxpr.eqns if id(eqn) not in found)
-        if any(atom is row for eqn in others for atom in eqn.invars for row in self._sparse):
-            self.predictors = []  # a sparse row can be left out only if nothing else needs it
-        self._inner = [
-            _Inner(layout.leaves[each.leaf].coordinates, each.size, each)
-            for each in self.predictors
-        ]
-        linear = {each.leaf for each in self.predictors}
-        for is_linear, run in groupby(enumerate(layout.leaves), lambda pair: pair[0] in linear):
-            spans = [leaf.coordinates for _, leaf in run]
-            if not is_linear and (size := spans[-1].stop - spans[0].start):
-                self._inner.append(_Inner(slice(spans[0].start, spans[-1].stop), size))
-        self._inner.sort(key=lambda inner: inner.coordinates.start)
-        self._edges = np.cumsum([0] + [inner.size for inner in self._inner])
-        self.inner_size = int(self._edges[-1])
-        # Inner variables that share their coordinates are different predictors of one leaf.
-        starts = [inner.coordinates.start for inner in self._inner]
-        self._groups = [list(run) for _, run in groupby(range(len(starts)), starts.__getitem__)]
+    def __init__(self, reads: FreeReads) -> None:
+        self._reads = reads
+        self.inner: list[Inner] = []
+        for is_whole, run in groupby(reads.each, lambda read: read.kind is Kind.WHOLE):
+            alike = tuple(run)
+            self.inner += [Inner(alike)] if is_whole else [Inner((read,)) for read in alike]
+        self.edges = np.cumsum([0] + [inner.size for inner in self.inner])
+        self.inner_size = reads.size
+        self.is_sparse = any(read.kind is Kind.SPARSE for read in reads.each)
+        # Several predictors may multiply one source.
+        self._groups: dict[tuple[Var, ...], list[int]] = {}
+        for number, inner in enumerate(self.inner):
+            self._groups.setdefault(inner.sources, []).append(number)
+        self._sources = [source for sources in self._groups for source in sources]
+
+    @classmethod
+    def of(cls, nll: Traced, layout: Layout) -> "Linear | None":
+        """None unless it has predictors, which are about as long as the parameters."""
+        if not any(e.primitive.name in ("dot_general", product_p.name) for e in nll.jaxpr.eqns):
+            return None
+        reads = FreeReads(nll, layout, picks=False)
+        if all(read.kind is Kind.WHOLE for read in reads.each):
+            return None
+        found = cls(reads)
+        if nll.dense is not None:
+            has_others = any(eqn.primitive is product_p for eqn in reads.rest)
+            return None if has_others or found.coordinates is None else found
+        return found if sum(aval(v).size for v in found._sources) <= 2 * layout.size + FEW else None
+
+    @property
+    def longest_product(self) -> int:
+        """The most features that a dense predictor has."""
+        products = (read for read in self._reads.each if read.kind is Kind.PRODUCT)
+        return max((aval(read.operands[0]).size for read in products), default=0)
+
+    def sources(self, context: Context, x: jax.Array) -> list[list[jax.Array]]:
+        """For each `Inner`."""
+        arguments = self._reads.arguments(context, x)
+        return [self._reads.values(inner.sources, arguments) for inner in self.inner]
 
     @cached_property
-    def sparse_columns(self) -> list[int | None]:
-        """For each `_Inner`, the column of the data that holds its features, if they are sparse."""
-        predictors = (inner.predictor for inner in self._inner)
-        return [None if each is None else self._sparse.get(each.features) for each in predictors]
+    def coordinates(self) -> list[Indices] | None:
+        """For each `Inner` by (feature, variable), the one that its source depends on, or `NONE`.
 
-    def factors(self) -> Iterator[tuple[Indices, slice, Hashable]]:
-        """For each `_Inner`: its coordinates by feature and variable, and where its variables are.
-
-        Last comes a key that is the same for those with the same coordinates.
+        None unless coordinates and numbers in the sources pair off, as they do in `sinh(b[1:])`.
         """
-        for (span, size, predictor), first in zip(self._inner, self._edges.tolist()):
-            every, by_column = np.arange(span.start, span.stop), predictor and predictor.axis == 1
-            coordinates = every.reshape(size, -1).T if by_column else every.reshape(-1, size)
-            yield coordinates, slice(first, first + size), (span.start, by_column)
+        positions = self._reads.positions_among(np.arange(self._reads.layout.size))
+        if positions is None:
+            return None
+        of_source = {read.source: each for read, each in zip(self._reads.each, positions)}
+        used = np.concatenate([of_source[source].ravel() for source in self._sources])
+        if (np.bincount(used + 1)[1:] > 1).any():
+            return None
+        return [inner.by_feature([of_source[v] for v in inner.sources]) for inner in self.inner]
 
-    def features(self, context: Context, block: Block, x: jax.Array) -> list[jax.Array]:
-        """Those that multiply each `_Inner`, by row; ones in the place of any that are sparse."""
-        return self._loss(context, block, x, self._zeros(block))[1][1]
+    def features(self, block: Block) -> list[jax.Array]:
+        """What multiplies each `Inner`, by row; for a sparse product, the numbers of its rows."""
+        unused = self._reads.placeholders
+
+        def of_row(*row: Array) -> list[jax.Array]:
+            operands = [inner.reads[0].operands for inner in self.inner]
+            found = iter(self._reads.values([o[0] for o in operands if o], [*unused, *row]))
+            return [
+                _typed(inner, next(found)) if o else jnp.ones(1)
+                for inner, o in zip(self.inner, operands)
+            ]
+
+        return jax.vmap(of_row)(*block.columns)
 
     def by_row(
-        self, order: int, context: Context, block: Block, x: jax.Array, predictors: jax.Array
+        self, order: int, context: Context, block: Block, x: jax.Array, variables: jax.Array
     ) -> RowDerivatives:
-        """Given each variable's value if it is a sparse predictor, and otherwise zeros."""
-        shifts = jnp.split(predictors, self._edges[1:-1])
+        """Given the value of each variable in each row."""
+        terms = partial(self._terms, context, block, x, False)
+        parts = jnp.split(variables, self.edges[1:-1])
         if order == 0:
-            value, (magnitude, _) = self._loss(context, block, x, shifts)
-            return RowDerivatives(value, magnitude)
+            return RowDerivatives(*block.weighted_sum(terms(parts)))
         if order == 1:
-            here, bends = self._slopes(context, block, x, shifts), None
-        else:
-            here, parts = self._bends(context, block, x, shifts)
-            bends = jnp.concatenate(parts, axis=1)
-        return RowDerivatives(here.value, here.magnitude, jnp.concatenate(here.slopes), bends)
+            here = _slopes(terms, block, parts)
+            return RowDerivatives(here.value, here.magnitude, jnp.concatenate(here.slopes))
+        here, curvatures = self._curvatures(terms, block, parts)
+        slopes = jnp.concatenate(here.slopes)
+        return RowDerivatives(here.value, here.magnitude, slopes, jnp.concatenate(curvatures, 1))
 
-    def bent(
-        self, context: Context, block: Block, x: jax.Array, predictors: jax.Array, moves: jax.Array
+    def slope_changes(
+        self, context: Context, block: Block, x: jax.Array, variables: jax.Array, moves: jax.Array
     ) -> jax.Array:
-        """The change in each row's slopes as its variables make these `moves`."""
-        return jax.jvp(
-            lambda p: self.by_row(1, context, block, x, p).slopes, (predictors,), (moves,)
-        )[1]
+        """Those in each row as its variables make these `moves`."""
 
-    def _run(
-        self,
-        args: Sequence[jax.Array],
-        replace: Callable[[Predictor, JaxprEqn, list[jax.Array]], jax.Array | None],
-    ) -> jax.Array:
-        """`nll`, with each predictor replaced by what `replace` makes of its operands."""
-        predictors = {id(eqn): each for each in self.predictors for eqn in each.equations}
+        def slopes(variables: jax.Array) -> jax.Array | None:
+            return self.by_row(1, context, block, x, variables).slopes
 
-        def rule(eqn: JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array] | None:
-            result = replace(predictors[id(eqn)], eqn, inputs) if id(eqn) in predictors else None
-            return None if result is None else [result.astype(aval(eqn.outvars[0]).dtype)]
+        return jax.jvp(slopes, (variables,), (moves,))[1]
 
-        return interpret(self._nll.jaxpr, self._nll.consts, args, rule)[0]
+    def narrowed(self, context: Context, x: jax.Array, focus: Focus, *row: jax.Array) -> jax.Array:
+        """A row's `nll`, which reads only those of its features that `focus` names."""
+        reads = self._reads
+        arguments = [*reads.arguments(context, x, focus), *row]
+        results = reads.results(arguments)
+        for number, read in enumerate(reads.each):
+            span = self._span(read)
+            if span is not None:
+                (features,) = reads.values(read.operands, arguments)
+                column = within(focus.coordinates, span)
+                moved = x.at[focus.coordinates].get(mode="clip") + focus.move
+                weights = jnp.where(column < len(features), moved, 0).astype(features.dtype)
+                results[number] = features.at[column].get(mode="clip") @ weights
+        return reads.term(results, arguments)
 
-    def narrowed(self, focus: Focus, *args: jax.Array) -> jax.Array:
-        """`nll`, reading only those columns of a row that `focus` names."""
-
-        def product(each: Predictor, eqn: JaxprEqn, inputs: list[jax.Array]) -> jax.Array | None:
-            row, vector = _operands(each, eqn, inputs)
-            if vector.ndim > 1:
-                return None
-            column = within(focus.coordinates, self._layout.leaves[each.leaf].coordinates)
-            moved = lax.stop_gradient(vector).at[column].get(mode="clip") + focus.move
-            weights = jnp.where(column < len(vector), moved, 0).astype(vector.dtype)
-            return row.at[column].get(mode="clip") @ weights
-
-        return self._run(args, product)
+    def _span(self, read: Read) -> slice | None:
+        """The coordinates that a predictor multiplies, if they are its source as they stand."""
+        if read.kind is not Kind.PRODUCT or aval(read.source).ndim != 1:
+            return None
+        makers = Makers(self._reads.jaxpr)
+        source, offset = makers.source(read.source), 0
+        maker = makers.of(source)
+        if maker is not None and maker.primitive.name == "slice" and not maker.params["strides"]:
+            source, offset = makers.source(maker.invars[0]), maker.params["start_indices"][0]
+        for leaf, variable in zip(self._reads.layout.leaves, self._reads.jaxpr.invars):
+            if variable is source:
+                start = leaf.coordinates.start + offset
+                return slice(start, start + aval(read.source).size)
+        return None
 
     def gradient(
-        self, context: Context, block: Block, x: jax.Array, times: Product
+        self, times: Product, context: Context, x: jax.Array, block: Block
     ) -> ArrayEvaluation[jax.Array]:
-        """Xᵀr, with r each row's slopes in the inner variables, and `times` for that product."""
-        return self._evaluation(self._slopes(context, block, x, self._zeros(block)), times)
+        """Xᵀr in the sources, with r each row's slopes, and `times` for that product."""
+        terms = partial(self._terms, context, block, x, True)
+        here = _slopes(terms, block, self._zeros(block))
+        return self._evaluation(here, self.features(block), times)
 
     def hessian(
-        self, context: Context, block: Block, x: jax.Array, times: Product
+        self, times: Product, context: Context, x: jax.Array, block: Block
     ) -> ArrayEvaluation[jax.Array]:
         """With XᵀWX too, where W is each row's Hessian in the inner variables."""
-        (here, bends), edges = self._bends(context, block, x, self._zeros(block)), self._edges
+        terms = partial(self._terms, context, block, x, True)
+        here, curvatures = self._curvatures(terms, block, self._zeros(block))
+        features = self.features(block)
 
         def pair(j: int, k: int) -> jax.Array:
-            weights = bends[k][edges[j] : edges[j + 1]]
-            block = _weighted_products(here.features[j], weights, here.features[k], j == k)
-            return _as_coordinates(self._inner[k], _as_coordinates(self._inner[j], block), 1)
+            weights = curvatures[k][self.edges[j] : self.edges[j + 1]]
+            products = _weighted_products(features[j], weights, features[k], j == k)
+            return self.inner[k].flattened(self.inner[j].flattened(products), 1)
 
-        groups = self._groups
+        groups = list(self._groups.values())
         lower = [
             [sum(pair(j, k) for j in rows for k in columns) for columns in groups[: number + 1]]
             for number, rows in enumerate(groups)
@@ -183,86 +241,91 @@ class Linear:
             row + [jnp.transpose(below[number]) for below in lower[number + 1 :]]
             for number, row in enumerate(lower)
         ]
-        return self._evaluation(here, times)._replace(hessian=jnp.block(blocks))
+        return self._evaluation(here, features, times)._replace(hessian=jnp.block(blocks))
+
+    def chained(
+        self, context: Context, x: jax.Array, here: ArrayEvaluation[jax.Array]
+    ) -> ArrayEvaluation[jax.Array]:
+        """Derivatives in the sources, as derivatives in x."""
+        if self._sources == self._reads.free_leaves:
+            return here
+
+        def sources(x: jax.Array) -> jax.Array:
+            parts = self._reads.values(self._sources, self._reads.arguments(context, x))
+            return jnp.concatenate([part.ravel() for part in parts], dtype=float)
+
+        def pulled(x: jax.Array, slopes: jax.Array) -> jax.Array:
+            return jax.vjp(sources, x)[1](slopes)[0]
+
+        gradient = pulled(x, here.gradient)
+        if not here.hessian.size:
+            return here._replace(gradient=gradient, hessian=jnp.zeros((len(x), 0)))
+        by_row = jax.vmap(partial(pulled, x))
+        hessian = by_row(by_row(here.hessian).T) + jax.jacfwd(pulled)(x, here.gradient)
+        return here._replace(gradient=gradient, hessian=hessian)
 
     def _zeros(self, block: Block) -> list[jax.Array]:
-        return [jnp.zeros((inner.size, block.rows)) for inner in self._inner]
+        return [jnp.zeros((inner.size, block.rows)) for inner in self.inner]
 
-    def _loss(
-        self, context: Context, block: Block, x: jax.Array, shifts: list[jax.Array]
-    ) -> tuple[jax.Array, tuple[jax.Array, list[jax.Array]]]:
-        x = x if context.l1_mask is None else off_zero(x)
-        by_row = jax.vmap(lambda *each: self._term(context, x, *each), (-1, 0))
-        terms, features = by_row(shifts, block.columns)
-        value, magnitude = block.weighted_sum(terms)
-        return value, (magnitude, features)
+    def _terms(
+        self,
+        context: Context,
+        block: Block,
+        x: jax.Array,
+        as_shifts: bool,
+        variables: list[jax.Array],
+    ) -> jax.Array:
+        """Each row's `nll`. The `variables` are the results of its reads, or are added to them."""
+        reads = self._reads
+        parameters = reads.arguments(context, x)
 
-    def _slopes(
-        self, context: Context, block: Block, x: jax.Array, shifts: list[jax.Array]
-    ) -> _Slopes:
-        loss = jax.value_and_grad(partial(self._loss, context, block, x), has_aux=True)
-        (value, (magnitude, features)), slopes = loss(shifts)
-        return _Slopes(value, magnitude, slopes, features)
+        def term(variables: list[jax.Array], row: Sequence[Array]) -> jax.Array:
+            arguments = [*parameters, *row]
+            results = [
+                result
+                for inner, flat in zip(self.inner, variables)
+                for result in reads.shaped(flat, inner.reads)
+            ]
+            if as_shifts:
+                results = list(map(lax.add, reads.results(arguments), results))
+            return reads.term(results, arguments).astype(float)
 
-    def _bends(
-        self, context: Context, block: Block, x: jax.Array, shifts: list[jax.Array]
+        return jax.vmap(term, (-1, 0))(variables, block.columns)
+
+    def _curvatures(
+        self, terms: Terms, block: Block, variables: list[jax.Array]
     ) -> tuple[_Slopes, list[jax.Array]]:
         """With the change in each of the slopes along every inner variable."""
 
-        def bend(direction: Sequence[Array]) -> tuple[_Slopes, list[jax.Array]]:
-            slopes = partial(self._slopes, context, block, x)
-            here, change = jax.jvp(slopes, (shifts,), (list(map(spread, direction)),))
+        def along(direction: Sequence[Array]) -> tuple[_Slopes, list[jax.Array]]:
+            moves = [jnp.broadcast_to(each[:, None], (len(each), block.rows)) for each in direction]
+            here, change = jax.jvp(partial(_slopes, terms, block), (variables,), (moves,))
             return here, change.slopes
 
-        def spread(direction: Array) -> jax.Array:
-            return jnp.broadcast_to(direction[:, None], (len(direction), block.rows))
+        units = np.split(np.eye(self.inner_size), self.edges[1:-1], axis=1)
+        return jax.vmap(along, out_axes=(None, 0))(units)
 
-        units = np.split(np.eye(self.inner_size), self._edges[1:-1], axis=1)
-        return jax.vmap(bend, out_axes=(None, 0))(units)
-
-    def _evaluation(self, here: _Slopes, times: Product) -> ArrayEvaluation[jax.Array]:
+    def _evaluation(
+        self, here: _Slopes, features: list[jax.Array], times: Product
+    ) -> ArrayEvaluation[jax.Array]:
         def slope(j: int) -> jax.Array:
-            product = times(here.slopes[j].astype(here.features[j].dtype), here.features[j])
-            return _as_coordinates(self._inner[j], product).astype(float)
+            product = times(here.slopes[j].astype(features[j].dtype), features[j])
+            return self.inner[j].flattened(product).astype(float)
 
-        gradient = jnp.concatenate([sum(map(slope, group)) for group in self._groups])
+        gradient = jnp.concatenate([sum(map(slope, group)) for group in self._groups.values()])
         return Evaluation(here.value, here.magnitude, gradient, jnp.zeros((len(gradient), 0)))
 
-    def _term(
-        self, context: Context, x: jax.Array, shifts: list[jax.Array], row: tuple[jax.Array, ...]
-    ) -> tuple[jax.Array, list[jax.Array]]:
-        """One row's `nll` with each inner variable shifted, and the features that multiply each."""
-        features = [jnp.ones(1)] * len(self._inner)
-        numbers = {id(inner.predictor): k for k, inner in enumerate(self._inner)}
 
-        def free(leaf: Leaf) -> jax.Array:
-            first, last = leaf.coordinates.start, leaf.coordinates.stop
-            for (span, _, predictor), shift in zip(self._inner, shifts):
-                if predictor is None and span.start <= first < span.stop:
-                    return lax.add(x[first:last], shift[first - span.start : last - span.start])
-            return x[first:last]
-
-        def product(each: Predictor, eqn: JaxprEqn, inputs: list[jax.Array]) -> jax.Array:
-            data, number = _operands(each, eqn, inputs)[0], numbers[id(each)]
-            if each.features in self._sparse:  # the shift is all of it
-                return shifts[number].reshape(aval(eqn.outvars[0]).shape)
-            (result,) = bind(eqn, inputs, eqn.params)
-            features[number] = data.astype(result.dtype)
-            return lax.add(result, shifts[number].reshape(result.shape).astype(result.dtype))
-
-        params = [
-            leaf.constrain(free(leaf), context.anchor).astype(aval(variable).dtype)
-            for leaf, variable in zip(self._layout.leaves, self._nll.jaxpr.invars)
-        ]
-        return self._run([*params, *row], product).astype(float), features
+def _typed(inner: Inner, features: jax.Array) -> jax.Array:
+    """JAX multiplies integers by floats as they are."""
+    is_dense = inner.kind is Kind.PRODUCT
+    return features.astype(aval(inner.reads[0].result).dtype) if is_dense else features
 
 
-def _operands(
-    predictor: Predictor, eqn: JaxprEqn, inputs: list[jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    """The data and the parameter, whichever way round they were written."""
-    side = int(eqn.invars[1] is predictor.features)
-    return inputs[side], inputs[1 - side]
+def _slopes(terms: Terms, block: Block, variables: list[jax.Array]) -> _Slopes:
+    loss = jax.value_and_grad(lambda each: block.weighted_sum(terms(each)), has_aux=True)
+    (value, magnitude), slopes = loss(variables)
+    return _Slopes(value, magnitude, slopes)
 
 
 def row_sums(slopes: jax.Array, features: jax.Array) -> jax.Array:
@@ -295,10 +358,3 @@ def _weighted_products(
     product = product.reshape(flat.shape[1], left.shape[1], -1)
     product = product if places is None else product[places]
     return product.reshape(*outputs, left.shape[1], -1).swapaxes(1, 2).astype(float)
-
-
-def _as_coordinates(inner: _Inner, array: jax.Array, axis: int = 0) -> jax.Array:
-    """Merge the axes (output, feature), from `axis` on, in the order of the leaf's own entries."""
-    if inner.predictor is not None and inner.predictor.axis == 0:
-        array = array.swapaxes(axis, axis + 1)
-    return array.reshape(*array.shape[:axis], -1, *array.shape[axis + 2 :])

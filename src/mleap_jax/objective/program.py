@@ -25,7 +25,6 @@ from ..trees import flatten
 from .effects import Effects
 from .formula import Context
 from .likelihood import JointLikelihood, Likelihood, LinearLikelihood
-from .linear import Linear
 from .penalties import Pinning, Prior, QuadraticPenalty
 
 _FLOAT = np.dtype(float)
@@ -61,13 +60,14 @@ class Program:
 
     def _take(self, nlls: Sequence[tuple[Traced, bool]]) -> None:
         self.likelihoods: list[Likelihood] = []
-        self.linear_likelihoods: list[LinearLikelihood | None] = []
         for nll, joint in nlls:
-            layout, cost = self.layout, cost_of(nll.jaxpr, len(self.layout.shapes))
-            given = layout, nll, cost, self.dtype, self._team, Linear(nll, layout)
-            self.likelihoods.append((JointLikelihood if joint else Likelihood)(*given))
-            is_linear = given[-1].predictors and not joint
-            self.linear_likelihoods.append(LinearLikelihood(*given) if is_linear else None)
+            kind = JointLikelihood if joint else Likelihood
+            cost = cost_of(nll.jaxpr, len(self.layout.shapes))
+            self.likelihoods.append(kind(self.layout, nll, cost, self.dtype, self._team))
+        self.linear_likelihoods = [
+            None if self.layout.latent_leaves else LinearLikelihood.of(each)
+            for each in self.likelihoods
+        ]
 
     def with_nlls(self, nlls: Sequence[tuple[Traced, bool]]) -> "Program":
         """For other likelihoods of the same parameters, whose Hessian is to be held whole."""

@@ -3,7 +3,7 @@
 from typing import Any, TypeVar
 
 from ..common import Array
-from ..linalg import norm
+from ..linalg.dense import norm
 
 N = TypeVar("N", bound=Array | float)  # one number for each problem
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy
 
@@ -16,12 +18,13 @@ from ..common import Floats, Indices, Mask, T
 from ..execution.blocks import Block
 from ..execution.kernels import NotDifferentiable
 from ..execution.rows import in_parallel
+from ..linalg.pattern import NONE, spared
 from ..plan import Engine
-from ..sparse import Compressed
+from ..structure.reads import Kind
 from . import queries
-from .designs import Design, Factor, Piece
-from .formula import differentiating
-from .linear import Linear
+from .designs import Design, Factor, Parts, Piece
+from .formula import Context, differentiating
+from .linear import Inner, Linear
 from .operators import Operator
 from .queries import Evaluation, Query
 from .terms import Arguments, DataTerm
@@ -37,6 +40,15 @@ _ROUNDING = 100  # epsilons of a row's curvature, by which it may seem to be neg
 Bend = Callable[[Floats], Floats]  # a piece's W, times a change in each variable of each row
 
 
+class _Sources(NamedTuple):
+    """Those at one point. Each number in them is a function of one coordinate."""
+
+    x: Floats
+    parts: Parts
+    slopes: Floats  # by coordinate, as is the next
+    curvatures: Floats
+
+
 class _Curved(NamedTuple):
     x: Floats
     bends: Sequence[Bend]
@@ -48,28 +60,58 @@ class SparseTerm(DataTerm):
 
     _narrowed: Design | None = field(default=None, init=False)  # an L1 prior's latest
     _curved: _Curved | None = field(default=None, init=False)
+    _sources: _Sources | None = field(default=None, init=False)
+
+    @cached_property
+    def _linear(self) -> Linear:
+        assert self.formula.linear is not None
+        return self.formula.linear
 
     @cached_property
     def _blocks(self) -> list[Block]:
-        rows = np.clip(_PIECE_NUMBERS // self.formula.linear.inner_size**2, *_PIECE_ROWS)
+        rows = np.clip(_PIECE_NUMBERS // self._linear.inner_size**2, *_PIECE_ROWS)
         return [block for _, block in self.rows.chunks(int(rows))]
 
     @cached_property
     def _whole(self) -> Design:
-        linear = self.formula.linear
-        factors = [Factor(*each) for each in linear.factors()]
+        linear, size = self._linear, self.formula.layout.size
+        assert linear.coordinates is not None
+        factors = [
+            Factor(
+                np.where(own == NONE, size, own), slice(first, first + inner.size), inner.sources
+            )
+            for inner, own, first in zip(linear.inner, linear.coordinates, linear.edges.tolist())
+        ]
         pieces = [Piece(factors, list(self._features(block))) for block in self._blocks]
-        return Design(np.arange(self.formula.layout.size), factors, pieces)
+        return Design(np.arange(size), factors, pieces)
 
     def _features(self, block: Block) -> Iterator["scipy.sparse.csr_array"]:
-        linear = self.formula.linear
-        dense = self._kernel(Linear.features, block, np.zeros(self.formula.layout.size))
-        for column, features in zip(linear.sparse_columns, dense):
-            if column is None:
-                yield scipy.sparse.csr_array(np.asarray(features, float))
+        found = self.formula.kernels.run(Engine.HOST, self._linear.features, (), block)
+        for inner, features in zip(self._linear.inner, found):
+            eqn = inner.reads[0].eqn
+            if eqn is not None and inner.kind is Kind.SPARSE:
+                matrix = self.rows.table.compressed[eqn.params["label"]]
+                yield matrix.rows(features.ravel(), eqn.params["width"])
             else:
-                whole = self.rows.table.sparse[column]
-                yield Compressed.of(whole).rows(np.asarray(block.columns[column]), whole.shape[1])
+                yield scipy.sparse.csr_array(np.asarray(features, float))
+
+    def _sources_at(self, x: Floats) -> _Sources:
+        if self._sources is None or not np.array_equal(self._sources.x, x):
+            found = self._kernel(_with_two_derivatives, x)
+            parts, *derivatives = (
+                list(map(Inner.by_feature, self._linear.inner, f)) for f in found
+            )
+            by_coordinate = np.zeros((2, len(x) + 1))
+            for row, derivative in zip(by_coordinate, derivatives):
+                for factor, part in zip(self._whole.factors, derivative):
+                    row[factor.coordinates] = part
+            self._sources = _Sources(x, parts, *by_coordinate[:, :-1])
+        return self._sources
+
+    def _turning(self, x: Floats) -> Floats:
+        """What the sources' own curvature adds to the Hessian's diagonal."""
+        curvatures = self._sources_at(x).curvatures
+        return curvatures * self._in_sources(x).gradient if curvatures.any() else curvatures
 
     @cached_property
     def _full(self) -> Mask:
@@ -89,7 +131,7 @@ class SparseTerm(DataTerm):
 
     def _kernel(self, method: Callable[..., Any], *args: Any, static: tuple[int, ...] = ()) -> Any:
         formula, context = self.formula, self.context._replace(matrices=None)
-        fixed = method, formula.linear, *static
+        fixed = method, self._linear, *static
         return formula.kernels.run(Engine.HOST, _differentiated, fixed, context, *args)
 
     def _each(self, task: Callable[[int], T]) -> Iterator[T]:
@@ -98,26 +140,29 @@ class SparseTerm(DataTerm):
 
     def _by_piece(self, x: Floats, order: int, then: Callable[[int, Any, Bend], T]) -> Iterator[T]:
         """`then` of each piece's number, its `RowDerivatives` and its W."""
-        linear, design = self.formula.linear, self._narrowed
-        if design is None or np.count_nonzero(x[design.chosen]) < np.count_nonzero(x):
-            design = self._whole
-        pairs = zip(design.split(x[design.chosen]), linear.sparse_columns)
-        parts = [part * (column is not None) for part, column in pairs]  # the kernel adds the rest
+        linear, design = self._linear, self._whole
+        parts = self._sources_at(x).parts
+        if self._narrowed is not None and (few := self._narrowed.narrowed(parts)) is not None:
+            design, parts = self._narrowed, few
         kept = order == 2 and linear.inner_size**2 <= max(_KEPT, self.rows.table.nonzeros)
 
         def task(k: int) -> T:
             given = self._blocks[k], x, design.pieces[k].pushed(parts)
             found = self._kernel(Linear.by_row, *given, static=(order,))
-            afresh = partial(self._kernel, Linear.bent, *given)
-            return then(k, found, partial(np.einsum, "abn,bn->an", found.bends) if kept else afresh)
+            afresh = partial(self._kernel, Linear.slope_changes, *given)
+            return then(
+                k, found, partial(np.einsum, "abn,bn->an", found.curvatures) if kept else afresh
+            )
 
         return self._each(task)
 
-    def _times(self, design: Design, bends: Sequence[Bend], vector: Floats) -> Floats:
-        pieces, parts = design.pieces, design.split(vector)
-        return design.total(
-            self._each(lambda k: pieces[k].pulled(bends[k](pieces[k].pushed(parts))))
-        )
+    def _times(
+        self, design: Design, bends: Sequence[Bend], slopes: Floats, turning: Floats, vector: Floats
+    ) -> Floats:
+        pieces = design.pieces
+        parts = design.split(slopes * vector)
+        images = self._each(lambda k: pieces[k].pulled(bends[k](pieces[k].pushed(parts))))
+        return slopes * design.total(images) + turning * vector
 
     def ask_each(self, query: Query, arguments: Sequence[Arguments]) -> list[Any]:
         if self.formula.strong_zeros:
@@ -128,17 +173,20 @@ class SparseTerm(DataTerm):
         if query in (queries.value, queries.value_within):
             return sum(self._by_piece(x, 0, lambda _, found, __: found.value))
         if query is queries.gradient:
-            return self._gradient(x)
+            here = self._in_sources(x)
+            return here._replace(gradient=here.gradient * self._sources_at(x).slopes)
         if query is queries.submatrix:
             return self._hessian(x, self._whole.among(more[0], self._each))
         if query is queries.hessian:
             return self.gradient(x)._replace(hessian=self._hessian(x, self._whole))
         if self._curved is None or not np.array_equal(self._curved.x, x):
             self._curved = _Curved(x, list(self._by_piece(x, 2, lambda *given: given[-1])))
-        images = [self._times(self._whole, self._curved.bends, each) for each in more[0].T]
+        given = self._whole, self._curved.bends, self._sources_at(x).slopes, self._turning(x)
+        images = [self._times(*given, each) for each in more[0].T]
         return self.gradient(x)._replace(hessian=np.reshape(images, (len(images), len(x))).T)
 
-    def _gradient(self, x: Floats) -> queries.HostEvaluation:
+    def _in_sources(self, x: Floats) -> queries.HostEvaluation:
+        """With each coordinate standing for the number in the sources that depends on it."""
         whole, sums = self._whole, np.zeros((len(self._blocks), 2))
 
         def pulled(k: int, found: Any, _: Bend) -> list[Floats]:
@@ -150,9 +198,10 @@ class SparseTerm(DataTerm):
 
     def _hessian(self, x: Floats, design: Design) -> Floats:
         pieces, size = design.pieces, len(design.chosen)
-        return reduce(
-            np.add, self._by_piece(x, 2, lambda k, d, _: pieces[k].hessian(d.bends, size))
-        )
+        each = self._by_piece(x, 2, lambda k, found, _: pieces[k].hessian(found.curvatures, size))
+        slopes = spared(self._sources_at(x).slopes)[design.chosen]
+        turning = spared(self._turning(x))[design.chosen]
+        return reduce(np.add, each) * slopes * slopes[:, None] + np.diag(turning)
 
     def operator(self, x: Floats, index: Indices | None) -> Operator | None:
         """None if the second derivatives cannot be had plainly."""
@@ -164,25 +213,44 @@ class SparseTerm(DataTerm):
         )
 
         def diagonal(k: int, found: Any, bend: Bend) -> list[Floats]:
-            bends[k], convex[k] = bend, _is_semidefinite(found.bends, epsilon)
+            bends[k], convex[k] = bend, _is_semidefinite(found.curvatures, epsilon)
             shifting[k] = [
-                _ignores_shift(found.bends[f.variables], epsilon) for f in design.factors
+                _ignores_shift(found.curvatures[f.variables], epsilon) for f in design.factors
             ]
-            return design.pieces[k].diagonal(found.bends)
+            return design.pieces[k].diagonal(found.curvatures)
 
         try:
             total = design.total(self._by_piece(x, 2, diagonal))
         except NotDifferentiable:
             return None
+        slopes = self._sources_at(x).slopes[design.chosen]
+        turning = self._turning(x)[design.chosen]
+        total = total * slopes**2 + turning
         if not np.isfinite(total).all():
             return None
-        self._curved, floor = _Curved(x, bends), np.zeros(len(total)) if convex.all() else None
+        self._curved = _Curved(x, bends)
         found = Operator(
-            partial(self._times, design, bends), total, floor, self._full[design.chosen]
+            times=partial(self._times, design, bends, slopes, turning),
+            diagonal=total,
+            floor=turning if convex.all() else None,
+            full=self._full[design.chosen],
+            shifts=tuple(
+                factor.coordinates
+                for factor, by_piece in zip(design.factors, shifting.T)
+                if by_piece.all() and np.isin(spared(slopes)[factor.coordinates], (0, 1)).all()
+            ),
         )
-        shifts = (f.coordinates for f, each in zip(design.factors, shifting.T) if each.all())
-        found = found._replace(shifts=tuple(shifts))
         return found.among(None if index is None else design.chosen.searchsorted(index))
+
+
+def _with_two_derivatives(linear: Linear, context: Context, x: jax.Array) -> tuple[Any, ...]:
+    """The sources, whose exact zeros are kept, and their derivatives along all coordinates."""
+
+    def slopes(x: jax.Array) -> Any:
+        return jax.jvp(partial(linear.sources, context), (x,), (jnp.ones_like(x),))[1]
+
+    values = linear.sources(context._replace(l1_mask=None), x)
+    return values, *jax.jvp(slopes, (x,), (jnp.ones_like(x),))
 
 
 def _differentiated(method: Callable[..., T], *args: Any) -> T:

@@ -12,7 +12,7 @@ import numpy as np
 from ..common import Floats, Mask
 from ..curvature.bordered import Bordered
 from ..curvature.interface import by_block
-from ..linalg import eigh, times
+from ..linalg.dense import eigh, times
 from ..objective import rounding
 from ..objective.core import Objective
 from ..progress import Progress

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from ..common import Array, Floats, PyTree, T, namespace
-from ..linalg import dot
+from ..linalg.dense import dot
 from ..objective.queries import Evaluation, HostEvaluation
 from ..progress import Progress
 

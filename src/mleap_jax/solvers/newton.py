@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from ..common import Array, Floats, namespace
-from ..linalg import dot, eigh, norm, times
+from ..linalg.dense import dot, eigh, norm, times
 from ..objective import queries, rounding
 from ..objective.active_set import Smooth
 from ..objective.core import Ask, Objective

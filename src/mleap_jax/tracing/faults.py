@@ -26,7 +26,9 @@ from .jaxprs import (
     differentiated,
     equations,
     is_elementwise,
+    is_float,
     is_one_hot,
+    variables,
     wrappings,
 )
 from .shadows import Read, Shadowed, Shadowing
@@ -85,14 +87,14 @@ def compared_inputs(jaxpr: Jaxpr, parameters: int, in_products: bool) -> list[in
     def is_compared(column: Var) -> bool:
         reached = {column}
         for eqn in jaxpr.eqns:
-            if id(eqn) not in noticed and not reached.isdisjoint(_variables(eqn.invars)):
+            if id(eqn) not in noticed and not reached.isdisjoint(variables(eqn.invars)):
                 if id(eqn) in deciding:
                     return True
                 reached.update(eqn.outvars)
         return False
 
     columns = enumerate(jaxpr.invars[parameters:])
-    return [number for number, column in columns if _is_float(column) and is_compared(column)]
+    return [number for number, column in columns if is_float(column) and is_compared(column)]
 
 
 def has_decisions(jaxpr: Jaxpr) -> bool:
@@ -166,7 +168,7 @@ class _Faults(Shadowing):
             return _coded(_out_of_range(eqn, values), Fault.OUT_OF_RANGE)
         pairs = zip(eqn.invars, values)
         gaps = [
-            jnp.isnan(x) for atom, x in pairs if _is_float(atom) and id(atom) not in self._tested
+            jnp.isnan(x) for atom, x in pairs if is_float(atom) and id(atom) not in self._tested
         ]
         if not is_elementwise(eqn):
             gaps = [_along_its_axes(eqn, each) for each in gaps]
@@ -224,11 +226,11 @@ class _Faults(Shadowing):
         if (fault := _greatest(inputs)) is None:
             return [_CODE(0)] * len(eqn.outvars)
         faulty = [atom for atom, each in zip(eqn.invars, inputs) if each.shadow is not None]
-        if not all(map(_is_float, faulty)) or eqn.primitive.name in ("sort", "top_k"):
+        if not all(map(is_float, faulty)) or eqn.primitive.name in ("sort", "top_k"):
             return [fault] * len(eqn.outvars)
         poisoned = [x if s is None else jnp.where(s > 0, jnp.nan, x) for x, s in inputs]
         return [
-            _coded(jnp.isnan(result), fault) if _is_float(variable) else fault
+            _coded(jnp.isnan(result), fault) if is_float(variable) else fault
             for variable, result in zip(eqn.outvars, bind(eqn, poisoned, eqn.params))
         ]
 
@@ -315,7 +317,7 @@ def _is_unchecked(eqn: JaxprEqn) -> bool:
     if mode == lax.GatherScatterMode.CLIP:
         return False
     if name.startswith("scatter") or name == "dynamic_update_slice":
-        return _is_float(eqn.outvars[0])
+        return is_float(eqn.outvars[0])
     if name == "gather" and mode == lax.GatherScatterMode.FILL_OR_DROP:
         return _is_default_fill(eqn.params["fill_value"], aval(eqn.outvars[0]).dtype)
     return name in ("gather", "dynamic_slice")
@@ -330,7 +332,7 @@ def _is_default_fill(fill: Any, dtype: Any) -> bool:
 def _decides(eqn: JaxprEqn) -> bool:
     """Whether `eqn` turns a float into an outcome, other than by asking if it is a number."""
     name = eqn.primitive.name
-    if not eqn.invars or not _is_float(eqn.invars[0]):
+    if not eqn.invars or not is_float(eqn.invars[0]):
         return False
     if name == "convert_element_type":
         return np.dtype(eqn.params["new_dtype"]).kind in "biu"
@@ -347,11 +349,3 @@ def _is_test_for_nan(eqn: JaxprEqn) -> bool:
 
 def _with_nested(eqn: JaxprEqn) -> list[JaxprEqn]:
     return [eqn, *(each for body in jaxprs_in_params(eqn.params) for each in equations(body))]
-
-
-def _variables(atoms: Sequence[Var | Literal]) -> list[Var]:
-    return [atom for atom in atoms if not isinstance(atom, Literal)]
-
-
-def _is_float(atom: Var | Literal) -> bool:
-    return jnp.issubdtype(aval(atom).dtype, jnp.floating)

@@ -1,6 +1,6 @@
 """Walking a jaxpr, and evaluating it under a trace with some operations replaced."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -65,6 +65,26 @@ def interpret(
         inputs = [read(atom) for atom in eqn.invars]
         values.update(zip(eqn.outvars, rule(eqn, inputs) or bind(eqn, inputs, eqn.params)))
     return [read(atom) for atom in jaxpr.outvars]
+
+
+def computed(
+    jaxpr: Jaxpr,
+    consts: Sequence[Array],
+    known: Mapping[Var, Array],
+    wanted: Sequence[Var | Literal],
+) -> list[jax.Array]:
+    """The `wanted` values, by only those equations that lead to them from the `known` ones."""
+    values: dict[Var, Any] = dict(zip(jaxpr.constvars, map(unpinned, consts))) | dict(known)
+
+    def read(atom: Var | Literal) -> Any:
+        return unpinned(atom.val) if isinstance(atom, Literal) else values[atom]
+
+    for eqn in leading_to(jaxpr, wanted, known):
+        for variable, result in zip(
+            eqn.outvars, bind(eqn, list(map(read, eqn.invars)), eqn.params)
+        ):
+            values.setdefault(variable, result)
+    return list(map(read, wanted))
 
 
 def inlined(call: JaxprEqn, inputs: Sequence[Array], rule: Rule) -> list[jax.Array]:
@@ -215,11 +235,14 @@ def _dependants_in_body(eqn: JaxprEqn, body: Jaxpr, reached: list[bool]) -> set[
         sources += more
 
 
-def leading_to(jaxpr: Jaxpr, atoms: Sequence[Var | Literal]) -> list[JaxprEqn]:
-    """The equations that these depend on, in order."""
-    needed, live = set(map(id, atoms)), []
+def leading_to(
+    jaxpr: Jaxpr, atoms: Sequence[Var | Literal], known: Collection[Var] = ()
+) -> list[JaxprEqn]:
+    """The equations that these depend on, in order, going no further back than what is `known`."""
+    needed = set(map(id, atoms))
+    live = []
     for eqn in reversed(jaxpr.eqns):
-        if not needed.isdisjoint(map(id, eqn.outvars)):
+        if any(id(v) in needed and v not in known for v in eqn.outvars):
             needed.update(map(id, eqn.invars))
             live.append(eqn)
     return live[::-1]
@@ -312,6 +335,14 @@ def used_inputs(jaxpr: Jaxpr) -> list[int]:
     """The positions of those that the results depend on."""
     used = {id(atom) for eqn in live_equations(jaxpr) for atom in eqn.invars}
     return [k for k, v in enumerate(jaxpr.invars) if id(v) in used or v is jaxpr.outvars[0]]
+
+
+def variables(atoms: Sequence[Var | Literal]) -> list[Var]:
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def is_float(*atoms: Var | Literal) -> bool:
+    return all(jnp.issubdtype(aval(atom).dtype, jnp.floating) for atom in atoms)
 
 
 def aval(atom: Var | Literal) -> jax.core.ShapedArray:

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, Literal, Var
 
-from .jaxprs import REARRANGING, aval, dependants, live_equations
+from .jaxprs import REARRANGING, aval, dependants, live_equations, variables
 
 _PRODUCTS, _LOOKUPS = {"mul", "dot_general"}, {"gather", "dynamic_slice"}
 _SHIFTS = {"add", "sub", "neg", "convert_element_type", "copy", *REARRANGING}
@@ -46,9 +46,9 @@ def roles(jaxpr: Jaxpr, parameters: int, row_axes: int) -> Roles:
 
     meetings = []
     for eqn in live_equations(jaxpr):
-        data = spans(v for v in _variables(eqn) if v not in of_params)
+        data = spans(v for v in variables(eqn.invars) if v not in of_params)
         if data and not of_params.isdisjoint(eqn.outvars):
-            others = spans(v for v in _variables(eqn) if v in of_params)
+            others = spans(v for v in variables(eqn.invars) if v in of_params)
             meetings.append(_Meeting(eqn.primitive.name, data, others - data))
 
     late = [each for each in meetings if each.others]
@@ -69,9 +69,9 @@ def _sources(jaxpr: Jaxpr, parameters: int, row_axes: int) -> dict[Var, frozense
     arguments = {variable: k for k, variable in enumerate(jaxpr.invars[parameters:])}
     sources = {variable: frozenset([Span(k)]) for variable, k in arguments.items()}
     for eqn in jaxpr.eqns:
-        inherited = frozenset().union(*(sources.get(v, ()) for v in _variables(eqn)))
+        inherited = frozenset().union(*(sources.get(v, ()) for v in variables(eqn.invars)))
         sources.update(dict.fromkeys(eqn.outvars, inherited))
-        whole = next(iter(_variables(eqn)), None)
+        whole = next(iter(variables(eqn.invars)), None)
         if whole is None or whole not in arguments or aval(whole).ndim != row_axes + 1:
             continue
         if eqn.primitive.name == "slice":
@@ -89,16 +89,14 @@ def features(jaxpr: Jaxpr, parameters: int, leaves: Collection[int]) -> list[Var
     of_row = dependants(jaxpr, jaxpr.invars[parameters:])
     unmet, found = {jaxpr.invars[k] for k in leaves}, []
     for eqn in live_equations(jaxpr):
-        name, operands = eqn.primitive.name, _variables(eqn)
+        name, operands = eqn.primitive.name, variables(eqn.invars)
         if unmet.isdisjoint(operands):
             continue
         plain = [v for v in operands if v not in of_params and (v in of_row or aval(v).size > 1)]
         if name in _PRODUCTS | _LOOKUPS:
             found += plain
+        if name == "sparse_product":  # whose features show only in its result
+            found += eqn.outvars
         if name in _SHIFTS or (name == "mul" and not plain):
             unmet.update(eqn.outvars)
     return found
-
-
-def _variables(eqn: JaxprEqn) -> list[Var]:
-    return [atom for atom in eqn.invars if not isinstance(atom, Literal)]

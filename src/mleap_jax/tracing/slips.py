@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from .jaxprs import CALLS, aval, dependants, is_elementwise
+from .jaxprs import CALLS, aval, dependants, is_elementwise, variables
 
 _MOVING = {"neg", "convert_element_type", "copy", "reshape", "squeeze", "broadcast_in_dim", "slice"}
 # A mean of terms of size 1 has size 1, or 2 as a deviance. A sum is 1.5 times as large on twice the
@@ -54,7 +54,7 @@ def _size_of_result(jaxpr: Jaxpr, parameters: int, rows: int) -> _Size:
     for eqn in jaxpr.eqns:
         name, operands = eqn.primitive.name, list(map(read, eqn.invars))
         if name in ("add", "sub", "select_n"):
-            terms = [known.get(v, _Size()) for v in _variables(eqn) if v in in_loss]
+            terms = [known.get(v, _Size()) for v in variables(eqn.invars) if v in in_loss]
             found = max(terms or operands)
         elif name in _MOVING:
             found = operands[0]
@@ -93,7 +93,7 @@ def pairs_all_rows(jaxpr: Jaxpr, parameters: int) -> bool:
         return {k for k, dependent in enumerate(reached) if variable in dependent}
 
     for eqn in jaxpr.eqns:
-        name, operands = eqn.primitive.name, _variables(eqn)
+        name, operands = eqn.primitive.name, variables(eqn.invars)
         upright, flat = columns.intersection(operands), vectors.intersection(operands)
         for result in eqn.outvars:
             shape = aval(result).shape
@@ -116,7 +116,3 @@ def pairs_all_rows(jaxpr: Jaxpr, parameters: int) -> bool:
 def _is_a_column(variable: Var) -> bool:
     shape = aval(variable).shape
     return len(shape) == 2 and shape[0] > shape[1] == 1
-
-
-def _variables(eqn: JaxprEqn) -> list[Var]:
-    return [atom for atom in eqn.invars if not isinstance(atom, Literal)]

@@ -90,7 +90,7 @@ def _on_sparse_rows(
 def _misuse(name: str, label: str, use: str) -> TypeError:
     return TypeError(
         f"`{name}` uses a row of {label} {use}, but that is sparse, and can only be multiplied by "
-        "a vector or a matrix, as in `x @ beta`. Write `(x * beta).sum()` in that way, and "
+        "a vector or a matrix, as in `x @ beta`. Write "
         "`x.sum()` as `x @ jnp.ones(len(x))`. Pass any column that is needed by itself as another "
         "argument."
     )

@@ -12,7 +12,16 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
-from .jaxprs import COMPARISONS, Rule, aval, bind, dependants_within, equations, leading_to
+from .jaxprs import (
+    COMPARISONS,
+    Rule,
+    aval,
+    bind,
+    dependants_within,
+    equations,
+    is_float,
+    leading_to,
+)
 
 _REGROUPED = {"mul", "div"}
 _INEXACT = {"exp", "exp2", "expm1", "log", "log2", "log1p", "pow", "rsqrt", "cbrt", "logistic"}
@@ -31,8 +40,8 @@ def _is_rounding(eqn: JaxprEqn) -> bool:
     """Whether `eqn` takes floats to whole numbers, or to what is left over from them."""
     name = eqn.primitive.name
     if name == "convert_element_type":
-        return _is_float(eqn.invars[0]) and jnp.issubdtype(eqn.params["new_dtype"], jnp.integer)
-    return name in ("floor", "ceil", "round", "rem") and _is_float(eqn.invars[0])
+        return is_float(eqn.invars[0]) and jnp.issubdtype(eqn.params["new_dtype"], jnp.integer)
+    return name in ("floor", "ceil", "round", "rem") and is_float(eqn.invars[0])
 
 
 def sealing(jaxpr: Jaxpr, parameters: int) -> Rule | None:
@@ -70,7 +79,7 @@ def _decisive(jaxpr: Jaxpr, of_params: set[Var]) -> Iterator[JaxprEqn]:
     for eqn in leading_to(jaxpr, [atom for each in thresholds for atom in each.invars]):
         name = eqn.primitive.name
         is_inexact = name in _INEXACT and eqn.outvars[0] not in of_params
-        if (name in _REGROUPED or is_inexact) and _is_float(eqn.outvars[0]):
+        if (name in _REGROUPED or is_inexact) and is_float(eqn.outvars[0]):
             yield eqn
     for eqn in jaxpr.eqns:
         if not eqn.primitive.name.startswith("custom"):
@@ -81,7 +90,7 @@ def _decisive(jaxpr: Jaxpr, of_params: set[Var]) -> Iterator[JaxprEqn]:
 def _is_a_search(eqn: JaxprEqn, of_params: set[Var]) -> bool:
     """A loop that only finds positions from the data, as that of `searchsorted` does."""
     is_loop = eqn.primitive.name in ("scan", "while")
-    return is_loop and not any(v in of_params or _is_float(v) for v in eqn.outvars)
+    return is_loop and not any(v in of_params or is_float(v) for v in eqn.outvars)
 
 
 def _sealed(x: jax.Array) -> jax.Array:
@@ -90,8 +99,4 @@ def _sealed(x: jax.Array) -> jax.Array:
 
 
 def _is_comparison(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name in COMPARISONS and _is_float(eqn.invars[0])
-
-
-def _is_float(atom: object) -> bool:
-    return jnp.issubdtype(aval(atom).dtype, jnp.floating)  # type: ignore[arg-type]
+    return eqn.primitive.name in COMPARISONS and is_float(eqn.invars[0])

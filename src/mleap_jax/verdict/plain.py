@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..common import Array, Mask, namespace
-from ..linalg import dot, inverse_root, norm, times
+from ..linalg.dense import dot, inverse_root, norm, times
 from ..objective import rounding
 from ..objective.generic import generic
 from ..objective.queries import Evaluation

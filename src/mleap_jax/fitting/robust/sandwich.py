@@ -8,7 +8,7 @@ import numpy as np
 from ...common import Floats, Mask, listing
 from ...execution.kernels import NotDifferentiable
 from ...execution.processes import working_on
-from ...linalg import norm
+from ...linalg.dense import norm
 from ...objective.core import Objective
 from ...objective.effects import BORDER
 from ..covariance import Covariance, Factored, Implicit

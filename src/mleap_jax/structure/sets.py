@@ -1,4 +1,4 @@
-"""Sets of latent entries, one set for each number in an array.
+"""Sets of entries of the parameters, one set for each number in an array.
 
 The array of sets has one more axis, padded with `NONE`, and may broadcast along the others. Sets
 that grow too large are replaced by their union, which loses sparsity and never an entry.
@@ -10,9 +10,28 @@ from math import prod
 import numpy as np
 
 from ..common import Indices, Shape
-from .pattern import NONE, distinct
+from ..linalg.pattern import NONE, distinct
 
-WIDEST = 64  # entries in one set among many; numbers that read more are as good as dense
+_NARROW = 64  # entries in each set, however many sets there are
+_MOST_NUMBERS = 2**23  # in an array of wider ones
+
+
+def are_too_wide(count: int, width: int) -> bool:
+    return width > _NARROW and count * width > _MOST_NUMBERS
+
+
+def is_common(sets: Indices) -> bool:
+    """Whether one set serves every number."""
+    return sets.size == sets.shape[-1]
+
+
+def is_wide_and_common(sets: Indices) -> bool:
+    return is_common(sets) and sets.size > _NARROW
+
+
+def would_be_too_wide(sets: Sequence[Indices], count: int, width: int) -> bool:
+    """Whether so many sets, so wide, are not worth making from these."""
+    return are_too_wide(count, width) or any(map(is_wide_and_common, sets))
 
 
 def merged(sets: Sequence[Indices], axes: int) -> Indices:
@@ -26,22 +45,28 @@ def tidied(sets: Indices) -> Indices:
     """Without repeats, and no wider than the largest set needs."""
     if sets.shape[-1] > 1:
         sets = np.sort(sets, axis=-1)
-        if (repeated := sets[..., 1:] == sets[..., :-1]).any():
+        repeated = sets[..., 1:] == sets[..., :-1]
+        if repeated.any():
             sets[..., 1:][repeated] = NONE
             sets.sort(axis=-1)
         used = (sets != NONE).reshape(-1, sets.shape[-1]).any(axis=0)
-        sets = sets[..., min(int(np.argmax(used)), sets.shape[-1] - 1) :]
-    return merged([sets], sets.ndim - 1) if sets.shape[-1] > WIDEST else sets
+        sets = sets[..., int(np.argmax(used)) if used.any() else -1 :]
+    if are_too_wide(prod(sets.shape[:-1]), sets.shape[-1]):
+        return merged([sets], sets.ndim - 1)
+    return sets
 
 
 def union(sets: Sequence[Indices], axes: int) -> Indices:
     """Number by number."""
-    sets = [each.reshape((1,) * (axes + 1 - each.ndim) + each.shape) for each in sets]
-    if all(np.array_equal(each, sets[0]) for each in sets[1:]):
+    sets = [
+        each if each.ndim > axes else each.reshape((1,) * (axes + 1 - each.ndim) + each.shape)
+        for each in sets
+    ]
+    if all(each is sets[0] or np.array_equal(each, sets[0]) for each in sets[1:]):
         return sets[0]
-    if any(each.shape[-1] > WIDEST for each in sets):
-        return merged(sets, axes)
     shape = np.broadcast_shapes(*(each.shape[:-1] for each in sets))
+    if would_be_too_wide(sets, prod(shape), sum(each.shape[-1] for each in sets)):
+        return merged(sets, axes)
     return tidied(np.concatenate([in_full(each, shape) for each in sets], axis=-1))
 
 
@@ -57,6 +82,8 @@ def in_full(sets: Indices, shape: Shape) -> Indices:
 
 
 def widened(sets: Indices, width: int) -> Indices:
+    if sets.shape[-1] == width:
+        return sets
     padding = [(0, 0)] * (sets.ndim - 1) + [(width - sets.shape[-1], 0)]
     return np.pad(sets, padding, constant_values=NONE)
 
@@ -64,7 +91,8 @@ def widened(sets: Indices, width: int) -> Indices:
 def delayed(first: Indices | None, later: Indices | None, shape: Shape, order: slice) -> Indices:
     """Along the first axis in this `order`: the `first` sets, then all but the last `later`."""
     given = [np.array([NONE]) if each is None else each for each in (first, later)]
-    if (width := max(each.shape[-1] for each in given)) > WIDEST:
+    width = max(each.shape[-1] for each in given)
+    if width > _NARROW:
         return merged(given, len(shape))
     head, rest = (in_full(widened(each, width), shape)[order] for each in given)
     return tidied(np.concatenate([head[:1], rest[:-1]])[order])
@@ -72,10 +100,12 @@ def delayed(first: Indices | None, later: Indices | None, shape: Shape, order: s
 
 def collected(places: Indices, sets: Indices, shape: Shape) -> Indices:
     """The union of the `sets` that go to each flat place in an array of this `shape`."""
-    span, inside = int(sets.max(initial=0)) + 1, (places < prod(shape))[..., None] & (sets != NONE)
+    span = int(sets.max(initial=0)) + 1
+    inside = (places < prod(shape))[..., None] & (sets != NONE)
     place, entry = np.divmod(distinct((places[..., None] * span + sets)[inside]), span)
     rank = np.arange(len(place)) - place.searchsorted(place)
-    if (width := rank.max(initial=0) + 1) > WIDEST:
+    width = rank.max(initial=0) + 1
+    if are_too_wide(prod(shape), width):
         return merged([entry], len(shape))
     result = np.full((prod(shape), width), NONE)
     result[place, rank] = entry

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .common import Array
+from ..common import Array
 
 
 def dot(first: Array, second: Array) -> Array:

@@ -1,0 +1,1 @@
+"""Linear algebra: small dense matrices, and the factor of a sparse one."""

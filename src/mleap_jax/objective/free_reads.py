@@ -1,0 +1,52 @@
+"""How a row's `nll` reads the free vector, through any constraints and fixed entries."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..common import Array, Indices
+from ..parameters import Layout
+from ..structure.reads import Reads
+from ..tracing.jaxprs import aval
+from ..tracing.traced import Traced
+from .formula import Context, free_leaves
+from .queries import Focus
+
+
+class FreeReads(Reads):
+    """Its function takes each leaf's free coordinates, then the anchor, and then the row."""
+
+    def __init__(self, nll: Traced, layout: Layout, picks: bool = True) -> None:
+        self.layout = layout
+        count = len(layout.leaves)
+
+        def of_free(*args: jax.Array) -> jax.Array:
+            leaves = [
+                leaf.constrain(free, args[count]).astype(kind.dtype)
+                for leaf, free, kind in zip(layout.leaves, args, nll.avals)
+            ]
+            return nll(*leaves, *args[count + 1 :])
+
+        shapes = [leaf.free_shape for leaf in layout.leaves] + [self._anchor_shape]
+        avals = [jax.ShapeDtypeStruct(shape, float) for shape in shapes]
+        closed = jax.make_jaxpr(of_free)(*avals, *nll.avals[count:])
+        super().__init__(Traced(closed.jaxpr, closed.consts, count + 1), range(count), picks)
+        self.free_leaves = [v for v in self.jaxpr.invars[:count] if aval(v).size]
+
+    @property
+    def _anchor_shape(self) -> tuple[int]:
+        return (len(self.layout.fixed) if self.layout.anchored else 0,)
+
+    @property
+    def placeholders(self) -> list[Array]:
+        """Arguments to come before a row, where nothing that is wanted depends on them."""
+        return [np.empty(0)] * (len(self.layout.leaves) + 1)
+
+    def arguments(self, context: Context, x: jax.Array, focus: Focus | None = None) -> list[Array]:
+        """Those that come before a row."""
+        anchor = jnp.empty(0) if context.anchor is None else context.anchor
+        return [*free_leaves(self.layout, context, x, focus), anchor]
+
+    def positions_among(self, entries: Indices) -> list[Indices] | None:
+        """`positions`, given a number or `NONE` for each coordinate."""
+        return self.positions(dict(enumerate(map(np.asarray, self.layout.split(entries)))))
