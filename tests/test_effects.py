@@ -1,4 +1,4 @@
-"""The block-and-border Hessian: where it is found, and that it agrees with the dense one."""
+"""The sparse Hessian: where it is found, and that it agrees with the dense one."""
 
 import pickle
 
@@ -21,44 +21,52 @@ X = RNG.normal(size=(len(G), 2))
 Y = RNG.normal(size=GROUPS)[G] + X @ [1, -1] + RNG.normal(size=len(G))
 DATA = {"g": G, "h": H, "x": X, "y": Y}
 INIT = {"a": np.zeros(GROUPS), "b": np.ones(GROUPS), "w": np.zeros((GROUPS, 2)), "c": np.zeros(2)}
-EACH = {"a", "b", "w"}
 
 
 def cost(eta, row):
     return jnp.logaddexp(eta - row["y"], row["y"] - eta)
 
 
+def effect(p, r):
+    return p["a"][r["g"]]
+
+
+def smoothness(p):
+    return -(jnp.diff(p["a"]) ** 2).sum() / p["c"][0] ** 2
+
+
 @pytest.mark.parametrize("joint", [False, True])
 @pytest.mark.parametrize(
-    ("eta", "prior", "effects"),
+    ("eta", "prior", "most_links"),  # for each group
     [
-        (lambda p, r: p["a"][r["g"]] + r["x"] @ p["c"], None, EACH),
-        (lambda p, r: jnp.take(p["a"], r["g"]) * jnp.exp(p["b"])[r["g"]], None, EACH),
-        (lambda p, r: p["a"][r["g"]] + (p["w"][r["g"]] * r["x"]).sum(-1), None, EACH),
-        (lambda p, r: p["w"][r["g"], r["h"] % 2] * p["w"].T[0, r["g"]], None, EACH),
-        (lambda p, r: (p["w"] @ p["c"])[r["g"]], None, EACH),
-        (lambda p, r: jnp.append(0, p["a"][1:])[r["g"]] + p["c"][0], None, EACH),
-        (lambda p, r: p["a"].at[0].set(0)[r["g"]] * p["b"][r["g"]], None, EACH),
-        (lambda p, r: p["a"][r["g"]], lambda p: stats.norm.logpdf(p["a"], *p["c"]).sum(), EACH),
-        (lambda p, r: p["a"][r["g"]], lambda p: -p["a"] @ p["a"], EACH),
-        (lambda p, r: p["a"][r["g"]] + p["b"][r["h"]], None, {"a", "w"}),
-        (lambda p, r: p["a"][r["g"]] - p["a"][r["h"]], None, {"b", "w"}),
-        (lambda p, r: p["a"][r["g"]] * p["a"][r["g"] - 1], None, {"b", "w"}),
-        (lambda p, r: (p["a"] - p["a"].mean())[r["g"]], None, {"b", "w"}),
-        (lambda p, r: jnp.cumsum(p["a"])[r["g"]], None, {"b", "w"}),
-        (lambda p, r: p["a"][r["g"]] * p["b"][::-1][r["g"]], None, {"a", "w"}),
-        (lambda p, r: p["a"][r["g"]], lambda p: -(jnp.diff(p["a"]) ** 2).sum(), {"b", "w"}),
+        (lambda p, r: p["a"][r["g"]] + r["x"] @ p["c"], None, 0),
+        (lambda p, r: jnp.take(p["a"], r["g"]) * jnp.exp(p["b"])[r["g"]], None, 1),
+        (lambda p, r: p["a"][r["g"]] + (p["w"][r["g"]] * r["x"]).sum(-1), None, 3),
+        (lambda p, r: p["w"][r["g"], r["h"] % 2] * p["w"].T[0, r["g"]], None, 1),
+        (lambda p, r: (p["w"] @ p["c"])[r["g"]], None, 6),
+        (lambda p, r: jnp.append(0, p["a"][1:])[r["g"]] + p["c"][0], None, 0),
+        (lambda p, r: p["a"].at[0].set(0)[r["g"]] * p["b"][r["g"]], None, 1),
+        (lambda p, r: p["a"][0] + p["a"][1 + r["g"] // 2], None, 0),
+        (effect, lambda p: stats.norm.logpdf(p["a"], *p["c"]).sum(), 0),
+        (effect, lambda p: -p["a"] @ p["a"], 0),
+        (effect, smoothness, 1),
+        (lambda p, r: p["a"][r["g"]] + p["b"][r["h"]], None, 8),
+        (lambda p, r: jnp.sinh(p["a"])[r["g"]] - (p["c"][0] * p["a"] ** 2)[r["h"]], None, 5),
+        (lambda p, r: p["a"][r["g"]] * p["a"][r["g"] - 1], None, 1),
+        (lambda p, r: (p["a"] - p["a"].mean())[r["g"]], None, 0),
+        (lambda p, r: jnp.cumsum(p["a"])[r["g"]], None, 6),
+        (lambda p, r: p["a"][r["g"]] * p["b"][::-1][r["g"]], None, 1),
+        (lambda p, r: p["a"][jnp.searchsorted(jnp.arange(9.0), r["y"])], None, 0),
     ],
 )
-def test_blocks_are_found_and_hold_the_whole_hessian(eta, prior, effects, joint):
+def test_a_pattern_is_found_and_holds_the_whole_hessian(eta, prior, most_links, joint):
     model = ml.Model(lambda p, row: cost(eta(p, row), row), prior, joint=joint)
-    with full_precision(), plan.forced(bordered=True):
+    with full_precision(), plan.forced(sparse_hessian=True):
         objective = objective_of(model, INIT | {"c": np.ones(2)}, DATA)
         x = RNG.uniform(0.5, 1.5, objective.size)
-        found = objective.program.layout.tree(objective.effects.of_entry)
-        assert {name for name, blocks in found.items() if blocks.min() >= 0} == effects
-        bordered = curvature_at(objective, x)
-        matrix = [bordered.times(unit) for unit in np.eye(len(x))]
+        assert len(objective.sparsity.pattern.keys) <= most_links * GROUPS
+        assert objective.sparsity.border.sum() <= GROUPS
+        matrix = curvature_at(objective, x).times(np.eye(len(x)))
         assert_allclose(matrix, objective.hessian(x).hessian, atol=1e-12)
 
 
@@ -92,10 +100,10 @@ MODELS = {
 def test_all_inference_agrees_with_the_dense_route(name):
     (model, init, fixed), results = MODELS[name], []
     weights = 1 + H % 3
-    for bordered in (False, True):
-        with plan.forced(bordered=bordered):
+    for is_sparse in (False, True):
+        with plan.forced(sparse_hessian=is_sparse):
             fit = ml.fit(model, init, DATA, fixed=fixed, weights=weights)
-            assert (fit._solution.covariance.local is not None) == bordered
+            assert (fit._solution.covariance.local is not None) == is_sparse
             fits = [fit, ml.sandwich(fit), ml.sandwich(fit, sampling=True), ml.sandwich(fit, H)]
             contrast = lambda p: p["a"][1] - p["a"][2] * p["w"][3, 0] + p["c"][0]  # noqa: E731
             results.append(
@@ -156,7 +164,7 @@ def test_a_variance_that_collapses_in_two_groups(groups, logged):
         lambda p, g, y: -stats.norm.logpdf(y, p["mu"][g], scale(p["s"][g])),
         constraints=None if logged else {"s": ml.positive},
     )
-    with plan.forced(bordered=True):
+    with plan.forced(sparse_hessian=True):
         fit = quietly(ml.fit, model, {"mu": np.zeros(groups), "s": np.ones(groups)}, (g, y))
     assert (fit.status, fit.flagged) == ("unbounded", ("s[3]", "s[7]"))
 

@@ -242,7 +242,6 @@ def with_code(code):
         (MIXED, {"data": (X, G, np.where(G == 2, np.nan, Y))}, "row 10"),
         (mixed(constraints=None), {"init": start() | {"tau": 0.0}}, "`log_density`.*not finite"),
         (MIXED, {"solver": ml.SGD()}, "SGD needs a loss that is a sum over rows"),
-        (MIXED, {"dtype": "float32"}, "float64"),
     ],
 )
 def test_bad_input_names_its_cause(model, options, words):

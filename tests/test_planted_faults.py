@@ -19,10 +19,10 @@ from mleap_jax.plan import Method
 SLOPES = 3
 FORMS = {
     "default": {},
-    "dense": {"bordered": False, "method": Method.NEWTON},
-    "bordered": {"bordered": True, "method": Method.NEWTON},
+    "dense": {"sparse_hessian": False, "method": Method.NEWTON},
+    "sparse_hessian": {"sparse_hessian": True, "method": Method.NEWTON},
     "products": {
-        "bordered": False,
+        "sparse_hessian": False,
         "dense_limit": 0,
         "look_ahead_limit": 0,
         "method": Method.LBFGS,
@@ -167,7 +167,7 @@ def slowly(*values):
 
 
 SIZES_AND_FORMS = [
-    *((20, form) for form in ("dense", "bordered", "products")),
+    *((20, form) for form in ("dense", "sparse_hessian", "products")),
     (2000, "default"),
     (2000, "products"),
     slowly(20_000, "default"),
@@ -187,7 +187,7 @@ def test_each_form_of_hessian(size, form):
 @pytest.mark.slow
 def test_the_largest_dense_hessian():
     """Each step takes a second at this size, so the faults are planted together."""
-    assert check(2000, "mixed", 0, bordered=False, method=Method.NEWTON) == "unbounded"
+    assert check(2000, "mixed", 0, sparse_hessian=False, method=Method.NEWTON) == "unbounded"
 
 
 @pytest.mark.slow

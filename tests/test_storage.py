@@ -197,9 +197,9 @@ def test_damaged_foreign_and_newer_files(tmp_path):
         np.savez(path, **changed)
         with pytest.raises(ValueError, match="truncated, damaged or not a saved fit"):
             ml.load(path)
-    header = json.dumps(json.loads(arrays["header"].tobytes()) | {"version": 2})
+    header = json.dumps(json.loads(arrays["header"].tobytes()) | {"version": 3})
     np.savez(path, header=np.frombuffer(header.encode(), np.uint8))
-    with pytest.raises(ValueError, match="version 2, which is newer"):
+    with pytest.raises(ValueError, match="version 3, which is newer"):
         ml.load(path)
     with pytest.raises(FileNotFoundError):
         ml.load(tmp_path / "absent.npz")

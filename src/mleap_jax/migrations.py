@@ -23,10 +23,28 @@ class _Discarded:
         pass
 
 
+class _Precision:
+    """That of latent variables, which had a mask of their entries in the place of a Jacobian."""
+
+    def __new__(cls, *fields: object) -> Any:
+        return import_module(f"{_ROOT}.fitting.precision").Precision.of_entries(*fields)
+
+
+class _Conditional:
+    """A precision, with its factor and its variances."""
+
+    def __new__(cls, precision: object, *computed: object) -> Any:
+        return precision
+
+
 _DISCARDED = "migrations", "_Discarded"
 
 # For each module, the names that it once had, with the module and the name that serve now.
 _MOVED = {
+    "fitting.covariance": {
+        "Conditional": ("migrations", "_Conditional"),
+        "Precision": ("migrations", "_Precision"),
+    },
     "estimators.polynomial": {
         "ErrorCurve": ("estimators.degrees", "ErrorCurve"),
         "error_curve": ("estimators.degrees", "error_curve"),

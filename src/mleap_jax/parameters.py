@@ -13,6 +13,7 @@ import numpy as np
 from . import names as naming
 from .common import Array, Floats, Indices, Mask, PyTree, Shape, X, is_traced, listing, namespace
 from .constraints import Constraint, Exit, real
+from .linalg.pattern import NONE
 from .trees import NOTHING, Form, KeyOrders
 
 _MOVES = 1e-6  # an entry that moves less than this share of the most is still
@@ -141,6 +142,27 @@ class Layout:
     @property
     def labels(self) -> tuple[str, ...]:
         return self.catalogue.labels
+
+    def ties(self) -> tuple[Indices, Indices]:
+        """A number for each coordinate and each entry, which is equal where they may be related.
+
+        They are so within one simplex, for example. An entry that is fixed has `NONE`.
+        """
+        of_coordinate = np.empty(self.size, int)
+        of_entry = np.full(len(self.fixed), NONE)
+        for leaf in (leaf for leaf in self.leaves if prod(leaf.free_shape)):
+            entries = leaf.free_entries
+            count = prod(entries.shape[: entries.ndim - leaf.constraint.tied_axes])
+            numbers = leaf.coordinates.start + np.arange(count)
+            of_coordinate[leaf.coordinates] = numbers.repeat(prod(leaf.free_shape) // count)
+            of_entry[entries.ravel()] = numbers.repeat(entries.size // count)
+        return of_coordinate, of_entry
+
+    @property
+    def kinds(self) -> Indices:
+        """The number of each coordinate's leaf."""
+        lengths = [prod(leaf.free_shape) for leaf in self.leaves]
+        return np.repeat(np.arange(len(lengths)), lengths)
 
     @cached_property
     def mirrored(self) -> Mask:

@@ -35,10 +35,15 @@ LOOK_AHEAD_LIMIT = 300
 DENSE_LIMIT = 2000
 # Parameters. A dense matrix of this order takes 800 MB, and a larger one is refused.
 MATRIX_LIMIT = 10_000
-# Numbers in the blocks and border of a Hessian, of which a few copies are held: 400 MB each.
-BORDERED_NUMBERS = 5e7
+# Numbers in the products that reveal a sparse Hessian, of which a few copies are held: 400 MB each.
+PRODUCT_NUMBERS = 5e7
 # Work in one such Hessian. Above this, the dozen that a fit needs cost more than L-BFGS would.
-BORDERED_WORK = 1e10
+SPARSE_HESSIAN_WORK = 1e10
+# Of all pairs of parameters. A Hessian in which more are linked is as good as dense.
+SPARSE_SHARE = 0.25
+# Sparse rows have quick products and a known diagonal. A factor beats those only if the rows have
+# so few non-zeros, as codes for a few factors do, and if its fronts are so narrow.
+FACTORED_NONZEROS, FACTORED_FRONT = 16, 1500
 # Entries in one dense front of a sparse factor. Its inverse then takes seconds.
 LARGEST_FRONT = 6000
 # Entries of a sparse Hessian or its factor, or updates in its rounds, which take 24 bytes each.
@@ -122,6 +127,21 @@ class Cost(NamedTuple):
     taped: float = 0  # all that have, loops' turns included: what reverse mode may keep of a row
 
 
+class SparseCost(NamedTuple):
+    """That of a sparse Hessian."""
+
+    width: int  # the directions in which the rows are differentiated
+    factoring: float  # as work
+
+
+class Limits(NamedTuple):
+    """Beyond which a Hessian is not worth holding as sparse."""
+
+    border: int  # coordinates that are linked to most others
+    links: float
+    front: int
+
+
 class Facts(NamedTuple):
     """All that a plan depends on."""
 
@@ -131,7 +151,9 @@ class Facts(NamedTuple):
     prior: Cost | None = None
     l1_terms: int = 0  # parameters with an L1 term
     predictors: int | None = None  # the few values through which all parameters reach a row
-    bordered_width: int | None = None  # the products that reveal a block-and-border Hessian
+    longest_product: int = 0  # the features of a dense predictor, which are all linked
+    nonzeros: int = 0  # in a typical row, if some are sparse
+    sparse_hessian: SparseCost | None = None
     fits: int = 1
     bytes_per_device: int = 0  # of the columns that are not on their devices already
     device_memory: float | None = None  # free bytes on an accelerator; None on a CPU
@@ -155,7 +177,7 @@ class Plan(NamedTuple):
     one_kernel: bool  # compiling is dear and running cheap, so one kernel answers every query
     streamed: bool  # XLA sees the rows a load at a time
     linear: bool  # the Hessian is XᵀWX, from the linear predictors
-    bordered: bool  # the Hessian is held as blocks and a border
+    sparse_hessian: bool  # it is held as a pattern and a border, and factored
     method: Method
     cheap_hessian: int  # up to this many parameters, the Hessian stands in for estimates of it
     dense_limit: int  # above this many active parameters, the verdict is matrix-free
@@ -218,6 +240,8 @@ def combined(sections: Sequence[Facts]) -> Facts:
             taped=mean(cost.taped for cost in costs),
         ),
         rows=rows,
+        longest_product=max(each.longest_product for each in sections),
+        nonzeros=max(each.nonzeros for each in sections),
         predictors=math.ceil(mean(iter(predictors))),
         bytes_per_device=max(each.bytes_per_device for each in sections),
         on_disk=any(each.on_disk for each in sections),
@@ -247,6 +271,23 @@ def rows_within_memory(cost: Cost, directions: int, on_cpu: bool) -> float:
     return max((CPU_TAPE if on_cpu else DEVICE_TAPE) / max(cost.taped * (1 + directions), 1), 1)
 
 
+def sparse_limits(facts: Facts) -> Limits | None:
+    """For the analysis of a Hessian's pattern; None if that is not worth making."""
+    size = facts.parameters
+    is_forced = (_forced.get() or {}).get("sparse_hessian")
+    if facts.latent or is_forced is not None:
+        return Limits(size, MOST_LINKS, LARGEST_FRONT) if is_forced and not facts.latent else None
+    is_small = size <= (DENSE_LIMIT if facts.l1_terms else CHEAP_HESSIAN)
+    has_long_rows = facts.nonzeros > (0 if facts.l1_terms else FACTORED_NONZEROS)
+    if is_small or has_long_rows:
+        return None
+    border = _widest_sparse_hessian(facts)
+    if facts.longest_product > border:
+        return None
+    links = min(SPARSE_SHARE * size**2 / 2, MOST_LINKS)
+    return Limits(border, links, FACTORED_FRONT if facts.sparse else LARGEST_FRONT)
+
+
 def for_held_fits(facts: Facts) -> tuple[Engine, int]:
     """For fits side by side on the same rows, by gradients: the engine, and the fits in a stack."""
     cost = facts.likelihood
@@ -262,7 +303,7 @@ def for_held_fits(facts: Facts) -> tuple[Engine, int]:
 
 def for_kinks(facts: Facts, count: int, are_terms: bool) -> KinkRoute | None:
     """For so many in all the rows; None if they are too many to solve for."""
-    size, sparse = facts.parameters, facts.sparse or facts.bordered_width is not None
+    size, sparse = facts.parameters, facts.sparse or facts.sparse_hessian is not None
     if not 0 < size <= DENSE_LIMIT or count * size > (
         SPARSE_KINK_SLOPES if sparse else KINK_SLOPES
     ):
@@ -295,8 +336,10 @@ def choose(facts: Facts) -> Plan:
     """The route that answers soonest on a first call, without being slow on later ones."""
     cost, size = facts.likelihood, facts.parameters
     gradient_work = facts.rows * (cost.width + ROW_OVERHEAD)
-    width = _bordered_width(facts, gradient_work)
-    hessian_work = gradient_work * (width or size)
+    sparse = facts.sparse_hessian
+    sparse = sparse if sparse and sparse.width <= _widest_sparse_hessian(facts) else None
+    width = sparse and sparse.width
+    hessian_work = gradient_work * (width or size) + (sparse.factoring if sparse else 0)
     dense = size - facts.l1_terms <= DENSE_LIMIT and not width
     directions = width or MATRIX_FREE_DIRECTIONS
     if dense:
@@ -324,7 +367,7 @@ def choose(facts: Facts) -> Plan:
         one_kernel=only_for_loops and 0 < size <= CHEAP_HESSIAN,
         streamed=streamed,
         linear=linear,
-        bordered=bool(width),
+        sparse_hessian=bool(width),
         method=_method(facts, hessian_work) if dense else Method.NEWTON if width else Method.LBFGS,
         cheap_hessian=CHEAP_HESSIAN,
         dense_limit=DENSE_LIMIT,
@@ -341,7 +384,7 @@ def choose(facts: Facts) -> Plan:
     return _marginal(plan, facts) if facts.latent else plan
 
 
-def _sparse(plan: Plan, facts: Facts, bordered: bool) -> Plan:
+def _sparse(plan: Plan, facts: Facts, is_factored: bool) -> Plan:
     """SciPy's products are quicker than XLA's, and no dense array may outgrow the non-zeros."""
     engine = Engine.XLA if facts.devices_chosen else Engine.HOST
     small = (facts.predictors or math.inf) <= SPARSE_PREDICTORS
@@ -354,7 +397,7 @@ def _sparse(plan: Plan, facts: Facts, bordered: bool) -> Plan:
         steps_before_compiling=math.inf,
         traceable=plan.traceable and engine is Engine.XLA,
     )
-    if facts.parameters > DENSE_LIMIT and not bordered:
+    if facts.parameters > DENSE_LIMIT and not is_factored:
         return plan._replace(
             method=Method.TRUNCATED_NEWTON, dense_limit=0, newton_steps=NEWTON_STEPS[0]
         )
@@ -390,15 +433,13 @@ def _work(cost: Cost, rows: int, directions: int) -> float:
     return computed + rows * cost.width * PRODUCT_OPERATION + cost.looped * LOOP_OPERATION
 
 
-def _bordered_width(facts: Facts, gradient_work: float) -> int | None:
-    """None unless blocks and a border are both affordable, and much less than the whole matrix."""
-    size, width = facts.parameters, facts.bordered_width
-    if width is None or facts.l1_terms or 2 * width > size or width > DENSE_LIMIT:
-        return None
-    affordable = width <= MATRIX_FREE_DIRECTIONS or gradient_work * width <= BORDERED_WORK
-    return (
-        width if (affordable or size <= DENSE_LIMIT) and size * width <= BORDERED_NUMBERS else None
-    )
+def _widest_sparse_hessian(facts: Facts) -> int:
+    """The most products that are affordable, and are much less than the whole matrix."""
+    size = facts.parameters
+    gradient_work = max(facts.rows, 1) * (facts.likelihood.width + ROW_OVERHEAD)
+    affordable = max(SPARSE_HESSIAN_WORK / gradient_work, MATRIX_FREE_DIRECTIONS)
+    affordable = size if size <= DENSE_LIMIT else affordable
+    return int(min(size // 2, DENSE_LIMIT, PRODUCT_NUMBERS / size, affordable))
 
 
 def _method(facts: Facts, hessian_work: float) -> Method:

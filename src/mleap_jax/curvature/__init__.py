@@ -1,1 +1,1 @@
-"""The Hessian at one point, behind one interface: dense, block-and-border, or products alone."""
+"""The Hessian at one point, behind one interface: dense, sparse, or products alone."""

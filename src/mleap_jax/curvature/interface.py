@@ -11,6 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..common import Floats, Indices, Mask
+from ..linalg.factor import Factor
+from ..linalg.pattern import NONE
+from ..linalg.sparsity import Sparsity
 from ..objective.queries import HostEvaluation
 
 LEAST_SHARPNESS = 1e-28  # below this a coordinate has no curvature, and so no units of its own
@@ -33,6 +36,19 @@ class Blocks(NamedTuple):
         signs = np.zeros((0, 0))
         return cls(signs.astype(int), np.zeros((0, 0, 0)), signs, signs.astype(bool), size)
 
+    @classmethod
+    def of_coordinates(cls, curvature: "Curvature", free: Mask, chosen: Mask) -> "Blocks":
+        """Each of the `chosen` ones by itself, though they are linked."""
+        index = np.flatnonzero(chosen)[:, None]
+        axes = (free / curvature.sharpness)[index, None]
+        signs = np.sign(curvature.diagonal)[index]
+        return cls(index, axes, signs, free[index], len(free), independent=False)
+
+    @property
+    def numbers(self) -> Indices:
+        """The block of each coordinate, or `NONE`."""
+        return self.scatter(np.indices(self.coordinates.shape)[0] - NONE) + NONE
+
     def gather(self, vector: Floats) -> Floats:
         """By block and place."""
         return by_block(vector, self.coordinates)
@@ -52,6 +68,15 @@ class Blocks(NamedTuple):
         return self.scatter(np.einsum("bpd,bd->bp", self.axes, lengths))
 
 
+class Interior(NamedTuple):
+    """Linked coordinates, whose covariance given all others is the inverse of a sparse matrix."""
+
+    sparsity: Sparsity
+    values: Floats
+    solved: Mask
+    factor: Factor  # of the `values` among those
+
+
 class Remainder(NamedTuple):
     """Directions that the blocks do not account for, along which they stay at their minimum."""
 
@@ -59,13 +84,17 @@ class Remainder(NamedTuple):
     hessian: Floats | None  # in that basis, if it is known without measuring it again
     accuracy: float  # of the directions, relative
     complete: bool = True  # every flat or escaping direction outside the blocks is in their span
+    spanned: Mask | None = None  # the coordinates that it stands for, beside a sparse factor
+    interior: Interior | None = None
+    step: Floats | None = None  # a column along Newton's step there, one standard error long
+    flat: Floats | None = None  # sums of directions there with no curvature, if those are many
 
 
 class Curvature(ABC):
     """The loss at one point, to second order."""
 
     here: HostEvaluation
-    factored = True  # blocks and remainder together make up a root of the inverse
+    factored = True  # the blocks or the interior, with the remainder, make up the inverse
 
     @property
     @abstractmethod

@@ -47,9 +47,7 @@ class Products(Curvature):
         return self._operator.diagonal
 
     def blocks(self, free: Mask) -> Blocks:
-        index, axes = np.arange(len(free))[:, None], (free / self.sharpness)[:, None, None]
-        signs = np.sign(self.diagonal)[:, None]
-        return Blocks(index, axes, signs, free[:, None], len(free), independent=False)
+        return Blocks.of_coordinates(self, free, np.ones_like(free))
 
     def remainder(self, free: Mask, blocks: Blocks, sound: Mask, journey: Floats) -> Remainder:
         """Newton's step, and what has no curvature in the journey and in a random vector."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..common import Floats, Mask
-from ..linalg.dense import norm
+from ..matrices import Matrix, row_norms
 
 
 class Undetermined(NamedTuple):
@@ -26,7 +26,7 @@ class Undetermined(NamedTuple):
         real = np.abs(self.directions) > self.tolerance * self.unit[:, None]
         return np.where(real, self.directions, 0.0)
 
-    def estimable(self, jacobian: Floats) -> Mask:
+    def estimable(self, jacobian: Matrix) -> Mask:
         """For each row, which is the gradient of one function."""
         change = np.abs(jacobian @ self.directions).max(axis=1, initial=0)
-        return np.asarray(change <= self.tolerance * norm(jacobian * self.unit))
+        return np.asarray(change <= self.tolerance * row_norms(jacobian, self.unit))

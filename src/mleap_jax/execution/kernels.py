@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from ..caches import EXECUTABLES, Budget, Cache
 from ..common import PyTree
@@ -35,6 +35,7 @@ class Kernels:
 
     def __init__(self) -> None:
         self._lowered: Cache[Callable[..., PyTree]] = Cache(Budget(_HOST_KERNELS))
+        self._traced: Cache[ClosedJaxpr] = Cache(Budget(_HOST_KERNELS))
         self._compiled: Cache[Callable[..., PyTree]] = Cache(EXECUTABLES)
 
     def run(
@@ -58,17 +59,33 @@ class Kernels:
     ) -> Callable[[], PyTree]:
         """That call, with its kernel built, and yet to be made."""
         leaves, structure = jax.tree.flatten(args)
-        shapes = [(getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in leaves]
-        key: tuple[Any, ...] = (function, static, structure, *shapes)
+        key = function, static, structure, *map(_kind, leaves)
         bound = partial(function, *static)
         if engine is Engine.HOST:
             return partial(self._lowered.get(key, lambda: _lower(bound, args)), *leaves)
         return partial(self._compiled.get(key, lambda: _compile(bound, args, options)), *args)
 
+    def jaxpr(
+        self, function: Callable[..., PyTree], static: tuple[Hashable, ...], *args: PyTree
+    ) -> ClosedJaxpr:
+        """That of the same call, for which only the shapes and types of the `args` matter."""
+        leaves, structure = jax.tree.flatten(args)
+        key = function, static, structure, *map(_kind, leaves)
+        return self._traced.get(
+            key, lambda: jax.make_jaxpr(partial(function, *static))(*_shapes(args))
+        )
+
+
+def _kind(leaf: Any) -> tuple[Any, Any]:
+    return getattr(leaf, "shape", ()), getattr(leaf, "dtype", type(leaf))
+
+
+def _shapes(args: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), args)
+
 
 def _lower(function: Callable[..., PyTree], args: tuple[PyTree, ...]) -> Callable[..., PyTree]:
-    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), args)
-    closed, results = jax.make_jaxpr(function, return_shape=True)(*shapes)
+    closed, results = jax.make_jaxpr(function, return_shape=True)(*_shapes(args))
     _check_derivatives(closed.jaxpr)
     lowered = interpreter.lower(closed, partial(_compiled_alone, Kernels()))
     structure = jax.tree.structure(results)

@@ -87,6 +87,14 @@ class Rows:
             rows = slice(start, min(start + size, table.rows))
             yield rows, self._chunk(rows, size)
 
+    def column(self, number: int, rows: slice, size: int) -> np.ndarray:
+        """One column of a chunk, by itself."""
+        table = self.table
+        column = table.columns[number]
+        target = np.empty((size, *column.shape[1:]), working_dtype(column.dtype.kind, self.dtype))
+        table.read_into(target, number, rows, np.flatnonzero(table.read_weights(rows, size) == 0))
+        return target
+
     def _chunk(self, rows: slice, size: int) -> Block:
         block = self._chunks.get((rows.start, size))
         if block is None:

@@ -14,21 +14,26 @@ from ..curvature.products import Products
 from ..curvature.undetermined import Undetermined
 from ..execution.processes import working_on
 from ..linalg.dense import norm
-from ..linalg.factor import Factor
-from ..linalg.ordering import order
-from ..linalg.pattern import Pattern
+from ..linalg.pattern import NONE
+from ..linalg.sparsity import unit_columns
+from ..matrices import Matrix
+from ..migrations import former_names
 from ..objective import scaling
 from ..objective.active_set import ActiveSet, Smooth
 from ..objective.core import Objective
+from ..parameters import Layout
 from ..plan import MATRIX_LIMIT
+from . import precision
 from .problem import Fingerprint, Recipe
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
+__getattr__ = former_names(__name__)
 
 Combination = Callable[[Any], Any]  # of the rows of a matrix, dense or sparse
 _SOLVES_AT_ONCE = 16  # whose results share a pass over the rows, if they need one
+_NUMBERS_AT_ONCE = 2**22  # in the product of some gradients with a root
 _ROUNDING = 1e-12  # of the largest eigenvalue of a matrix of correlations
 
 
@@ -44,7 +49,7 @@ def by_blocks(columns: Floats, block: Indices) -> "csr_array":
     """A sparse matrix in which each block has a copy of these columns for its own rows."""
     rows, width = np.nonzero(columns), columns.shape[1]
     places = rows[0], block[rows[0]] * width + rows[1]
-    shape = len(columns), (block.max() + 1) * width
+    shape = len(columns), (block.max(initial=0) + 1) * width
     return scipy.sparse.csr_array((columns[rows], places), shape=shape)
 
 
@@ -63,53 +68,13 @@ class Local(NamedTuple):
     free_root: Floats  # that in free coordinates, with a column for each place in a block
     overlap: Floats | None = None  # O adds O Rᵀ + R Oᵀ, for the dense root R from the Hessian
 
-
-class Precision(NamedTuple):
-    """The Hessian in the latent variables, at their mode."""
-
-    entries: Mask
-    links: Indices  # the keys of its `Pattern`
-    values: Floats  # by slot
-    kinds: Indices
-
-    def factor(self) -> Factor:
-        return Factor(
-            order(Pattern(len(self.kinds), [self.links]), self.kinds, np.inf), self.values
-        )
-
-
-class Conditional(NamedTuple):
-    """The covariance of the latent variables given θ, which is the inverse of that."""
-
-    precision: Precision
-    factor: Factor
-    variances: Floats  # of all the entries
-
-    @classmethod
-    def of(cls, precision: Precision, factor: Factor) -> "Conditional":
-        variances = np.zeros(len(precision.entries))
-        variances[precision.entries] = factor.inverse()[: len(precision.kinds)]
-        return cls(precision, factor, variances)
-
-    @property
-    def entries(self) -> Mask:
-        return self.precision.entries
-
-    def variances_of(self, jacobian: Floats) -> Floats:
-        """Only a function of several latent variables needs a solve."""
-        rows = jacobian[:, self.entries]
-        variances = rows**2 @ self.variances[self.entries]
-        for k in np.flatnonzero(np.count_nonzero(rows, axis=1) > 1):
-            variances[k] = rows[k] @ self.factor.solve(rows[k])
-        return variances
-
-    def among(self, jacobian: Floats) -> Floats:
-        rows = jacobian[:, self.entries]
-        return rows @ np.array(list(map(self.factor.solve, rows))).T
-
-    def matrix(self) -> Floats:
-        columns = np.array(list(map(self.factor.solve, np.eye(self.entries.sum()))))
-        return (columns + columns.T) / 2
+    def blocks(self, layout: Layout) -> Indices:
+        """That of each coordinate, as the columns of its roots number them; or `NONE`."""
+        of_coordinate, of_entry = layout.ties()
+        entries, columns = self.model_root.nonzero()
+        of_tie = np.full(layout.size, NONE)
+        of_tie[of_entry[entries]] = columns // self.free_root.shape[1]
+        return np.where(self.free_root.any(axis=1), of_tie[of_coordinate], NONE)
 
 
 class _Covariance:
@@ -121,16 +86,16 @@ class _Covariance:
     def unknown(self) -> Mask:
         return self.missing if self.unmeasured is None else self.missing | self.unmeasured
 
-    def estimable(self, jacobian: Floats) -> Mask:
+    def estimable(self, jacobian: Matrix) -> Mask:
         """Whether the data determine each function, whose gradient is a row."""
         if self.estimability is None:
-            return np.ones(len(jacobian), bool)
+            return np.ones(jacobian.shape[0], bool)
         return self.estimability.undetermined.estimable(jacobian)
 
-    def has_stderr(self, jacobian: Floats) -> Mask:
+    def has_stderr(self, jacobian: Matrix) -> Mask:
         lost = self.missing & (self.estimability is None or ~self.estimability.entries)
         lost = lost if self.unmeasured is None else lost | self.unmeasured
-        return ~jacobian[:, lost].any(axis=1) & self.estimable(jacobian)
+        return ((jacobian[:, lost] != 0).sum(axis=1) == 0) & self.estimable(jacobian)
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,7 +108,7 @@ class Factored(_Covariance):
     model_root: Floats | None = None  # the same on the user's scale, if `root` is a robust one
     local: Local | None = None
     estimability: Estimability | None = None
-    conditional: Conditional | None = None
+    conditional: precision.Precision | None = None
     unmeasured: Mask | None = None
 
     @property
@@ -154,7 +119,19 @@ class Factored(_Covariance):
     def model_based(self) -> "Factored":
         """The inverse Hessian, whatever this is."""
         local = self.local and self.local._replace(root=self.local.model_root, overlap=None)
-        return replace(self, root=self.hessian_root, model_root=None, local=local, unmeasured=None)
+        conditional = self.conditional
+        if isinstance(conditional, precision.RobustPrecision):
+            conditional = conditional.bread
+        root = self.hessian_root
+        return Factored(
+            root, self.missing, self.free_root, None, local, self.estimability, conditional
+        )
+
+    @property
+    def _overlap(self) -> Floats | None:
+        if isinstance(self.conditional, precision.RobustPrecision):
+            return self.conditional.overlap
+        return None if self.local is None else self.local.overlap
 
     @property
     def factored(self) -> "Factored":
@@ -164,40 +141,73 @@ class Factored(_Covariance):
     def hessian_root(self) -> Floats:
         return self.root if self.model_root is None else self.model_root
 
-    def with_no_blocks(self, block: Indices) -> "Factored":
-        """The inverse Hessian with one dense root, given each free coordinate's `block`."""
-        if self.local is None:
+    @property
+    def interior(self) -> Mask | None:
+        """The free coordinates whose covariance is the `conditional` part, if any is."""
+        return None if self.conditional is None else self.conditional.solved
+
+    @property
+    def solvable(self) -> Mask:
+        """The free coordinates that are not held, where there are no blocks."""
+        moving = np.asarray(self.free_root.any(axis=1))
+        return moving if self.interior is None else moving | self.interior
+
+    @property
+    def rank(self) -> int:
+        """The number of combinations of the free coordinates that have a standard error."""
+        in_blocks = 0 if self.local is None else len(np.unique(self.local.model_root.indices))
+        in_interior = 0 if self.interior is None else int(self.interior.sum())
+        return self.free_root.shape[1] + in_blocks + in_interior
+
+    def densified(self, layout: Layout) -> "Factored":
+        """The inverse Hessian with one dense root, whatever form it was found in."""
+        local, conditional = self.local, self.conditional
+        if local is None and self.interior is None:
             return self
         refuse_if_huge(len(self.root), "The covariance")
-        free_root = by_blocks(self.local.free_root, block).toarray()
-        used = free_root.any(axis=0)
-        root = np.hstack([self.hessian_root, self.local.model_root.toarray()[:, used]])
-        free_root = np.hstack([self.free_root, free_root[:, used]])
-        return replace(self, root=root, free_root=free_root, model_root=None, local=None)
+        if local is not None:
+            free_root = by_blocks(local.free_root, local.blocks(layout))
+            used = np.unique(free_root.indices)
+            free_root, root = free_root[:, used].toarray(), local.model_root[:, used].toarray()
+        elif conditional is not None and conditional.solved is not None:
+            free_root = conditional.factor.coloured(unit_columns(conditional.solved).T).T
+            root = conditional.jacobian @ free_root
+        return replace(
+            self,
+            root=np.hstack([self.hessian_root, root]),
+            free_root=np.hstack([self.free_root, free_root]),
+            model_root=None,
+            local=None,
+            conditional=None,
+        )
 
     def matrix(self) -> Floats:
         refuse_if_huge(len(self.root), "The covariance")
         matrix, local = self.root @ self.root.T, self.local
         if local is not None:
             matrix += (local.root @ local.root.T).toarray()
-        if local is not None and local.overlap is not None:
-            shared = local.overlap @ self.hessian_root.T
+        if self._overlap is not None:
+            shared = self._overlap @ self.hessian_root.T
             matrix += shared + shared.T
-        if (conditional := self.conditional) is not None:
-            matrix[np.ix_(conditional.entries, conditional.entries)] += conditional.matrix()
+        if self.conditional is not None:
+            matrix += self.conditional.covariance_of()
         return np.where(self.unknown | self.unknown[:, None], np.nan, matrix)
 
     def stderr(self, entries: Indices | slice = slice(None)) -> Floats:
-        spread = self._spread(lambda rows: rows[entries])
-        if self.conditional is not None:
-            spread = np.sqrt(spread**2 + self.conditional.variances[entries])
+        linked = None if self.conditional is None else self.conditional.variances[entries]
+        spread = self._spread(lambda rows: rows[entries], linked)
         return np.where(self.unknown[entries], np.nan, spread)
 
-    def stderr_of(self, jacobian: Floats) -> Floats:
-        sparse = jacobian if self.local is None else scipy.sparse.csr_array(jacobian)
-        spread = self._spread(sparse.__matmul__)
-        if self.conditional is not None:
-            spread = np.sqrt(spread**2 + self.conditional.variances_of(jacobian))
+    def stderr_of(self, jacobian: Matrix) -> Floats:
+        rows = jacobian if self.local is None else scipy.sparse.csr_array(jacobian)
+        linked = None if self.conditional is None else self.conditional.variances_of(jacobian)
+        spread = np.empty(rows.shape[0])
+        step = _NUMBERS_AT_ONCE // max(self.root.shape[1], 1)
+        for start in range(0, len(spread), step):
+            some = slice(start, start + step)
+            spread[some] = self._spread(
+                rows[some].__matmul__, linked if linked is None else linked[some]
+            )
         return np.where(self.has_stderr(jacobian), spread, np.nan)
 
     def root_of(self, jacobian: Floats) -> Floats:
@@ -209,19 +219,25 @@ class Factored(_Covariance):
         if local is not None:
             own = scipy.sparse.csr_array(jacobian) @ local.root
             matrix += (own @ own.T).toarray()
-        if local is not None and local.overlap is not None:
-            shared = jacobian @ local.overlap @ (jacobian @ self.hessian_root).T
+        if self._overlap is not None:
+            shared = jacobian @ self._overlap @ (jacobian @ self.hessian_root).T
             matrix += shared + shared.T
-        return _root(matrix + (self.conditional.among(jacobian) if self.conditional else 0))
+        if self.conditional is not None:
+            matrix += self.conditional.covariance_of(jacobian)
+        return _root(matrix)
 
-    def _spread(self, combined: Combination) -> Floats:
-        """The standard deviation of each of some combinations of the entries."""
-        dense, local = np.asarray(norm(combined(self.root))), self.local
-        if local is None:
+    def _spread(self, combined: Combination, linked: Floats | None) -> Floats:
+        """The standard deviations of some combinations, given their `conditional` variances."""
+        dense = np.asarray(norm(combined(self.root)))
+        if self.local is None and linked is None:
             return dense
-        variance = dense**2 + (combined(local.root) ** 2).sum(axis=1)
-        if local.overlap is not None:
-            variance += 2 * np.vecdot(combined(local.overlap), combined(self.hessian_root))
+        variance = dense**2
+        if linked is not None:
+            variance += linked
+        if self.local is not None:
+            variance += (combined(self.local.root) ** 2).sum(axis=1)
+        if self._overlap is not None:
+            variance += 2 * np.vecdot(combined(self._overlap), combined(self.hessian_root))
         return np.sqrt(variance.clip(0))
 
 

@@ -10,8 +10,8 @@ from ..objective.core import Objective
 from ..solvers.loop import Run, Stop
 from ..tracing.jaxprs import used_inputs
 from ..verdict.status import Cause, Verdict
-from .covariance import Conditional, Precision
 from .outcome import Outcome
+from .precision import Precision
 
 _CAUSES = {
     Trouble.NO_MODE: Cause.NO_MODE,
@@ -56,12 +56,12 @@ def _blaming(objective: Objective, failure: Failure, cause: Cause, x: Floats) ->
     return Verdict(x, np.nan, {cause: None}, held=entries)
 
 
-def conditional(objective: Objective, x: Floats) -> Conditional | None:
+def conditional(objective: Objective, x: Floats) -> Precision | None:
     if isinstance(objective, Marginal) and isinstance(point := objective.integral.at(x), Point):
         latent, kinds = objective.program.layout.latent, objective.program.variables.kinds
         pattern, mode = point.integral.integrand.pattern, point.integral.mode
-        precision = Precision(latent, pattern.keys, mode.here.hessian, kinds)
-        return Conditional.of(precision, mode.factor)
+        precision = Precision.of_entries(latent, pattern.keys, mode.here.hessian, kinds)
+        return precision.factored_as(mode.factor)
     return None
 
 

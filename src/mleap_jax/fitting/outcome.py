@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..common import Floats
+from ..curvature.forms import is_dense
 from ..objective.active_set import ActiveSet
 from ..objective.core import Objective
 from ..solvers.loop import Run, Stop
@@ -85,7 +86,7 @@ def judged(
     whole = run.evaluation or objective.gradient(run.x)
     active = ActiveSet(objective, run.x, whole)
     z, here = run.x[active.index], None
-    if 0 < active.size <= objective.plan.dense_limit:
+    if active.size and is_dense(active):
         known = run.basis is not None and np.array_equal(run.basis, active.index)
         hessian = whole.hessian if known else objective.submatrix(run.x, active.index)
         here = active.restrict(z, whole._replace(hessian=hessian))

@@ -96,6 +96,8 @@ class Problem:
         **options: Unpack[Options],
     ) -> "Problem":
         team, dtype = Team(options["devices"]), as_dtype(options["dtype"])
+        if model.latent is not None:  # float32 cannot find modes well enough to differentiate
+            dtype = np.dtype(float)
         if dataset.is_joint and team.size > 1:
             raise ValueError("A joint model has no independent rows to split over `devices`.")
         if dataset.matrices and team.distributed:

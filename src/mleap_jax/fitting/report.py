@@ -3,8 +3,10 @@
 import numpy as np
 
 from ..common import Floats, Mask, listing
+from ..curvature.interface import Interior
 from ..curvature.undetermined import Undetermined
 from ..latent.marginal import Marginal
+from ..matrices import Matrix
 from ..objective import checks
 from ..objective.core import Objective
 from ..objective.generic import generic
@@ -13,11 +15,12 @@ from ..objective.terms import DataTerm
 from ..plan import DENSE_LIMIT, KINK_SLOPES
 from ..solvers.loop import Run, Stop
 from ..solvers.options import Solver
-from ..verdict.status import Cause, Status
+from ..verdict.status import BlockRoots, Cause, Status
 from . import inner
 from .covariance import Estimability, Factored, Implicit, Local, by_blocks
 from .optima import Optima
 from .outcome import Outcome
+from .precision import Precision
 from .problem import Fingerprint, Problem
 from .result import Fit, Solution
 
@@ -58,6 +61,29 @@ class _UserScale:
         layout = self._objective.program.layout
         return layout.entries_of(coordinates, lambda: self.push(directions)[1])
 
+    def local(self, roots: BlockRoots) -> Local:
+        free_root = self.in_full(roots.root)
+        in_blocks = by_blocks(free_root, self.in_full(roots.of_coordinate))
+        root = self._jacobian(np.asarray(free_root.any(axis=1))) @ in_blocks
+        return Local(root, root, free_root)
+
+    def precision(self, interior: Interior) -> Precision:
+        sparsity, solved = interior.sparsity, self.in_full(interior.solved)
+        values = sparsity.holding(interior.values, interior.solved)
+        if self._active is None:
+            given = sparsity.pattern.keys, values, sparsity.kinds, self._jacobian(solved), solved
+            return Precision(*given).factored_as(interior.factor)
+        whole = self._objective.sparsity
+        assert whole is not None
+        in_whole = np.zeros(whole.pattern.length)
+        in_whole[whole.among(self._active.index)[1]] = values
+        values = whole.holding(in_whole, solved)
+        return Precision(whole.pattern.keys, values, whole.kinds, self._jacobian(solved), solved)
+
+    def _jacobian(self, moving: Mask) -> Matrix:
+        objective = self._objective
+        return objective.program.jacobian(objective.context, self._x, moving)
+
     def undetermined(self, free: Undetermined) -> Undetermined:
         unit = self.push((free.unit * generic(len(free.unit)))[:, None])[1][:, 0]
         return Undetermined(self.push(free.directions)[1], np.abs(unit), free.tolerance)
@@ -93,10 +119,8 @@ def report(
     elif verdict.factor is None:
         covariance = Factored(root, ~layout.fixed, scale.in_full(None))
     else:
-        local = None
-        if verdict.local is not None and objective.effects is not None:
-            own = by_blocks(scale.push(verdict.local)[1], objective.effects.of_entry)
-            local = Local(own, own, verdict.local)
+        local = verdict.local and scale.local(verdict.local)
+        conditional = conditional or (verdict.interior and scale.precision(verdict.interior))
         free_root = scale.in_full(verdict.factor)
         covariance = Factored(root, missing, free_root, None, local, estimability, conditional)
 

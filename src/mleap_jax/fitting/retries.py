@@ -11,7 +11,7 @@ from ..objective.active_set import Smooth
 from ..objective.core import Objective
 from ..plan import Method
 from ..progress import Progress
-from ..solvers import bordered, newton, proximal, truncated
+from ..solvers import factored, newton, proximal, truncated
 from ..solvers.loop import Run, Stop
 from ..verdict.judgement import judge
 from ..verdict.status import Cause, Restart, Status
@@ -91,11 +91,12 @@ class Retries:
 
     def _run(self, objective: Smooth, restart: Restart, steps: int, rule: newton.StepRule) -> Run:
         x, basis, noise, free = restart
-        if basis is None and free is not None and objective.effects is None:
+        if isinstance(objective, Objective) and objective.sparsity is not None:
+            settings = newton.settings_for(objective, basis, noise, rule=rule)
+            return factored.solve(objective, x, steps, self.progress, settings, free)
+        if basis is None and free is not None:
             basis = np.eye(len(x))[:, free]
         settings = newton.settings_for(objective, basis, noise, rule=rule)
-        if isinstance(objective, Objective) and objective.effects is not None:
-            return bordered.solve(objective, x, steps, self.progress, settings, free)
         return newton.solve(objective, x, steps, self.progress, settings)
 
     def _settled(
@@ -115,7 +116,7 @@ class Retries:
                 break
             stage *= 2 if run.stop is Stop.OUT_OF_STEPS else 1
             restart, left = verdict.restart, min(steps - run.steps, stage)
-            if not is_dense(objective) and objective.effects is None:
+            if not is_dense(objective) and objective.sparsity is None:
                 restart = Restart(restart.x)  # the verdict has seen only a few directions
             run = self._run(objective, restart, left, newton.STEP_RULES[0]).after(run)
             before, verdict = verdict, judge(objective, run.x, start, run.evaluation, run.basis)
@@ -156,7 +157,11 @@ class Retries:
 
     def _with_l1(self, x: Floats, steps: int) -> Outcome:
         objective = self.objective
-        outcome = judged(objective, proximal.solve(objective, x, steps, self.progress), self.start)
+        if objective.sparsity is None:
+            run = proximal.solve(objective, x, steps, self.progress)
+        else:
+            run = self._run(objective, Restart(x), steps, newton.STEP_RULES[0])
+        outcome = judged(objective, run, self.start)
         for _ in range(_RESTARTS):
             run, verdict, active = outcome
             if not (active and is_dense(active) and verdict.restart and run.steps < steps):

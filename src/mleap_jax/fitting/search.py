@@ -82,7 +82,8 @@ class Search:
                     x, objective.plan.newton_steps if steps is None else steps
                 )
             case Newton(max_steps=steps):
-                if objective.size > MATRIX_LIMIT and objective.l1_mask is objective.effects is None:
+                is_whole = objective.l1_mask is None and objective.sparsity is None
+                if is_whole and objective.size > MATRIX_LIMIT:
                     raise TooLargeError(
                         f"Newton's method would need a {objective.size:,} × {objective.size:,} "
                         "Hessian. Use ml.LBFGS() or the default solver."
@@ -178,7 +179,7 @@ class Search:
                 if (gap := _gap(last, ahead.verdict)) > max(allowed, _NEAR):
                     return Outcome(run, Verdict(run.x, last, {Cause.ZIGZAG: None}, gap))
                 return Outcome(run, ahead.verdict._replace(value=last), ahead.active)
-        affordable = size <= objective.plan.look_ahead_limit or objective.effects is not None
+        affordable = size <= objective.plan.look_ahead_limit or objective.sparsity is not None
         if affordable and (objective.plan.thorough or not 1 < verdict.distance < np.inf):
             x = off_zero(run.x) if objective.l1_mask is None else run.x
             _, found, active = Retries(objective, self.start, Progress()).locally(

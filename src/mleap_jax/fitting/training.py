@@ -1,15 +1,15 @@
 """A run of SGD that is watched: its held-out rows, its callback, and the verdict on it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
 
-from ..common import Floats
-from ..data import differences
-from ..datasets import Dataset, named
-from ..execution.blas import one_blas_thread
+from ..common import Floats, PyTree
+from ..data import Table, differences
+from ..datasets import Dataset, Part, as_tables, by_part, named, refuse_unaligned_parts
+from ..linalg.threads import one_blas_thread
 from ..objective import checks, rounding
 from ..objective.active_set import least_subgradient
 from ..objective.core import Objective
@@ -63,14 +63,12 @@ def _of_x(objective: Objective, callback: Callback) -> Callable[[int, Floats, fl
 
 
 def _held_out(problem: Problem, solver: SGD) -> Objective:
-    if problem.given.groups is not None:
-        raise ValueError(
-            "`validation` has no labels to split its rows into `groups`. Stack each group's rows "
-            "on a second axis in both sets, or evaluate `model.loss(…, groups=…)` in a `callback`."
-        )
     try:
         with problem.objective.team.together():
-            dataset = Dataset.of(problem.model._parts, solver.validation)
+            parts = problem.model._parts
+            refuse_unaligned_parts(parts, solver.validation)
+            tables = as_tables(parts, solver.validation)
+            dataset = Dataset.of_tables(parts, tables, _held_out_groups(problem, tables))
             _check_columns(problem.dataset, dataset)
         held_out = problem.on(dataset).objective.of_rows_alone()
         held_out = held_out if solver.optimizer is None else held_out.for_checks()
@@ -79,6 +77,33 @@ def _held_out(problem: Problem, solver: SGD) -> Objective:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"`validation` must be usable as `data` is, and is not. {error}") from error
     return held_out
+
+
+def _held_out_groups(problem: Problem, tables: Mapping[Part, Table]) -> PyTree:
+    """Their labels are in the same column as those of `groups` are in `data`."""
+    parts = problem.model._parts
+    given = by_part(problem.given.groups, parts, "groups")
+    training = {section.part: section.given for section in problem.dataset.sections}
+    found = {
+        part: _same_column(np.asarray(labels), training[part], tables[part])
+        for part, labels in given.items()
+        if labels is not None
+    }
+    return found.get(None) if None in parts else found
+
+
+def _same_column(labels: np.ndarray, training: Table, validation: Table) -> np.ndarray:
+    for k, (own, held_out) in enumerate(zip(training.columns, validation.columns)):
+        if k in training.sparse or own.shape[1:] != held_out.shape[1:]:
+            continue
+        for place in np.argwhere(np.asarray(own[:1]) == labels[0]):
+            column = slice(None), *place[1:]
+            if np.array_equal(own[column], labels):
+                return np.asarray(held_out[column])
+    raise ValueError(
+        "Its rows need labels to be split into `groups`. Give `groups` as numbers that are also a "
+        "column of `data`, and that column of `validation` will serve. `nll` may ignore it."
+    )
 
 
 def _check_columns(training: Dataset, validation: Dataset) -> None:

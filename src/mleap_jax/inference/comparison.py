@@ -115,9 +115,7 @@ def _dimension(fit: Fit) -> int:
     """The number of parameters, or of their combinations that the data determine."""
     if fit.converged:
         return fit._solution.layout.size
-    covariance = fit._solution.covariance.model_based.factored
-    own = 0 if covariance.local is None else len(np.unique(covariance.local.model_root.indices))
-    return covariance.free_root.shape[1] + own
+    return fit._solution.covariance.model_based.factored.rank
 
 
 def _new_variances(restricted: Fit, full: Fit) -> list[str]:
@@ -258,9 +256,7 @@ def log_evidence(fit: Fit) -> float:
             "The evidence needs a normalised prior on every free parameter, and there is none "
             f"on {listing([*layout.labelled(bare), *solution.flat_leaves])}."
         )
-    covariance = solution.covariance.model_based.factored
-    if covariance.local is not None and objective.program.effects is not None:
-        covariance = covariance.with_no_blocks(objective.program.effects.of_coordinate)
+    covariance = solution.covariance.model_based.factored.densified(layout)
     volume = np.linalg.slogdet(covariance.hessian_root[independent])[1]
     return float(layout.size / 2 * np.log(2 * np.pi) + volume - fit.loss)
 

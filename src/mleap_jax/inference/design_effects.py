@@ -58,7 +58,7 @@ def _from_scores(restricted: Fit, full: Fit, count: int) -> Floats:
     """
     with full._working():
         small, large = map(problem_behind, (restricted, full))
-        roots = [_dense_root(fit, problem) for fit, problem in ((restricted, small), (full, large))]
+        roots = list(map(_dense_root, (restricted, full)))
         (free_root, user_root), x = roots[1], large.start
         wanted, own = _terms_and_scores(small, small.start, roots[0][0])
         for _ in range(_STEPS):
@@ -75,11 +75,9 @@ def _from_scores(restricted: Fit, full: Fit, count: int) -> Floats:
     return tested.T @ inverse / np.where(unit > 0, unit, np.inf)
 
 
-def _dense_root(fit: Fit, problem: Problem) -> tuple[Floats, Floats]:
+def _dense_root(fit: Fit) -> tuple[Floats, Floats]:
     """Of the inverse Hessian: in free coordinates, and on the user's scale."""
-    covariance, effects = fit._solution.covariance.model_based.factored, None
-    if covariance.local is not None and (effects := problem.objective.program.effects):
-        covariance = covariance.with_no_blocks(effects.of_coordinate)
+    covariance = fit._solution.covariance.model_based.factored.densified(fit._solution.layout)
     return covariance.free_root, covariance.root
 
 

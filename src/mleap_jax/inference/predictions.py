@@ -34,6 +34,7 @@ from ..tracing.sparse import reading
 from ..tracing.traced import Traced
 from .derived import FLOAT, Derived, jacobian
 from .guards import require_estimates
+from .sparse_gradients import with_errors
 
 _NUMBERS_AT_ONCE = 2**17  # in the gradients of a chunk of rows, so that they stay in cache
 _FEWEST_ROWS = 16  # in a chunk, however long the gradients
@@ -78,7 +79,7 @@ def predict(
     with fit._working():
         derived = Derived(fit, fn, "fn", rows)
         missing = _decided_by_gaps(fit, derived, rows)
-        value, stderr = _by_row(fit, derived, rows.table)
+        value, stderr = with_errors(fit, derived, rows.table) or _by_row(fit, derived, rows.table)
         value[missing] = stderr[missing] = np.nan
         if not fit.converged:
             value[np.isnan(stderr)] = np.nan

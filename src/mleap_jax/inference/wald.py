@@ -6,12 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ..common import Floats, PyTree, listing
+from ..execution.audits import NO_ROWS
 from ..fitting.covariance import refuse_if_huge
 from ..fitting.result import Fit
 from ..linalg.dense import norm
 from ..names import Names
 from .derived import Derived
 from .guards import require_estimates
+from .sparse_gradients import with_errors
 
 _REDUNDANT = 1e-12  # of the largest singular value, for restrictions in units of their errors
 _CONSISTENT = 1e-6  # relative; redundant restrictions must agree so well
@@ -32,12 +34,18 @@ def delta(fit: Fit, fn: Callable[[PyTree], PyTree]) -> tuple[PyTree, PyTree]:
     """
     require_estimates(fit, "delta")
     with fit._working():
-        derived, found = Derived(fit, fn, "fn"), [np.empty((2, 0))]
-        for value, rows in derived.jacobians():
-            found.append(np.array([value, fit._solution.covariance.stderr_of(rows)]))
-    value, stderr = np.hstack(found)
+        derived = Derived(fit, fn, "fn")
+        # A function of a LASSO's zeros alone has no error, which only whole gradients show.
+        sparse = None if fit._solution.zeros.any() else with_errors(fit, derived, NO_ROWS.table)
+        value, stderr = map(np.ravel, sparse or _with_errors(fit, derived))
     value = np.where(np.isnan(stderr) & (not fit.converged), np.nan, value)
     return derived.shaped(value), derived.shaped(stderr)
+
+
+def _with_errors(fit: Fit, derived: Derived) -> Floats:
+    covariance = fit._solution.covariance
+    parts = ([value, covariance.stderr_of(rows)] for value, rows in derived.jacobians())
+    return np.hstack([np.empty((2, 0)), *parts])
 
 
 def wald_test(fit: Fit, what: Names | Callable[[PyTree], PyTree]) -> WaldTest:

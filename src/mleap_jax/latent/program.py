@@ -39,7 +39,7 @@ class LatentProgram(Program):
     ) -> None:
         density, nlls = functions.named("log_density"), functions.nlls
         assert model.latent is not None and density is not None
-        _check_options(layout, dtype, team)
+        _check_options(layout, team)
         super().__init__(model, layout, functions, joint, dtype, team)
         self.variables, self.nodes = Variables(layout), model.latent.nodes
         self._avals = [jax.ShapeDtypeStruct(shape, float) for shape in layout.shapes]
@@ -85,15 +85,10 @@ class LatentProgram(Program):
         return self._over_rows.get((nll, block.rows), build)
 
 
-def _check_options(layout: Layout, dtype: np.dtype, team: Team) -> None:
-    if dtype != np.float64:
+def _check_options(layout: Layout, team: Team) -> None:
+    if team.distributed:
         raise ValueError(
-            "Latent variables need dtype='float64': float32 cannot find their modes well enough "
-            "to differentiate the marginal loss. The data themselves may be float32."
-        )
-    if team.size > 1:
-        raise ValueError(
-            "Latent variables tie rows together, so they cannot be split over `devices`."
+            "Latent variables tie rows together, so they cannot be split over processes."
         )
     latent = int(layout.latent.sum())
     if layout.size > (most := min(DENSE_LIMIT, _MOST_SLOPES // latent)):

@@ -1,5 +1,6 @@
 """LDLᵀ of a sparse symmetric matrix, with its determinant and its inverse on its pattern."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +10,12 @@ from ..common import Floats, Indices, Mask
 from .fronts import Front
 from .ordering import Clique, Ordering, Round
 from .pattern import NONE
+from .threads import one_blas_thread
 
 _ROUNDINGS = 100  # epsilons of its diagonal entry: a smaller pivot is what rounding leaves of zero
 _INVOLVED = 1e-3  # of the largest component of a direction with no positive curvature
 _PROBES = 4  # random vectors, which give the lengths of the pivots' directions within a factor of 3
+_THREADED_FRONT = 1000  # entries; on smaller ones threads gain little, and on a busy machine lose
 _FLOAT64 = float(np.finfo(float).eps)
 
 
@@ -38,7 +41,14 @@ class Factor:
         self.replaced: Mask = np.zeros(size, bool)  # one entry for each such direction
         values = np.append(values, np.zeros(ordering.length - len(values)))
         self._ratios = [self._eliminate(each, values) for each in ordering.rounds]
-        self._panels = self._factor_fronts(values)
+        with self._threads():
+            self._panels = self._factor_fronts(values)
+
+    def _threads(self) -> AbstractContextManager[None]:
+        widths = [front.width for front in self._ordering.fronts]
+        if len(widths) > 1 and max(widths) < _THREADED_FRONT:
+            return one_blas_thread()
+        return nullcontext()
 
     @property
     def definite(self) -> bool:
@@ -164,7 +174,8 @@ class Factor:
     def inverse(self) -> Floats:
         """H⁻¹ in every slot, by Takahashi's (1973) recurrence."""
         inverse = np.zeros(self._ordering.length)
-        self._invert_fronts(inverse)
+        with self._threads():
+            self._invert_fronts(inverse)
         for each, ratios in zip(self._ordering.rounds[::-1], self._ratios[::-1]):
             fill = each.fill
             between = inverse[fill.slots]
@@ -183,7 +194,7 @@ class Factor:
         """From the roots down. A front's inverse is kept until its last child has read it."""
         fronts = self._ordering.fronts
         last_readers = {fronts[k].parent: k for k in reversed(range(len(fronts)))}
-        kept = {NONE: np.empty((0, 0))}
+        kept: dict[int, Floats] = {NONE: np.empty((0, 0))}
         for k in reversed(range(len(fronts))):
             front = fronts[k]
             whole = _inverted(front, self._panels[k], kept[front.parent], k in last_readers)

@@ -51,6 +51,12 @@ class Ordering(NamedTuple):
     rounds: tuple[Round, ...]
     fronts: tuple[Front, ...]
 
+    @property
+    def work(self) -> float:
+        """That of one factorisation, in updates at computed indices."""
+        in_fronts = (f.width**2 * (1 + BLAS_COST * len(f.pivots)) + FRONT_COST for f in self.fronts)
+        return self.length + sum(each.fill.slots.size for each in self.rounds) + sum(in_fronts)
+
 
 def order(
     pattern: Pattern, kinds: Indices, most_rounds: float = np.inf, largest: int = LARGEST_FRONT

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
+import scipy
 
 from ..common import Floats, Indices, Mask, TooLargeError
 from ..plan import LARGEST_FRONT, MOST_LINKS
@@ -68,20 +69,16 @@ class Pattern:
 
     def without(self, entries: Mask) -> "Pattern":
         """With no link at these."""
+        if not entries.any():
+            return self
         return Pattern(self.size, [self.keys[~(entries[self.rows] | entries[self.columns])]])
 
-    def scaled(self, values: Floats, unit: Floats) -> Floats:
-        """The matrix with each row and column times its `unit`."""
-        factors = np.concatenate([unit**2, unit[self.rows] * unit[self.columns], [0]])
-        return np.where(factors == 0, 0, values * factors)
-
-    def times(self, values: Floats, vector: Floats) -> Floats:
-        """The matrix times a vector."""
-        linked = values[self.size : -1]
-        image = values[: self.size] * vector
-        np.add.at(image, self.rows, linked * vector[self.columns])
-        np.add.at(image, self.columns, linked * vector[self.rows])
-        return image
+    def matrix(self, values: Floats) -> "scipy.sparse.coo_array":
+        entries = np.arange(self.size)
+        rows = np.concatenate([entries, self.rows, self.columns])
+        columns = np.concatenate([entries, self.columns, self.rows])
+        both = np.append(values[:-1], values[self.size : -1])
+        return scipy.sparse.coo_array((both, (rows, columns)), (self.size, self.size))
 
 
 def distinct(numbers: Indices) -> Indices:

@@ -1,10 +1,13 @@
 """The smooth problem that is left when an L1 prior's zeros and signs are settled."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from ..common import Floats, X
+from ..common import Floats, Indices, X
+from ..linalg.sparsity import Sparsity
+from .assembly import SparseHessian
 from .core import Objective
 from .operators import Operator
 from .queries import Evaluation, HostEvaluation
@@ -29,8 +32,6 @@ class ActiveSet:
     Each |x_j| is continued straight through zero, so that probes find no kink.
     """
 
-    effects = None
-
     def __init__(self, whole: Objective, x: Floats, evaluation: HostEvaluation) -> None:
         slope, l1 = least_subgradient(x, evaluation), l1_of(evaluation)
         self.whole, self.plan = whole, whole.plan
@@ -50,6 +51,21 @@ class ActiveSet:
     @property
     def by_differences(self) -> bool:
         return self.whole.by_differences
+
+    @property
+    def sparsity(self) -> Sparsity | None:
+        return self._within_sparsity and self._within_sparsity[0]
+
+    @cached_property
+    def _within_sparsity(self) -> tuple[Sparsity, Indices] | None:
+        return None if self.whole.sparsity is None else self.whole.sparsity.among(self.index)
+
+    def sparse_hessian(self, z: Floats) -> SparseHessian:
+        assert self.whole.sparsity is not None and self._within_sparsity is not None
+        here, values = self.whole.sparse_hessian(self.embed(z))
+        kept = np.isin(np.flatnonzero(self.whole.sparsity.border), self.index)
+        here = here._replace(hessian=here.hessian[np.ix_(self.index, kept)])
+        return SparseHessian(self.restrict(z, here), values[self._within_sparsity[1]])
 
     def embed(self, part: Floats) -> Floats:
         """A point or some directions, with zeros for the coordinates that are not active."""

@@ -1,7 +1,7 @@
 """The objective that solvers and the verdict see: a sum of terms, with a plan for evaluating it."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from typing import Any, NamedTuple, Self
 
@@ -14,9 +14,21 @@ from ..datasets import Dataset, Section
 from ..execution import xla
 from ..execution.processes import Team
 from ..execution.rows import ROW_STEP, Rows, Whole
-from ..plan import CHEAP_HESSIAN, Engine, Facts, Plan, combined, for_checks, for_one_pass, plans_for
+from ..linalg.pattern import TooDenseError
+from ..linalg.sparsity import Sparsity
+from ..plan import (
+    Engine,
+    Facts,
+    Plan,
+    SparseCost,
+    combined,
+    for_checks,
+    for_one_pass,
+    plans_for,
+    sparse_limits,
+)
 from . import queries
-from .effects import Effects
+from .assembly import Assembly, SparseHessian
 from .formula import Context, Formula
 from .likelihood import Likelihood
 from .operators import Operator
@@ -77,6 +89,9 @@ class Objective:
     data: tuple[DataTerm, ...]  # one for each section
     penalties: tuple[Penalty, ...] = ()  # the prior comes first
     keyed: tuple[Likelihood, ...] = ()  # for SGD's steps, if `nll` takes a random key
+    assembly: Assembly | None = None  # of its Hessian, if that is sparse
+    # The latest such Hessian, with which a verdict begins where a solver has ended.
+    _latest: list[tuple[Floats, SparseHessian]] = field(default_factory=list, init=False)
 
     @classmethod
     def of(
@@ -94,11 +109,37 @@ class Objective:
             for s in dataset.sections
         ]
         objective = cls(program, *_planned(program, context, dataset.sections, rows))
-        if program.prior is None:
-            return objective
-        context = context._replace(matrices=None)  # whose shapes its kernels need not know
-        prior = Penalty(program.prior, context, np.float64(1), objective.plan.prior_engine)
-        return replace(objective, penalties=(prior,))
+        if program.prior is not None:
+            context = context._replace(matrices=None)  # whose shapes its kernels need not know
+            prior = Penalty(program.prior, context, np.float64(1), objective.plan.prior_engine)
+            objective = replace(objective, penalties=(prior,))
+        return objective._with_sparsity()
+
+    def _with_sparsity(self) -> Self:
+        """With its Hessian analysed if that may pay, and a plan to suit what is found."""
+        limits = sparse_limits(self.facts) if self.program.may_be_sparse else None
+        if limits is None:
+            return self
+        try:
+            assembly = Assembly((*self.data, *self.penalties), limits, self.assembly)
+        except TooDenseError:
+            return self._replanned(None) if self.assembly else self
+        return self._replanned(assembly)
+
+    def _replanned(self, assembly: Assembly | None) -> Self:
+        cost = None if assembly is None else SparseCost(assembly.width, assembly.work)
+        sections = [term.section for term in self.data]
+        rows = [term.rows for term in self.data]
+        facts, plan, data = _planned(self.program, self.context, sections, rows, sparse=cost)
+        assembly = assembly if plan.sparse_hessian else None
+        if plan == self.plan:  # its terms keep what they have learnt
+            return replace(self, facts=facts, assembly=assembly)
+        penalties = (
+            replace(term, engine=plan.prior_engine) if term.formula is self.program.prior else term
+            for term in self.penalties
+        )
+        changes: dict[str, Any] = {"facts": facts, "plan": plan, "data": data}
+        return replace(self, **changes, penalties=tuple(penalties), assembly=assembly)
 
     def on(self, dataset: Dataset) -> "Objective":
         """The same on other rows of the same shapes, with a plan to suit them."""
@@ -109,7 +150,7 @@ class Objective:
     def of_rows_alone(self) -> Self:
         """With no prior, and no part that has no data: what held-out rows are judged by."""
         observed = tuple(term for term in self.data if term.section.has_data)
-        return replace(self, data=observed, penalties=())
+        return replace(self, data=observed, penalties=(), assembly=None)
 
     def for_checks(self) -> Self:
         """The same, with no kernel compiled for the sake of a gradient or two."""
@@ -129,7 +170,7 @@ class Objective:
         sections = [term.section for term in self.data]
         wholes = [term.plan for term in self.data] if one_pass else ()
         facts, plan, data = _planned(self.program, self.context, sections, rows, wholes)
-        return replace(self, facts=facts, plan=plan, data=data)
+        return replace(self, facts=facts, plan=plan, data=data, assembly=None)
 
     def shares(self, size: int) -> list[int]:
         """So many units shared among the sections, by their lengths but with a few for each."""
@@ -145,12 +186,16 @@ class Objective:
     def with_spring(self, spring: Spring, formula: QuadraticPenalty | None = None) -> Self:
         formula = formula or self.program.quadratic_penalty
         held = Penalty(formula, self.context, spring, Engine.HOST)
-        return replace(self, penalties=(*self.penalties, held))
+        return self._with_penalty(held)
 
     def pinned(self, x: Floats, normals: Floats) -> Self:
         pin = Pin(x, np.pad(normals, [(0, len(x) - len(normals)), (0, 0)]))
         held = Penalty(self.program.pinning, self.context, pin, Engine.HOST)
-        return replace(self, penalties=(*self.penalties, held))
+        return self._with_penalty(held)
+
+    def _with_penalty(self, penalty: Penalty) -> Self:
+        more = replace(self, penalties=(*self.penalties, penalty))
+        return more if self.assembly is None else more._with_sparsity()
 
     def with_l1_by_autodiff(self) -> Self:
         """With any L1 terms left to autodiff, as an optimiser of the user's expects."""
@@ -200,9 +245,9 @@ class Objective:
         return None if self.context.l1_mask is None else np.asarray(self.context.l1_mask)
 
     @property
-    def effects(self) -> Effects | None:
-        """The blocks of the Hessian, if the plan is to use them."""
-        return self.program.effects if self.plan.bordered else None
+    def sparsity(self) -> Sparsity | None:
+        """That of the Hessian, if the plan is to use it."""
+        return None if self.assembly is None else self.assembly.sparsity
 
     @property
     def losses_on_host(self) -> bool:
@@ -280,6 +325,17 @@ class Objective:
     def hessian(self, x: Floats) -> HostEvaluation:
         return _total(term.hessian(x) for term in self.terms)
 
+    def sparse_hessian(self, x: Floats, border: Floats | None = None) -> SparseHessian:
+        """The `border`'s directions are its own axes, unless others are given."""
+        assert self.assembly is not None
+        terms: list[DataTerm | Penalty] = [*self.data, *self.penalties]
+        if border is not None:
+            return self.assembly.hessian(terms, x, border)
+        if not (self._latest and np.array_equal(self._latest[0][0], x)):
+            found = self.assembly.hessian(terms, x, self.assembly.sparsity.axes)
+            self._latest[:] = [(np.array(x), found)]
+        return self._latest[0][1]
+
     def operator(self, x: Floats, index: Indices | None = None) -> Operator | None:
         """The Hessian, or that at `index`, if every term can prepare for many products."""
         if not any(isinstance(term, SparseTerm) for term in self.data):
@@ -303,8 +359,8 @@ class Objective:
         # Zero columns keep the shape, and so the kernel, whatever is held.
         used = basis.shape[1]
         width = self.size if self.size <= self.plan.dense_limit else power_of_two(used)
-        if self.effects is not None:
-            width = max(self.effects.width, used)
+        if self.assembly is not None:
+            width = max(self.assembly.products, used)
         here = self.products(x, np.hstack([basis, np.zeros((self.size, width - used))]))
         return here._replace(hessian=here.hessian[:, :used].T @ basis)
 
@@ -349,9 +405,11 @@ def _planned(
     sections: Sequence[Section],
     rows: Sequence[Rows],
     wholes: Sequence[Plan] = (),
+    sparse: SparseCost | None = None,
 ) -> tuple[Facts, Plan, tuple[DataTerm, ...]]:
     """With the plans of some `wholes`, the rows are samples of those for a single query."""
     facts = [_facts(program, context, number, each) for number, each in enumerate(rows)]
+    facts = [each._replace(sparse_hessian=sparse) for each in facts]
     plan, plans = plans_for(facts)
     terms = []
     for k, own in enumerate(map(for_one_pass, plans, wholes) if wholes else plans):
@@ -366,7 +424,6 @@ def _planned(
 def _facts(program: Program, context: Context, section: int, rows: Rows) -> Facts:
     team, linear = rows.team, program.linear_likelihoods[section]
     latent = bool(program.layout.latent_leaves)
-    effects = program.effects if program.layout.size > CHEAP_HESSIAN and not latent else None
     cost = program.likelihoods[section].cost
     return Facts(
         likelihood=cost._replace(width=cost.width + rows.table.nonzeros),
@@ -375,7 +432,8 @@ def _facts(program: Program, context: Context, section: int, rows: Rows) -> Fact
         prior=program.prior_cost,
         l1_terms=0 if context.l1_mask is None else int(context.l1_mask.sum()),
         predictors=None if linear is None else linear.linear.inner_size,
-        bordered_width=None if effects is None else effects.width,
+        longest_product=0 if linear is None else linear.linear.longest_product,
+        nonzeros=rows.table.nonzeros,
         bytes_per_device=rows.bytes_to_place,
         device_memory=team.free_memory,
         on_disk=rows.on_disk,

@@ -22,6 +22,7 @@ from ..tracing.sparse import reading
 from ..tracing.traced import Traced
 from . import queries
 from .formula import Context, Formula, differentiating
+from .free_reads import FreeReads
 from .linear import Linear, row_sums
 from .queries import Focus, Query
 
@@ -47,6 +48,10 @@ class Likelihood(Formula[Block]):
     @cached_property
     def linear(self) -> Linear | None:
         return Linear.of(self.nll, self.layout)
+
+    @cached_property
+    def reads(self) -> FreeReads:
+        return FreeReads(self.nll, self.layout)
 
     @cached_property
     def kinks(self) -> Kinks | None:
@@ -194,7 +199,7 @@ class LinearLikelihood(Likelihood):
     @classmethod
     def of(cls, other: Likelihood) -> "LinearLikelihood | None":
         given = other.layout, other.nll, other.cost, other.dtype, other.team
-        return other.linear and cls(*given, other.linear)
+        return None if other.linear is None else cls(*given, other.linear)
 
     @property
     def linear(self) -> Linear:

@@ -188,7 +188,7 @@ class Linear:
         results = reads.results(arguments)
         for number, read in enumerate(reads.each):
             span = self._span(read)
-            if span is not None:
+            if span is not None and len(focus.coordinates) < span.stop - span.start:
                 (features,) = reads.values(read.operands, arguments)
                 column = within(focus.coordinates, span)
                 moved = x.at[focus.coordinates].get(mode="clip") + focus.move

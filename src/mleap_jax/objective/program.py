@@ -8,13 +8,15 @@ from typing import Any
 
 import jax
 import numpy as np
+import scipy
 
-from ..common import Floats, PyTree, T, refuse_traced
+from ..common import Floats, Mask, PyTree, T, refuse_traced
 from ..datasets import Dataset, Section
 from ..execution.kernels import Kernels
 from ..execution.processes import Team
 from ..functions import Functions, Request, Snapshot
 from ..labels import labels_in
+from ..linalg.pattern import NONE, members
 from ..model import Model
 from ..names import Labels, Names, as_tuple
 from ..parameters import Layout, joined
@@ -22,17 +24,19 @@ from ..plan import Engine, engine_for
 from ..tracing.cost import cost_of
 from ..tracing.traced import Traced
 from ..trees import flatten
-from .effects import Effects
 from .formula import Context
 from .likelihood import JointLikelihood, Likelihood, LinearLikelihood
 from .penalties import Pinning, Prior, QuadraticPenalty
 
 _FLOAT = np.dtype(float)
 _PUSHED_AT_ONCE = 64  # directions; a few widths only, so that little is traced
+_PUSHED_NUMBERS = 2**18  # beyond which padding would cost more than tracing does
 
 
 class Program:
     """The formulas of a model's terms, and the map from free coordinates to its parameters."""
+
+    may_be_sparse = True  # its Hessian
 
     def __init__(
         self,
@@ -73,7 +77,8 @@ class Program:
         """For other likelihoods of the same parameters, whose Hessian is to be held whole."""
         other = copy(self)
         other._take(nlls)
-        other.effects, other._derived = None, {}
+        other.may_be_sparse = False
+        other._derived = {}
         return other
 
     def keyed(self, snapshot: Snapshot, sections: Sequence[Section]) -> tuple[Likelihood, ...]:
@@ -87,14 +92,6 @@ class Program:
         if key not in self._derived:
             self._derived[key] = build()
         return self._derived[key]
-
-    @cached_property
-    def effects(self) -> Effects | None:
-        jaxprs = [(each.nll.dense or each.nll).jaxpr for each in self.likelihoods]
-        leaves = len(self.layout.leaves)
-        others = [jaxpr for jaxpr in jaxprs if len(jaxpr.invars) == leaves]
-        others += [] if self.prior is None else [self.prior.log_prior.jaxpr]
-        return Effects.of(self.layout, [j for j in jaxprs if len(j.invars) > leaves], others)
 
     @classmethod
     def of(
@@ -140,11 +137,27 @@ class Program:
         """The user's flat parameters at `x`, and the free `directions` on their scale."""
         if self._is_identity:
             return x, directions
-        used, step = directions.shape[1], max(min(len(x), _PUSHED_AT_ONCE), 1)
+        used = directions.shape[1]
+        step = max(min(len(x), _PUSHED_AT_ONCE, _PUSHED_NUMBERS // max(len(x), 1)), 1)
         padded = np.zeros((len(x), step * max(-(-used // step), 1)))
         padded[:, :used] = directions
         theta, moved = self.kernels.run(Engine.HOST, self.pushed, (), context, x, padded)
         return np.array(theta), moved[:, :used]
+
+    def jacobian(self, context: Context, x: Floats, moving: Mask) -> "scipy.sparse.csr_array":
+        """Of the user's flat parameters, with zeros for the coordinates that are not `moving`."""
+        tied_to, of_entry = self.layout.ties()
+        table = members(np.where(moving, tied_to, NONE))
+        seeds = np.zeros((len(x) + 1, table.shape[1]))
+        seeds[table, np.arange(table.shape[1])] = 1
+        slopes = self.push(context, x, seeds[:-1])[1]
+        entries, places = np.nonzero(slopes)
+        is_real = (of_entry[entries] != NONE) & (of_entry[entries] < len(table))
+        entries, places = entries[is_real], places[is_real]
+        coordinates = table[of_entry[entries], places]
+        is_real = coordinates != NONE
+        found = slopes[entries, places][is_real], (entries[is_real], coordinates[is_real])
+        return scipy.sparse.csr_array(found, (len(of_entry), len(x)))
 
     def pull(self, context: Context, x: Floats, gradient: Floats) -> Floats:
         """A gradient in the user's flat parameters, as a gradient in `x`."""

@@ -1,7 +1,7 @@
 """The terms of a loss: each a formula, the numbers that it is evaluated on, and an engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import reduce
@@ -176,18 +176,26 @@ class DataTerm(FormulaTerm):
         list(in_parallel(build, len(wanted), rows.team))
 
     def _run(
-        self, engine: Engine, function: Callable[..., Any], static: tuple[Query, ...], *args: PyTree
+        self,
+        engine: Engine,
+        function: Callable[..., Any],
+        static: tuple[Hashable, ...],
+        *args: PyTree,
     ) -> Any:
         kernels, options = self.formula.kernels, self.formula.xla_options
         return kernels.run(engine, function, static, self.context, *args, options=options)
 
     def by_row(
-        self, function: Callable[..., jax.Array], *args: np.ndarray, directions: int = 1
+        self,
+        function: Callable[..., jax.Array],
+        *args: np.ndarray,
+        directions: int = 1,
+        static: tuple[Hashable, ...] = (),
     ) -> Iterator[tuple[slice, np.ndarray]]:
-        """`function(context, block, *args)` once for this process's rows, in stretches."""
+        """`function(*static, context, block, *args)` once for this process's rows, in stretches."""
         for rows, block in self.rows.chunks(self.formula.host_chunk(directions)):
             results = np.asarray(
-                self._run(self.plan.single_pass_engine, function, (), block, *args)
+                self._run(self.plan.single_pass_engine, function, static, block, *args)
             )
             yield rows, results if rows.stop is None else results[: rows.stop - rows.start]
 

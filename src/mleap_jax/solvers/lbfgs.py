@@ -116,8 +116,7 @@ def _inverse_hessian_times(slope: Floats, pairs: tuple[Pair, ...], metric: Float
 
 
 def settings_for(objective: Objective, metric: Floats, enough: float) -> Settings:
-    reach = np.where(objective.logarithmic, loop.LONGEST_LOG_STEP, np.inf)
-    return Settings(metric, reach, objective.epsilon, enough)
+    return Settings(metric, loop.reach(objective.logarithmic), objective.epsilon, enough)
 
 
 def descend(

@@ -1,7 +1,7 @@
-"""The loop that drives every full-batch solver.
+"""The loop that drives the solvers whose state has a fixed size, and may therefore be traced.
 
-A solver is a pure step, `tell(state, answer) -> state`. The state says where to evaluate the loss
-next and whether it is done. A step may run on the host, or many at once in compiled code.
+Such a solver is a pure step, `tell(state, answer) -> state`. The state says where to evaluate the
+loss next and whether it is done. A step may run on the host, or many at once in compiled code.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import jax
 import numpy as np
 
-from ..common import Array, Floats, PyTree, T, namespace
+from ..common import Array, Floats, Mask, PyTree, T, namespace
 from ..linalg.dense import dot
 from ..objective.queries import Evaluation, HostEvaluation
 from ..progress import Progress
@@ -112,6 +112,11 @@ def repeat_while(condition: Callable[[T], Any], body: Callable[[T], T], state: T
             return state
         state = body(state)
     return jax.lax.while_loop(condition, body, state)
+
+
+def reach(logarithmic: Mask) -> Floats:
+    """The longest step in each coordinate."""
+    return np.where(logarithmic, LONGEST_LOG_STEP, np.inf)
 
 
 def all_finite(tree: PyTree) -> Array:

@@ -133,7 +133,7 @@ def tell(settings: Settings, state: State, new: ArrayEvaluation[Array]) -> State
 
     natural = norm(slope / xp.maximum(bend, largest / _FIRST_CONDITION))
     natural = natural * choose(nonconvex, rule.first_step, 1.0)
-    radius = next_radius(agreement, state.radius, state.length)
+    radius = _next_radius(agreement, state.radius, state.length)
     radius = choose(first, choose(natural < _LONGEST_FIRST_STEP, natural, 1.0), radius)
     step = _trust_step(curvature, slope, xp.maximum(radius, not_zero))
     move = times(axes, step) / unit
@@ -143,10 +143,9 @@ def tell(settings: Settings, state: State, new: ArrayEvaluation[Array]) -> State
     gain = -dot(step, slope + curvature * step / 2)
 
     distance = dot(slope, slope / bend) ** 0.5
-    stalls, near = progress_made(
-        settings, here, distance, resolution, gain, state.gain, state.stalls
-    )
-    arrived = near & ~descending
+    stalls = state.stalls + (gain > state.gain / _STALL_FACTOR)
+    stalls = choose(gain > STALL_ROUNDING * _rounding_error(settings, here), 0 * stalls, stalls)
+    arrived = is_near(settings, here, distance, resolution) & ~descending
     stuck = (stalls > MOST_STALLS) | (candidate == x).all(-1) | ~xp.isfinite(gain)
     return State(
         x=x,
@@ -163,31 +162,21 @@ def tell(settings: Settings, state: State, new: ArrayEvaluation[Array]) -> State
     )
 
 
-def next_radius(agreement: Any, radius: Any, length: Any) -> Array:
+def _next_radius(agreement: Any, radius: Any, length: Any) -> Array:
     """Given the actual gain over the predicted, for a step of this `length`."""
     radius = choose(agreement > _KEPT, radius, length / _NARROWING)
     widened = namespace(agreement).maximum(radius, _WIDENING * length)
     return choose(agreement > _WIDENED, widened, radius)
 
 
-def progress_made(
-    settings: Settings,
-    here: Evaluation[Any, Any],
-    distance: Any,
-    resolution: Any,
-    gain: Any,
-    last_gain: Any,
-    stalls: Any,
-) -> tuple[Array, Array]:
-    """The stalls in a row, and whether the `distance` left is as small as it need or can be."""
-    rounded = settings.epsilon * here.magnitude + rounding.LEAST_LOSS
-    stalls = stalls + (gain > last_gain / _STALL_FACTOR)
-    near = (
-        (distance <= settings.enough)
-        | (distance <= rounding.SAFETY * (settings.epsilon * rounded) ** 0.5)
-        | (distance <= resolution / 2)
-    )
-    return choose(gain > STALL_ROUNDING * rounded, 0 * stalls, stalls), near
+def is_near(settings: Settings, here: Evaluation[Any, Any], distance: Any, resolution: Any) -> Any:
+    """Whether the `distance` left is as small as it need or can be."""
+    least = rounding.SAFETY * (settings.epsilon * _rounding_error(settings, here)) ** 0.5
+    return (distance <= settings.enough) | (distance <= least) | (distance <= resolution / 2)
+
+
+def _rounding_error(settings: Settings, here: Evaluation[Any, Any]) -> Any:
+    return settings.epsilon * here.magnitude + rounding.LEAST_LOSS
 
 
 class _Shifted(NamedTuple):
@@ -232,7 +221,7 @@ def settings_for(
     enough: float = 0.0,
     rule: StepRule = STEP_RULES[0],
 ) -> Settings:
-    if basis is not None and objective.effects is None:
+    if basis is not None and objective.sparsity is None:
         # Square, so that the verdict sees no curvature in what was left out.
         basis = np.hstack([basis, np.zeros((objective.size, objective.size - basis.shape[1]))])
     plain = Settings.of(objective.logarithmic, objective.epsilon)

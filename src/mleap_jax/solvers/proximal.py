@@ -1,4 +1,7 @@
-"""Newton's method for an L1 prior: a small LASSO on a working set of coordinates at each step."""
+"""Newton's step under an L1 prior: a small LASSO on a working set of coordinates."""
+
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import scipy
@@ -9,63 +12,59 @@ from ..objective.active_set import l1_of
 from ..objective.core import Objective
 from ..objective.queries import HostEvaluation
 from ..progress import Progress
-from . import loop, newton
+from . import damped, loop, newton
 
 _ENTERING = 128  # zeros that may join the working set in one step, or else as many as are in it
 _SETTLED = 1e3  # times the rounding error in a squared gradient
-_STALL_FACTOR = 4  # a gain at rounding level that has not fallen by this much will not fall further
-# Levenberg's damping: where it starts after a failed step, its factor, and its range.
-_FIRST_DAMPING, _DAMPING_FACTOR, _LEAST_DAMPING, _MOST_DAMPING = 1e-3, 10, 1e-12, 1e20
 # In units of rounding: what is always added to the diagonal, and the least that mends a matrix.
 _JITTER, _MENDING, _MENDING_FACTOR = 100, 1e3, 4
 _SLACK = 1e-13  # relative; a zero whose slope exceeds its weight by less stays a zero
 _LONGER_STEPS = (1, 0.5, 0.2, 0.05)  # shares of a step, tried beyond its first sign change
-_PASSES, _PASSES_A_COORDINATE = (
-    50,
-    10,
-)  # the active-set method is finite; these guard against cycles
+# The active-set method is finite; these guard against cycles.
+_PASSES, _PASSES_A_COORDINATE = 50, 10
 
 
 def solve(objective: Objective, x: Floats, steps: int, progress: Progress) -> loop.Run:
-    here = objective.gradient(x)
-    history, damping, stop = [here.value], 0.0, loop.Stop.OUT_OF_STEPS
-    hessian: Floats = np.empty((0, 0))
-    index, fresh, previous = np.empty(0, int), False, np.inf
-    while np.isfinite(here.gradient).all() and here.value > rounding.RUNAWAY:
-        if not fresh:
-            index, likely = _working_set(x, here)
-            hessian, fresh = objective.submatrix(x, index, likely), True
+    settings = newton.Settings(np.full(len(x), np.inf), objective.epsilon)
+    last, run = damped.solve(objective, _Proximal(objective, x), steps, progress, settings)
+    if "working_set" not in vars(last):
+        return run
+    index, hessian = last.working_set
+    return run._replace(evaluation=last.here._replace(hessian=hessian), basis=index)
+
+
+@dataclass(eq=False)
+class _Proximal:
+    objective: Objective
+    x: Floats
+
+    @cached_property
+    def here(self) -> HostEvaluation:
+        return self.objective.gradient(self.x)
+
+    @property
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self.here.value + self.here.gradient.sum()))
+
+    def at(self, x: Floats) -> "_Proximal":
+        return _Proximal(self.objective, x)
+
+    @cached_property
+    def working_set(self) -> tuple[Indices, Floats]:
+        """Its coordinates, and the Hessian among them."""
+        index, likely = _working_set(self.x, self.here)
+        return index, self.objective.submatrix(self.x, index, likely)
+
+    def step(self, damping: float) -> damped.Step | None:
+        (index, hessian), epsilon = self.working_set, self.objective.epsilon
         if not np.isfinite(hessian).all():
-            break
-        candidate, gain, damping = _proposal(objective, x, here, index, hessian, damping)
-        sharpness = np.sqrt(np.abs(np.diag(hessian)))
-        resolution = min(
-            rounding.resolution(x[index], sharpness, objective.epsilon),
-            rounding.COARSEST_RESOLUTION,
-        )
-        rounded = objective.epsilon * here.magnitude
-        settled = gain <= max(_SETTLED * objective.epsilon * rounded, resolution**2)
-        if (
-            settled
-            or previous / _STALL_FACTOR < gain < newton.STALL_ROUNDING * rounded
-            or damping > _MOST_DAMPING
-        ):
-            break
-        if len(history) > steps:
-            return loop.Run(x, np.array(history), stop)
-        new = objective.gradient(candidate)
-        margin = rounding.margin(here.magnitude, objective.epsilon, resolution)
-        agreement = -float(loop.loss_change(here, new, x, candidate, margin)) / gain
-        if agreement > newton.ACCEPTED and np.isfinite(new.value + new.gradient.sum()):
-            x, here, fresh, previous = candidate, new, False, gain
-            damping = damping / _DAMPING_FACTOR if damping > _LEAST_DAMPING else 0.0
-        else:
-            damping = max(_DAMPING_FACTOR * damping, _FIRST_DAMPING)
-        history.append(here.value)
-        progress.advance(1, here.value)
-    if not fresh:
-        return loop.Run(x, np.array(history), loop.Stop.FINISHED)
-    return loop.Run(x, np.array(history), loop.Stop.FINISHED, here._replace(hessian=hessian), index)
+            return None
+        step = _proposal(self.objective, self.x, self.here, index, hessian, damping)
+        resolution = rounding.resolution(self.x[index], np.sqrt(np.abs(np.diag(hessian))), epsilon)
+        resolution = min(resolution, rounding.COARSEST_RESOLUTION)
+        if step.gain <= max(_SETTLED * epsilon**2 * self.here.magnitude, resolution**2):
+            return None
+        return step._replace(resolution=resolution)
 
 
 def _working_set(x: Floats, here: HostEvaluation) -> tuple[Indices, Indices]:
@@ -85,18 +84,18 @@ def _proposal(
     index: Indices,
     hessian: Floats,
     damping: float,
-) -> tuple[Floats, float, float]:
-    """The minimum of the damped quadratic model, its predicted gain, and the damping it took."""
+) -> damped.Step:
+    """To the minimum of the quadratic model, with as much damping as makes that convex."""
     if not len(index):
-        return x, 0.0, damping
+        return damped.Step(x, 0.0, damping)
     scale = np.sqrt(np.abs(np.diag(hessian)))
     scale = np.where(scale > newton.LEAST_SCALE, scale, 1.0)
     start, slope, l1 = x[index] * scale, here.gradient[index] / scale, l1_of(here)[index] / scale
     matrix = hessian / scale / scale[:, None]
     while True:
-        damped = matrix + (damping + _JITTER * objective.epsilon) * np.eye(len(index))
-        if not scipy.linalg.lapack.dpotrf(damped, lower=True)[1]:
-            move = quadratic_lasso(damped, slope, l1, start)
+        shifted = matrix + (damping + _JITTER * objective.epsilon) * np.eye(len(index))
+        if not scipy.linalg.lapack.dpotrf(shifted, lower=True)[1]:
+            move = quadratic_lasso(shifted, slope, l1, start)
             if np.all(np.abs(move / scale)[objective.logarithmic[index]] <= loop.LONGEST_LOG_STEP):
                 break
         damping = max(_MENDING_FACTOR * damping, _MENDING * objective.epsilon)
@@ -105,7 +104,8 @@ def _proposal(
     growth = np.where(
         start * (start + move) > 0, np.sign(start) * move, np.abs(start + move) - np.abs(start)
     )
-    return candidate, -float(move @ (slope + matrix @ move / 2) + l1 @ growth), damping
+    gain = -float(move @ (slope + matrix @ move / 2) + l1 @ growth)
+    return damped.Step(candidate, gain, damping)
 
 
 def quadratic_lasso(matrix: Floats, slope: Floats, l1: Floats, start: Floats) -> Floats:

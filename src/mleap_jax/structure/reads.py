@@ -107,7 +107,8 @@ class Reads:
         if name in ("gather", "dynamic_slice"):
             return Kind.PICK
         if eqn.primitive is product_p:
-            return Kind.SPARSE
+            is_one_row = aval(others[-1]).size == 1
+            return Kind.SPARSE if is_one_row else Kind.WHOLE
         if name == "dot_general" and aval(others[0]).ndim == 1:
             summed, _ = eqn.params["dimension_numbers"]
             return Kind.PRODUCT if len(summed[0]) == 1 else Kind.WHOLE

@@ -21,6 +21,7 @@ from ..tracing.jaxprs import (
     aval,
     is_elementwise,
     is_float,
+    live_equations,
     open_jaxpr,
     scan_counts,
 )
@@ -190,6 +191,12 @@ class Walk:
         return sets.along(terms, last).squeeze(last)
 
 
+def walked(closed: ClosedJaxpr, inputs: Sequence[Known], links: Links | None = None) -> Known:
+    """What is known of a function's one result. Only what leads to that is walked."""
+    live = closed.jaxpr.replace(eqns=live_equations(closed.jaxpr))
+    return Walk(live, closed.consts, inputs, links).results[0]
+
+
 def _present(operands: Sequence[Known]) -> list[Indices]:
     return [each.reads for each in operands if each.reads is not None]
 
@@ -232,7 +239,7 @@ def _rearranged(eqn: JaxprEqn, operands: list[Known]) -> list[Indices] | None:
     tables = [np.full((1, width), NONE)]
     positions = []
     for atom, (_, reads) in zip(eqn.invars[:moved], operands):
-        places = np.zeros(())
+        places: np.ndarray = np.zeros(())
         if reads is not None:
             first = sum(map(len, tables))
             places = np.arange(first, first + prod(reads.shape[:-1]), dtype=float)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..common import Floats, Mask
 from ..curvature.forms import curvature_at
-from ..curvature.interface import Curvature
+from ..curvature.interface import Curvature, Remainder
 from ..curvature.undetermined import Undetermined
 from ..objective import rounding
 from ..objective.active_set import Smooth
@@ -81,7 +81,7 @@ class _Survey(NamedTuple):
     rough: Cause | None
     escape: Floats  # zero if there is none
     curved: bool
-    complete: bool
+    remainder: Remainder
 
 
 def _survey(
@@ -93,6 +93,9 @@ def _survey(
         basis = np.column_stack([remainder.basis, screening.unexplained])
         remainder = remainder._replace(basis=basis, hessian=None)
     frame = whiten(probe.objective, probe.x, remainder, probe.sharpness)
+    if remainder.step is not None and remainder.flat is not None:
+        rising = np.hstack([frame.rising, remainder.step])
+        frame = Frame(rising, frame.falling, np.hstack([frame.null, remainder.flat]))
     rough = probe.roughness() if probe.free.any() else None
     sound = np.array([probe.is_quadratic(direction) for direction in frame.rising.T], bool)
 
@@ -108,7 +111,7 @@ def _survey(
         for length in _DOWNHILL_LENGTHS:
             probe.around(length * direction)
     curved = not escape.any() and sum(map(probe.bends, doubtful().T)) > 0
-    return _Survey(frame, sound, doubtful(), rough, escape, curved, remainder.complete)
+    return _Survey(frame, sound, doubtful(), rough, escape, curved, remainder)
 
 
 def _conclusion(
@@ -122,7 +125,8 @@ def _conclusion(
 ) -> Verdict:
     objective, x, here, frame = probe.objective, probe.x, probe.here, survey.frame
     escaping = bool(survey.escape.any() or screening.escape.any())
-    factor, factored = frame.rising[:, survey.sound], probe.curvature.factored
+    factor, remainder = frame.rising[:, survey.sound], survey.remainder
+    factored = probe.curvature.factored
     distance = float(np.hypot(np.linalg.norm(here.gradient @ factor), screening.distance))
     condition = float(np.linalg.norm(probe.sharpness[:, None] * factor))
     negligible = max(
@@ -137,18 +141,22 @@ def _conclusion(
         1 / probe.sharpness,
         escapes.least_share(_INEXACT if escaping or survey.curved else _EXACT, objective.epsilon),
     )
+    # An interior's step was only there to be tried. Its factor gives its covariance.
+    own = frame.rising.shape[1] - (0 if remainder.step is None else remainder.step.shape[1])
+    factor = frame.rising[:, :own][:, survey.sound[:own]]
     verdict = Verdict(
         x,
         here.value,
         findings={},
         distance=distance,
         factor=factor if factored else None,
-        local=screening.root if factored else None,
+        local=screening.roots,
+        interior=remainder.interior,
         solvable=None if factored else screening.sound[:, 0],
         undetermined=undetermined if undetermined.directions.size else None,
         held=scan.held,
         curved=survey.curved,
-        complete=survey.complete,
+        complete=remainder.complete,
         margin=probe.margin,
         unstable=tuple(limit.exit for limit in scan.limits if limit.unstable),
     )
@@ -157,7 +165,7 @@ def _conclusion(
         blamed = [escapes.essential(probe, survey.escape, screening.escape), screening.escape]
         verdict = verdict.also(Cause.ESCAPES, np.column_stack([b for b in blamed if b.any()]))
         if here.magnitude < _NOTHING_LEFT:
-            return verdict._replace(factor=None, local=None, solvable=None)
+            return verdict._replace(factor=None, solvable=None)
     elif survey.rough is Cause.EDGE:
         return falls.at_edge(objective, x, start, here.value)
     elif not all(limit.exit.finite for limit in scan.limits):
@@ -173,7 +181,9 @@ def _conclusion(
     if objective.epsilon > np.finfo(float).eps and probe.resolution > _TOO_COARSE:
         return verdict.also(Cause.IMPRECISE)
 
-    restart = Restart(probe.lowest, factor, probe.margin, scan.free & ~walls.met)
+    free = scan.free & ~walls.met
+    free = free if remainder.spanned is None else free & ~remainder.spanned
+    restart = Restart(probe.lowest, factor, probe.margin, free)
     found_lower = probe.drop > negligible**2
     short = found_lower or distance > negligible or scan.lower is not None
     if not short and (escaping or survey.rough is None):
@@ -181,15 +191,16 @@ def _conclusion(
         return verdict._replace(restart=restart._replace(x=x) if polish else None)
 
     curving = np.hstack([frame.rising, frame.falling])
-    basis = factor if survey.escape.any() else curving
+    basis = frame.rising[:, survey.sound] if survey.escape.any() else curving
     slope = np.hypot(np.linalg.norm(here.gradient @ basis), screening.distance)
     if (frame.falling.size or screening.saddle) and slope < _LEVEL:
         verdict = verdict.also(Cause.SADDLE)
-    restart = restart._replace(basis=basis)
+    spanning = np.hstack([frame.rising[:, :own], frame.falling])
+    restart = restart._replace(basis=factor if survey.escape.any() else spanning)
     doubted = escaping or frame.null.size or not survey.sound.all()
     if scan.lower is not None or (found_lower and doubted):
         # Anything may move again but what is against a wall, which would stop every step.
-        free = ~walls.met if walls.met.any() else None
-        restart = Restart(probe.lowest if scan.lower is None else scan.lower, free=free)
+        unwalled = ~walls.met if walls.met.any() else None
+        restart = Restart(probe.lowest if scan.lower is None else scan.lower, free=unwalled)
     distance = max(distance, np.sqrt(2 * probe.drop))
     return verdict.also(survey.rough or Cause.SHORT)._replace(distance=distance, restart=restart)

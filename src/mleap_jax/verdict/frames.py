@@ -31,7 +31,7 @@ def whiten(objective: Smooth, x: Floats, remainder: Remainder, sharpness: Floats
     One Hessian cannot tell a cubic in calendar years from a repeated column. Measuring it again
     in the basis that whitens it can: real curvature grows to 1, and rounding error does not.
     """
-    basis, hessian, accuracy, _ = remainder
+    basis, hessian, accuracy, *_ = remainder
     accuracy = max(accuracy, differences.ACCURACY * objective.by_differences)
     null, curvature = basis[:, :0], np.empty(0)
     if hessian is None:

@@ -25,14 +25,14 @@ def judge(
 ) -> Verdict:
     """What kind of point `x` is, for a solver that came from `start`.
 
-    `here` spares evaluating the Hessian again; a dense one may be in some `basis`. `allowed`
+    `here` spares evaluating a dense Hessian again, and may be in some `basis`. `allowed`
     widens the distance, in standard errors, that counts as negligible. Unless `thorough`, a point
     that is plainly short of an optimum is not looked into further.
     """
     if not objective.size:
         return Verdict(x, objective.value(x), {}, 0.0, np.empty((0, 0)))
     if not is_dense(objective):
-        return diagnose(objective, x, start, curvature_at(objective, x, here), allowed)
+        return diagnose(objective, x, start, curvature_at(objective, x), allowed)
     if here is None:
         here, basis = objective.hessian(x), None
     plain = plain_minimum(

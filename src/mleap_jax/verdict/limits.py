@@ -107,7 +107,7 @@ def find_limits(
 ) -> Scan:
     """Exits in the blocks are followed together, and the others one at a time."""
     scan, blocks, magnitude = Scan(x, start), screening.blocks, curvature.here.magnitude
-    block = blocks.scatter(np.indices(blocks.coordinates.shape)[0] + 1) - 1
+    block = blocks.numbers
     suspect = np.append(screening.suspect, True)[block]  # what is in no block always is
     suspect |= (np.abs(x - start) >= TRAVELLED) & (not blocks.independent)
     rounds: defaultdict[int, list[Exit]] = defaultdict(list)

@@ -15,6 +15,7 @@ from ..objective.active_set import Smooth
 from ..objective.generic import TINY, generic
 from .escapes import NEWTON_STEPS, SHARES, least_share
 from .plain import PROBE_DISTANCES
+from .status import BlockRoots
 
 # Over four Newton steps the slope of a loss with no minimum changes by a quarter of what its
 # curvature predicts, so it misses by three quarters.
@@ -45,14 +46,12 @@ class Screening(NamedTuple):
         return np.asarray((self.blocks.present & ~self.sound).any(axis=1))
 
     @property
-    def root(self) -> Floats | None:
-        """The sound directions, with a column for each place in a block."""
+    def roots(self) -> BlockRoots | None:
+        """The sound directions, if the blocks are independent."""
         blocks = self.blocks
-        return (
-            blocks.scatter(blocks.axes * self.sound[:, None, :])
-            if blocks.coordinates.size
-            else None
-        )
+        if not (blocks.coordinates.size and blocks.independent):
+            return None
+        return BlockRoots(blocks.scatter(blocks.axes * self.sound[:, None, :]), blocks.numbers)
 
     @property
     def doubtful(self) -> Floats:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ..common import Floats, Indices, Mask
 from ..constraints import Exit
+from ..curvature.interface import Interior
 from ..curvature.undetermined import Undetermined
 
 
@@ -196,6 +197,13 @@ class Restart(NamedTuple):
     free: Mask | None = None  # the coordinates that may move, where no basis covers them
 
 
+class BlockRoots(NamedTuple):
+    """A block's rows of `root`, times their transpose, are its covariance given the rest."""
+
+    root: Floats  # with a column for each place in a block
+    of_coordinate: Indices
+
+
 class Verdict(NamedTuple):
     """The evidence about one point."""
 
@@ -203,9 +211,10 @@ class Verdict(NamedTuple):
     value: float
     findings: Findings
     distance: float = float("inf")  # left to go, in standard errors
-    # The covariance of x is factor @ factor.T, plus the same for the rows of `local` in each block.
+    # The covariance of x is factor @ factor.T, plus that within blocks or that of an interior.
     factor: Floats | None = None
-    local: Floats | None = None
+    local: BlockRoots | None = None
+    interior: Interior | None = None
     solvable: Mask | None = None  # with no factor, the coordinates among which H can be inverted
     undetermined: Undetermined | None = None
     held: Indices | None = None  # the user's entries that are at a limit

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ..common import Floats, Indices, Mask
+from ..linalg.pattern import NONE, members
 from ..objective.active_set import Smooth
 from ..objective.core import Objective
-from ..objective.effects import BORDER
-from ..objective.generic import generic
+from ..objective.patterns import row_blocks
 
 
 class Sweep(NamedTuple):
@@ -25,34 +25,32 @@ class Sweep(NamedTuple):
         return point
 
 
-def sweeps_of(objective: Smooth, x: Floats, unit: Floats, free: Mask) -> list[Sweep]:
-    """They cover the `free` coordinates. The loss must be finite at `x`."""
+def sweeps_of(objective: Smooth, free: Mask) -> list[Sweep]:
+    """They cover the `free` coordinates."""
 
     def finite(point: Floats) -> Mask:
         return np.isfinite([objective.value(point)])
 
-    sweeps = list(_by_place(objective, x, unit, free)) if isinstance(objective, Objective) else []
+    sweeps = list(_by_place(objective, free)) if isinstance(objective, Objective) else []
     single = free.copy()
     for sweep in sweeps:
         single[sweep.members] = False
     return sweeps + [Sweep(k, finite) for k in np.flatnonzero(single)[:, None]]
 
 
-def _by_place(objective: Objective, x: Floats, unit: Floats, free: Mask) -> Iterator[Sweep]:
+def _by_place(objective: Objective, free: Mask) -> Iterator[Sweep]:
     """One for each place in a block, if each row uses one block and this process sees them all."""
-    effects = objective.effects
-    if effects is None or not effects.one_a_term or objective.lockstep:
+    found = None if objective.sparsity is None else objective.sparsity.blocks
+    if found is None or objective.lockstep:
         return
-    directions = effects.numbered(unit * generic(len(x)))
     owners = []
     for term in objective.data:
-        if not term.section.has_data:
+        own = row_blocks(term, found) if term.section.has_data else None
+        if own is None:
             return
-        own = effects.owners(np.vstack([each for _, each in term.scores(x, directions)]))
-        if (weights := term.rows.table.weights) is not None:
-            own[weights == 0] = BORDER
-        owners.append(own)
-    for place in effects.index.T:
+        weights = term.rows.table.weights
+        owners.append(own if weights is None else np.where(weights == 0, NONE, own))
+    for place in members(found).T:
         blocks = np.flatnonzero(np.append(free, False)[place])
         yield Sweep(place[blocks], partial(_possible, objective, np.concatenate(owners), blocks))
 

@@ -42,7 +42,7 @@ def find_walls(
     move = downhill * near
     if not downhill.any() or np.isfinite(objective.values(x + move, x - move)).all():
         return Walls(met, x)
-    sweeps = sweeps_of(objective, x, unit, free)
+    sweeps = sweeps_of(objective, free)
     sloping = [sweep for sweep in sweeps if downhill[sweep.members].any()]
     if len(sloping) > _MOST_SWEEPS:
         return falls.at_edge(objective, x, start, value)

@@ -86,7 +86,8 @@ def _gross_ratio(problem: Problem, solution: Solution) -> float | None:
 def _directions(objective: Objective, solution: Solution) -> tuple[Floats, Floats]:
     """Those that set the errors in the table, and the curvature of the loss along each."""
     covariance, x = solution.covariance, solution.x
-    if not isinstance(covariance, Factored):  # each of them would take a solve
+    if not isinstance(covariance, Factored) or covariance.interior is not None:
+        # Each of them would take a solve, and would rest on a few rows.
         moving = covariance.solvable is None or covariance.solvable
         signs = np.random.default_rng(0).choice([-1, 1], (len(x), _RANDOM_DIRECTIONS))
         directions = signs * (scaling.units(objective, x) * moving)[:, None]

@@ -1,13 +1,14 @@
 """The middle of the sandwich: the variance of the total score, from the scores of the draws."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import scipy
 
 from ...common import Floats, Indices
 from ...objective.core import Objective
-from ...objective.generic import generic
 from ...objective.terms import DataTerm
-from ..covariance import Factored, Local
+from ..covariance import Factored
 from .draws import Draws
 from .measurements import Measurement
 
@@ -17,15 +18,24 @@ _DOMINANT = 0.5  # the leverage at which a part of one row is fitted too closely
 class Meat:
     """Along the columns of `bread.free_root`. With strata it is Binder's (1983) estimator."""
 
-    def __init__(self, objective: Objective, x: Floats, bread: Factored, draws: Draws) -> None:
+    def __init__(
+        self,
+        objective: Objective,
+        x: Floats,
+        bread: Factored,
+        draws: Draws,
+        sparse: Sequence["scipy.sparse.csr_array"] = (),
+    ) -> None:
+        """If the bread has a `sparse` part, that is the units' scores in it, for each term."""
+        self._sparse = dict(zip(draws.terms, sparse))
         self._objective, self._x, self._bread, self._draws = objective, x, bread, draws
         size, strata = bread.free_root.shape[1], draws.strata
         clusters = 0 if draws.clusters is None else len(draws.repeats)
         self._squares, self._sums = np.zeros((size, size)), np.zeros((clusters, size))
         self._totals = np.zeros((0 if strata is None else len(strata.sizes), size))
-        # With blocks: each unit's or cluster's scores in them, and their products with the rest.
+        # Each unit's or cluster's sparse scores, and their products with the rest.
         self._own: list[scipy.sparse.csr_array] = []
-        self._overlap = np.zeros((bread.local.model_root.shape[1] if bread.local else 0, size))
+        self._overlap = np.zeros((sparse[0].shape[1] if sparse else 0, size))
         self._by_rows = 0.0  # the sum of the units' squared scores
 
         # The scores of repeated rows are squared one by one, and a draw's are added up first.
@@ -56,12 +66,14 @@ class Meat:
         return np.asarray(matrix + sum(each.variance() for each in measured))
 
     def _is_one_row(self, term: DataTerm, units: Indices) -> bool:
-        is_local = self._objective.lockstep or self._bread.local is not None
+        is_local = self._objective.lockstep or bool(self._sparse)
         return not is_local and len(units) == 1 and term.count == 1 and not term.section.joint
 
     def _add_rows(self, term: DataTerm, units: Indices) -> None:
         bread, clusters = self._bread, self._draws.clusters
-        own = None if bread.local is None else self._own_scores(term, bread.local, units)
+        own = self._sparse.get(term)
+        if own is not None:
+            own = scipy.sparse.diags_array(self._scale[units]) @ own
         for rows, scores in term.scores(self._x, bread.free_root) if len(self._squares) else ():
             scaled = self._add(scores, units[rows])
             if own is not None and clusters is None:
@@ -87,28 +99,14 @@ class Meat:
             np.add.at(self._totals, draws.strata.of_draw[codes], repeated)
         return scaled
 
-    def _own_scores(self, term: DataTerm, local: Local, units: Indices) -> "scipy.sparse.csr_array":
-        """Each unit's scores in its own block."""
-        effects = self._objective.program.effects
-        assert effects is not None
-        places = local.free_root.shape[1]
-        basis = np.hstack([local.free_root, effects.numbered(local.free_root @ generic(places))])
-        scores = np.vstack([each for _, each in term.scores(self._x, basis)])
-        block = effects.owners(scores[:, places:]).clip(0)  # a row in none has only zeros to put
-        columns = block[:, None] * places + np.arange(places)
-        starts = places * np.arange(len(scores) + 1)
-        values = scores[:, :places] * self._scale[units, None]
-        shape = len(scores), local.model_root.shape[1]
-        return scipy.sparse.csr_array((values.ravel(), columns.ravel(), starts), shape=shape)
-
     @property
     def typical(self) -> float:
         """The standard deviation of the total score in an average direction, with no clusters."""
         total = float(self._objective.team.total(self._by_rows))
         return float(np.sqrt(total / max(len(self._squares) + len(self._overlap), 1)))
 
-    def in_blocks(self) -> tuple["scipy.sparse.csr_array", Floats]:
-        """Each draw's scores in the blocks, and their products with its other scores."""
+    def in_sparse_part(self) -> tuple["scipy.sparse.csr_array", Floats]:
+        """Each draw's sparse scores, and their products with its other scores."""
         if not len(self._sums):
             return scipy.sparse.vstack(self._own), self._overlap
         own = sum(self._own[1:], self._own[0])

@@ -9,8 +9,8 @@ from ...common import Floats, Mask, listing
 from ...execution.kernels import NotDifferentiable
 from ...execution.processes import working_on
 from ...linalg.dense import norm
+from ...linalg.pattern import NONE
 from ...objective.core import Objective
-from ...objective.effects import BORDER
 from ..covariance import Covariance, Factored, Implicit
 from ..problem import Problem
 from ..report import observations
@@ -19,6 +19,7 @@ from ..scheme import Scheme
 from .draws import Draws
 from .independence import refuse_dependent
 from .meat import Meat
+from .sparse_parts import sparse_part
 
 NO_ERRORS = "none for sampling weights"  # as a kind of covariance
 
@@ -36,7 +37,7 @@ def with_sandwich(fit: Fit, problem: Problem, scheme: Scheme) -> Fit:
     covariance: Covariance
     is_plain = draws.clusters is None and draws.strata is None and not draws.without_data
     if isinstance(bread, Implicit) and is_plain and draws.sampling:
-        covariance = Sampled.of(bread)
+        covariance = Sampled(*bread.fields)
     else:
         covariance = _factored(
             problem.objective, solution.x, bread.factored, draws, solution.distance
@@ -110,12 +111,11 @@ def _kind(draws: Draws, has_groups: bool) -> str:
 def _factored(
     objective: Objective, x: Floats, bread: Factored, draws: Draws, distance: float = 0.0
 ) -> Factored:
-    effects = objective.program.effects if bread.local else None
-    if effects is not None:
-        is_shared = objective.lockstep or draws.without_data or draws.strata is not None
-        if is_shared or not effects.one_a_term:
-            bread = bread.with_no_blocks(effects.of_coordinate)
-    meat = Meat(objective, x, bread, draws)
+    layout = objective.program.layout
+    part = sparse_part(objective, x, bread, draws)
+    if part is None:
+        bread = bread.densified(layout)
+    meat = Meat(objective, x, bread, draws, part.scores if part else ())
     spread, axes = np.linalg.eigh(meat.matrix)
     is_real = spread > _RANK_ROUNDING * len(spread) * spread.max(initial=0)
     meat_root = axes * np.sqrt(spread.clip(0) * (is_real | (draws.clusters is None)))
@@ -126,14 +126,12 @@ def _factored(
     floor = max(floor, min(leftover, _MOST_LEFTOVER * meat.typical))
     dense = np.ones(objective.size, bool)
     still = np.zeros(objective.size, bool)
-    if bread.local is not None and effects is not None:
-        (own, overlap), model_root = meat.in_blocks(), bread.local.model_root
-        local = bread.local._replace(root=model_root @ own.T, overlap=model_root @ overlap)
-        robust, dense = replace(robust, local=local), effects.of_coordinate == BORDER
-        by_block = own.multiply(own).sum(axis=0).reshape(len(effects.index), -1).sum(axis=1)
-        still = (by_block < floor**2)[effects.of_coordinate] & ~dense
+    if part is not None:
+        own, overlap = meat.in_sparse_part()
+        robust = part.joining(robust, own, overlap)
+        dense = part.groups == NONE
+        still = (part.variation(own) < floor**2) & ~dense
     still[dense] = _without_variation(bread.free_root[dense], meat_root, floor)
-    layout = objective.program.layout
     unmeasured = layout.entries_of(still) | (robust.stderr() < floor * bread.stderr())
     unmeasured &= ~bread.missing | (bread.estimability is not None and bread.estimability.entries)
     return replace(robust, unmeasured=unmeasured if unmeasured.any() else None)
@@ -156,10 +154,6 @@ class Sampled(Implicit):
     """The sandwich for sampling weights, on demand as the inverse Hessian is."""
 
     is_robust = True
-
-    @classmethod
-    def of(cls, bread: Implicit) -> "Sampled":
-        return cls(*bread.fields)
 
     @cached_property
     def model_based(self) -> Implicit:

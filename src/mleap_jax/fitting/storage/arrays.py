@@ -7,7 +7,8 @@ import scipy
 
 from ...curvature.undetermined import Undetermined
 from ...plan import MATRIX_LIMIT
-from ..covariance import Conditional, Covariance, Estimability, Factored, Local, Precision, Recorded
+from ..covariance import Covariance, Estimability, Factored, Local, Recorded
+from ..precision import Precision, RobustPrecision
 from ..solution import Solution
 from ..summary import shown_entries
 
@@ -15,9 +16,10 @@ Arrays = dict[str, np.ndarray]
 
 
 def as_arrays(prefix: str, record: Any) -> Arrays:
-    """The fields of a named tuple of arrays, dense or sparse."""
+    """The fields of a record of arrays, dense or sparse."""
     arrays: Arrays = {}
-    for name, value in ({} if record is None else record._asdict()).items():
+    for name in () if record is None else record.__match_args__:
+        value = getattr(record, name)
         if hasattr(value, "indptr"):
             parts = "data", "indices", "indptr", "shape"
             arrays |= {
@@ -39,7 +41,7 @@ def from_arrays(kind: Any, prefix: str, arrays: Arrays) -> Any:
             return matrix
         return arrays[name][()] if name in arrays else None
 
-    found = {field: value(f"{prefix} {field}") for field in kind._fields}
+    found = {field: value(f"{prefix} {field}") for field in kind.__match_args__}
     found = {field: each for field, each in found.items() if each is not None}
     return kind(**found) if found else None
 
@@ -62,8 +64,8 @@ def covariance_arrays(solution: Solution) -> Arrays:
         arrays["model_root"] = covariance.model_root
     if covariance.unmeasured is not None:
         arrays["unmeasured"] = covariance.unmeasured
-    precision = covariance.conditional and covariance.conditional.precision
-    return arrays | as_arrays("local", covariance.local) | as_arrays("precision", precision)
+    arrays |= as_arrays("local", covariance.local)
+    return arrays | as_arrays("precision", covariance.conditional)
 
 
 def covariance_from(arrays: Arrays, sampling: bool) -> Covariance:
@@ -74,7 +76,7 @@ def covariance_from(arrays: Arrays, sampling: bool) -> Covariance:
     if "shown" in arrays:
         shown = dict(zip(arrays["shown"].tolist(), arrays["shown stderr"].tolist()))
         return Recorded(shown, missing, arrays.get("solvable"), estimability, sampling)
-    root, precision = arrays["root"], from_arrays(Precision, "precision", arrays)
+    root = arrays["root"]
     if len(root) != len(missing):
         raise ValueError("the arrays do not match each other")
     return Factored(
@@ -84,6 +86,14 @@ def covariance_from(arrays: Arrays, sampling: bool) -> Covariance:
         arrays.get("model_root"),
         from_arrays(Local, "local", arrays),
         estimability,
-        precision and Conditional.of(precision, precision.factor()),
+        _precision(arrays),
         arrays.get("unmeasured"),
     )
+
+
+def _precision(arrays: Arrays) -> Precision | None:
+    if "precision entries" in arrays:  # as in version 1
+        fields = "entries", "links", "values", "kinds"
+        return Precision.of_entries(*(arrays[f"precision {field}"] for field in fields))
+    kind = RobustPrecision if "precision overlap" in arrays else Precision
+    return from_arrays(kind, "precision", arrays)

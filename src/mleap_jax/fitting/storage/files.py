@@ -32,7 +32,7 @@ from ..subjects import Explained, Subject
 from .arrays import Arrays, as_arrays, covariance_arrays, covariance_from, from_arrays
 from .trees import described, rebuilt
 
-FORMAT, VERSION = "mleap_jax fit", 1
+FORMAT, VERSION = "mleap_jax fit", 2
 
 
 _CONSTRAINTS = {
@@ -110,7 +110,7 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
         arrays = archives.read(Path(path))
         header = json.loads(arrays["header"].tobytes())
         kind, version = header["format"], header["version"]
-        if (kind, version) == (FORMAT, VERSION):
+        if kind == FORMAT and version in range(1, VERSION + 1):
             return _fields(header, arrays)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(damaged) from error

@@ -1,5 +1,6 @@
 """Keeping BLAS's threads asleep. Once woken they spin for about 0.1 s, on cores that XLA needs."""
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -7,8 +8,13 @@ from functools import cache
 
 from threadpoolctl import ThreadpoolController
 
-_controller = cache(ThreadpoolController)  # which searches the loaded libraries
 _in_charge = threading.Lock()
+
+
+@cache
+def _controller(has_scipys: bool) -> ThreadpoolController:
+    """It searches the loaded libraries, which SciPy's own BLAS joins when it is first used."""
+    return ThreadpoolController()
 
 
 @contextmanager
@@ -17,5 +23,6 @@ def one_blas_thread() -> Iterator[None]:
     with ExitStack() as stack:
         if _in_charge.acquire(blocking=False):
             stack.callback(_in_charge.release)
-            stack.enter_context(_controller().limit(limits=1, user_api="blas"))
+            controller = _controller("scipy.linalg" in sys.modules)
+            stack.enter_context(controller.limit(limits=1, user_api="blas"))
         yield

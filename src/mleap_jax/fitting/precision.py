@@ -1,0 +1,213 @@
+"""The part of a covariance that is the inverse of a sparse matrix.
+
+It is that of the latent variables given θ, or of a sparse Hessian's interior given its border.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, reduce
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import scipy
+
+from ..common import Floats, Indices, Mask
+from ..linalg.factor import Factor
+from ..linalg.ordering import order
+from ..linalg.pattern import NONE, Pattern, TooDenseError, links, refuse_if_many
+from ..matrices import Matrix
+from ..structure.reads import FEW
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+_NUMBERS_AT_ONCE = 2**22  # in the right-hand sides of one solve
+_SOLVES_A_FACTOR = 30  # ordering, factoring and inverting take about as long as so many solves
+_SOLVED_NUMBERS = 2e7  # in the solutions for exact robust variances, which then take a second
+_DIFFERENCE = 1e-4  # of H, at most. Its square is the relative error of a central difference
+_POWER_STEPS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Precision:
+    """It adds J H⁻¹ Jᵀ to the covariance of the user's entries."""
+
+    links: Indices  # the keys of H's `Pattern`
+    values: Floats  # by slot
+    kinds: Indices
+    jacobian: "csr_array"
+    solved: Mask | None = None  # if its variables are the free coordinates: those that it covers
+
+    @classmethod
+    def of_entries(
+        cls, entries: Mask, links: Indices, values: Floats, kinds: Indices
+    ) -> "Precision":
+        """Where the variables are some of the user's entries, as latent ones are."""
+        starts = np.append(0, np.cumsum(entries))
+        arrays = np.ones(len(kinds)), np.arange(len(kinds)), starts
+        return cls(links, values, kinds, scipy.sparse.csr_array(arrays, (len(entries), len(kinds))))
+
+    def factored_as(self, factor: Factor) -> "Precision":
+        vars(self)["factor"] = factor
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @cached_property
+    def _pattern(self) -> Pattern:
+        return Pattern(len(self.kinds), [self.links])
+
+    @cached_property
+    def factor(self) -> Factor:
+        return Factor(order(self._pattern, self.kinds), self.values)
+
+    @cached_property
+    def _inverse(self) -> Floats:
+        """On the pattern."""
+        return np.append(self.factor.inverse()[: self._pattern.spare], 0)
+
+    @cached_property
+    def variances(self) -> Floats:
+        """Of all the entries."""
+        return self._variances(self.jacobian)
+
+    def variances_of(self, jacobian: Matrix) -> Floats:
+        """Of some functions of the entries, whose gradients are rows."""
+        return self._variances(scipy.sparse.csr_array(jacobian) @ self.jacobian)
+
+    def covariance_of(self, jacobian: Matrix | None = None) -> Floats:
+        """That of such functions, or else of the entries."""
+        rows = self.jacobian
+        if jacobian is not None:
+            rows = scipy.sparse.csr_array(jacobian) @ rows
+        return self._covariance(rows.toarray())
+
+    def _covariance(self, rows: Floats) -> Floats:
+        root = self.factor.whitened(rows)
+        return root @ root.T
+
+    def widened(self, links: Iterable[Indices]) -> "Precision":
+        """The same matrix, with zeros at further links."""
+        pattern = self._pattern
+        wider = Pattern(pattern.size, [self.links, *links])
+        values = np.zeros(wider.length)
+        values[: pattern.size] = self.values[: pattern.size]
+        values[wider.slots(pattern.rows, pattern.columns)] = self.values[pattern.size : -1]
+        return Precision(wider.keys, values, self.kinds, self.jacobian)
+
+    def _variances(self, rows: "csr_array") -> Floats:
+        """The inverse on the pattern serves a function of a few variables; others take a solve."""
+        variances = np.full(rows.shape[0], np.nan)
+        is_short = np.diff(rows.indptr) <= FEW
+        variances[is_short] = self._from_inverse(*_padded(rows[is_short]))
+        is_finite = np.isfinite(rows.sum(axis=1))
+        others = np.flatnonzero(np.isnan(variances) & is_finite)
+        step = max(_NUMBERS_AT_ONCE // rows.shape[1], 1)
+        for start in range(0, len(others), step):
+            some = others[start : start + step]
+            variances[some] = np.square(self.factor.whitened(rows[some].toarray())).sum(axis=1)
+        return variances
+
+    def _from_inverse(self, variables: Indices, slopes: Floats) -> Floats:
+        """NaN where that lacks a pair. If it lacks many, they are added to the pattern."""
+        pattern = self._pattern
+        variances = np.vecdot(slopes**2, self._inverse[variables])
+        absent = []
+        for a, b in zip(*np.tril_indices(variables.shape[1], -1)):
+            first, second = variables[:, a], variables[:, b]
+            slots = pattern.slots(first, second)
+            variances += 2 * slopes[:, a] * slopes[:, b] * self._inverse[slots]
+            is_absent = (slots == pattern.spare) & (first != NONE) & (second != NONE)
+            if is_absent.any():
+                is_absent &= pattern.blocks[first] == pattern.blocks[second]
+                variances[is_absent] = np.nan
+                absent.append(links(first[is_absent], second[is_absent], pattern.size))
+        if sum(map(len, absent)) <= _SOLVES_A_FACTOR:
+            return variances
+        try:
+            return self.widened(absent)._from_inverse(variables, slopes)
+        except TooDenseError:
+            return variances
+
+
+@dataclass(frozen=True, eq=False)
+class RobustPrecision(Precision):
+    """It adds J H⁻¹ SᵀS H⁻¹ Jᵀ instead, where each row of S is the score of an independent draw."""
+
+    scores: "csr_array" = None
+    overlap: Floats | None = None  # as in `Local`
+
+    @classmethod
+    def of(cls, bread: Precision, scores: "csr_array", overlap: Floats) -> Precision:
+        given = (getattr(bread, field.name) for field in fields(Precision))
+        return cls(*given, scores, overlap).factored_as(bread.factor)  # type: ignore[call-arg]
+
+    @cached_property
+    def bread(self) -> Precision:
+        given = (getattr(self, field.name) for field in fields(Precision))
+        return Precision(*given).factored_as(self.factor)
+
+    def _covariance(self, rows: Floats) -> Floats:
+        solved = self.factor.solve(rows).T
+        step = max(_NUMBERS_AT_ONCE // len(rows), 1)
+        parts = (some @ solved for some in _in_stretches(self.scores, step))
+        return reduce(np.add, (part.T @ part for part in parts))
+
+    def _variances(self, rows: "csr_array") -> Floats:
+        solves = min(rows.shape[0], self.scores.shape[0])
+        if solves * rows.shape[1] > _SOLVED_NUMBERS:
+            with suppress(TooDenseError):
+                return self._by_differences(rows)
+        step = max(_NUMBERS_AT_ONCE // max(*rows.shape, *self.scores.shape), 1)
+        if solves < rows.shape[0]:
+            parts = (self._across(rows, some) for some in _in_stretches(self.scores, step))
+            return reduce(np.add, (part.sum(axis=1) for part in parts))
+        parts = (self._across(self.scores, some) for some in _in_stretches(rows, step))
+        return np.concatenate([np.empty(0), *(part.sum(axis=0) for part in parts)])
+
+    def _across(self, many: "csr_array", few: "csr_array") -> Floats:
+        return np.square(many @ self.factor.solve(few.toarray()).T)
+
+    def _by_differences(self, rows: "csr_array") -> Floats:
+        """H⁻¹ M H⁻¹ is the slope in t of (H − t M)⁻¹, which is as sparse a matrix as H and M."""
+        lengths = np.diff(self.scores.indptr).astype(float)
+        refuse_if_many(lengths @ lengths / 2)
+        meat = scipy.sparse.tril(self.scores.T @ self.scores, format="coo")
+        first, second = (index.astype(int) for index in meat.coords)
+        wider = self.widened([links(first, second, len(self.kinds))])
+        move = np.zeros(len(wider.values))
+        step = _DIFFERENCE / self._largest_ratio()
+        move[wider._pattern.slots(first, second)] = step * meat.data
+        ordering = order(wider._pattern, self.kinds)
+
+        def variances(values: Floats) -> Floats:
+            moved = replace(wider, values=values).factored_as(Factor(ordering, values))
+            return moved._variances(rows)
+
+        change = variances(wider.values - move) - variances(wider.values + move)
+        return change.clip(0) / (2 * step)
+
+    def _largest_ratio(self) -> float:
+        """Roughly, that of a robust variance to the model's, by the power method."""
+        white: Floats = np.random.default_rng(0).standard_normal(len(self.kinds))
+        for _ in range(_POWER_STEPS):
+            slopes = self.scores @ self.factor.coloured(white / (np.linalg.norm(white) or 1))
+            white = self.factor.whitened(self.scores.T @ slopes)
+        return float(np.linalg.norm(white)) or 1.0
+
+
+def _in_stretches(matrix: "csr_array", step: int) -> Iterator["csr_array"]:
+    return (matrix[start : start + step] for start in range(0, matrix.shape[0], step))
+
+
+def _padded(rows: "csr_array") -> tuple[Indices, Floats]:
+    """The columns and the values of each row's entries."""
+    lengths = np.diff(rows.indptr)
+    is_stored = np.arange(lengths.max(initial=0)) < lengths[:, None]
+    columns = np.full(is_stored.shape, NONE)
+    columns[is_stored] = rows.indices
+    values = np.zeros(is_stored.shape)
+    values[is_stored] = rows.data
+    return columns, values

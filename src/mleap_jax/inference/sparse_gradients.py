@@ -1,0 +1,125 @@
+"""The delta method for many results that each read a few of many parameters.
+
+Entries that no result reads together share a colour, and one forward derivative serves them all
+(Curtis, Powell and Reid, 1974). So the cost is linear in the results, whatever the entries.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import scipy
+
+from ..common import Array, Floats, Indices, Mask
+from ..data import Table
+from ..execution.blocks import Block
+from ..execution.kernels import NotDifferentiable
+from ..fitting.covariance import Factored
+from ..fitting.result import Fit
+from ..linalg.colouring import vertex_colours
+from ..linalg.pattern import NONE, TooDenseError
+from ..objective.formula import differentiating
+from ..plan import CHEAP_HESSIAN, DENSE_LIMIT, MOST_LINKS, PRODUCT_NUMBERS, Engine
+from ..sparse import Compressed
+from ..structure import sets
+from ..structure.known import Known
+from ..structure.links import Links
+from ..structure.walk import walked
+from ..tracing.sparse import reading
+from ..tracing.traced import Traced
+from .derived import FLOAT, Derived
+
+_NUMBERS_AT_ONCE = 2**21  # in the largest array of the rows that share their colours
+_SAVING = 4  # entries for each direction, at the least; otherwise whole gradients cost no more
+
+Matrices = Mapping[str, Compressed]
+
+
+class _Colours(NamedTuple):
+    reads: Indices  # (result, place), padded with `NONE`
+    of_entry: Indices
+
+    @property
+    def directions(self) -> int:
+        return int(self.of_entry.max()) + 1
+
+
+def with_errors(fit: Fit, derived: Derived, table: Table) -> tuple[Floats, Floats] | None:
+    """The results by row, and their standard errors; None unless their gradients are sparse."""
+    solution = fit._solution
+    covariance = solution.covariance
+    is_worthwhile = min(len(solution.theta), table.rows * derived.size) > CHEAP_HESSIAN
+    if not (is_worthwhile and isinstance(covariance, Factored)):
+        return None
+    moving = ~solution.layout.fixed & ~solution.zeros
+    step = min(max(_NUMBERS_AT_ONCE // (derived.cost.width + table.nonzeros), 1), table.rows)
+    value, stderr = np.empty((2, table.rows, derived.size))
+    for start in range(0, table.rows, step):
+        rows = slice(start, min(start + step, table.rows))
+        columns = tuple(map(np.asarray, table.read(rows, step, FLOAT)[0]))
+        given = solution.theta, Block(columns, np.ones(step)), table.compressed
+        try:
+            colours = _coloured(derived, moving, *given)
+            seeds = (colours.of_entry[:, None] == np.arange(colours.directions)) * 1.0
+            found, slopes = derived.run(Engine.HOST, _along, seeds, *given)
+        except (TooDenseError, NotDifferentiable):
+            return None
+        count = rows.stop - start
+        value[rows] = found[:count]
+        gradients = _gradients(colours, slopes.reshape(len(colours.reads), -1))
+        stderr[rows] = covariance.stderr_of(gradients).reshape(step, -1)[:count]
+    return value, np.where(np.isnan(value), np.nan, stderr)
+
+
+def _coloured(
+    derived: Derived, moving: Mask, theta: Floats, block: Block, matrices: Matrices
+) -> _Colours:
+    size = len(theta)
+    most = int(min(size // _SAVING, DENSE_LIMIT, PRODUCT_NUMBERS // size))
+    links = Links(size, most, min(size * most, MOST_LINKS))
+    closed = derived.kernels.jaxpr(_values, (derived.traced,), theta, block, matrices)
+    inputs = [Known.of_entries(np.where(moving, np.arange(size), NONE))]
+    inputs += map(Known.of_value, jax.tree.leaves((block, matrices)))
+    known = walked(closed, inputs, links)
+    if known.reads is not None:
+        links.add(known.reads)
+    pattern = links.pattern().without(links.border)
+
+    border = np.flatnonzero(links.border)
+    of_entry = np.where(moving, vertex_colours(pattern.rows, pattern.columns, size), NONE)
+    of_entry[border] = of_entry.max() + 1 + np.arange(len(border))
+    results = block.rows * derived.size
+    if of_entry.max() >= most or results * of_entry.max() > PRODUCT_NUMBERS:
+        raise TooDenseError("whole gradients cost no more")
+    reads = known.in_full((block.rows, derived.size)).reshape(results, -1)
+    own = np.where(links.border[reads], NONE, reads)
+    return _Colours(np.hstack([own, sets.in_full(border, (results,))]), of_entry)
+
+
+def _gradients(colours: _Colours, slopes: Floats) -> "scipy.sparse.csr_array":
+    results, places = np.nonzero(colours.reads != NONE)
+    entries = colours.reads[results, places]
+    found = slopes[results, colours.of_entry[entries]]
+    shape = len(slopes), len(colours.of_entry)
+    gradients = scipy.sparse.csr_array((found, (results, entries)), shape)
+    gradients.eliminate_zeros()
+    return gradients
+
+
+def _values(fn: Traced, theta: Array, block: Block, matrices: Matrices) -> jax.Array:
+    of_row = partial(reading(fn, matrices), theta)
+    return jax.vmap(of_row, axis_size=block.rows)(*block.columns)
+
+
+def _along(
+    fn: Traced, seeds: jax.Array, theta: jax.Array, block: Block, matrices: Matrices
+) -> tuple[jax.Array, jax.Array]:
+    """The values, and their slopes along each column of `seeds`."""
+
+    def along(seed: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return jax.jvp(lambda theta: _values(fn, theta, block, matrices), (theta,), (seed,))
+
+    with differentiating():
+        return jax.vmap(along, 1, (None, -1))(seeds)

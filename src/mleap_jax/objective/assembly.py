@@ -1,0 +1,234 @@
+"""Filling in a sparse Hessian, term by term.
+
+Products with the border's directions give its columns. A term's share of the interior comes from
+more products, one for each colour; or, where rows link their few reads in many ways, from each
+row's own small Hessian.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial, reduce
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..common import Array, Floats, Indices, Mask
+from ..execution.blocks import Block
+from ..execution.kernels import NotDifferentiable
+from ..linalg.colouring import Colouring
+from ..linalg.pattern import NONE, Pattern, TooDenseError, refuse_if_many
+from ..linalg.sparsity import Sparsity
+from ..plan import Limits
+from ..structure.reads import FEW, Kind
+from . import queries
+from .formula import Context
+from .free_reads import FreeReads
+from .likelihood import Likelihood
+from .patterns import links_of
+from .queries import HostEvaluation
+from .terms import DataTerm, Penalty
+
+Term = DataTerm | Penalty
+
+
+class SparseHessian(NamedTuple):
+    here: HostEvaluation  # with the Hessian times each of the border's directions
+    values: Floats  # the interior, by slot
+
+    @property
+    def is_finite(self) -> bool:
+        parts = self.here.value, self.here.gradient, self.here.hessian, self.values
+        return all(np.isfinite(part).all() for part in parts)
+
+
+class Assembly:
+    """For the terms of an objective, in their order. Making one may raise a `TooDenseError`."""
+
+    def __init__(self, terms: Sequence[Term], limits: Limits, of_first: "Assembly | None" = None):
+        """What is known `of_first` terms is not worked out again."""
+        self._found: list[tuple[Pattern, Mask]] = [] if of_first is None else list(of_first._found)
+        self._found += (links_of(term, limits) for term in terms[len(self._found) :])
+        layout = terms[0].formula.layout
+        border = reduce(np.logical_or, (own for _, own in self._found))
+        if border.sum() > limits.border:
+            raise TooDenseError(f"{border.sum():,} of them are linked to all the others")
+        patterns = [own.without(border) for own, _ in self._found]
+        pattern = Pattern(layout.size, [own.keys for own in patterns])
+
+        self._shares: list[_Share] = []
+        if of_first is not None and of_first._has_shape(pattern, border):
+            self.sparsity: Sparsity = of_first.sparsity
+            self._shares += of_first._shares
+        else:
+            self.sparsity = Sparsity(pattern, border, layout.kinds, limits)
+        self.work = self.sparsity.ordering.work
+        done = len(self._shares)
+        self._shares += map(partial(_Share, self.sparsity), terms[done:], patterns[done:])
+
+    def _has_shape(self, pattern: Pattern, border: Mask) -> bool:
+        own = self.sparsity
+        return np.array_equal(own.pattern.keys, pattern.keys) and np.array_equal(own.border, border)
+
+    @property
+    def width(self) -> int:
+        """The most directions in which any term is differentiated."""
+        return int(self.sparsity.border.sum()) + max(share.width for share in self._shares)
+
+    @property
+    def products(self) -> int:
+        """How many the first term is asked for at once, and so has a kernel for."""
+        first = self._shares[0]
+        return int(self.sparsity.border.sum()) + (0 if first.by_row else first.width)
+
+    def hessian(self, terms: Sequence[Term], x: Floats, border: Floats) -> SparseHessian:
+        """With these directions for the `border`."""
+        values = np.zeros(self.sparsity.pattern.length)
+        each = [share.add(term, x, border, values) for share, term in zip(self._shares, terms)]
+        values[-1] = 0
+        return SparseHessian(reduce(queries.add, each), values)
+
+
+class _Share:
+    """One term's part of the interior."""
+
+    def __init__(self, sparsity: Sparsity, term: Term, own: Pattern) -> None:
+        self._sparsity = sparsity
+        self._own = own
+        self.by_row = _RowHessians.of(term, sparsity, own) if isinstance(term, DataTerm) else None
+        self.width = self.by_row.picks.size if self.by_row else self._colouring.count
+
+    @cached_property
+    def _colouring(self) -> Colouring:
+        return Colouring.of(self._own)
+
+    @cached_property
+    def _places(self) -> tuple[Indices, Indices, Indices]:
+        """The slots that it fills, and the row and the product that give each."""
+        colours, rows, columns = self._colouring
+        inside = ~self._sparsity.border[rows]
+        slots = self._sparsity.pattern.slots(rows, columns)
+        return slots[inside], rows[inside], colours[columns[inside]]
+
+    def add(self, term: Term, x: Floats, border: Floats, values: Floats) -> HostEvaluation:
+        """Add it to the `values`, and return the rest of the term's expansion."""
+        if self.by_row is not None and isinstance(term, DataTerm):
+            try:
+                here = term.products(x, border) if border.size else term.gradient(x)
+                values += self.by_row.summed(term, x)
+                return here
+            except NotDifferentiable:  # products can come from differences
+                self.by_row = None
+        colouring = self._colouring
+        seeds = np.zeros((len(x), colouring.count + border.shape[1]))
+        seeds[np.arange(len(x)), colouring.colours] = ~self._sparsity.border
+        seeds[:, colouring.count :] = border
+        here = term.products(x, seeds)
+        slots, rows, products = self._places
+        values[slots] += here.hessian[rows, products]
+        return here._replace(hessian=here.hessian[:, colouring.count :])
+
+
+@dataclass(frozen=True)
+class _Picks:
+    """Those reads of a row that depend on the interior. Each number has one coordinate there."""
+
+    reads: FreeReads
+    chosen: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(self.reads.each[k].size for k in self.chosen)
+
+    def coordinates(self, _: Context, block: Block, *positions: jax.Array) -> jax.Array:
+        """By row and number, given those of each source with `NONE` appended."""
+
+        def of_row(*row: Array) -> jax.Array:
+            arguments = [*self.reads.placeholders, *row]
+            places = (self.reads.picked(self.reads.each[k], arguments) for k in self.chosen)
+            return jnp.concatenate([own[place] for own, place in zip(positions, places)])
+
+        return jax.vmap(of_row)(*block.columns)
+
+    def hessians(
+        self, formula: Likelihood, context: Context, block: Block, x: jax.Array, inside: jax.Array
+    ) -> jax.Array:
+        """The lower triangle of each row's weighted Hessian, in the coordinates that it picks."""
+        reads = self.reads
+        chosen = [reads.each[k] for k in self.chosen]
+
+        def term(moves: jax.Array, row: Sequence[Array]) -> jax.Array:
+            def picked(x: jax.Array) -> list[jax.Array]:
+                return reads.values(
+                    [r.result for r in chosen], [*reads.arguments(context, x), *row]
+                )
+
+            def slopes(x: jax.Array) -> list[jax.Array]:
+                return jax.jvp(picked, (x,), (inside,))[1]
+
+            arguments = [*reads.arguments(context, x), *row]
+            results = reads.results(arguments, context.matrices)
+            series = zip(
+                self.chosen, reads.shaped(moves, chosen), *jax.jvp(slopes, (x,), (inside,))
+            )
+            for k, move, slope, curvature in series:
+                results[k] += move * (slope + move * curvature / 2)
+            return reads.term(results, arguments, context.matrices).astype(float)
+
+        def loss(moves: jax.Array) -> jax.Array:
+            return block.weighted_sum(jax.vmap(term, (1, 0))(moves, block.columns))[0]
+
+        def along(seed: Array) -> jax.Array:
+            still = jnp.zeros((self.size, block.rows))
+            return jax.jvp(jax.grad(loss), (still,), (still + seed[:, None],))[1]
+
+        products = formula.derivative(partial(jax.vmap(along), np.eye(self.size)))
+        return jnp.stack([products[a, b] for a, b in zip(*np.tril_indices(self.size))], axis=1)
+
+
+class _RowHessians(NamedTuple):
+    """Σ AᵢᵀHᵢAᵢ, where Aᵢ picks the few coordinates that row i reads."""
+
+    picks: _Picks
+    sparsity: Sparsity
+    slots: Indices  # (row, pair)
+    counts: np.ndarray  # 2 where two picks of a row meet on the diagonal
+
+    @classmethod
+    def of(cls, term: DataTerm, sparsity: Sparsity, own: Pattern) -> "_RowHessians | None":
+        """None unless that can be done here, and takes fewer derivatives than colours would."""
+        team = term.rows.team
+        if not len(own.keys) or term.rows.indivisible or team.size > 1 or not team.on_cpu:
+            return None
+        reads = term.formula.reads
+        interior = np.where(sparsity.border, NONE, np.arange(own.size))
+        positions = reads.positions_among(interior)
+        if positions is None:
+            return None
+        picks = _Picks(reads, tuple(k for k, each in enumerate(positions) if each.max() != NONE))
+        all_pick = all(reads.each[k].kind is Kind.PICK for k in picks.chosen)
+        if not all_pick or picks.size > min(FEW, own.degrees.max()):
+            return None
+        first, second = np.tril_indices(picks.size)
+        refuse_if_many(term.rows.table.rows * len(first))
+        given = [np.append(positions[k], NONE) for k in picks.chosen]
+        by_row = term.by_row(_Picks.coordinates, *given, static=(picks,))
+        picked = np.concatenate([each for _, each in by_row])
+        slots = sparsity.pattern.slots(picked[:, first], picked[:, second])
+        counts = np.int8(1) + ((slots < own.size) & (first != second))
+        return cls(picks, sparsity, slots, counts)
+
+    def summed(self, term: DataTerm, x: Floats) -> Floats:
+        values = np.zeros(self.sparsity.pattern.length)
+        inside = 1.0 * ~self.sparsity.border
+        static = self.picks, term.formula
+        by_row = term.by_row(_Picks.hessians, x, inside, directions=self.picks.size, static=static)
+        for rows, each in by_row:
+            np.add.at(values, self.slots[rows].ravel(), (each * self.counts[rows]).ravel())
+        if term.formula.strong_zeros or np.isfinite(values[:-1].sum()):
+            return values
+        if not np.isfinite(term.values([x])[0]):
+            return values
+        term.formula = term.formula.with_strong_zeros
+        return self.summed(term, x)

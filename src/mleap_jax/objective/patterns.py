@@ -1,0 +1,141 @@
+"""Walking the terms of an objective, to see which coordinates each of their numbers reads."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import jax
+import numpy as np
+import scipy
+
+from ..common import Floats, Indices, Mask, PyTree, bucket
+from ..execution.blocks import Block
+from ..execution.processes import Team
+from ..execution.rows import ROW_STEP
+from ..linalg.colouring import vertex_colours
+from ..linalg.pattern import NONE, Pattern, TooDenseError
+from ..plan import Limits
+from ..structure.known import Known
+from ..structure.links import Links
+from ..structure.walk import walked
+from ..tracing.jaxprs import aval
+from .formula import Context, Formula
+from .likelihood import Likelihood
+from .terms import DataTerm, Penalty
+
+_NUMBERS_AT_ONCE = 2**21  # in the largest array of the rows that are walked together
+
+
+def links_of(term: DataTerm | Penalty, limits: Limits) -> tuple[Pattern, np.ndarray]:
+    """The pattern of a term's Hessian, and a mask of its border. All processes get the same.
+
+    Raises:
+        TooDenseError: if it is beyond the `limits`.
+    """
+    size = term.formula.layout.size
+    links = Links(size, limits.border, limits.links)
+    coordinates = np.arange(size)
+    if isinstance(term, Penalty):
+        operand = list(map(Known.of_value, jax.tree.leaves(term.numbers)))
+        _reads(term, _loss, term.numbers, operand, coordinates, links)
+        return links.pattern(), links.border
+
+    team, refusal = term.rows.team, None
+    try:
+        for _ in _reads_by_row(term, coordinates, links):
+            pass
+        pattern = links.pattern()
+    except TooDenseError as error:
+        refusal = error
+    if team.largest(refusal is not None):
+        raise refusal or TooDenseError("another process has refused it")
+    if not team.distributed:
+        return pattern, links.border
+    border = np.asarray(team.gather(links.border).any(axis=0))
+    return Pattern(size, [_everyones(team, pattern.keys)]), border
+
+
+def _everyones(team: Team, keys: Indices) -> Indices:
+    padded = np.full(int(team.largest(len(keys))) + 1, NONE)
+    padded[: len(keys)] = keys
+    gathered = team.gather(padded)
+    return gathered[gathered != NONE]
+
+
+def row_blocks(term: DataTerm, of_coordinate: Indices) -> Indices | None:
+    """The one block that each of this process's rows reads, or `NONE`; None if any reads more."""
+    found = []
+    for reads in _reads_by_row(term, of_coordinate):
+        if reads.shape[-1] > 1:
+            return None
+        found.append(reads.ravel())
+    return np.concatenate(found)
+
+
+def sparse_scores(term: DataTerm, x: Floats, wanted: Mask) -> "scipy.sparse.csr_array":
+    """The gradient of each row's `nll` in the `wanted` coordinates, of which it reads a few.
+
+    Those that no row reads together share a colour, and one derivative serves them all.
+    """
+    size = len(x)
+    links, parts = Links(size), []
+    for reads in _reads_by_row(term, np.where(wanted, np.arange(size), NONE)):
+        links.add(reads)
+        rows, places = np.nonzero(reads != NONE)
+        found = np.ones(len(rows)), (rows, reads[rows, places])
+        parts.append(scipy.sparse.csr_array(found, (len(reads), size)))
+    scores = scipy.sparse.vstack(parts, format="csr")
+    pattern = links.pattern()
+    colours = vertex_colours(pattern.rows, pattern.columns, size)
+    seeds = (colours[:, None] == np.arange(colours.max() + 1)) & wanted[:, None]
+    row_of = np.repeat(np.arange(scores.shape[0]), np.diff(scores.indptr))
+    first = 0
+    for _, slopes in term.scores(x, seeds * 1.0):
+        stored = slice(scores.indptr[first], scores.indptr[first + len(slopes)])
+        scores.data[stored] = slopes[row_of[stored] - first, colours[scores.indices[stored]]]
+        first += len(slopes)
+    return scores
+
+
+def _reads_by_row(term: DataTerm, marks: Indices, links: Links | None = None) -> Iterator[Indices]:
+    """The `marks` of the coordinates that each row's `nll` reads, in stretches of rows."""
+    rows = term.rows
+    if rows.indivisible:
+        ((_, block),) = rows.chunks(1)
+        yield _reads(term, _terms, block, list(map(Known.of_value, block.columns)), marks, links)
+        return
+    count = rows.table.rows
+    step = max(_NUMBERS_AT_ONCE // (term.formula.cost.depth + rows.table.nonzeros), 1)
+    step = min(step, bucket(count, ROW_STEP))
+    row = term.formula.nll.avals[term.formula.nll.parameters :]
+    block = Block(tuple(jax.ShapeDtypeStruct((step, *c.shape), c.dtype) for c in row))  # type: ignore[misc]
+    for start in range(0, count, step):
+        stop = min(start + step, count)
+        columns = [
+            Known(partial(rows.column, k, slice(start, stop), step)) for k in range(len(row))
+        ]
+        yield _reads(term, _terms, block, columns, marks, links)[: stop - start]
+
+
+def _reads(
+    term: DataTerm | Penalty,
+    function: Callable[..., jax.Array],
+    operand: PyTree,
+    known: Sequence[Known],
+    marks: Indices,
+    links: Links | None,
+) -> Indices:
+    """Those of each result of `function(formula, context, operand, x)`."""
+    formula = term.formula
+    context = term.context._replace(l1_mask=None)
+    x = jax.ShapeDtypeStruct(marks.shape, float)
+    closed = formula.kernels.jaxpr(function, (formula,), context, operand, x)
+    inputs = [*map(Known.of_value, jax.tree.leaves(context)), *known, Known.of_entries(marks)]
+    return walked(closed, inputs, links).in_full(aval(closed.jaxpr.outvars[0]).shape)
+
+
+def _terms(formula: Likelihood, context: Context, block: Block, x: jax.Array) -> jax.Array:
+    return formula.terms(context, block, x)
+
+
+def _loss(formula: Formula[PyTree], context: Context, numbers: PyTree, x: jax.Array) -> jax.Array:
+    return formula.loss(context, numbers, x)[0]
