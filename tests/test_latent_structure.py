@@ -8,8 +8,8 @@ from jax.scipy import stats
 from latent_cases import assert_same
 
 import mleap_jax as ml
-from mleap_jax import plan
 from mleap_jax.fitting.solving import problem_behind
+from mleap_jax.latent.sites import Sites
 from mleap_jax.linalg import ordering
 from mleap_jax.linalg.pattern import Pattern
 from mleap_jax.structure.links import Links
@@ -124,8 +124,9 @@ def test_each_structure_gives_the_dense_answer(name, monkeypatch):
 
     everything = np.flatnonzero(np.tri(SIZE, k=-1))
     monkeypatch.setattr(Links, "pattern", lambda _: Pattern(SIZE, [everything]))
-    with plan.forced(latent_rounds=0, latent_sites=False):
-        assert_same(fit, ml.fit(*problem(name)))
+    monkeypatch.setattr(ordering, "_cost_in_fronts", lambda *_: 0)
+    monkeypatch.setattr(Sites, "of", lambda *_: None)
+    assert_same(fit, ml.fit(*problem(name)))
 
 
 def test_the_loss_is_laplaces_formula():

@@ -14,6 +14,7 @@ from scipy.special import expit
 
 import mleap_jax as ml
 from mleap_jax import plan
+from mleap_jax.fitting import search
 from mleap_jax.plan import Method
 
 SLOPES = 3
@@ -24,7 +25,6 @@ FORMS = {
     "products": {
         "sparse_hessian": False,
         "dense_limit": 0,
-        "look_ahead_limit": 0,
         "method": Method.LBFGS,
     },
 }
@@ -120,6 +120,12 @@ def textbook_errors(model, fit, g, X, rows):
     within = (X - means[g]) / scale
     cov = np.linalg.pinv((within.T * weights) @ within, 1e-12) / scale / scale[:, None]
     return np.sqrt(np.append(1 / total + np.vecdot(means @ cov, means), np.diag(cov)).clip(0))
+
+
+@pytest.fixture(autouse=True)
+def without_a_look_ahead_for_products(request, monkeypatch):
+    if "products" in request.node.name:
+        monkeypatch.setattr(search, "LOOK_AHEAD_LIMIT", 0)
 
 
 def check(size, fault, seed, solver=None, **route):

@@ -182,15 +182,12 @@ class Plan(NamedTuple):
     cheap_hessian: int  # up to this many parameters, the Hessian stands in for estimates of it
     dense_limit: int  # above this many active parameters, the verdict is matrix-free
     thorough: bool  # a doubtful fit gets every second opinion
-    look_ahead_limit: int
     newton_steps: int
     steps_before_compiling: float  # Newton's loop, counted over all fits of this model and size
     stacked: bool  # many such fits run side by side
     gradient_work: float
     traceable: bool  # the whole loss can be evaluated within a compiled loop
     losses_on_host: bool = False  # NumPy evaluates each epoch's loss while XLA takes the next
-    latent_sites: bool = True  # each row has a small Hessian of its own, where its jaxpr allows
-    latent_rounds: float = math.inf  # of sparse elimination at most, before the rest is dense
 
 
 class KinkRoute(NamedTuple):
@@ -372,7 +369,6 @@ def choose(facts: Facts) -> Plan:
         cheap_hessian=CHEAP_HESSIAN,
         dense_limit=DENSE_LIMIT,
         thorough=hessian_work < THOROUGH_WORK,
-        look_ahead_limit=LOOK_AHEAD_LIMIT,
         newton_steps=int(min(max(affordable, NEWTON_STEPS[0]), NEWTON_STEPS[1])),
         steps_before_compiling=LOOP_COMPILING_WORK / step_work if fusible else math.inf,
         stacked=0 < size <= STACK_LIMIT

@@ -6,11 +6,13 @@ from functools import partial
 import numpy as np
 
 from ..common import Floats, TooLargeError
+from ..latent import barrier
+from ..latent.marginal import Marginal
 from ..objective import rounding
 from ..objective.core import Objective
 from ..objective.generic import off_zero
 from ..objective.piecewise import Piecewise
-from ..plan import MATRIX_LIMIT, Method
+from ..plan import LOOK_AHEAD_LIMIT, MATRIX_LIMIT, Method
 from ..progress import Progress
 from ..solvers import approach, descent, lbfgs, stochastic
 from ..solvers.loop import Run, Stop
@@ -27,7 +29,11 @@ SGD_DISTANCE = 0.1  # what SGD's noise is allowed to leave
 _LAST_STEP = 5e-4  # a Newton step this short does not change the Hessian, so it comes for free
 _LAST_STEPS = _LAST_STEP, 1e-2  # nor does a longer one, beside what rounding does to it
 _NEAR, _NEAR_A_LIMIT = 1e-4, 0.03  # beside a limit the loss is linear, so its gap overstates them
+_LBFGS_DISTANCE = 1e-5  # from where Newton's method takes over
+
 _LOOK_AHEAD_STEPS = 300
+_LBFGS_STEPS = 200
+_MARGINAL_STEPS = 600  # there a Hessian takes two gradients for each parameter
 
 
 @dataclass(frozen=True)
@@ -91,7 +97,7 @@ class Search:
                 return self._newton.exhaustively(x, steps)
             case LBFGS(max_steps=steps):
                 steps = lbfgs.DEFAULT_STEPS if steps is None else steps
-                run = approach.by_lbfgs(objective, x, progress, steps, enough=0.0)
+                run = self._by_lbfgs(x, steps, enough=0.0)
             case GD(optimizer=None, steps=steps):
                 run = descent.solve(
                     objective, x, descent.UNTUNED_STEPS if steps is None else steps, progress
@@ -127,6 +133,15 @@ class Search:
     def _newton(self) -> Retries:
         return Retries(self.objective, self.start, self.progress, self.seed)
 
+    def _by_lbfgs(self, x: Floats, steps: int | None, enough: float) -> Run:
+        """With no number of `steps`, it gets about the work of a few Hessians."""
+        objective = self.objective
+        if isinstance(objective, Marginal) and objective.l1_mask is None:
+            steps = _MARGINAL_STEPS if steps is None else steps
+            return barrier.solve(objective, x, steps, self.progress, enough)
+        steps = _LBFGS_STEPS if steps is None else steps
+        return lbfgs.solve(objective, x, steps, self.progress, enough)
+
     def _by_default(self, x: Floats) -> Outcome:
         objective, l1_mask, basis = self.objective, self.objective.l1_mask, None
         match objective.plan.method:
@@ -140,7 +155,7 @@ class Search:
                     x = x * ~l1_mask
                 return self._newton.exhaustively(x, None)
             case Method.LBFGS_THEN_NEWTON:
-                run = approach.by_lbfgs(objective, x, self.progress)
+                run = self._by_lbfgs(x, None, _LBFGS_DISTANCE)
             case Method.SAMPLE_THEN_NEWTON:
                 run, basis = approach.by_sampling(
                     objective, x, self.start_value, _LAST_STEP, self.seed, self.progress
@@ -179,7 +194,7 @@ class Search:
                 if (gap := _gap(last, ahead.verdict)) > max(allowed, _NEAR):
                     return Outcome(run, Verdict(run.x, last, {Cause.ZIGZAG: None}, gap))
                 return Outcome(run, ahead.verdict._replace(value=last), ahead.active)
-        affordable = size <= objective.plan.look_ahead_limit or objective.sparsity is not None
+        affordable = size <= LOOK_AHEAD_LIMIT or objective.sparsity is not None
         if affordable and (objective.plan.thorough or not 1 < verdict.distance < np.inf):
             x = off_zero(run.x) if objective.l1_mask is None else run.x
             _, found, active = Retries(objective, self.start, Progress()).locally(

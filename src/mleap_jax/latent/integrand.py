@@ -13,7 +13,7 @@ from ..linalg.factor import Factor
 from ..linalg.ordering import order
 from ..linalg.pattern import Pattern, TooDenseError, clique_links, members, spared
 from ..objective.terms import DataTerm
-from ..plan import QUADRATURE_LIMIT, Plan
+from ..plan import QUADRATURE_LIMIT
 from ..tracing.sparse import reading
 from .program import LatentProgram
 from .rows import ByRow
@@ -27,9 +27,7 @@ T = TypeVar("T", Expansion, Slopes)
 class Integrand:
     """Its methods are a `Summand`'s, for the sum, and with no spare entry in u or its gradient."""
 
-    def __init__(
-        self, program: LatentProgram, data: Sequence[DataTerm], team: Team, plan: Plan
-    ) -> None:
+    def __init__(self, program: LatentProgram, data: Sequence[DataTerm], team: Team) -> None:
         self.variables = program.variables
         self.size = program.variables.size
         with _explaining_density():
@@ -39,7 +37,7 @@ class Integrand:
             self.pattern = Pattern(self.size, [key for s in self._summands for key in s.links()])
             if program.nodes > 1:
                 self.pattern = Pattern(self.size, [clique_links(self.members, self.size)])
-            self._ordering = order(self.pattern, self.variables.kinds, plan.latent_rounds)
+            self._ordering = order(self.pattern, self.variables.kinds)
         for each in self._summands:
             each.place(self.pattern)
 
@@ -118,7 +116,7 @@ def _slopes(answers: Iterable[Slopes]) -> Slopes:
 
 def _likelihood(program: LatentProgram, data: DataTerm) -> Summand:
     nll, kernels, rows = data.formula.nll, data.formula.kernels, data.rows
-    if (sites := program.sites[nll]) is not None and data.plan.latent_sites:
+    if (sites := program.sites[nll]) is not None:
         return ByRow(sites, data, kernels)
     given, block = (program.variables, kernels, rows.team, 1.0), rows.resident.ready
     matrices = data.context.matrices

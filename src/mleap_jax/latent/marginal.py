@@ -46,7 +46,7 @@ class MarginalTerm:
 
     @cached_property
     def integrand(self) -> Integrand:
-        return Integrand(self.program, self.inside, self.joint.team, self.joint.plan)
+        return Integrand(self.program, self.inside, self.joint.team)
 
     @property
     def inside(self) -> list[DataTerm]:

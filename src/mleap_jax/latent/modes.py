@@ -1,6 +1,8 @@
 """The inner problem: the mode of the integrand in u, by Newton's method."""
 
+from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +10,9 @@ import numpy as np
 from ..common import Floats, Mask
 from ..linalg.factor import Factor
 from ..objective import rounding
+from ..objective.queries import Evaluation
+from ..progress import Progress
+from ..solvers import damped, newton
 from .integrand import Integrand
 from .summand import Expansion
 from .variables import Theta
@@ -19,9 +24,7 @@ _ARRIVED, _CLOSE = 1e-13, 1e-3
 # On the way to infinity, or to a mode with no curvature, the decrement vanishes too. But there the
 # pivots go on changing by more than this share, from so close in, for so many steps.
 _STEADY, _VANISHING, _UNSTEADY_STEPS = 0.1, 1e-5, 3
-_ARMIJO, _BACKTRACKS = 1e-4, 40
-_OVERSHOT = 0.5  # of a block's slope at the start of a step: with more at its end, it went too far
-_SHORTENING = 0.1, 0.5  # the range of the factor on such a block's step
+_SETTINGS = newton.Settings(np.array(np.inf), float(np.finfo(float).eps))
 _BLAMED = 0.1  # of the longest move, for an entry to be named
 
 
@@ -50,33 +53,86 @@ def find_mode(
     integrand: Integrand, theta: Theta, start: Floats, steps: int, enough: float = 0.0
 ) -> Mode | Failure:
     """To rounding error, or to within `enough` standard deviations."""
-    u, here = start, integrand.expand(theta, start)
-    if not _is_finite(here):
-        return Failure(Trouble.NOT_FINITE, ~np.isfinite(here.gradient))
-    factor, before, unsteady = integrand.factor(here.hessian), np.inf, 0
-    changing = np.zeros(len(u), bool)
-    for _ in range(steps):
-        step = -factor.solve(here.gradient)
-        distance = float(np.sqrt(abs(here.gradient @ step)))
-        stalled = before / 2 < distance < _CLOSE
-        arrived = distance <= max(enough, _ARRIVED * np.sqrt(here.magnitude))
-        if not changing.any() and (arrived or stalled):
-            return Mode(u, here, factor) if factor.definite else _indefinite(factor)
-        unsteady += bool(distance < _VANISHING and changing.any())
-        if unsteady == _UNSTEADY_STEPS or here.value < rounding.RUNAWAY:
-            return Failure(Trouble.NO_MODE, _foremost(step))
-        if (found := _line_search(integrand, theta, u, here, step, distance)) is None:
-            return Failure(Trouble.STALLED, _foremost(here.gradient * step))
-        old, old_factor, before, (u, here) = here, factor, distance, found
-        if not np.array_equal(here.hessian, old.hessian):  # as it is when f is quadratic
-            factor = integrand.factor(here.hessian)
-        changing = np.abs(np.log(factor.pivots / old_factor.pivots)) > _STEADY
-    trouble = Trouble.STALLED if factor.definite else Trouble.NO_MODE
-    return Failure(trouble, _foremost(here.gradient * step))
+    first = _Inner(integrand, theta, start, enough)
+    if not first.is_finite:
+        return Failure(Trouble.NOT_FINITE, ~np.isfinite(first.here.gradient))
+    last, run = damped.solve(first.loss_at, first, steps, Progress(), _SETTINGS)
+    factor, _, move, distance, is_steady, _ = last.newton
+    if is_steady and distance < max(_CLOSE, enough):
+        return Mode(last.x, last.expansion, factor) if factor.definite else _indefinite(factor)
+    if distance < _CLOSE or last.here.value < rounding.RUNAWAY:
+        return Failure(Trouble.NO_MODE, _foremost(move))
+    is_falling = run.steps == steps and not factor.definite
+    trouble = Trouble.NO_MODE if is_falling else Trouble.STALLED
+    return Failure(trouble, _foremost(last.here.gradient * move))
 
 
-def _is_finite(here: Expansion) -> bool:
-    return bool(np.isfinite(here.value + here.gradient.sum() + here.hessian.sum()))
+class _Newton(NamedTuple):
+    """The whole step from one point."""
+
+    factor: Factor
+    hessian: Floats
+    move: Floats
+    distance: float
+    is_steady: bool  # the pivots are much as they were at the point before
+    unsteady_steps: int
+
+
+@dataclass(eq=False)
+class _Inner:
+    """A `damped.Subproblem`. Each block is damped by itself, so that none holds up the rest."""
+
+    integrand: Integrand
+    theta: Theta
+    x: Floats
+    enough: float
+    before: _Newton | None = None  # the step from the point before
+
+    def __post_init__(self) -> None:
+        self.expansion = self.integrand.expand(self.theta, self.x)
+        value, magnitude, gradient, hessian = self.expansion
+        self.here = Evaluation(np.float64(value), np.float64(magnitude), gradient, hessian[:0])
+        self.is_finite = bool(np.isfinite(value + gradient.sum() + hessian.sum()))
+
+    def at(self, x: Floats) -> "_Inner":
+        return replace(self, x=x, before=self.newton)
+
+    def loss_at(self, x: Floats) -> float:
+        return self.integrand.expand(self.theta, x).value
+
+    @cached_property
+    def newton(self) -> _Newton:
+        _, _, gradient, hessian = self.expansion
+        old = self.before
+        if old is not None and np.array_equal(hessian, old.hessian):  # f is quadratic
+            factor = old.factor
+        else:
+            factor = self.integrand.factor(hessian)
+        move = -factor.solve(gradient)
+        distance = float(np.sqrt(abs(gradient @ move)))
+        if old is None:
+            return _Newton(factor, hessian, move, distance, True, 0)
+        is_steady = not (np.abs(np.log(factor.pivots / old.factor.pivots)) > _STEADY).any()
+        is_vanishing = distance < _VANISHING and not is_steady
+        unsteady_steps = old.unsteady_steps + is_vanishing
+        return _Newton(factor, hessian, move, distance, is_steady, unsteady_steps)
+
+    def step(self, damping: float) -> damped.Step | None:
+        *_, move, distance, is_steady, unsteady_steps = self.newton
+        has_stalled = self.before is not None and self.before.distance / 2 < distance < _CLOSE
+        has_arrived = distance <= max(self.enough, _ARRIVED * np.sqrt(self.here.magnitude))
+        if (is_steady and (has_arrived or has_stalled)) or unsteady_steps == _UNSTEADY_STEPS:
+            return None
+        if (
+            distance < _CLOSE
+        ):  # where rounding may hide any change in the loss, but not in its slope
+            return damped.Step(self.x + move, distance**2 / 2, damping, resolution=np.inf)
+        blocks = self.integrand.pattern.blocks
+        lengths = np.sqrt(np.abs(np.bincount(blocks, self.here.gradient * move)))
+        shares = 1 / np.maximum(damping * lengths, 1)
+        gain = float(lengths**2 @ (shares - shares**2 / 2))
+        restraint = 1 / float((shares * lengths).max())
+        return damped.Step(self.x + shares[blocks] * move, gain, damping, restraint)
 
 
 def _indefinite(factor: Factor) -> Failure:
@@ -87,21 +143,3 @@ def _indefinite(factor: Factor) -> Failure:
 
 def _foremost(shares: Floats) -> Mask:
     return ~(np.abs(shares) < _BLAMED * np.abs(shares).max())
-
-
-def _line_search(
-    integrand: Integrand, theta: Theta, u: Floats, here: Expansion, step: Floats, distance: float
-) -> tuple[Floats, Expansion] | None:
-    """Each block has a step length of its own, or the worst of a million would hold up the rest."""
-    margin = rounding.margin(here.magnitude, float(np.finfo(float).eps))
-    for _ in range(_BACKTRACKS):
-        new = integrand.expand(theta, u + step)
-        promised = _ARMIJO * (here.gradient @ step)
-        if _is_finite(new) and (distance < _CLOSE or new.value - here.value <= promised + margin):
-            return u + step, new
-        blocks, margin = integrand.pattern.blocks, 0.0  # or short steps would creep within it
-        first, last = (np.bincount(blocks, each.gradient * step) for each in (here, new))
-        overshot = ~(last <= -_OVERSHOT * first)
-        secant = np.nan_to_num(first / (first - last)).clip(*_SHORTENING)
-        step = step * (np.where(overshot, secant, 1)[blocks] if overshot.any() else _SHORTENING[1])
-    return None

@@ -58,9 +58,7 @@ class Ordering(NamedTuple):
         return self.length + sum(each.fill.slots.size for each in self.rounds) + sum(in_fronts)
 
 
-def order(
-    pattern: Pattern, kinds: Indices, most_rounds: float = np.inf, largest: int = LARGEST_FRONT
-) -> Ordering:
+def order(pattern: Pattern, kinds: Indices, largest: int = LARGEST_FRONT) -> Ordering:
     """Entries of one kind, such as the levels of a factor, are best eliminated together.
 
     Raises:
@@ -69,7 +67,7 @@ def order(
     graph = _Elimination(pattern)
     rounds: list[Round] = []
     updates = 0.0
-    while len(graph.entries) and len(rounds) < most_rounds:
+    while len(graph.entries):
         degrees = graph.degrees()
         chosen = graph.independent(degrees, kinds[graph.entries])
         pairs = int(degrees[chosen] @ (degrees[chosen] - 1)) // 2

@@ -3,11 +3,10 @@
 import numpy as np
 
 from ..common import Floats, power_of_two
-from ..latent.marginal import Marginal
 from ..objective import scaling
 from ..objective.core import Objective
 from ..progress import Progress
-from . import interior, lbfgs, newton
+from . import lbfgs, newton
 from .loop import Run, Stop
 
 # A sample for the first fit: so many rows for each parameter, and at least so many in all.
@@ -20,24 +19,6 @@ _SAMPLE_STEPS = 100
 _BFGS_STEPS = 25
 # A Hessian from m rows errs by about 2√(p/m), and so does a step. This allows for twice that.
 _STEP_ERROR = 4
-# Without one, L-BFGS gets about the work of a few Hessians.
-_LBFGS_STEPS, _LBFGS_DISTANCE = 200, 1e-5
-_MARGINAL_STEPS = 600  # there a Hessian takes two gradients for each parameter
-
-
-def by_lbfgs(
-    objective: Objective,
-    x: Floats,
-    progress: Progress,
-    steps: int | None = None,
-    enough: float = _LBFGS_DISTANCE,
-) -> Run:
-    """For rows that are too few to sample, or that latent variables tie together."""
-    if isinstance(objective, Marginal) and objective.l1_mask is None:
-        return interior.solve(
-            objective, x, _MARGINAL_STEPS if steps is None else steps, progress, enough
-        )
-    return lbfgs.solve(objective, x, _LBFGS_STEPS if steps is None else steps, progress, enough)
 
 
 def by_sampling(

@@ -1,17 +1,18 @@
 """Newton's method on the host: one loop that accepts a step or damps it, around any subproblem.
 
 A `Subproblem` is the quadratic model about one point, with any L1 terms. `factored` solves it with
-a sparse factor, `truncated` by conjugate gradients, and `proximal` on a dense working set. The
-damping is Levenberg's, and is eased with growing confidence, as in Nielsen (1999).
+a sparse factor, `truncated` by conjugate gradients, `proximal` on a dense working set, and
+`latent/modes` in the latent variables. The damping is Levenberg's, and is eased with growing
+confidence, as in Nielsen (1999).
 """
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
 from ..common import Floats
 from ..objective import rounding
-from ..objective.core import Objective
 from ..objective.queries import HostEvaluation
 from ..progress import Progress
 from . import loop, newton
@@ -68,7 +69,7 @@ class _Damping(NamedTuple):
 
 
 def solve(
-    objective: Objective,
+    loss: Callable[[Floats], float],
     problem: P,
     steps: int,
     progress: Progress,
@@ -94,7 +95,7 @@ def solve(
         if len(history) > steps:
             stop = loop.Stop.OUT_OF_STEPS
             break
-        problem, share, agreement = _searched(objective, problem, step, settings)
+        problem, share, agreement = _searched(loss, problem, step, settings)
         if is_rounding and not agreement:
             break
         damping = damping.after(step, share, agreement)
@@ -106,7 +107,7 @@ def solve(
 
 
 def _searched(
-    objective: Objective, problem: P, step: Step, settings: newton.Settings
+    loss: Callable[[Floats], float], problem: P, step: Step, settings: newton.Settings
 ) -> tuple[P, float, float]:
     """The first point on the way that gains enough, its share of the step, and its agreement.
 
@@ -120,7 +121,7 @@ def _searched(
         share = 1 / _SHORTENING**trial
         length = share * longest
         candidate = step.candidate if length == 1 else x + length * move
-        if trial and not objective.value(candidate) < here.value + margin:
+        if trial and not loss(candidate) < here.value + margin:
             continue
         new = problem.at(candidate)
         change = float(loop.loss_change(here, new.here, x, candidate, margin))

@@ -48,7 +48,7 @@ def solve(
     """In the `free` coordinates; and for the border, in the settings' basis if they have one."""
     free = np.ones(len(x), bool) if free is None else free
     problem = _Factored(objective, x, settings, free, first_step=settings.rule.first_step)
-    return damped.solve(objective, problem, steps, progress, settings)[1]
+    return damped.solve(objective.value, problem, steps, progress, settings)[1]
 
 
 class _Scales(NamedTuple):

@@ -26,7 +26,7 @@ _PASSES, _PASSES_A_COORDINATE = 50, 10
 
 def solve(objective: Objective, x: Floats, steps: int, progress: Progress) -> loop.Run:
     settings = newton.Settings(np.full(len(x), np.inf), objective.epsilon)
-    last, run = damped.solve(objective, _Proximal(objective, x), steps, progress, settings)
+    last, run = damped.solve(objective.value, _Proximal(objective, x), steps, progress, settings)
     if "working_set" not in vars(last):
         return run
     index, hessian = last.working_set

@@ -31,7 +31,7 @@ def solve(
 ) -> loop.Run:
     settings = newton.Settings(loop.reach(objective.logarithmic), objective.epsilon)
     problem = _Truncated(objective, x, enough)
-    return damped.solve(objective, problem, steps, progress, settings, _FIRST_DAMPING)[1]
+    return damped.solve(objective.value, problem, steps, progress, settings, _FIRST_DAMPING)[1]
 
 
 @dataclass(eq=False)

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ..common import Floats, Indices
-from ..latent.marginal import Marginal
 from ..objective import rounding, scaling
 from ..objective.queries import HostEvaluation
 from ..progress import Progress
-from . import lbfgs, loop
+from ..solvers import lbfgs, loop
+from .marginal import Marginal
 
 # The barrier's weight. The first holds a variance about one standard error from zero.
 _FIRST_WEIGHT, _LAST_WEIGHT = 1.0, 1e-9
@@ -89,7 +89,7 @@ class _Path:
 
 
 def solve(
-    objective: Marginal, x: Floats, steps: int, progress: Progress, enough: float = 0.0
+    objective: Marginal, x: Floats, steps: int, progress: Progress, enough: float
 ) -> loop.Run:
     path = _Path(objective, _Barrier.of(objective, x), progress, enough)
     return loop.in_stages(path.stage, x, steps, _FIRST_STAGE)
