@@ -131,7 +131,7 @@ def test_minibatch_gradients_average_to_the_full_one(weights, sizes):
     with full_precision():
         objective = objective_of(RIDGE, beta, (X, Y), weights)
         (batches,) = minibatches.minibatches(objective, [np.random.default_rng(0)], sizes[0])
-        walk = minibatches.Walk(beta, beta, beta[None])
+        walk = minibatches.Trajectory(beta, beta, beta[None])
         gradients = [
             np.asarray(batches.fold(batch_gradient, k, k + 1, walk).memory)
             for k in range(batches.count)

@@ -168,21 +168,21 @@ def _normal_equations(whole: Objective, active: ActiveSet | None, x: Floats) -> 
         return None
     z = x[index]
     curvature = Dense(objective.hessian(z), objective.epsilon)
-    here, sharpness = curvature.here, curvature.sharpness
+    here, jacobi_scale = curvature.here, curvature.jacobi_scale
 
     def is_quadratic(chosen: Mask) -> bool:
         move, block = (
-            chosen * generic(len(z)) * (np.abs(z) + _QUADRATIC_MOVE / sharpness),
+            chosen * generic(len(z)) * (np.abs(z) + _QUADRATIC_MOVE / jacobi_scale),
             np.ix_(chosen, chosen),
         )
-        allowed = _QUADRATIC_ROUNDING * objective.epsilon * sharpness
+        allowed = _QUADRATIC_ROUNDING * objective.epsilon * jacobi_scale
         for side in (move, -move):
             there = objective.hessian(z + side)
-            bend = np.abs(there.hessian - here.hessian) - np.outer(allowed, sharpness)
+            excess = np.abs(there.hessian - here.hessian) - np.outer(allowed, jacobi_scale)
             # Between kinks the Hessian is constant too, but across one the gradient jumps.
             jump = np.abs(there.gradient - here.gradient - here.hessian @ side)
-            jump -= allowed * (sharpness @ np.abs(side) + np.sqrt(there.magnitude))
-            if not ((bend[block] <= 0).all() and (jump[chosen] <= 0).all()):
+            jump -= allowed * (jacobi_scale @ np.abs(side) + np.sqrt(there.magnitude))
+            if not ((excess[block] <= 0).all() and (jump[chosen] <= 0).all()):
                 return False
         return True
 
@@ -194,7 +194,7 @@ def _normal_equations(whole: Objective, active: ActiveSet | None, x: Floats) -> 
             quadratic = wider
     if not quadratic.any():
         return None
-    root = whiten(objective, z, curvature.among(quadratic[index]), sharpness).rising
+    root = whiten(objective, z, curvature.among(quadratic[index]), jacobi_scale).rising
     if not root.size:
         return None
     for _ in range(_REFINEMENTS):

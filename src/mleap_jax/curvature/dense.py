@@ -26,7 +26,7 @@ class Dense(Curvature):
     def blocks(self, free: Mask) -> Blocks:
         return Blocks.none(len(free))
 
-    def remainder(self, free: Mask, blocks: Blocks, sound: Mask, journey: Floats) -> Remainder:
+    def remainder(self, free: Mask, blocks: Blocks, sound: Mask, displacement: Floats) -> Remainder:
         return self.among(free)
 
     def among(self, free: Mask) -> Remainder:

@@ -39,9 +39,12 @@ def conjugate_gradients(
         if left <= target * first:
             break
         image = unit * operator.times(unit * direction) + damping * direction
-        if not (bend := inner(direction, image)) > 0:
+        if not (curvature := inner(direction, image)) > 0:
             return Solved(solution, left / first, direction)
-        solution, residual = solution + size / bend * direction, residual - size / bend * image
+        solution, residual = (
+            solution + size / curvature * direction,
+            residual - size / curvature * image,
+        )
         onward = precondition(residual)
         left, size, previous = inner(residual, residual), inner(residual, onward), size
         direction = onward + size / previous * direction

@@ -16,7 +16,7 @@ from ..linalg.pattern import NONE
 from ..linalg.sparsity import Sparsity
 from ..objective.queries import HostEvaluation
 
-LEAST_SHARPNESS = 1e-28  # below this a coordinate has no curvature, and so no units of its own
+LEAST_JACOBI_SCALE = 1e-28  # below this a coordinate has no curvature, and so no units of its own
 # Of epsilon: the error in a direction that is solved for, and not merely chosen.
 SOLVED_ACCURACY = 0.8
 
@@ -40,7 +40,7 @@ class Blocks(NamedTuple):
     def of_coordinates(cls, curvature: "Curvature", free: Mask, chosen: Mask) -> "Blocks":
         """Each of the `chosen` ones by itself, though they are linked."""
         index = np.flatnonzero(chosen)[:, None]
-        axes = (free / curvature.sharpness)[index, None]
+        axes = (free / curvature.jacobi_scale)[index, None]
         signs = np.sign(curvature.diagonal)[index]
         return cls(index, axes, signs, free[index], len(free), independent=False)
 
@@ -112,7 +112,7 @@ class Curvature(ABC):
         """With the coordinates that are not `free` held."""
 
     @abstractmethod
-    def remainder(self, free: Mask, blocks: Blocks, sound: Mask, journey: Floats) -> Remainder:
+    def remainder(self, free: Mask, blocks: Blocks, sound: Mask, displacement: Floats) -> Remainder:
         """Given which directions of the `blocks` have real curvature, and the solver's travel."""
 
     @property
@@ -121,10 +121,10 @@ class Curvature(ABC):
         return all(np.isfinite(part).all() for part in parts)
 
     @cached_property
-    def sharpness(self) -> Floats:
+    def jacobi_scale(self) -> Floats:
         """√|H_jj|: one over each coordinate's standard error with the others held."""
         root = np.sqrt(np.abs(self.diagonal))
-        return np.where(root > LEAST_SHARPNESS, root, 1.0)
+        return np.where(root > LEAST_JACOBI_SCALE, root, 1.0)
 
 
 def by_block(array: np.ndarray, index: Indices) -> np.ndarray:

@@ -49,9 +49,9 @@ class Products(Curvature):
     def blocks(self, free: Mask) -> Blocks:
         return Blocks.of_coordinates(self, free, np.ones_like(free))
 
-    def remainder(self, free: Mask, blocks: Blocks, sound: Mask, journey: Floats) -> Remainder:
-        """Newton's step, and what has no curvature in the journey and in a random vector."""
-        unit, accuracy = sound[:, 0] / self.sharpness, self.objective.epsilon**SOLVED_ACCURACY
+    def remainder(self, free: Mask, blocks: Blocks, sound: Mask, displacement: Floats) -> Remainder:
+        """Newton's step, and what has no curvature in the displacement and in a random vector."""
+        unit, accuracy = sound[:, 0] / self.jacobi_scale, self.objective.epsilon**SOLVED_ACCURACY
         # Where nothing curves down, a direction is flat only if it leaves alone what a prior holds.
         floor, suspect = self._operator.floor, sound[:, 0]
         if floor is not None and (floor >= 0).all():
@@ -61,7 +61,7 @@ class Products(Curvature):
         complete &= abs(float(unit * self.here.gradient @ step)) < _FAR**2
         found: list[Floats] = []
         random = np.random.default_rng(0).normal(size=len(unit))
-        for vector in (random, journey * self.sharpness) if complete else ():
+        for vector in (random, displacement * self.jacobi_scale) if complete else ():
             flat, solved = self._without_curvature(vector * suspect, unit * suspect)
             complete &= solved
             if not _extend(found, flat, np.linalg.norm(vector * suspect)):
@@ -72,7 +72,7 @@ class Products(Curvature):
 
     def solve(self, right: Floats, free: Mask) -> Floats | None:
         """H⁻¹ `right` among the `free` coordinates, or None if it cannot be found."""
-        unit = free / self.sharpness
+        unit = free / self.jacobi_scale
         solution, solved = self._solve(unit * right, unit)
         return unit * solution if solved else None
 

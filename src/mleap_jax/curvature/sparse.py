@@ -20,7 +20,7 @@ from ..objective.active_set import Smooth
 from ..objective.assembly import SparseHessian
 from ..objective.generic import generic
 from .interface import (
-    LEAST_SHARPNESS,
+    LEAST_JACOBI_SCALE,
     SOLVED_ACCURACY,
     Blocks,
     Curvature,
@@ -81,7 +81,9 @@ class Sparse(Curvature):
         present = by_block(free, index)
         left = np.where(present[:, :, None] & present[:, None, :], left, 0)
         diagonal = np.abs(left.diagonal(axis1=1, axis2=2))
-        least = np.maximum(_PIVOT_ROUNDING * self.objective.epsilon * diagonal, LEAST_SHARPNESS**2)
+        least = np.maximum(
+            _PIVOT_ROUNDING * self.objective.epsilon * diagonal, LEAST_JACOBI_SCALE**2
+        )
         axes = np.eye(index.shape[1]) * present[:, None, :]
         pivots = np.zeros(index.shape)
         for k in range(index.shape[1]):
@@ -93,7 +95,7 @@ class Sparse(Curvature):
         sizes = np.where(pivots != 0, np.abs(pivots), np.where(diagonal > least, diagonal, 1))
         return Blocks(index, axes / np.sqrt(sizes)[:, None, :], np.sign(pivots), present, len(free))
 
-    def remainder(self, free: Mask, blocks: Blocks, sound: Mask, journey: Floats) -> Remainder:
+    def remainder(self, free: Mask, blocks: Blocks, sound: Mask, displacement: Floats) -> Remainder:
         border = self.sparsity.border & free
         if self.sparsity.blocks is None:
             return self._beside_factor(border, blocks.scatter(sound))
@@ -160,5 +162,5 @@ class Sparse(Curvature):
             return np.empty((len(flat), 0))
         columns = ranks_within(self.sparsity.pattern.blocks[index]) % _MOST_SUMS
         sums = np.zeros((len(flat), columns.max() + 1))
-        sums[index, columns] = generic(len(index)) / self.sharpness[index]
+        sums[index, columns] = generic(len(index)) / self.jacobi_scale[index]
         return sums

@@ -242,7 +242,7 @@ def _to_place(column: Column, dtype: np.dtype) -> Array:
     return column
 
 
-class Whole(Rows):
+class Indivisible(Rows):
     """The data of a joint model, which every kernel sees at once and as they are."""
 
     indivisible = True

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..common import Floats, Mask, listing
-from ..latent.marginal import Marginal, Point
+from ..latent.marginal import Integrated, Marginal
 from ..latent.modes import Failure, Trouble
 from ..objective import checks
 from ..objective.core import Objective
@@ -57,7 +57,9 @@ def _blaming(objective: Objective, failure: Failure, cause: Cause, x: Floats) ->
 
 
 def conditional(objective: Objective, x: Floats) -> Precision | None:
-    if isinstance(objective, Marginal) and isinstance(point := objective.integral.at(x), Point):
+    if isinstance(objective, Marginal) and isinstance(
+        point := objective.integral.at(x), Integrated
+    ):
         latent, kinds = objective.program.layout.latent, objective.program.variables.kinds
         pattern, mode = point.integral.integrand.pattern, point.integral.mode
         precision = Precision.of_entries(latent, pattern.keys, mode.here.hessian, kinds)

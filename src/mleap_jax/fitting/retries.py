@@ -18,7 +18,7 @@ from ..verdict.status import Cause, Restart, Status
 from .outcome import Outcome, explained, judged
 from .valleys import receding
 
-PLAIN_JOURNEY = 12  # steps over ground that is not convex; after more, another way may lead lower
+FEW_NONCONVEX_STEPS = 12  # after more, another way over the same ground may lead lower
 _RESTARTS = 16
 _FIRST_STAGE = 200  # steps before a slow run is given a fresh basis
 _SMOOTH_STAGE = 100  # steps on an active set before its signs are checked
@@ -47,7 +47,7 @@ class Retries:
         objective = self.objective
         steps = objective.plan.newton_steps if max_steps is None else max_steps
         best = self.locally(x, steps, basis)
-        plain = best.verdict.status.proper and best.run.nonconvex_steps <= PLAIN_JOURNEY
+        plain = best.verdict.status.proper and best.run.nonconvex_steps <= FEW_NONCONVEX_STEPS
         hopeless = best.verdict.cause is Cause.EDGE and not best.run.steps
         # On convex ground every rule for steps takes the same way.
         inevitable = best.verdict.status is Status.UNBOUNDED and not best.run.nonconvex_steps

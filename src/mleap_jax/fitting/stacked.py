@@ -26,7 +26,7 @@ from ..objective.stacks import Packing, Stack, Tiles, ask_stack
 from ..plan import Engine, for_held_fits, plan_for
 from ..solvers import newton
 from ..verdict.plain import away_from_limits, plain_minimum
-from .retries import PLAIN_JOURNEY
+from .retries import FEW_NONCONVEX_STEPS
 
 _LEAST_VARIANCE = 1e-6  # of the scores' greatest; with less, one row may determine a parameter
 _STEPS = 50  # a fit that needs more goes on alone, and holds up no other
@@ -176,7 +176,7 @@ def _settle(
     plain = plain_minimum(
         values, states.x, states.here, None, logarithmic, counts, settings.epsilon
     )
-    settled = (counts > 0) & states.done & (states.nonconvex_steps <= PLAIN_JOURNEY)
+    settled = (counts > 0) & states.done & (states.nonconvex_steps <= FEW_NONCONVEX_STEPS)
     for section, audit in enumerate(how.audits):
         if audit is not None:
             settled &= ask_section(audit, section, queries.magnitude, states.x) == 0

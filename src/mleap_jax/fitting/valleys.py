@@ -67,13 +67,13 @@ def receding(objective: Objective, outcome: Outcome, start: Floats) -> Outcome:
     curvature = Dense(objective.hessian(here.x), objective.epsilon)
     others = curvature.among(np.arange(objective.size) != pivot)
     tangent = _tangent(curvature.here.hessian, pivot)[:, None]
-    factor = whiten(objective, here.x, others, curvature.sharpness).rising
+    factor = whiten(objective, here.x, others, curvature.jacobi_scale).rising
     found = Verdict(
         here.x,
         here.value,
         {Cause.RECEDES: blamed[:, None] * 1.0},
         factor=factor if curvature.finite and factor.shape[1] == objective.size - 1 else None,
-        undetermined=Undetermined.of(tangent, 1 / curvature.sharpness, _TOLERANCE),
+        undetermined=Undetermined.of(tangent, 1 / curvature.jacobi_scale, _TOLERANCE),
         margin=verdict.margin,
     )
     return outcome._replace(verdict=found)

@@ -69,7 +69,7 @@ class Laplace:
         slopes = self._with_the_mode_held()
         shift = -self.mode.factor.solve(slopes.u)
         still = np.zeros(len(slopes.theta))
-        return slopes.theta + self.integrand.bend(self.theta, self.mode.u, still, shift).theta
+        return slopes.theta + self.integrand.hvp(self.theta, self.mode.u, still, shift).theta
 
     @cached_property
     def slopes_of_f(self) -> Floats:

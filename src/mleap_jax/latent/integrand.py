@@ -66,9 +66,9 @@ class Integrand:
     def pull(self, theta: Theta, u: Floats, inverse: Floats, share: float) -> Slopes:
         return _slopes(each.pull(theta, spared(u), inverse, share) for each in self._summands)
 
-    def bend(self, theta: Theta, u: Floats, d_theta: Floats, d_u: Floats) -> Slopes:
+    def hvp(self, theta: Theta, u: Floats, d_theta: Floats, d_u: Floats) -> Slopes:
         given = theta, spared(u), self.variables.moving_leaves(d_theta), spared(d_u)
-        return _slopes(each.bend(*given) for each in self._summands)
+        return _slopes(each.hvp(*given) for each in self._summands)
 
     def by_block(self, theta: Theta, stack: Floats) -> Floats:
         """f's terms for each u in a stack, by block; and last, those that read no entry."""

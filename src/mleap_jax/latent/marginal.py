@@ -28,7 +28,7 @@ _FIRST_STEPS, _LATER_STEPS = 1000, 100
 _PREDICTED = 1e-7
 
 
-class Point(NamedTuple):
+class Integrated(NamedTuple):
     x: Floats
     jacobian: Floats  # of θ's moving entries
     integral: Laplace
@@ -42,7 +42,9 @@ class MarginalTerm:
     joint: Objective
     counts: Floats | None = None  # of each block, in a resample
     failure: Failure | None = field(default=None, init=False)  # the latest that u was to blame for
-    _known: dict[str, Point] = field(default_factory=dict, init=False)  # the lowest, and the latest
+    _known: dict[str, Integrated] = field(
+        default_factory=dict, init=False
+    )  # the lowest, and the latest
 
     @cached_property
     def integrand(self) -> Integrand:
@@ -52,7 +54,7 @@ class MarginalTerm:
     def inside(self) -> list[DataTerm]:
         return list(compress(self.joint.data, self.program.inside))
 
-    def at(self, x: Floats) -> Point | Failure:
+    def at(self, x: Floats) -> Integrated | Failure:
         """From the nearest mode that is known."""
         nearest = min(self._known.values(), key=lambda p: np.abs(p.x - x).sum(), default=None)
         if nearest is not None and np.array_equal(nearest.x, x):
@@ -61,7 +63,7 @@ class MarginalTerm:
             point = self._from(x, self._anchor[self.program.layout.latent], _FIRST_STEPS)
         else:
             point = self._from(x, nearest.integral.mode.u, _LATER_STEPS)
-        if isinstance(point, Point):
+        if isinstance(point, Integrated):
             self._known["latest"] = point
             if not self._known.get("lowest", point).integral.value < point.integral.value:
                 self._known["lowest"] = point
@@ -77,7 +79,9 @@ class MarginalTerm:
         moving, jacobian = kernels.run(Engine.HOST, variables.constrained, (), self._anchor, x)
         return variables.theta(moving, self._anchor), jacobian
 
-    def _from(self, x: Floats, start: Floats, steps: int, enough: float = 0.0) -> Point | Failure:
+    def _from(
+        self, x: Floats, start: Floats, steps: int, enough: float = 0.0
+    ) -> Integrated | Failure:
         program, (theta, jacobian) = self.program, self.theta_at(x)
         mode = find_mode(self.integrand, theta, start, steps, enough)
         if isinstance(mode, Failure):
@@ -86,26 +90,28 @@ class MarginalTerm:
         given = self.integrand, theta, mode, self.counts
         if program.nodes > 1:
             rows = sum(term.section.table.rows * term.section.rows_a_unit for term in self.inside)
-            return Point(np.array(x), jacobian, Quadrature(*given, program.nodes, rows))
-        return Point(np.array(x), jacobian, Laplace(*given))
+            return Integrated(np.array(x), jacobian, Quadrature(*given, program.nodes, rows))
+        return Integrated(np.array(x), jacobian, Laplace(*given))
 
     def values(self, points: Sequence[Floats], index: Indices | None = None) -> list[float]:
-        return [p.integral.value if isinstance(p, Point) else np.nan for p in map(self.at, points)]
+        return [
+            p.integral.value if isinstance(p, Integrated) else np.nan for p in map(self.at, points)
+        ]
 
     def gradient(self, x: Floats) -> HostEvaluation:
         return _evaluation(self.at(x), len(x))
 
-    def tangents(self, point: Point, directions: Floats) -> tuple[Floats, Floats]:
+    def tangents(self, point: Integrated, directions: Floats) -> tuple[Floats, Floats]:
         """How the mode moves along each of some `directions`, and f's curvature in θ as it does."""
         theta, mode = point.integral.theta, point.integral.mode
         changes, still = point.jacobian @ directions, np.zeros(len(mode.u))
         direct, pushes = np.empty(changes.T.shape), np.empty((directions.shape[1], len(still)))
         for k, change in enumerate(changes.T):
-            direct[k], pushes[k] = self.integrand.bend(theta, mode.u, change, still)
+            direct[k], pushes[k] = self.integrand.hvp(theta, mode.u, change, still)
         moves = -np.reshape([mode.factor.solve(push) for push in pushes], pushes.shape)
         return moves, _chained(direct, changes) + moves @ pushes.T
 
-    def _curving(self, point: Point, directions: Floats) -> tuple[Floats, Floats]:
+    def _curving(self, point: Integrated, directions: Floats) -> tuple[Floats, Floats]:
         """The same, with the curvature that the constraints add."""
         (moves, curvature), program = self.tangents(point, directions), self.program
         slopes = np.where(point.jacobian.any(axis=1), point.integral.slopes_of_f, 0)
@@ -165,7 +171,7 @@ def _chained(slopes: Floats, jacobian: Floats) -> Floats:
     return np.where(jacobian.any(axis=1), slopes, 0) @ jacobian
 
 
-def _evaluation(point: Point | Failure, size: int) -> HostEvaluation:
+def _evaluation(point: Integrated | Failure, size: int) -> HostEvaluation:
     if isinstance(point, Failure):
         return Evaluation(
             np.float64(np.nan), np.float64(np.nan), np.full(size, np.nan), np.zeros((size, 0))

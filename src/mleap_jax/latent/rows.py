@@ -72,9 +72,9 @@ class ByRow(Summand):
         shared = self._seeds, np.float64(share)
         return self._slopes(self._ask(summand.pull, theta, (z, weights), *shared))
 
-    def bend(self, theta: Theta, u: Floats, d_theta: Leaves, d_u: Floats) -> Slopes:
+    def hvp(self, theta: Theta, u: Floats, d_theta: Leaves, d_u: Floats) -> Slopes:
         by_row = self._read(u), self._read(d_u)
-        return self._slopes(self._ask(summand.bend, theta, by_row, d_theta))
+        return self._slopes(self._ask(summand.hvp, theta, by_row, d_theta))
 
     def parts(self, theta: Theta, stack: Floats) -> Floats:
         ones = [np.ones(self._step)]

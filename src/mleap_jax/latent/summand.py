@@ -70,7 +70,7 @@ class Summand(ABC):
         """The gradient of `share` × f + ½ tr(`inverse` H)."""
 
     @abstractmethod
-    def bend(self, theta: Theta, u: Floats, d_theta: Leaves, d_u: Floats) -> Slopes:
+    def hvp(self, theta: Theta, u: Floats, d_theta: Leaves, d_u: Floats) -> Slopes:
         """The change in the gradient of f along a direction."""
 
     @abstractmethod
@@ -162,7 +162,7 @@ def pull(
     return jax.vjp(outputs, moving, z)[1]((share, weights))
 
 
-def bend(
+def hvp(
     local: Local, moving: Leaves, z: jax.Array, d_z: jax.Array, d_moving: Leaves
 ) -> tuple[Any, ...]:
     slope = jax.grad(lambda moving, z: local(moving, z, None)[0], (0, 1))

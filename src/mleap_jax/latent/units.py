@@ -10,7 +10,7 @@ from ..datasets import Dataset, Part, Section
 from ..linalg.pattern import spared
 from ..objective import differences, rounding
 from ..objective.generic import generic
-from .marginal import Marginal, Point
+from .marginal import Integrated, Marginal
 from .summand import Summand
 
 _NEARBY = 1e-2  # a move in the free coordinates that shows what depends on them
@@ -102,7 +102,7 @@ class Units:
         return slopes
 
     def _losses(self, direction: Floats, length: float) -> Floats:
-        if not isinstance(point := self._term.at(self._x + length * direction), Point):
+        if not isinstance(point := self._term.at(self._x + length * direction), Integrated):
             raise ValueError("The latent variables have no mode just beside the estimate.")
         losses = point.integral.by_block
         return losses[self._observed] + losses[-1] / (len(losses) - 1)

@@ -128,9 +128,9 @@ class Whole(Summand):
         pieces = [(self._data, u[:-1], *each) for each in zip(weights, self._seeds, shares)]
         return _slopes(self._runner.ask(summand.pull, theta, pieces))
 
-    def bend(self, theta: Theta, u: Floats, d_theta: Leaves, d_u: Floats) -> Slopes:
+    def hvp(self, theta: Theta, u: Floats, d_theta: Leaves, d_u: Floats) -> Slopes:
         piece = self._data, u[:-1], d_u[:-1], d_theta
-        return _slopes(self._runner.ask(summand.bend, theta, [piece]))
+        return _slopes(self._runner.ask(summand.hvp, theta, [piece]))
 
     def parts(self, theta: Theta, stack: Floats) -> Floats:
         runner, owners = self._by_block

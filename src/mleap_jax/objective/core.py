@@ -13,7 +13,7 @@ from ..constraints import Exit
 from ..datasets import Dataset, Section
 from ..execution import xla
 from ..execution.processes import Team
-from ..execution.rows import ROW_STEP, Rows, Whole
+from ..execution.rows import ROW_STEP, Indivisible, Rows
 from ..linalg.pattern import TooDenseError
 from ..linalg.sparsity import Sparsity
 from ..plan import (
@@ -105,7 +105,7 @@ class Objective:
         """The likelihood of `dataset`, with the prior if there is one."""
         context = context._replace(matrices=dataset.matrices)
         rows = [
-            (Whole if s.joint else Rows)(s.table, team, program.dtype, others)
+            (Indivisible if s.joint else Rows)(s.table, team, program.dtype, others)
             for s in dataset.sections
         ]
         objective = cls(program, *_planned(program, context, dataset.sections, rows))

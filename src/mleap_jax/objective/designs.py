@@ -12,23 +12,23 @@ from ..sparse import Compressed, transposed, with_values
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-Parts = list[Floats]  # a vector like x, as an array for each `Factor`'s coordinates
+Parts = list[Floats]  # a vector like x, as an array for each `Predictor`'s coordinates
 Each = Callable[[Callable[[int], T]], Iterator[T]]  # runs a task for every piece of the rows
 
 
-class Factor(NamedTuple):
+class Predictor(NamedTuple):
     """In each row, some inner `variables` change by its features times `dx[coordinates]`."""
 
     coordinates: Indices  # (feature, variable), where the size of x stands for none
     variables: slice
-    family: Hashable  # factors of one family have the same coordinates
+    family: Hashable  # predictors of one family have the same coordinates
 
 
 class Piece:
-    """Some rows' features, for each factor. `bends` is their W, as (variable, variable, row)."""
+    """Some rows' features, for each predictor. `curvatures` is W, as (variable, variable, row)."""
 
-    def __init__(self, factors: Sequence[Factor], features: Sequence["csr_array"]) -> None:
-        self._factors, self.features = factors, features
+    def __init__(self, predictors: Sequence[Predictor], features: Sequence["csr_array"]) -> None:
+        self._predictors, self.features = predictors, features
         self._transposes = list(map(transposed, features))
 
     def pushed(self, parts: Parts) -> Floats:
@@ -37,25 +37,27 @@ class Piece:
 
     def pulled(self, slopes: Floats) -> Parts:
         """The gradient, from each row's slope in each variable."""
-        pairs = zip(self._transposes, self._factors)
-        return [transpose @ slopes[factor.variables].T for transpose, factor in pairs]
+        pairs = zip(self._transposes, self._predictors)
+        return [transpose @ slopes[predictor.variables].T for transpose, predictor in pairs]
 
-    def diagonal(self, bends: Floats) -> Parts:
-        parts: Parts = [np.zeros(factor.coordinates.shape) for factor in self._factors]
-        for (j, one), (k, other) in combinations_with_replacement(enumerate(self._factors), 2):
+    def diagonal(self, curvatures: Floats) -> Parts:
+        parts: Parts = [np.zeros(predictor.coordinates.shape) for predictor in self._predictors]
+        for (j, one), (k, other) in combinations_with_replacement(enumerate(self._predictors), 2):
             if one.family == other.family:
                 left, right = self.features[j], self.features[k]
                 products = with_values(left, left.data**2) if j == k else 2 * left * right
-                parts[j] += transposed(products) @ bends[one.variables, other.variables].diagonal()
+                parts[j] += (
+                    transposed(products) @ curvatures[one.variables, other.variables].diagonal()
+                )
         return parts
 
-    def hessian(self, bends: Floats, size: int) -> Floats:
+    def hessian(self, curvatures: Floats, size: int) -> Floats:
         upper = np.zeros((size + 1, size + 1))
-        for (j, one), (k, other) in combinations_with_replacement(enumerate(self._factors), 2):
+        for (j, one), (k, other) in combinations_with_replacement(enumerate(self._predictors), 2):
             left, right = self._transposes[j].tocsr(), self.features[k]
             count, lengths = other.coordinates.shape[1], np.diff(right.indptr)
             columns = (count * right.indices[:, None].astype(int) + np.arange(count)).ravel()
-            for rows, weights in zip(one.coordinates.T, bends[one.variables, other.variables]):
+            for rows, weights in zip(one.coordinates.T, curvatures[one.variables, other.variables]):
                 values = right.data[:, None] * weights.T.repeat(lengths, axis=0) / (1 + (j == k))
                 weighted = Compressed(values.ravel(), columns, count * right.indptr.astype(int))
                 block = left @ weighted.matrix(other.coordinates.size)
@@ -67,9 +69,9 @@ class Design(NamedTuple):
     """For the coordinates at `chosen`, which rise."""
 
     chosen: Indices
-    factors: list[Factor]
+    predictors: list[Predictor]
     pieces: list[Piece]
-    kept: Sequence[Indices] = ()  # each factor's features, unless it has them all
+    kept: Sequence[Indices] = ()  # each predictor's features, unless it has them all
 
     def narrowed(self, parts: Parts) -> Parts | None:
         """Arrays for all the features, cut down to its own; None if that leaves out a non-zero."""
@@ -78,36 +80,36 @@ class Design(NamedTuple):
 
     def split(self, vector: Floats) -> Parts:
         padded = np.append(vector, 0)
-        return [padded[factor.coordinates] for factor in self.factors]
+        return [padded[predictor.coordinates] for predictor in self.predictors]
 
     def total(self, by_piece: Iterable[Parts]) -> Floats:
         """The sum as one vector."""
         parts, total = (
-            [np.zeros(f.coordinates.shape) for f in self.factors],
+            [np.zeros(f.coordinates.shape) for f in self.predictors],
             np.zeros(len(self.chosen) + 1),
         )
         for found in by_piece:
             for part, more in zip(parts, found):
                 part += more
-        for factor, part in zip(self.factors, parts):
-            total[factor.coordinates] += part
+        for predictor, part in zip(self.predictors, parts):
+            total[predictor.coordinates] += part
         return total[:-1]
 
     def among(self, index: Indices, each: Each[Any]) -> "Design":
         """A copy of the features that these coordinates need. One past the last stands for none."""
         place = positions(index, len(self.chosen))
         kept = [
-            np.flatnonzero((place[f.coordinates] < len(index)).any(axis=1)) for f in self.factors
+            np.flatnonzero((place[f.coordinates] < len(index)).any(axis=1)) for f in self.predictors
         ]
-        factors = [
-            f._replace(coordinates=place[f.coordinates[k]]) for f, k in zip(self.factors, kept)
+        predictors = [
+            f._replace(coordinates=place[f.coordinates[k]]) for f, k in zip(self.predictors, kept)
         ]
 
         def narrowed(number: int) -> Piece:
             pairs = zip(self.pieces[number].features, kept)
-            return Piece(factors, [x if len(k) == x.shape[1] else x[:, k] for x, k in pairs])
+            return Piece(predictors, [x if len(k) == x.shape[1] else x[:, k] for x, k in pairs])
 
-        return Design(index, factors, list(each(narrowed)), kept)
+        return Design(index, predictors, list(each(narrowed)), kept)
 
     def fill(self) -> Floats:
         """The share of the first piece's rows that use each coordinate."""

@@ -176,7 +176,7 @@ class Likelihood(Formula[Block]):
     def is_quadratic(self) -> bool:
         """Whether the Hessian is, by its jaxpr, the same at every x."""
 
-        def bend(
+        def hvp(
             x: jax.Array, direction: jax.Array, anchor: jax.Array, *row: jax.Array
         ) -> jax.Array:
             def loss(x: jax.Array) -> jax.Array:
@@ -186,7 +186,7 @@ class Likelihood(Formula[Block]):
 
         x, anchor = np.zeros(self.layout.size), np.zeros(len(self.layout.fixed))
         row = map(aval, self.nll.jaxpr.invars[len(self.layout.leaves) :])
-        jaxpr = jax.make_jaxpr(bend)(x, x, anchor, *row).jaxpr
+        jaxpr = jax.make_jaxpr(hvp)(x, x, anchor, *row).jaxpr
         return all(v is not jaxpr.outvars[0] for v in dependants(jaxpr, jaxpr.invars[:1]))
 
 

@@ -48,7 +48,7 @@ class Step(Hashable, Protocol):
         """The parameters that it would return if it stopped here."""
 
 
-class Walk(NamedTuple):
+class Trajectory(NamedTuple):
     """Where SGD has got to."""
 
     x: Array
@@ -114,7 +114,7 @@ class Minibatches:
         """Where a `fold` from `start` is to stop, if about so many steps are wanted."""
         return min(start + (self._group if self._how.counted else steps), self.count)
 
-    def fold(self, step: Step, start: int, stop: int, walk: Walk) -> Walk:
+    def fold(self, step: Step, start: int, stop: int, walk: Trajectory) -> Trajectory:
         """`step` for each of these batches, compiled."""
         objective, groups = self._objective, (self._group_of(start), self._group_of(stop - 1) + 1)
         span = _Span(*np.array([start, stop, self._batches, *groups], np.int64))
@@ -243,12 +243,12 @@ def _fold(
     seeds: jax.Array | None,
     lengths: Sequence[tuple[jax.Array, jax.Array]],
     span: _Span,
-    walk: Walk,
-) -> Walk:
+    walk: Trajectory,
+) -> Trajectory:
     _, groups, group, _ = jax.tree.leaves(indices)[0].shape
     at = partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
 
-    def over_group(number: Array, walk: Walk) -> Walk:
+    def over_group(number: Array, walk: Trajectory) -> Trajectory:
         epoch, first = lax.div(number, groups), lax.rem(number, groups) * group
 
         def fetch(block: Block, index: jax.Array | None, length: tuple[jax.Array, ...]) -> Block:
@@ -282,7 +282,7 @@ def _fold(
             x, memory = lax.fori_loop(jnp.maximum(span.start - before, 0), last, over_batch, state)
         x = joined(jax.tree.leaves(x))
         ends = lax.dynamic_update_index_in_dim(walk.ends, step.estimate(x, memory), epoch, 0)
-        return Walk(x, memory, ends)
+        return Trajectory(x, memory, ends)
 
     if how.counted:
         return over_group(span.first_group, walk)

@@ -14,9 +14,9 @@ _GAIN_EXPONENT = 1.7  # 2 would be the rounding in a squared gradient, which is 
 SAFETY = 30  # an effect this many times its estimated rounding error is real
 
 
-def resolution(x: Array, sharpness: Array, epsilon: float) -> Any:
-    """How far rounding `x` moves it, in standard errors; `sharpness` is √diag(H)."""
-    return epsilon * norm(x * sharpness)
+def resolution(x: Array, jacobi_scale: Array, epsilon: float) -> Any:
+    """How far rounding `x` moves it, in standard errors; `jacobi_scale` is √diag(H)."""
+    return epsilon * norm(x * jacobi_scale)
 
 
 def gradient_error(resolution: float, condition: float, epsilon: float) -> float:

@@ -22,7 +22,7 @@ from ..linalg.pattern import NONE, spared
 from ..plan import Engine
 from ..structure.reads import Kind
 from . import queries
-from .designs import Design, Factor, Parts, Piece
+from .designs import Design, Parts, Piece, Predictor
 from .formula import Context, differentiating
 from .linear import Inner, Linear
 from .operators import Operator
@@ -37,7 +37,7 @@ _SPARE_COLUMNS = 2  # a copy of some columns serves until it has so many times t
 _NEARLY_ALL = 0.99  # of the rows; the commonest words gain less as a border than they cost
 _ROUNDING = 100  # epsilons of a row's curvature, by which it may seem to be negative
 
-Bend = Callable[[Floats], Floats]  # a piece's W, times a change in each variable of each row
+Hvp = Callable[[Floats], Floats]  # a piece's W, times a change in each variable of each row
 
 
 class _Sources(NamedTuple):
@@ -51,7 +51,7 @@ class _Sources(NamedTuple):
 
 class _Curved(NamedTuple):
     x: Floats
-    bends: Sequence[Bend]
+    hvps: Sequence[Hvp]
 
 
 @dataclass(eq=False)
@@ -76,14 +76,14 @@ class SparseTerm(DataTerm):
     def _whole(self) -> Design:
         linear, size = self._linear, self.formula.layout.size
         assert linear.coordinates is not None
-        factors = [
-            Factor(
+        predictors = [
+            Predictor(
                 np.where(own == NONE, size, own), slice(first, first + inner.size), inner.sources
             )
             for inner, own, first in zip(linear.inner, linear.coordinates, linear.edges.tolist())
         ]
-        pieces = [Piece(factors, list(self._features(block))) for block in self._blocks]
-        return Design(np.arange(size), factors, pieces)
+        pieces = [Piece(predictors, list(self._features(block))) for block in self._blocks]
+        return Design(np.arange(size), predictors, pieces)
 
     def _features(self, block: Block) -> Iterator["scipy.sparse.csr_array"]:
         found = self.formula.kernels.run(Engine.HOST, self._linear.features, (), block)
@@ -103,8 +103,8 @@ class SparseTerm(DataTerm):
             )
             by_coordinate = np.zeros((2, len(x) + 1))
             for row, derivative in zip(by_coordinate, derivatives):
-                for factor, part in zip(self._whole.factors, derivative):
-                    row[factor.coordinates] = part
+                for predictor, part in zip(self._whole.predictors, derivative):
+                    row[predictor.coordinates] = part
             self._sources = _Sources(x, parts, *by_coordinate[:, :-1])
         return self._sources
 
@@ -138,7 +138,7 @@ class SparseTerm(DataTerm):
         count = len(self._blocks)
         return in_parallel(task, count, self.rows.team) if count > 1 else map(task, range(count))
 
-    def _by_piece(self, x: Floats, order: int, then: Callable[[int, Any, Bend], T]) -> Iterator[T]:
+    def _by_piece(self, x: Floats, order: int, then: Callable[[int, Any, Hvp], T]) -> Iterator[T]:
         """`then` of each piece's number, its `RowDerivatives` and its W."""
         linear, design = self._linear, self._whole
         parts = self._sources_at(x).parts
@@ -157,11 +157,11 @@ class SparseTerm(DataTerm):
         return self._each(task)
 
     def _times(
-        self, design: Design, bends: Sequence[Bend], slopes: Floats, turning: Floats, vector: Floats
+        self, design: Design, hvps: Sequence[Hvp], slopes: Floats, turning: Floats, vector: Floats
     ) -> Floats:
         pieces = design.pieces
         parts = design.split(slopes * vector)
-        images = self._each(lambda k: pieces[k].pulled(bends[k](pieces[k].pushed(parts))))
+        images = self._each(lambda k: pieces[k].pulled(hvps[k](pieces[k].pushed(parts))))
         return slopes * design.total(images) + turning * vector
 
     def ask_each(self, query: Query, arguments: Sequence[Arguments]) -> list[Any]:
@@ -181,7 +181,7 @@ class SparseTerm(DataTerm):
             return self.gradient(x)._replace(hessian=self._hessian(x, self._whole))
         if self._curved is None or not np.array_equal(self._curved.x, x):
             self._curved = _Curved(x, list(self._by_piece(x, 2, lambda *given: given[-1])))
-        given = self._whole, self._curved.bends, self._sources_at(x).slopes, self._turning(x)
+        given = self._whole, self._curved.hvps, self._sources_at(x).slopes, self._turning(x)
         images = [self._times(*given, each) for each in more[0].T]
         return self.gradient(x)._replace(hessian=np.reshape(images, (len(images), len(x))).T)
 
@@ -189,7 +189,7 @@ class SparseTerm(DataTerm):
         """With each coordinate standing for the number in the sources that depends on it."""
         whole, sums = self._whole, np.zeros((len(self._blocks), 2))
 
-        def pulled(k: int, found: Any, _: Bend) -> list[Floats]:
+        def pulled(k: int, found: Any, _: Hvp) -> list[Floats]:
             sums[k] = found.value, found.magnitude
             return whole.pieces[k].pulled(found.slopes)
 
@@ -206,16 +206,16 @@ class SparseTerm(DataTerm):
     def operator(self, x: Floats, index: Indices | None) -> Operator | None:
         """None if the second derivatives cannot be had plainly."""
         design, epsilon, x = self._design(index), np.finfo(self.formula.dtype).eps, np.array(x)
-        bends: list[Any] = [None] * len(self._blocks)
+        hvps: list[Any] = [None] * len(self._blocks)
         convex, shifting = (
-            np.zeros(len(bends), bool),
-            np.zeros((len(bends), len(design.factors)), bool),
+            np.zeros(len(hvps), bool),
+            np.zeros((len(hvps), len(design.predictors)), bool),
         )
 
-        def diagonal(k: int, found: Any, bend: Bend) -> list[Floats]:
-            bends[k], convex[k] = bend, _is_semidefinite(found.curvatures, epsilon)
+        def diagonal(k: int, found: Any, hvp: Hvp) -> list[Floats]:
+            hvps[k], convex[k] = hvp, _is_semidefinite(found.curvatures, epsilon)
             shifting[k] = [
-                _ignores_shift(found.curvatures[f.variables], epsilon) for f in design.factors
+                _ignores_shift(found.curvatures[f.variables], epsilon) for f in design.predictors
             ]
             return design.pieces[k].diagonal(found.curvatures)
 
@@ -228,16 +228,16 @@ class SparseTerm(DataTerm):
         total = total * slopes**2 + turning
         if not np.isfinite(total).all():
             return None
-        self._curved = _Curved(x, bends)
+        self._curved = _Curved(x, hvps)
         found = Operator(
-            times=partial(self._times, design, bends, slopes, turning),
+            times=partial(self._times, design, hvps, slopes, turning),
             diagonal=total,
             floor=turning if convex.all() else None,
             full=self._full[design.chosen],
             shifts=tuple(
-                factor.coordinates
-                for factor, by_piece in zip(design.factors, shifting.T)
-                if by_piece.all() and np.isin(spared(slopes)[factor.coordinates], (0, 1)).all()
+                predictor.coordinates
+                for predictor, by_piece in zip(design.predictors, shifting.T)
+                if by_piece.all() and np.isin(spared(slopes)[predictor.coordinates], (0, 1)).all()
             ),
         )
         return found.among(None if index is None else design.chosen.searchsorted(index))
@@ -258,15 +258,21 @@ def _differentiated(method: Callable[..., T], *args: Any) -> T:
         return method(*args)
 
 
-def _ignores_shift(bends: Floats, epsilon: float) -> bool:
+def _ignores_shift(curvatures: Floats, epsilon: float) -> bool:
     """Whether these variables of each row matter only through their differences."""
-    return bool(np.abs(bends.sum(axis=0)).max() < _ROUNDING * epsilon * np.abs(bends).max())
+    return bool(
+        np.abs(curvatures.sum(axis=0)).max() < _ROUNDING * epsilon * np.abs(curvatures).max()
+    )
 
 
-def _is_semidefinite(bends: Floats, epsilon: float) -> bool:
+def _is_semidefinite(curvatures: Floats, epsilon: float) -> bool:
     """Whether each row's matrix is, to within rounding: by Gaussian elimination on all at once."""
     rest = (
-        bends + _ROUNDING * epsilon * np.abs(bends).max(initial=0) * np.eye(len(bends))[..., None]
+        curvatures
+        + _ROUNDING
+        * epsilon
+        * np.abs(curvatures).max(initial=0)
+        * np.eye(len(curvatures))[..., None]
     )
     while len(rest):
         if not (rest[0, 0] > 0).all():

@@ -30,7 +30,7 @@ _LEVEL = 1e-11  # of all their slopes, a slope that is none
 _DOUBTFUL, _GROWTH, _WORTH_SAMPLING = 2.5, 1.5, 6
 
 
-class Problem(NamedTuple):
+class Quadratic(NamedTuple):
     """gradient·d + ½ dᵀ hessian d + Σ |offsets + slopes d|, in well-scaled coordinates."""
 
     gradient: Floats
@@ -40,8 +40,8 @@ class Problem(NamedTuple):
     lengths: Floats  # of its rows
     errors: Floats  # rounding, in the offsets
 
-    def among(self, terms: np.ndarray | slice) -> "Problem":
-        return Problem(self.gradient, self.hessian, *(part[terms] for part in self[2:]))
+    def among(self, terms: np.ndarray | slice) -> "Quadratic":
+        return Quadratic(self.gradient, self.hessian, *(part[terms] for part in self[2:]))
 
     def gain(self, step: Floats) -> float:
         change = self.slopes @ step
@@ -58,14 +58,14 @@ class Problem(NamedTuple):
         return np.asarray(np.sign(after) * (np.abs(after) > allowed))
 
 
-class Solution(NamedTuple):
+class Minimum(NamedTuple):
     step: Floats
     signs: Floats  # ±1, or the multiplier of a term that is on its kink
     # A term that is 0 with a sign of ±1 bounds some flat direction, or leaves it no room at all.
     cornered: bool = False
 
 
-def minimise(problem: Problem) -> Solution | None:
+def minimise(problem: Quadratic) -> Minimum | None:
     """None if there seems to be no minimum. The Hessian must be positive semidefinite."""
     count, size = problem.slopes.shape
     sample = int((count * size**0.5) ** (2 / 3))
@@ -93,7 +93,7 @@ def minimise(problem: Problem) -> Solution | None:
     return _by_interior_points(problem)
 
 
-def _with_the_rest(problem: Problem, chosen: Mask, signs: Floats) -> Problem:
+def _with_the_rest(problem: Quadratic, chosen: Mask, signs: Floats) -> Quadratic:
     part, rest = problem.among(chosen), signs * ~chosen
     slopes = rest @ problem.slopes
     return part._replace(
@@ -119,11 +119,11 @@ class _Point(NamedTuple):
         return (self.slacks[1] - self.slacks[0]) / 2
 
 
-def _by_interior_points(problem: Problem) -> Solution | None:
+def _by_interior_points(problem: Quadratic) -> Minimum | None:
     offsets, guess = problem.offsets, np.zeros(0)
     step: Floats = np.zeros(len(problem.gradient))
     if not len(offsets):
-        return on_kinks(problem, Solution(step, offsets))
+        return on_kinks(problem, Minimum(step, offsets))
     parts = np.maximum(_SIDES * offsets, 0) + (np.abs(offsets).mean() or 1.0)
     point, found = _Point(step, parts, np.ones_like(parts)), None
     for _ in range(_MOST_STEPS):
@@ -135,7 +135,7 @@ def _by_interior_points(problem: Problem) -> Solution | None:
         before, guess = guess, np.where(landing[0] > landing[1], 1.0, -1.0) * ~vanishing
         if np.array_equal(before, guess):
             signs = np.where(vanishing, point.signs.clip(_INSIDE - 1, 1 - _INSIDE), guess)
-            found = on_kinks(problem, Solution(step, signs)) or found
+            found = on_kinks(problem, Minimum(step, signs)) or found
             if found and not found.cornered:
                 break
         gap, reached = (parts * slacks).mean(), _advanced(point, predicted, 1.0, tied=False)
@@ -145,7 +145,7 @@ def _by_interior_points(problem: Problem) -> Solution | None:
     return found
 
 
-def _newton(problem: Problem, point: _Point) -> Callable[[Floats], _Point] | None:
+def _newton(problem: Quadratic, point: _Point) -> Callable[[Floats], _Point] | None:
     """From a change in the parts with all else held, the changes that keep every equation true."""
     (gradient, hessian, offsets, slopes, *_), (step, parts, slacks) = problem, point
     ratios = parts / slacks
@@ -180,7 +180,7 @@ def _reach(positive: Floats, change: Floats) -> float:
     return -1 / min(float((change / positive).min()), -1)
 
 
-def on_kinks(problem: Problem, guess: Solution) -> Solution | None:
+def on_kinks(problem: Quadratic, guess: Minimum) -> Minimum | None:
     """The minimum, if the `guess` has each term on the right side of its kink, or on it.
 
     The Hessian need only be semidefinite along those kinks.
@@ -206,13 +206,13 @@ def on_kinks(problem: Problem, guess: Solution) -> Solution | None:
         return None
     touching = problem.among(~held & (sides == 0))
     bounding = np.abs(touching.slopes @ axes[:, ~curved]) > _INSIDE * touching.lengths[:, None]
-    return Solution(step, signs, bool(bounding.any()))
+    return Minimum(step, signs, bool(bounding.any()))
 
 
 class Normals:
     """Least squares in the slopes of some terms, by the corrected seminormal equations."""
 
-    def __init__(self, terms: Problem) -> None:
+    def __init__(self, terms: Quadratic) -> None:
         self._rows, self._lengths = scaled(terms.slopes, 1 / terms.lengths), terms.lengths
         values, axes = singular_axes(self._rows)
         spanned = values > _RANK * values.max()

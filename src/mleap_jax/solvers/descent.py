@@ -54,7 +54,7 @@ class _Stepper(Generic[S]):
             return self.tell(state, new, evaluate)
 
 
-class Given(NamedTuple):
+class OptaxState(NamedTuple):
     """The state of a run with the user's optimiser."""
 
     x: Array  # the last finite estimate
@@ -70,14 +70,16 @@ class _GivenStep:
 
     optimizer: Optimizer
 
-    def __call__(self, state: Given, new: ArrayEvaluation[Array], evaluate: Evaluate) -> Given:
+    def __call__(
+        self, state: OptaxState, new: ArrayEvaluation[Array], evaluate: Evaluate
+    ) -> OptaxState:
         estimate, value = self.optimizer.estimate(state.candidate, state.memory), new.value
         if estimate is not state.candidate:
             value = evaluate(estimate).value
         finite = loop.all_finite((estimate, value))
         x, loss = loop.choose(finite, (estimate, value), (state.x, state.loss))
         candidate, memory = self.optimizer.step(state.candidate, state.memory, new, evaluate)
-        return Given(x, loss, candidate, memory, ~finite)
+        return OptaxState(x, loss, candidate, memory, ~finite)
 
 
 def follow(
@@ -86,7 +88,7 @@ def follow(
     adapted = Optimizer(optimizer, objective.program.layout)
     searches = objective.plan.traceable or adapted.evaluates(x, loop.unevaluated(len(x)))
     advance = _Stepper(_GivenStep(adapted), searches).on(objective)
-    state = Given(x, np.array(np.inf), x, adapted.init(x), np.False_)
+    state = OptaxState(x, np.array(np.inf), x, adapted.init(x), np.False_)
     _, run = loop.run(advance, state, steps, progress)
     if run.stop is loop.Stop.FINISHED:
         return run._replace(history=run.history[:-1], stop=loop.Stop.BLEW_UP)

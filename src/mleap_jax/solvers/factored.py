@@ -121,10 +121,10 @@ class _Factored:
 
     @cached_property
     def _resolution(self) -> float:
-        sharpness = np.sqrt(np.abs(self._diagonal))
+        jacobi_scale = np.sqrt(np.abs(self._diagonal))
         if self.settings.basis is None:  # otherwise the settings' noise stands for the border's
-            sharpness = np.sqrt(np.abs(self._curvature.diagonal))
-        found = rounding.resolution(self.x, sharpness, self.settings.epsilon)
+            jacobi_scale = np.sqrt(np.abs(self._curvature.diagonal))
+        found = rounding.resolution(self.x, jacobi_scale, self.settings.epsilon)
         return float(min(found, rounding.COARSEST_RESOLUTION))
 
     @property

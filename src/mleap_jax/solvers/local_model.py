@@ -14,7 +14,7 @@ from ..objective import scaling
 from ..objective.active_set import l1_of
 from ..objective.generic import TINY, generic
 from ..objective.piecewise import Linearised, Piecewise
-from .absolute import FLAT, NOT_ZERO, Normals, Problem
+from .absolute import FLAT, NOT_ZERO, Normals, Quadratic
 
 _ROUNDING = 30  # epsilons, in a kink's argument beside the terms that make it up
 _NO_DIRECTION = 1e3  # epsilons of the largest singular value or eigenvalue
@@ -84,7 +84,7 @@ class Signs(NamedTuple):
     of_l1: Floats  # for each coordinate
 
 
-class Model:
+class LocalModel:
     """Its `offsets` and `slopes` are the likelihood's valleys, and then the prior's.
 
     `by_valley` stands for signs in that order, and `guess` is those that were given.
@@ -153,9 +153,11 @@ class Model:
         idle = gram(axes[:, null].T @ turn)
         self._exact, convex = self.basis.T @ hessian @ self.basis + idle, gram(root @ turn) + idle
         lengths = row_norms(slopes) + NOT_ZERO
-        self._convex = Problem(gradient @ self.basis, convex, self.offsets, slopes, lengths, errors)
+        self._convex = Quadratic(
+            gradient @ self.basis, convex, self.offsets, slopes, lengths, errors
+        )
 
-    def problem(self, damping: float, convex: bool) -> Problem:
+    def problem(self, damping: float, convex: bool) -> Quadratic:
         """If it is to be `convex`, negative curvature counts as positive."""
         hessian = self._convex.hessian if convex else self._exact
         return self._convex._replace(hessian=hessian + damping * np.eye(len(hessian)))

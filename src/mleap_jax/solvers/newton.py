@@ -111,12 +111,14 @@ def tell(settings: Settings, state: State, new: ArrayEvaluation[Array]) -> State
     agreement = choose(finite, -change / state.gain, -1.0)
     x, here = choose(first | (agreement > ACCEPTED), (state.candidate, new), (state.x, state.here))
 
-    sharpness = xp.sqrt(abs(here.hessian.diagonal(axis1=-2, axis2=-1)))
+    jacobi_scale = xp.sqrt(abs(here.hessian.diagonal(axis1=-2, axis2=-1)))
     resolution = state.resolution
     if basis is None:  # otherwise, or if it has been measured, `noise` stands for it
-        found = xp.minimum(rounding.resolution(x, sharpness, epsilon), rounding.COARSEST_RESOLUTION)
+        found = xp.minimum(
+            rounding.resolution(x, jacobi_scale, epsilon), rounding.COARSEST_RESOLUTION
+        )
         resolution = choose(settings.noise > 0, resolution, found)
-    scale = xp.maximum(state.scale, xp.where(sharpness > LEAST_SCALE, sharpness, 0))
+    scale = xp.maximum(state.scale, xp.where(jacobi_scale > LEAST_SCALE, jacobi_scale, 0))
     unit = xp.where((scale > 0) & rule.scaled, scale, 1)
 
     # The quadratic model, along its own axes.
@@ -127,11 +129,11 @@ def tell(settings: Settings, state: State, new: ArrayEvaluation[Array]) -> State
     not_zero = _NOT_ZERO[slope.itemsize]
     floor = xp.maximum(EIGENVALUE_ERROR * epsilon * largest, not_zero)
     negative = curvature < -_CLEARLY_NEGATIVE * floor
-    nonconvex, bend = negative.any(-1), xp.maximum(abs(curvature), floor)
+    nonconvex, absolute = negative.any(-1), xp.maximum(abs(curvature), floor)
     descending = nonconvex & rule.follows_negative_curvature
-    curvature = xp.where(negative & descending[..., None], curvature, bend)
+    curvature = xp.where(negative & descending[..., None], curvature, absolute)
 
-    natural = norm(slope / xp.maximum(bend, largest / _FIRST_CONDITION))
+    natural = norm(slope / xp.maximum(absolute, largest / _FIRST_CONDITION))
     natural = natural * choose(nonconvex, rule.first_step, 1.0)
     radius = _next_radius(agreement, state.radius, state.length)
     radius = choose(first, choose(natural < _LONGEST_FIRST_STEP, natural, 1.0), radius)
@@ -142,7 +144,7 @@ def tell(settings: Settings, state: State, new: ArrayEvaluation[Array]) -> State
     step, candidate = step * shortening, x + move * shortening
     gain = -dot(step, slope + curvature * step / 2)
 
-    distance = dot(slope, slope / bend) ** 0.5
+    distance = dot(slope, slope / absolute) ** 0.5
     stalls = state.stalls + (gain > state.gain / _STALL_FACTOR)
     stalls = choose(gain > STALL_ROUNDING * _rounding_error(settings, here), 0 * stalls, stalls)
     arrived = is_near(settings, here, distance, resolution) & ~descending

@@ -13,8 +13,8 @@ from ..objective import rounding
 from ..objective.piecewise import Piecewise
 from ..progress import Progress
 from . import absolute, loop, newton
-from .absolute import Solution
-from .local_model import Model
+from .absolute import Minimum
+from .local_model import LocalModel
 
 # Levenberg's damping: where it starts after a poor step, its factor, and its range.
 _FIRST_DAMPING, _DAMPING_FACTOR, _LEAST_DAMPING, _MOST_DAMPING = 1e-3, 10, 1e-7, 1e12
@@ -26,7 +26,7 @@ _STEADY = 0.1  # of a multiplier's distance from ±1, by which the last step may
 class Ending(NamedTuple):
     """The last model, and the signs at its minimum."""
 
-    model: Model
+    model: LocalModel
     signs: Floats
 
 
@@ -34,7 +34,7 @@ def solve(
     piecewise: Piecewise, x: Floats, steps: int, progress: Progress
 ) -> tuple[loop.Run, Ending | None]:
     """With no `Ending` unless it has come to rest."""
-    objective, model = piecewise.objective, Model(piecewise, x)
+    objective, model = piecewise.objective, LocalModel(piecewise, x)
     history, damping, crossed = [objective.value(x)], 0.0, False
 
     def run(x: Floats, stop: loop.Stop = loop.Stop.FINISHED) -> loop.Run:
@@ -49,7 +49,7 @@ def solve(
         signs, least = model.signs(found.signs), least + model.error(found.signs)
         if gain <= least and model.on_ridges.any() and not crossed:  # their other side falls
             other = np.where(model.on_ridges, -signs.of_kinks, signs.of_kinks)
-            model, crossed = Model(piecewise, model.x, signs._replace(of_kinks=other)), True
+            model, crossed = LocalModel(piecewise, model.x, signs._replace(of_kinks=other)), True
             continue
         if gain <= least and _are_steady(model.guess, found.signs):
             x = model.moved(found.step, found.signs)
@@ -67,7 +67,7 @@ def solve(
                 break
         if agreement:
             del model  # before the next takes as much memory again
-            model, crossed = Model(piecewise, x, signs), crossed and unseen
+            model, crossed = LocalModel(piecewise, x, signs), crossed and unseen
         if agreement > _GOOD:
             damping = damping / _DAMPING_FACTOR * (damping > _LEAST_DAMPING)
         else:
@@ -82,17 +82,19 @@ def _are_steady(before: Floats, after: Floats) -> bool:
     return bool((np.abs(after - before) <= _STEADY * (1 - np.abs(after))).all())
 
 
-def _proposal(model: Model, damping: float, least: float) -> tuple[Solution, float] | None:
+def _proposal(model: LocalModel, damping: float, least: float) -> tuple[Minimum, float] | None:
     """With its gain. Near the end the last step's kinks are the right ones, and need no search."""
     exact = model.problem(damping, convex=False)
-    found = absolute.on_kinks(exact, Solution(np.zeros(len(model.x)), model.guess))
+    found = absolute.on_kinks(exact, Minimum(np.zeros(len(model.x)), model.guess))
     if found and not found.cornered and (gain := exact.gain(found.step)) >= -least:
         return found, gain
     found = absolute.minimise(convex := model.problem(damping, convex=True))
     return found and (found, convex.gain(found.step))
 
 
-def _trials(piecewise: Piecewise, model: Model, found: Solution) -> Iterator[tuple[Floats, float]]:
+def _trials(
+    piecewise: Piecewise, model: LocalModel, found: Minimum
+) -> Iterator[tuple[Floats, float]]:
     """Points to try in turn, each with its share of the step."""
     logarithmic, x = piecewise.objective.logarithmic, model.moved(found.step, found.signs)
     longest = np.abs(x - model.x)[logarithmic].max(initial=loop.LONGEST_LOG_STEP)

@@ -15,7 +15,7 @@ from ..common import Array, Floats, PyTree, bucket, with_present_settings
 from ..objective import queries, rounding, scaling
 from ..objective.active_set import least_subgradient
 from ..objective.core import Ask, Objective
-from ..objective.minibatches import Step, Walk, epoch_rows, minibatches
+from ..objective.minibatches import Step, Trajectory, epoch_rows, minibatches
 from ..objective.queries import Evaluate
 from ..plan import Engine
 from ..progress import Progress
@@ -72,9 +72,9 @@ class _Epochs:
     def no_ends(self) -> Floats:
         return np.zeros((self.at_once, self.objective.size))
 
-    def run(self, numbers: Sequence[int], step: Step, x: Array, memory: PyTree) -> Walk:
+    def run(self, numbers: Sequence[int], step: Step, x: Array, memory: PyTree) -> Trajectory:
         shuffles = [np.random.default_rng([self.seed, number]) for number in numbers]
-        walk = Walk(x, memory, self.no_ends())
+        walk = Trajectory(x, memory, self.no_ends())
         for batches in minibatches(self.objective, shuffles, self._width, self.at_once):
             start = 0
             while start < batches.count:

@@ -58,7 +58,9 @@ def diagnose(
         return walls
     if walls.met.any():
         x, curvature = walls.resting, curvature_at(objective, walls.resting)
-    free = scan.free & ~walls.met & ~(scan.vanished(curvature.sharpness) & objective.by_differences)
+    free = (
+        scan.free & ~walls.met & ~(scan.vanished(curvature.jacobi_scale) & objective.by_differences)
+    )
     if not free.all():
         screening = screen(objective, x, start, curvature, free)
     probe = Probe(objective, x, curvature, free & (screening.escape == 0))
@@ -87,12 +89,12 @@ class _Survey(NamedTuple):
 def _survey(
     probe: Probe, screening: Screening, free: Mask, start: Floats, uphill: list[Floats]
 ) -> _Survey:
-    journey = probe.x - start
-    remainder = probe.curvature.remainder(free, screening.blocks, screening.sound, journey)
+    displacement = probe.x - start
+    remainder = probe.curvature.remainder(free, screening.blocks, screening.sound, displacement)
     if screening.unexplained.any():  # no block escapes by itself, yet they may with the rest
         basis = np.column_stack([remainder.basis, screening.unexplained])
         remainder = remainder._replace(basis=basis, hessian=None)
-    frame = whiten(probe.objective, probe.x, remainder, probe.sharpness)
+    frame = whiten(probe.objective, probe.x, remainder, probe.jacobi_scale)
     if remainder.step is not None and remainder.flat is not None:
         rising = np.hstack([frame.rising, remainder.step])
         frame = Frame(rising, frame.falling, np.hstack([frame.null, remainder.flat]))
@@ -110,7 +112,7 @@ def _survey(
     for direction in filter(np.any, [*frame.falling.T, screening.falling]):
         for length in _DOWNHILL_LENGTHS:
             probe.around(length * direction)
-    curved = not escape.any() and sum(map(probe.bends, doubtful().T)) > 0
+    curved = not escape.any() and sum(map(probe.is_curved, doubtful().T)) > 0
     return _Survey(frame, sound, doubtful(), rough, escape, curved, remainder)
 
 
@@ -128,17 +130,17 @@ def _conclusion(
     factor, remainder = frame.rising[:, survey.sound], survey.remainder
     factored = probe.curvature.factored
     distance = float(np.hypot(np.linalg.norm(here.gradient @ factor), screening.distance))
-    condition = float(np.linalg.norm(probe.sharpness[:, None] * factor))
+    condition = float(np.linalg.norm(probe.jacobi_scale[:, None] * factor))
     negligible = max(
         allowed,
         tolerance(here.magnitude, objective.count, objective.epsilon, probe.resolution),
         rounding.gradient_error(probe.resolution, condition, objective.epsilon),
         _SETTLED * escaping,
     )
-    aside = (probe.free & (screening.escape != 0)) * generic(len(x)) / probe.sharpness
+    aside = (probe.free & (screening.escape != 0)) * generic(len(x)) / probe.jacobi_scale
     undetermined = Undetermined.of(
         np.column_stack([survey.doubtful, screening.doubtful, aside]),
-        1 / probe.sharpness,
+        1 / probe.jacobi_scale,
         escapes.least_share(_INEXACT if escaping or survey.curved else _EXACT, objective.epsilon),
     )
     # An interior's step was only there to be tried. Its factor gives its covariance.

@@ -35,24 +35,26 @@ def find(
 ) -> Floats:
     """An escape among the `doubtful` directions, other than the one `known`; or else zero.
 
-    The solver has been going that way, so the part of its journey that lies in them is the best
-    guess, and the way that Newton's method still points is the next. Along the ways that are
+    The solver has been going that way, so the part of its displacement that lies in them is the
+    best guess, and the way that Newton's method still points is the next. Along the ways that are
     `uphill` lies a minimum just inside a limit.
     """
-    none, sharpness = np.zeros(len(start)), probe.sharpness
+    none, jacobi_scale = np.zeros(len(start)), probe.jacobi_scale
     if not doubtful.size or probe.resolution > _TOO_COARSE:
         return none
     guesses = []
-    for journey, share in ((probe.x - start, _ROUGH), (probe.x - start, 0), (probe.x, _ROUGH)):
-        directions = _cleaned(doubtful, sharpness, share)
-        directions /= np.abs(sharpness[:, None] * directions).max(axis=0)
+    for displacement, share in ((probe.x - start, _ROUGH), (probe.x - start, 0), (probe.x, _ROUGH)):
+        directions = _cleaned(doubtful, jacobi_scale, share)
+        directions /= np.abs(jacobi_scale[:, None] * directions).max(axis=0)
         if np.isfinite(directions).all():
-            scaled = sharpness[:, None] * directions
-            guesses.append(directions @ np.linalg.lstsq(scaled, sharpness * journey, _DEPENDENT)[0])
+            scaled = jacobi_scale[:, None] * directions
+            guesses.append(
+                directions @ np.linalg.lstsq(scaled, jacobi_scale * displacement, _DEPENDENT)[0]
+            )
     onward = -NEWTON_STEPS * rising @ (probe.here.gradient @ rising)
     guesses += [onward, *(-guess for guess in guesses)]
     escape = next((guess for guess in guesses if _escapes(probe, guess, known)), none)
-    heading = escape * sharpness
+    heading = escape * jacobi_scale
     inside = any(way @ heading > _SAME_WAY * np.linalg.norm(heading) for way in uphill)
     return none if inside else escape
 
@@ -68,8 +70,8 @@ def alone(probe: Probe, escape: Floats, known: Floats) -> Floats:
 def essential(probe: Probe, escape: Floats, known: Floats) -> Floats:
     """The escape, less the minor parts that neither are needed for it nor escape by themselves."""
     share = least_share(_FINE, probe.objective.epsilon)
-    escape = _cleaned(escape[:, None], probe.sharpness, share)[:, 0]
-    size = np.abs(escape * probe.sharpness)
+    escape = _cleaned(escape[:, None], probe.jacobi_scale, share)[:, 0]
+    size = np.abs(escape * probe.jacobi_scale)
     for minor in np.flatnonzero((size > 0) & (size < _MINOR * size.max()))[:_MOST_MINOR]:
         part = escape * (np.arange(len(escape)) == minor)
         if _escapes(probe, escape - part, known) and not _escapes(probe, part, known):
@@ -104,7 +106,7 @@ def _is_level_until(probe: Probe, move: Floats, allowance: float) -> bool:
     return bool(abs(probe.objective.value(just_short) - probe.here.value) <= allowance)
 
 
-def _cleaned(directions: Floats, sharpness: Floats, share: float) -> Floats:
+def _cleaned(directions: Floats, jacobi_scale: Floats, share: float) -> Floats:
     """With the components below this `share` of the largest set to zero."""
-    size = np.abs(directions * sharpness[:, None])
+    size = np.abs(directions * jacobi_scale[:, None])
     return np.where(size > share * size.max(axis=0), directions, 0.0)

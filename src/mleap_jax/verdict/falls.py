@@ -9,7 +9,7 @@ from ..objective.queries import HostEvaluation
 from .status import Cause, Verdict
 
 _SHARE_OF_FALL = 1e-3  # of the largest, for a coordinate to be named
-_ONWARD = 4.0 ** np.arange(-1, 6)  # multiples of the journey, each tried with its double
+_ONWARD = 4.0 ** np.arange(-1, 6)  # multiples of the displacement, each tried with its double
 _FEWEST_POINTS, _ROUNDING = 3, 1e-9  # of finite losses on that way, and what counts as no rise
 # A separated loss sinks below that of any one misfitted row, and below this share of where it was.
 _MISFIT, _SUNK = 0.5, 0.9
@@ -32,8 +32,8 @@ def at_edge(objective: Smooth, x: Floats, start: Floats, value: float) -> Verdic
 
     If the value goes on falling towards zero beyond that point, the data are separated.
     """
-    journey = x - start
-    pairs = [objective.values(x + t * journey, x + 2 * t * journey) for t in _ONWARD]
+    displacement = x - start
+    pairs = [objective.values(x + t * displacement, x + 2 * t * displacement) for t in _ONWARD]
     onward = np.concatenate([[value], *pairs])
     onward = onward[: np.argmin(np.append(np.isfinite(onward), False))]
     if (
@@ -42,7 +42,7 @@ def at_edge(objective: Smooth, x: Floats, start: Floats, value: float) -> Verdic
         or not -_ROUNDING < onward[-1] < min(_MISFIT, _SUNK * value)
     ):
         return Verdict(x, value, {Cause.EDGE: None})
-    blamed = journey != 0
+    blamed = displacement != 0
     for k in np.flatnonzero(blamed) if len(x) <= _MOST_UNDONE else ():
         undone = objective.value(np.where(np.arange(len(x)) == k, start, x))
         blamed[k] = not undone < 2 * value + _CLEARLY_HIGHER
@@ -53,16 +53,16 @@ def collapsing(
     objective: Smooth, x: Floats, start: Floats, curvature: Curvature, blocks: Blocks
 ) -> Floats | None:
     """The coordinates whose travel has shrunk some standard error to below rounding error."""
-    sharpness = curvature.sharpness
-    rounded = objective.epsilon * np.abs(x) * sharpness
-    tightness = np.where(sharpness < _SHARPEST, rounded, sharpness)
+    jacobi_scale = curvature.jacobi_scale
+    rounded = objective.epsilon * np.abs(x) * jacobi_scale
+    tightness = np.where(jacobi_scale < _SHARPEST, rounded, jacobi_scale)
     rows = objective.count / max(len(blocks.coordinates), 1)  # that bear on one coordinate
     pinned = blocks.scatter(blocks.gather(tightness) >= _PINNED * np.sqrt(rows))
     pinned[np.argmax(tightness)] |= np.linalg.norm(tightness) >= _PINNED * np.sqrt(objective.count)
     if not pinned.any():
         return None
     length = _PUSH * max(rounded.max(), 1.0)
-    move = pinned * length / sharpness
+    move = pinned * length / jacobi_scale
     ahead, here, behind = (objective.gradient(x + side * move).gradient for side in (1, 0, -1))
     # The growth of log(curvature) that each coordinate's travel accounts for.
     growth = (ahead + behind - 2 * here) / length**2 * (x - start)

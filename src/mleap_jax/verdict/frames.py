@@ -25,7 +25,7 @@ class Frame(NamedTuple):
     null: Floats  # no curvature even at the second look
 
 
-def whiten(objective: Smooth, x: Floats, remainder: Remainder, sharpness: Floats) -> Frame:
+def whiten(objective: Smooth, x: Floats, remainder: Remainder, jacobi_scale: Floats) -> Frame:
     """Split the span of the `remainder` by curvature.
 
     One Hessian cannot tell a cubic in calendar years from a repeated column. Measuring it again
@@ -36,7 +36,7 @@ def whiten(objective: Smooth, x: Floats, remainder: Remainder, sharpness: Floats
     null, curvature = basis[:, :0], np.empty(0)
     if hessian is None:
         hessian = objective.curvature(x, basis).hessian if basis.size else np.empty((0, 0))
-    lengths = np.linalg.norm(sharpness[:, None] * basis, axis=0)
+    lengths = np.linalg.norm(jacobi_scale[:, None] * basis, axis=0)
     basis, hessian = basis / lengths, hessian / lengths / lengths[:, None]
     for look in range(_LOOKS):
         if not basis.shape[1] or not np.isfinite(hessian).all():
@@ -45,7 +45,7 @@ def whiten(objective: Smooth, x: Floats, remainder: Remainder, sharpness: Floats
         basis, size = basis @ axes, np.abs(curvature)
         # The whole Hessian has ones on its diagonal here, even if this part of it is all flat.
         largest = size.max() if look else max(size.max(), 1.0)
-        lengths = np.linalg.norm(sharpness[:, None] * basis, axis=0)
+        lengths = np.linalg.norm(jacobi_scale[:, None] * basis, axis=0)
         flat = (size < (_ROUNDING * accuracy * lengths) ** 2) & (look > 0)
         if (size.min() > _CONDITIONED * largest and not flat.any()) or look == _LOOKS - 1:
             break

@@ -67,11 +67,11 @@ class Scan:
             free[coordinates[np.argmax(free[coordinates])]] = False
         return free
 
-    def vanished(self, sharpness: Floats) -> Mask:
+    def vanished(self, jacobi_scale: Floats) -> Mask:
         """Covariances between two variances at zero. A finite step in one is lost in rounding."""
         shared = [k for limit in self.limits for k in limit.exit.shared]
-        between = np.bincount(np.array(shared, int), minlength=len(sharpness)) == 2
-        return between & (np.abs(self.resting) * sharpness < _SLIGHT)
+        between = np.bincount(np.array(shared, int), minlength=len(jacobi_scale)) == 2
+        return between & (np.abs(self.resting) * jacobi_scale < _SLIGHT)
 
     def travelled(self, exit: Exit) -> float:
         return float(

@@ -56,8 +56,8 @@ def rises_as_predicted(
     return (abs(ahead - slope * length) < allowed) & (abs(behind + slope * length) < allowed)
 
 
-def away_from_limits(logarithmic: Mask, sharpness: Array) -> Array:
-    return ~(logarithmic & (sharpness < _NEAR_A_LIMIT)).any(-1)  # type: ignore[return-value]
+def away_from_limits(logarithmic: Mask, jacobi_scale: Array) -> Array:
+    return ~(logarithmic & (jacobi_scale < _NEAR_A_LIMIT)).any(-1)  # type: ignore[return-value]
 
 
 def plain_minimum(
@@ -77,17 +77,17 @@ def plain_minimum(
     A `basis` hides how far rounding moves x, which `least_resolution` can then supply.
     """
     xp = namespace(x)
-    sharpness = xp.sqrt(here.hessian.diagonal(axis1=-2, axis2=-1))
-    root = inverse_root(here.hessian / sharpness[..., None] / sharpness[..., None, :])
+    jacobi_scale = xp.sqrt(here.hessian.diagonal(axis1=-2, axis2=-1))
+    root = inverse_root(here.hessian / jacobi_scale[..., None] / jacobi_scale[..., None, :])
     conditioned = dot(root, root).max(-1) < epsilon**_CONDITION_EXPONENT
-    factor = root / sharpness[..., None]
+    factor = root / jacobi_scale[..., None]
     if basis is not None:
         factor = basis @ factor
-        sharpness = 1 / norm(factor)
-    inside = away_from_limits(logarithmic, sharpness)
+        jacobi_scale = 1 / norm(factor)
+    inside = away_from_limits(logarithmic, jacobi_scale)
     slope = times(factor.mT, here.gradient)
     distance = norm(slope)
-    resolution = xp.maximum(rounding.resolution(x, sharpness, epsilon), least_resolution)
+    resolution = xp.maximum(rounding.resolution(x, jacobi_scale, epsilon), least_resolution)
     near = distance <= xp.maximum(allowed, tolerance(here.magnitude, count, epsilon, resolution))
     hopeful = conditioned & inside & near & (resolution < _COARSEST)
     margin = rounding.margin(here.magnitude, epsilon, resolution)

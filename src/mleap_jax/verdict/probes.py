@@ -23,7 +23,7 @@ _NOISE_STEP, _ROUNDINGS, _NOISE_SHARE = 1e-5, 300, 1e-6
 _MIXED_SIGNS = 1.4  # splits `generic` numbers in two uneven parts
 _LONGEST_UNIT = 100  # times a parameter's size; a larger standard error is no guide to its scale
 FLATNESS = 100  # margins, within which a loss is level however long the move
-_BEND_LENGTHS = 10.0 ** np.arange(-3, 4)  # standard errors
+_CURVED_LENGTHS = 10.0 ** np.arange(-3, 4)  # standard errors
 
 # Each probe for roughness is so many times the last. A kink's rise then grows by that factor, and
 # a quadratic's by its square, each within the allowance given.
@@ -58,11 +58,11 @@ class Probe:
 
     def __init__(self, objective: Smooth, x: Floats, curvature: Curvature, free: Mask) -> None:
         self.objective, self.x, self.curvature, self.free = objective, x, curvature, free
-        self.here, self.sharpness = curvature.here, curvature.sharpness
+        self.here, self.jacobi_scale = curvature.here, curvature.jacobi_scale
         self.lowest, self.lowest_value = x, float(self.here.value)
-        self.resolution = rounding.resolution(x, self.sharpness, objective.epsilon)
+        self.resolution = rounding.resolution(x, self.jacobi_scale, objective.epsilon)
         signs = np.where(generic(len(x)) > _MIXED_SIGNS, 1, -1)
-        unit = np.minimum(1 / self.sharpness, _LONGEST_UNIT * (1 + np.abs(x)))
+        unit = np.minimum(1 / self.jacobi_scale, _LONGEST_UNIT * (1 + np.abs(x)))
         self._generic = free * signs * generic(len(x)) * unit
         margin = rounding.margin(self.here.magnitude, objective.epsilon, self.resolution)
         self.margin = float(margin + rounding.SAFETY * self._noise() + LEAST_MARGIN)
@@ -84,7 +84,7 @@ class Probe:
 
     def doubt(self, move: Floats) -> float:
         """A long move brings rounding error of its own, most of all towards a limit."""
-        far = rounding.resolution(move, self.sharpness, self.objective.epsilon)
+        far = rounding.resolution(move, self.jacobi_scale, self.objective.epsilon)
         doubt = rounding.margin(self.here.magnitude, 0.0, far)
         if (e_folds := np.abs(move * self.objective.logarithmic).max()) > 1:
             doubt += rounding.SAFETY * noise(
@@ -109,10 +109,10 @@ class Probe:
             rises_as_predicted(self.around(t * direction), 0.0, slope, t) for t in lengths[::-1]
         )
 
-    def bends(self, direction: Floats) -> bool:
+    def is_curved(self, direction: Floats) -> bool:
         """Whether the loss changes at all along a direction that has no curvature to speak of."""
-        unit = direction / np.linalg.norm(self.sharpness * direction)
-        rises = np.array([self.around(length * unit) for length in _BEND_LENGTHS])
+        unit = direction / np.linalg.norm(self.jacobi_scale * direction)
+        rises = np.array([self.around(length * unit) for length in _CURVED_LENGTHS])
         return not (np.abs(rises) < FLATNESS * self.margin).all()
 
     def is_sudden(self, move: Floats, change: float, halvings: int, least: float) -> bool:

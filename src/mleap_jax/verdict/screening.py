@@ -64,20 +64,20 @@ class Screening(NamedTuple):
 def screen(
     objective: Smooth, x: Floats, start: Floats, curvature: Curvature, free: Mask
 ) -> Screening:
-    blocks, journey = curvature.blocks(free), x - start
+    blocks, displacement = curvature.blocks(free), x - start
     if not blocks.coordinates.size:
         none = np.zeros(len(x))
         return Screening(blocks, blocks.present, none, none, none, 0.0)
     slopes = blocks.slopes(curvature.here.gradient)
-    real = _borne_out(objective, x, curvature, blocks, slopes, journey)
+    real = _borne_out(objective, x, curvature, blocks, slopes, displacement)
     sound, unclear = real & (blocks.signs > 0), blocks.present & ~real
 
-    travel, escape = _components(blocks, journey, unclear), np.zeros(slopes.shape)
+    travel, escape = _components(blocks, displacement, unclear), np.zeros(slopes.shape)
     for guess in (travel, -NEWTON_STEPS * slopes * unclear, _components(blocks, x, unclear)):
         escape += _escaping(objective, x, blocks, guess * ~escape.any(axis=1, keepdims=True))
     escaping = escape.any(axis=1, keepdims=True)
     way = blocks.gather(blocks.move(escape))
-    size = np.abs(way * blocks.gather(curvature.sharpness))
+    size = np.abs(way * blocks.gather(curvature.jacobi_scale))
     way *= size > least_share(_INCIDENTAL, objective.epsilon) * size.max(axis=1, keepdims=True)
     counted = ~(unclear & escaping) & (blocks.independent | ~sound)
     return Screening(
@@ -96,13 +96,15 @@ def _borne_out(
     curvature: Curvature,
     blocks: Blocks,
     slopes: Floats,
-    journey: Floats,
+    displacement: Floats,
 ) -> Mask:
     """Whether each direction's slope changes as its curvature predicts, a little way downhill."""
     curved = blocks.present & (blocks.signs != 0)
-    resolution = objective.epsilon * np.abs(blocks.gather(x * curvature.sharpness)).sum(axis=1)
+    resolution = objective.epsilon * np.abs(blocks.gather(x * curvature.jacobi_scale)).sum(axis=1)
     shortest = np.maximum(objective.epsilon**_SHORTEST, rounding.SAFETY * resolution)
-    downhill = np.where(slopes != 0, -slopes, blocks.slopes(journey * curvature.sharpness**2))
+    downhill = np.where(
+        slopes != 0, -slopes, blocks.slopes(displacement * curvature.jacobi_scale**2)
+    )
     real = np.zeros(slopes.shape, bool)
     for k in range(slopes.shape[1]):
         for least in (rounding.SAFETY * shortest, shortest):

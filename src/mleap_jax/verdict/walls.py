@@ -35,7 +35,7 @@ def find_walls(
     """Follow each coordinate downhill, if a wall is near at all. A verdict if none can rest."""
     gradient, value = curvature.here.gradient, curvature.here.value
     met, poles = np.zeros((2, len(x)), bool)
-    unit = np.minimum(1 / curvature.sharpness, 1 + np.abs(x))
+    unit = np.minimum(1 / curvature.jacobi_scale, 1 + np.abs(x))
     gap = _INSIDE * objective.epsilon * np.max([np.abs(x), np.abs(x - start), unit], axis=0)
     near = np.maximum(_NEAR * unit, _INSIDE * gap)
     downhill = -np.sign(gradient) * (free & (np.abs(gradient * unit) > _PRESSING))

@@ -6,7 +6,7 @@ import numpy as np
 
 from ...common import Floats, Indices, Mask
 from ...datasets import named
-from ...execution.rows import Whole
+from ...execution.rows import Indivisible
 from ...objective.terms import DataTerm
 
 _ROUNDING = 1e3  # epsilons of the largest term, within which a term has not changed
@@ -50,7 +50,9 @@ class _Probe:
     def _terms_of(self, source: Indices) -> Floats:
         term = self._term
         columns = (c[source] if c.shape[:1] == source.shape else c for c in self._columns)
-        rows = Whole(term.rows.table.holding(tuple(columns), None), term.rows.team, term.rows.dtype)
+        rows = Indivisible(
+            term.rows.table.holding(tuple(columns), None), term.rows.team, term.rows.dtype
+        )
         return next(replace(term, rows=rows).by_row(term.formula.terms, self._x))[1]
 
     def _changes(self, source: Indices) -> Floats:
