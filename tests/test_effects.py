@@ -202,5 +202,6 @@ def test_a_skipped_check_is_in_the_summary():
         lambda u, y: (jnp.diff(u, 2) ** 2).sum() + (u[0] - y[0]) ** 2 + (u[1] - y[1]) ** 2,
         joint=True,
     )
-    fit = ml.fit(model, np.zeros(3000), [0.0, 0.0])
+    with plan.forced(sparse_hessian=False):
+        fit = ml.fit(model, np.zeros(3000), [0.0, 0.0])
     assert "identification was not tested" in " ".join(str(fit.summary()).split())

@@ -42,9 +42,8 @@ class MarginalTerm:
     joint: Objective
     counts: Floats | None = None  # of each block, in a resample
     failure: Failure | None = field(default=None, init=False)  # the latest that u was to blame for
-    _known: dict[str, Integrated] = field(
-        default_factory=dict, init=False
-    )  # the lowest, and the latest
+    # The lowest, and the latest.
+    _known: dict[str, Integrated] = field(default_factory=dict, init=False)
 
     @cached_property
     def integrand(self) -> Integrand:

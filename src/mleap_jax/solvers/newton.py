@@ -40,17 +40,14 @@ class StepRule(NamedTuple):
 
     first_step: float  # as a share of Newton's
     follows_negative_curvature: bool  # otherwise its absolute value is used
-    scaled: bool  # steps are measured by the largest curvature that each coordinate has shown
 
 
-# In the order in which they are tried. They were chosen on NIST's problems, from perturbed starts.
+# In the order in which they are tried. `bench/rules.py` shows what is lost without each.
 STEP_RULES = (
-    StepRule(0.01, follows_negative_curvature=False, scaled=True),
-    StepRule(1.0, follows_negative_curvature=True, scaled=True),
-    StepRule(0.03, follows_negative_curvature=True, scaled=True),
-    StepRule(0.3, follows_negative_curvature=False, scaled=False),
-    StepRule(0.002, follows_negative_curvature=False, scaled=True),
-    StepRule(0.2, follows_negative_curvature=True, scaled=False),
+    StepRule(0.01, follows_negative_curvature=False),
+    StepRule(1.0, follows_negative_curvature=True),
+    StepRule(0.03, follows_negative_curvature=True),
+    StepRule(0.002, follows_negative_curvature=False),
 )
 
 
@@ -97,12 +94,10 @@ def init(x: Array) -> State:
 
 def tell(settings: Settings, state: State, new: ArrayEvaluation[Array]) -> State:
     """Accept or reject the candidate, given the loss there, and propose the next."""
-    xp, epsilon, rule, basis = (
-        namespace(new.gradient),
-        settings.epsilon,
-        settings.rule,
-        settings.basis,
-    )
+    xp = namespace(new.gradient)
+    epsilon = settings.epsilon
+    rule = settings.rule
+    basis = settings.basis
     first = state.here.value == np.inf
     total = new.value + new.magnitude + new.gradient.sum(-1) + new.hessian.sum((-2, -1))
     finite = abs(total) < np.inf
@@ -119,7 +114,7 @@ def tell(settings: Settings, state: State, new: ArrayEvaluation[Array]) -> State
         )
         resolution = choose(settings.noise > 0, resolution, found)
     scale = xp.maximum(state.scale, xp.where(jacobi_scale > LEAST_SCALE, jacobi_scale, 0))
-    unit = xp.where((scale > 0) & rule.scaled, scale, 1)
+    unit = xp.where(scale > 0, scale, 1)
 
     # The quadratic model, along its own axes.
     curvature, axes = eigh(here.hessian / unit[..., None, :] / unit[..., None])
