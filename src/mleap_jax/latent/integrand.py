@@ -56,7 +56,6 @@ class Integrand:
 
     def expand(self, theta: Theta, u: Floats) -> Expansion:
         total = _total(each.expand(theta, spared(u)) for each in self._summands)
-        total.hessian[self.size :] /= 2
         total.hessian[-1] = 0
         return total._replace(gradient=total.gradient[:-1])
 

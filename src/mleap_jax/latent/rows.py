@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from itertools import combinations_with_replacement
 from typing import Any
 
 import numpy as np
 
 from ..common import Floats, Indices, PyTree
 from ..execution.kernels import Kernels
-from ..linalg.pattern import Pattern, add_up, links
+from ..linalg.filling import ByRows
+from ..linalg.pattern import Pattern, add_up
+from ..linalg.readers import Pick
 from ..objective.terms import DataTerm
 from ..plan import LATENT_PASSES, Engine, engine_for
 from . import summand
-from .readers import Pick, pair
 from .sites import Operand, Sites
 from .summand import Expansion, Leaves, Runner, Slopes, Summand, theta_slopes
 from .variables import Theta
@@ -34,10 +34,7 @@ class ByRow(Summand):
         self._step = blocks[0].rows
         self._readers = list(sites.readers(found, len(blocks) * self._step))
         operands = [Operand(*each, matrices) for each in zip(blocks, constants)]
-        self._pairs = {
-            (a, b): pair(self._readers[a], self._readers[b])
-            for a, b in combinations_with_replacement(range(sites.size), 2)
-        }
+        self._filling = ByRows(self._readers)
         engine = engine_for(formula.cost, rows.length, sites.size, LATENT_PASSES)
         engine = Engine.XLA if data.plan.single_pass_engine is Engine.XLA else engine
         engine = data.plan.engine if matrices else engine
@@ -49,26 +46,21 @@ class ByRow(Summand):
         return self._owners[:, None]
 
     def links(self) -> Iterator[Indices]:
-        return (links(*each.places(), self._size) for each in self._pairs.values())
+        return self._filling.links(self._size)
 
     def place(self, pattern: Pattern) -> None:
-        self._slots = {key: pattern.slots(*each.places()) for key, each in self._pairs.items()}
-        self._length = pattern.length
+        self._filling.place(pattern)
 
     def expand(self, theta: Theta, u: Floats) -> Expansion:
         answers = self._ask(summand.expand, theta, (self._read(u),), self._seeds)
         values, magnitudes, slopes, products = zip(*answers)
-        hessian, local = np.zeros(self._length), _joined(products)
-        for (a, b), each in self._pairs.items():
-            sums = each.summed(local[a, b] if a == b else 2 * local[a, b])
-            np.add.at(hessian, self._slots[a, b].ravel(), sums.ravel())
+        local = _joined(products)
+        hessian = self._filling.filled([local[a, b] for a, b in zip(*np.triu_indices(len(local)))])
         return Expansion(sum(values), sum(magnitudes), self._transpose(slopes), hessian)
 
     def pull(self, theta: Theta, u: Floats, inverse: Floats, share: float) -> Slopes:
         z = self._read(u)
-        weights = np.empty((len(z), *z.shape))
-        for (a, b), each in self._pairs.items():
-            weights[a, b] = weights[b, a] = each.by_row(inverse[self._slots[a, b]]) / 2
+        weights = self._filling.transposed(inverse / 2, z.shape[-1])
         shared = self._seeds, np.float64(share)
         return self._slopes(self._ask(summand.pull, theta, (z, weights), *shared))
 

@@ -13,10 +13,10 @@ from jax.extend.core import Var
 from ..common import Array, Indices
 from ..execution.blocks import Block
 from ..linalg.pattern import NONE
+from ..linalg.readers import Pick, Product, Reader
 from ..structure.reads import FEW, Kind, Matrices, Read, Reads
 from ..tracing.jaxprs import aval, dependants
 from ..tracing.traced import Traced
-from .readers import Pick, Product, Reader
 from .summand import Leaves
 from .variables import Theta, Variables
 

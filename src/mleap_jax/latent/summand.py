@@ -63,7 +63,7 @@ class Summand(ABC):
 
     @abstractmethod
     def expand(self, theta: Theta, u: Floats) -> Expansion:
-        """A slot off the diagonal holds the sum of both its entries."""
+        """Its value, and its gradient and Hessian in u."""
 
     @abstractmethod
     def pull(self, theta: Theta, u: Floats, inverse: Floats, share: float) -> Slopes:

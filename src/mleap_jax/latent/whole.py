@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn, Literal
 from ..common import Array, Floats, Indices
 from ..execution.kernels import Kernels
 from ..execution.processes import Team
-from ..linalg.colouring import Colouring
+from ..linalg.filling import ByColours
 from ..linalg.pattern import NONE, Pattern, add_up
 from ..plan import LATENT_PASSES, engine_for
 from ..structure import sets
@@ -79,10 +79,8 @@ class Whole(Summand):
         links = Links(size)
         self._walk(links)
         self._own = links.pattern()
-        self._colouring = colouring = Colouring.of(self._own)
-        self._both = np.where(colouring.rows == colouring.columns, 1.0, 2.0)
-        self._places = np.ravel_multi_index(colouring.places, (colouring.count, size))
-        self._count = colouring.count
+        self._filling = ByColours(self._own)
+        self._count = self._filling.colouring.count
         cost = cost_of(traced.jaxpr, len(variables.layout.leaves))
         passes = -(-self._count * max(cost.depth, size) // _NUMBERS_AT_ONCE)
         self._batch = -(-self._count // min(passes, self._count))
@@ -104,26 +102,25 @@ class Whole(Summand):
         yield self._own.keys
 
     def place(self, pattern: Pattern) -> None:
-        self._slots = pattern.slots(self._colouring.rows, self._colouring.columns)
-        self._length = pattern.length
+        self._filling.place(pattern)
 
     @cached_property
     def _seeds(self) -> Floats:
         """By pass."""
         passes = -(-self._count // self._batch)
-        return self._colouring.seeds(passes * self._batch).reshape(passes, self._batch, -1)
+        seeds = self._filling.colouring.seeds(passes * self._batch)
+        return seeds.reshape(passes, self._batch, -1)
 
     def expand(self, theta: Theta, u: Floats) -> Expansion:
         pieces = [(self._data, u[:-1], seeds) for seeds in self._seeds]
         answers = self._runner.ask(summand.expand, theta, pieces)
-        (value, magnitude, gradient, _), hessian = answers[0], np.zeros(self._length)
-        products = np.concatenate([each[3] for each in answers]).ravel()
-        hessian[self._slots] = self._both * products[self._places]
+        value, magnitude, gradient, _ = answers[0]
+        hessian = self._filling.filled(np.concatenate([each[3] for each in answers]))
         return Expansion(value, magnitude, np.append(gradient, 0), hessian)
 
     def pull(self, theta: Theta, u: Floats, inverse: Floats, share: float) -> Slopes:
-        weights = np.zeros(self._seeds.shape)
-        weights.ravel()[self._places] = self._both / 2 * inverse[self._slots]
+        count = len(self._seeds) * self._batch
+        weights = self._filling.transposed(inverse / 2, count).reshape(self._seeds.shape)
         shares = share * np.eye(1, len(weights))[0]
         pieces = [(self._data, u[:-1], *each) for each in zip(weights, self._seeds, shares)]
         return _slopes(self._runner.ask(summand.pull, theta, pieces))

@@ -47,11 +47,6 @@ class Colouring(NamedTuple):
         """The directions, as rows. Any beyond the last colour are zero."""
         return (np.arange(count or self.count)[:, None] == self.colours) * 1.0
 
-    @property
-    def places(self) -> tuple[Indices, Indices]:
-        """Of each slot's value among the products, which are rows too."""
-        return self.colours[self.columns], self.rows
-
 
 def _clashes(rows: Indices, columns: Indices, size: int) -> tuple[Indices, Indices]:
     """An entry that is read in some row must differ in colour from all the others there."""

@@ -14,11 +14,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..common import Array, Floats, Indices, Mask
+from ..common import Array, Floats, Mask
 from ..execution.blocks import Block
 from ..execution.kernels import NotDifferentiable
-from ..linalg.colouring import Colouring
+from ..linalg.filling import ByColours, ByRows
 from ..linalg.pattern import NONE, Pattern, TooDenseError, refuse_if_many
+from ..linalg.readers import Pick
 from ..linalg.sparsity import Sparsity
 from ..plan import Limits
 from ..structure.reads import FEW, Kind
@@ -86,6 +87,7 @@ class Assembly:
         """With these directions for the `border`."""
         values = np.zeros(self.sparsity.pattern.length)
         each = [share.add(term, x, border, values) for share, term in zip(self._shares, terms)]
+        values[: len(x)][self.sparsity.border] = 0
         values[-1] = 0
         return SparseHessian(reduce(queries.add, each), values)
 
@@ -97,19 +99,13 @@ class _Share:
         self._sparsity = sparsity
         self._own = own
         self.by_row = _RowHessians.of(term, sparsity, own) if isinstance(term, DataTerm) else None
-        self.width = self.by_row.picks.size if self.by_row else self._colouring.count
+        self.width = self.by_row.picks.size if self.by_row else self._by_colours.colouring.count
 
     @cached_property
-    def _colouring(self) -> Colouring:
-        return Colouring.of(self._own)
-
-    @cached_property
-    def _places(self) -> tuple[Indices, Indices, Indices]:
-        """The slots that it fills, and the row and the product that give each."""
-        colours, rows, columns = self._colouring
-        inside = ~self._sparsity.border[rows]
-        slots = self._sparsity.pattern.slots(rows, columns)
-        return slots[inside], rows[inside], colours[columns[inside]]
+    def _by_colours(self) -> ByColours:
+        filling = ByColours(self._own)
+        filling.place(self._sparsity.pattern)
+        return filling
 
     def add(self, term: Term, x: Floats, border: Floats, values: Floats) -> HostEvaluation:
         """Add it to the `values`, and return the rest of the term's expansion."""
@@ -120,13 +116,12 @@ class _Share:
                 return here
             except NotDifferentiable:  # products can come from differences
                 self.by_row = None
-        colouring = self._colouring
+        colouring = self._by_colours.colouring
         seeds = np.zeros((len(x), colouring.count + border.shape[1]))
         seeds[np.arange(len(x)), colouring.colours] = ~self._sparsity.border
         seeds[:, colouring.count :] = border
         here = term.products(x, seeds)
-        slots, rows, products = self._places
-        values[slots] += here.hessian[rows, products]
+        values += self._by_colours.filled(here.hessian.T)
         return here._replace(hessian=here.hessian[:, colouring.count :])
 
 
@@ -154,7 +149,7 @@ class _Picks:
     def hessians(
         self, formula: Likelihood, context: Context, block: Block, x: jax.Array, inside: jax.Array
     ) -> jax.Array:
-        """The lower triangle of each row's weighted Hessian, in the coordinates that it picks."""
+        """The upper triangle of each row's weighted Hessian, in the coordinates that it picks."""
         reads = self.reads
         chosen = [reads.each[k] for k in self.chosen]
 
@@ -184,16 +179,15 @@ class _Picks:
             return jax.jvp(jax.grad(loss), (still,), (still + seed[:, None],))[1]
 
         products = formula.derivative(partial(jax.vmap(along), np.eye(self.size)))
-        return jnp.stack([products[a, b] for a, b in zip(*np.tril_indices(self.size))], axis=1)
+        return jnp.stack([products[a, b] for a, b in zip(*np.triu_indices(self.size))], axis=1)
 
 
 class _RowHessians(NamedTuple):
-    """Σ AᵢᵀHᵢAᵢ, where Aᵢ picks the few coordinates that row i reads."""
+    """For a term whose rows each pick a few coordinates of the interior."""
 
     picks: _Picks
     sparsity: Sparsity
-    slots: Indices  # (row, pair)
-    counts: np.ndarray  # 2 where two picks of a row meet on the diagonal
+    filling: ByRows
 
     @classmethod
     def of(cls, term: DataTerm, sparsity: Sparsity, own: Pattern) -> "_RowHessians | None":
@@ -210,22 +204,19 @@ class _RowHessians(NamedTuple):
         all_pick = all(reads.each[k].kind is Kind.PICK for k in picks.chosen)
         if not all_pick or picks.size > min(FEW, own.degrees.max()):
             return None
-        first, second = np.tril_indices(picks.size)
-        refuse_if_many(term.rows.table.rows * len(first))
+        refuse_if_many(term.rows.table.rows * picks.size * (picks.size + 1) / 2)
         given = [np.append(positions[k], NONE) for k in picks.chosen]
         by_row = term.by_row(_Picks.coordinates, *given, static=(picks,))
-        picked = np.concatenate([each for _, each in by_row])
-        slots = sparsity.pattern.slots(picked[:, first], picked[:, second])
-        counts = np.int8(1) + ((slots < own.size) & (first != second))
-        return cls(picks, sparsity, slots, counts)
+        picked = np.concatenate([each.T for _, each in by_row], axis=1)
+        filling = ByRows(list(map(Pick, picked)))
+        filling.place(sparsity.pattern)
+        return cls(picks, sparsity, filling)
 
     def summed(self, term: DataTerm, x: Floats) -> Floats:
-        values = np.zeros(self.sparsity.pattern.length)
         inside = 1.0 * ~self.sparsity.border
         static = self.picks, term.formula
         by_row = term.by_row(_Picks.hessians, x, inside, directions=self.picks.size, static=static)
-        for rows, each in by_row:
-            np.add.at(values, self.slots[rows].ravel(), (each * self.counts[rows]).ravel())
+        values = self.filling.filled(list(np.concatenate([each.T for _, each in by_row], axis=1)))
         if term.formula.strong_zeros or np.isfinite(values[:-1].sum()):
             return values
         if not np.isfinite(term.values([x])[0]):

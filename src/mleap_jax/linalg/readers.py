@@ -1,4 +1,4 @@
-"""The linear maps from u to the rows' own variables, and from their Hessians to the whole one.
+"""The linear maps from a vector u to the rows' own variables, and back from their Hessians.
 
 Rows lie along the last axis of every array here.
 """
@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from ..common import Floats, Indices
-from ..linalg.pattern import add_up, refuse_if_dense
+from .pattern import add_up, refuse_if_dense
 
 
 @dataclass(frozen=True, eq=False)
