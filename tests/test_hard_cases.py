@@ -127,6 +127,16 @@ def test_separation_in_a_likelihood_that_overflows(nll):
     assert "theta[1]" in failing("unbounded", ml.Model(nll), np.zeros(4), (X, X[:, 1] > 0)).flagged
 
 
+@pytest.mark.parametrize("gap", [1e-4, 1e-6])
+def test_classes_that_barely_separate(gap):
+    for seed in range(6):
+        rng = np.random.default_rng(seed)
+        X = np.column_stack([np.ones(200), rng.normal(size=(200, 2))])
+        normal = rng.normal(size=3)
+        X[:6, 1] += (gap * (-1) ** np.arange(6) - X[:6] @ normal) / normal[1]
+        failing("unbounded", LOGISTIC, np.zeros(3), (X, X @ normal > 0))
+
+
 def test_a_wall_is_not_an_unbounded_loss():
     model = ml.Model(lambda top, y: -stats.uniform.logpdf(y, 0, top), constraints=ml.positive)
     fit = ml.fit(model, 10, [1, 2, 6])

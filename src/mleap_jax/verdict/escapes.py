@@ -6,7 +6,8 @@ from ..common import Floats
 from .probes import FLATNESS, Probe
 
 # A way to infinity is tried at these shares of its length backward, and at twice as far onward.
-SHARES = (0.003, 0.03, 0.25, 0.5, 1, 2, 4, 16, 64)
+# Where classes barely separate, the rise is too small to see at half way, and looks sudden at 1.
+SHARES = (0.003, 0.03, 0.25, 0.5, 0.8, 1, 2, 4, 16, 64)
 NEWTON_STEPS = 30  # towards infinity each lowers the loss by a factor of e, so these lead far
 _LEAST_RISE = 1e-9  # onward, a smaller one is no sign of a minimum
 _TOO_COARSE = 1e-3  # standard errors of rounding in the parameters, which would hide any rise
