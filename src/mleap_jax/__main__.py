@@ -25,7 +25,8 @@ def main(arguments: list[str] | None = None) -> int:
 
     diabetes = load_diabetes(scaled=False)
     columns = (diabetes.data - diabetes.data.mean(axis=0)) / diabetes.data.std(axis=0)
-    X, y = np.column_stack([np.ones(len(columns)), columns]), diabetes.target
+    X = np.column_stack([np.ones(len(columns)), columns])
+    y = diabetes.target
     print(f"Diabetes data (Efron et al. 2004), {len(y)} rows, on {jax.devices()[0].device_kind}")
 
     agreed = True
@@ -33,13 +34,15 @@ def main(arguments: list[str] | None = None) -> int:
         ("MLE", None, 0.0),
         ("Ridge MAP", priors.normal(PRIOR_SCALE), (SIGMA / PRIOR_SCALE) ** 2),
     ):
-        model, exact = Model(nll, prior), closed_form.least_squares(X, y, lam)
+        model = Model(nll, prior)
+        exact = closed_form.least_squares(X, y, lam)
         table = {"": ["intercept", *diabetes.feature_names, "error", "seconds", "agrees"]}
         table["normal eqs."] = [*(f"{value:.6f}" for value in exact), "", "", ""]
         for name, solver in (("GD", GD()), ("SGD", SGD()), ("default", None)):
             began = time.perf_counter()
             result = fit(model, np.zeros(len(exact)), (X, y), solver=solver, seed=seed)
-            seconds, report = time.perf_counter() - began, verify(result, exact)
+            seconds = time.perf_counter() - began
+            report = verify(result, exact)
             ok = report.ok and result.converged
             table[name] = [f"{value:.6f}" for value in result.params]
             table[name] += [f"{report.max_error:.1e}", f"{seconds:.2f}", "yes" if ok else "NO"]

@@ -24,7 +24,8 @@ EXECUTABLES = Budget(64)
 
 class _Entry(Generic[T]):
     def __init__(self, home: dict[Hashable, "_Entry[T]"], key: Hashable) -> None:
-        self.home, self.key = home, key
+        self.home = home
+        self.key = key
         self.value: T | None = None
         self.building = threading.RLock()
 
@@ -44,7 +45,8 @@ class Cache(Generic[T]):
                 recent[weakref.ref(entry)] = None
             recent.move_to_end(weakref.ref(entry))
             while len(recent) > self._budget.size:
-                if oldest := recent.popitem(last=False)[0]():
+                oldest = recent.popitem(last=False)[0]()
+                if oldest:
                     del oldest.home[oldest.key]
         with entry.building:
             if entry.value is None:

@@ -28,7 +28,8 @@ def least_squares(
     if hasattr(Phi, "toarray"):
         raise TypeError("`Phi` is sparse, but must be dense here. Use `.toarray()`, or `ml.fit`.")
     refuse_unaligned(Phi, "`Phi`", y=y, weights=weights)
-    design, response = np.asarray(Phi, float), np.asarray(y, float)
+    design = np.asarray(Phi, float)
+    response = np.asarray(y, float)
     design = design[:, None] if design.ndim == 1 else design
     if (
         design.ndim != 2
@@ -38,7 +39,8 @@ def least_squares(
         raise ValueError(
             f"`Phi` must be (n, K) and `y` (n,), not {design.shape} and {response.shape}."
         )
-    response, size = response.ravel(), design.shape[1]
+    response = response.ravel()
+    size = design.shape[1]
     if weights is not None:
         root = np.sqrt(_not_negative(weights, "weights"))
         if root.shape != response.shape or not root.any():
@@ -57,14 +59,19 @@ def least_squares(
     design = design / scale
     left, singular, right = scipy.linalg.svd(design, full_matrices=len(design) < size)
     rank = np.count_nonzero(singular > 10 * size**0.5 * np.finfo(float).eps * singular[0])
-    left, singular, null, right = left[:, :rank], singular[:rank], right[rank:], right[:rank]
+    left = left[:, :rank]
+    singular = singular[:rank]
+    null = right[rank:]
+    right = right[:rank]
 
     # Björck's refinement of solution and residual together recovers what a large residual costs.
-    theta, residual = np.zeros(size), np.zeros(len(design))
+    theta = np.zeros(size)
+    residual = np.zeros(len(design))
     for _ in range(4):
         misfit = _exact_dot(np.column_stack([response, residual, design]), np.r_[1, -1, -theta])
         change = left.T @ misfit + right @ _exact_dot(design.T, residual) / singular
-        theta, residual = theta + right.T @ (change / singular), residual + misfit - left @ change
+        theta = theta + right.T @ (change / singular)
+        residual = residual + misfit - left @ change
     theta = theta / scale
     if len(null):
         flat = scipy.linalg.qr((null / scale).T, mode="economic")[0]
@@ -80,11 +87,14 @@ def _exact_dot(matrix: _Floats, vector: _Floats) -> _Floats:
         high = spread - (spread - a)
         return high, a - high
 
-    (a, b), (c, d), terms = halves(matrix), halves(vector), matrix * vector
+    (a, b) = halves(matrix)
+    (c, d) = halves(vector)
+    terms = matrix * vector
     error = (a * c - terms + a * d + b * c + b * d).sum(axis=1)
     while terms.shape[1] > 1:
         half = terms.shape[1] // 2
-        first, second = terms[:, :half], terms[:, half : 2 * half]
+        first = terms[:, :half]
+        second = terms[:, half : 2 * half]
         total = first + second
         share = total - first
         error += ((first - (total - share)) + (second - share)).sum(axis=1)
@@ -94,7 +104,8 @@ def _exact_dot(matrix: _Floats, vector: _Floats) -> _Floats:
 
 def soft_threshold(z: ArrayLike, lam: ArrayLike) -> _Floats:
     """The minimiser of ½(θ − z)² + λ|θ|: the LASSO when ΦᵀΦ = I and z = Φᵀy."""
-    z, lam = np.asarray(z, float), _not_negative(lam, "lam")
+    z = np.asarray(z, float)
+    lam = _not_negative(lam, "lam")
     return z - np.clip(z, -lam, lam)
 
 
@@ -105,7 +116,8 @@ def bernoulli_beta(y: ArrayLike, a: float = 1.0, b: float = 1.0) -> float:
 
 def categorical_dirichlet(y: ArrayLike, alpha: ArrayLike = 1.0) -> _Floats:
     """The MAP probabilities under Dirichlet(alpha), from codes 0, 1, …; by default the MLE."""
-    codes, alpha = _counts(y), _not_negative(alpha, "alpha")
+    codes = _counts(y)
+    alpha = _not_negative(alpha, "alpha")
     if alpha.ndim and codes.max() >= len(alpha):
         raise ValueError(f"`y` must hold codes from 0 to {len(alpha) - 1}, not {codes.max()}.")
     mass = np.bincount(codes, minlength=alpha.size) + alpha - 1

@@ -156,7 +156,8 @@ class Simplex(Constraint):
 
     def exits(self, coordinates: Indices, entries: Indices) -> Iterator[Exit]:
         for index in np.ndindex(entries.shape[:-1]):
-            ratios, components = coordinates[index], entries[index]
+            ratios = coordinates[index]
+            components = entries[index]
             for k in range(len(ratios)):
                 yield Exit(ratios[k : k + 1], -1.0, components[k : k + 1])
             yield Exit(ratios, 1.0, components[-1:])

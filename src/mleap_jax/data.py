@@ -246,7 +246,8 @@ def as_table(data: PyTree, *, joint: bool = False, name: str = "data", least: in
                 f"{label} is not numeric{_first_text(value)}. Encode text as integer codes or "
                 "dummy columns, and dates as numbers."
             )
-        labels[id(array)], headings[id(array)] = label, headings_of(value)
+        labels[id(array)] = label
+        headings[id(array)] = headings_of(value)
         return array
 
     if isinstance(data, tuple):
@@ -491,7 +492,8 @@ def _workable(array: jax.Array, label: str) -> Array:
         )
     if [device.platform for device in array.devices()] == ["cpu"]:
         return np.asarray(array)  # which needs no compiling
-    if isinstance(sharding := array.sharding, NamedSharding) and sharding.mesh.explicit_axes:
+    sharding = array.sharding
+    if isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes:
         # Under `make_mesh`'s explicit axes, every index must say how its result is sharded.
         mesh = Mesh(sharding.mesh.devices, sharding.mesh.axis_names)
         return jax.device_put(array, NamedSharding(mesh, sharding.spec))

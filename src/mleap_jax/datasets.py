@@ -60,7 +60,8 @@ class Section:
     @property
     def arguments(self) -> tuple[tuple[tuple[int, ...], str], ...]:
         """The shape and the kind of number of each of `nll`'s arguments after the parameters."""
-        table, first = self.table, 0 if self.joint else 1
+        table = self.table
+        first = 0 if self.joint else 1
         return tuple(
             (shape[first:], "f" if k in table.sparse else column.dtype.kind.replace("u", "i"))
             for k, (shape, column) in enumerate(zip(table.shapes, table.columns))
@@ -88,7 +89,8 @@ class Section:
         if self.members is None:
             return by_row
         values = by_row[self.members]
-        if len(mixed := np.flatnonzero((values != values[:, :1]).any(axis=1))):
+        mixed = np.flatnonzero((values != values[:, :1]).any(axis=1))
+        if len(mixed):
             raise ValueError(
                 f"`{option}` must be the same for all the rows of a group, which is one unit, but "
                 f"they differ{self.place(mixed[0])}."
@@ -121,7 +123,8 @@ class Dataset:
 
     @classmethod
     def of_tables(cls, parts: Parts, tables: Mapping[Part, Table], groups: Any = None) -> "Dataset":
-        labels, sections = by_part(groups, parts, "groups"), list[Section]()
+        labels = by_part(groups, parts, "groups")
+        sections = list[Section]()
         for part, table in tables.items():
             if labels[part] is None:
                 sections.append(Section(part, table, parts[part] or not table.columns))
@@ -177,7 +180,8 @@ class Dataset:
         models = {section.part: section.table for section in other.sections}
 
         def reordered(section: Section) -> Section:
-            table, model = section.table, models.get(section.part, section.table)
+            table = section.table
+            model = models.get(section.part, section.table)
             if table.orders == model.orders or table.structure != model.structure:
                 return section
             return replace(section, table=replace(table, orders=model.orders))
@@ -215,10 +219,8 @@ def by_part(value: Any, parts: Parts, option: str, every: bool = False) -> dict[
 
 def as_tables(parts: Parts, data: PyTree, weights: Any = None) -> dict[Part, Table]:
     """The rows of each part, with their weights."""
-    given, frequencies = (
-        by_part(data, parts, "data", every=True),
-        by_part(weights, parts, "weights"),
-    )
+    given = by_part(data, parts, "data", every=True)
+    frequencies = by_part(weights, parts, "weights")
     bare = [part for part in parts if part is not None and given[part] is None]
     tables = {}
     for part, joint in parts.items():
@@ -249,10 +251,12 @@ def unit_codes(
     `rows` says how many labels each section's part needs, where that is not its number of rows.
     """
     lengths = dict(zip((s.part for s in sections), rows or [s.given.rows for s in sections]))
-    if lacking := [part for part in lengths if labels[part] is None]:
+    lacking = [part for part in lengths if labels[part] is None]
+    if lacking:
         raise ValueError(f"`{option}` has no labels for part {listing(list(map(repr, lacking)))}.")
     own = {part: as_labels(labels[part], n, named(option, part)) for part, n in lengths.items()}
-    distinct, codes = next(iter(own.values()))[0], {part: own[part][1] for part in own}
+    distinct = next(iter(own.values()))[0]
+    codes = {part: own[part][1] for part in own}
     if len(own) > 1:
         pooled = np.concatenate([each.astype(object) for each, _ in own.values()])
         distinct, places = as_labels(pooled, len(pooled), option)

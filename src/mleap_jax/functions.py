@@ -74,7 +74,8 @@ class Functions:
 
 def current(model: Density, request: Request) -> Functions:
     """One plain trace of each function. All else is reused if none of them has changed."""
-    sections, leaves = request.sections, leaf_names(request.form.structure)
+    sections = request.sections
+    leaves = leaf_names(request.form.structure)
     with checking_lengths(leaves, request.axes, [section.given for section in sections]):
         readings = [_nll(model, request, section).read() for section in sections]
     nlls = _reused(model, readings, request.key, partial(_checked, model, request, readings))
@@ -132,7 +133,8 @@ def _reused(
 
 def _checked(model: Density, request: Request, readings: Sequence[Reading]) -> tuple[Traced, ...]:
     def checked(section: Section, reading: Reading) -> Traced:
-        traced, name = reading.traced(), reading.function.name
+        traced = reading.traced()
+        name = reading.function.name
         if section.has_data and (section.joint or section.members is not None):
             _refuse_slips(model, request, section, traced)
         elif section.has_data:
@@ -143,7 +145,8 @@ def _checked(model: Density, request: Request, readings: Sequence[Reading]) -> t
 
 
 def _refuse_slips(model: Density, request: Request, section: Section, traced: Traced) -> None:
-    name, rows = named("nll", section.part), section.table.rows
+    name = named("nll", section.part)
+    rows = section.table.rows
 
     def doubled() -> Jaxpr:
         def shape(given: Shape) -> Shape:
@@ -171,8 +174,11 @@ def _nll(
     section: Section,
     reshaped: Callable[[Shape], Shape] = lambda shape: shape,
 ) -> Function:
-    form, dtype, keyed = request.form, request.dtype, request.keyed
-    table, leaves = section.table, len(form.shapes)
+    form = request.form
+    dtype = request.dtype
+    keyed = request.keyed
+    table = section.table
+    leaves = len(form.shapes)
 
     def nll(*args: jax.Array) -> jax.Array:
         row = table.unflatten(args[leaves : len(args) - keyed])
@@ -189,7 +195,8 @@ def _nll(
 
 
 def _of_params(request: Request, name: str, function: Callable[[PyTree], jax.Array]) -> Function:
-    form, dtype = request.form, request.prior_dtype
+    form = request.form
+    dtype = request.prior_dtype
     avals = _avals_of_params(request, dtype)
     return Function(name, lambda *args: function(form.unflatten(args)), avals, len(avals), dtype)
 

@@ -85,7 +85,8 @@ def _multiplied(uses: Sequence[tuple[Jaxpr, Headings]], leaves: int) -> list[lis
         met += map(np.column_stack, pairings(jaxpr, marks))
     position, column = np.unique(np.sort(np.concatenate(met), axis=1), axis=0).T
     paired = (position != UNKNOWN) & (position < positions) & (column >= positions)
-    position, column = position[paired], column[paired]
+    position = position[paired]
+    column = column[paired]
     labels = np.full(positions, None)
     labels[position] = np.array(list(numbers), object)[column - positions]
     labels[np.bincount(position, minlength=positions) > 1] = None
@@ -109,7 +110,8 @@ def _merged(leaf: str, given: Axis, columns: Axis) -> Axis:
 
 
 def _refuse_repeats(labels: Axis, where: str) -> None:
-    if repeated := [repr(label) for label, count in Counter(labels).items() if count > 1]:
+    repeated = [repr(label) for label, count in Counter(labels).items() if count > 1]
+    if repeated:
         raise ValueError(
             f"Labels must be distinct, but {listing(repeated)} is repeated in {where}. Rename "
             "them, or pass `.to_numpy()` to do without labels."

@@ -55,7 +55,8 @@ def singular_axes(
     values, axes = np.linalg.eigh(square)
     if values[0] > _SQUARABLE * values[-1]:
         return np.sqrt(values), axes
-    triangle, step = np.zeros_like(square), max(_NUMBERS_AT_ONCE // len(square), len(square))
+    triangle = np.zeros_like(square)
+    step = max(_NUMBERS_AT_ONCE // len(square), len(square))
     for part in parts:
         for start in range(0, part.shape[0], step):
             rows = dense(part[start : start + step]) * unit

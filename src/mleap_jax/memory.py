@@ -44,7 +44,8 @@ def window(column: object, start: int, size: int) -> tuple[np.ndarray, int] | No
     """An aligned flat view around `size` rows and where they start in it, if there is room."""
     if not (isinstance(column, np.ndarray) and column.flags.c_contiguous and column.flags.aligned):
         return None
-    flat, width = np.asarray(column).reshape(-1), prod(column.shape[1:])
+    flat = np.asarray(column).reshape(-1)
+    width = prod(column.shape[1:])
     skew = flat[start * width :].ctypes.data % ALIGNMENT // flat.itemsize
     first = start * width - skew
     last = first + size * width + ALIGNMENT

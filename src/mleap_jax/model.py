@@ -121,14 +121,16 @@ class Model:
         keys: list[str] = []
         if isinstance(self.nll, Mapping):
             object.__setattr__(self, "nll", dict(self.nll))
-            if not (keys := list(self.nll)) or not all(isinstance(key, str) for key in keys):
+            keys = list(self.nll)
+            if not keys or not all(isinstance(key, str) for key in keys):
                 raise TypeError(f"The parts of `nll` need names that are text, not {keys}.")
         for part, function in self._functions.items():
             if not callable(function):
                 raise TypeError(f"`{named('nll', part)}` must be a function, not {function!r}.")
         if isinstance(self.joint, Iterable):
             object.__setattr__(self, "joint", listed := as_tuple(self.joint, "joint"))
-            if unknown := [name for name in listed if name not in keys]:
+            unknown = [name for name in listed if name not in keys]
+            if unknown:
                 raise ValueError(f"`joint` lists {unknown}, but the parts of `nll` are {keys}.")
 
     @property
@@ -152,10 +154,12 @@ class Model:
 
     def _loss(self, params: PyTree, dataset: Dataset, given: Labels) -> jax.Array:
         leaves, form = flatten(params)
-        summation, dtype = Summation.of(self, form, leaves, dataset, given), jnp.result_type(float)
+        summation = Summation.of(self, form, leaves, dataset, given)
+        dtype = jnp.result_type(float)
 
         def loss(leaves: Leaves, arrays: Arrays) -> tuple[jax.Array, dict[int, Finding]]:
-            value, findings = summation.loss(leaves, arrays)[0], summation.findings(leaves, arrays)
+            value = summation.loss(leaves, arrays)[0]
+            findings = summation.findings(leaves, arrays)
             return value * jnp.where(is_sound(findings), 1, jnp.nan), findings
 
         leaves = [leaf if isinstance(leaf, jax.Array) else np.array(leaf, dtype) for leaf in leaves]
@@ -186,7 +190,8 @@ class Model:
         self, part: Part, joint: bool, params: PyTree, *data: PyTree, key: jax.Array | None = None
     ) -> jax.Array:
         """`nll`, with its shape checked: a scalar for a unit, a scalar or vector when joint."""
-        name, extra = named("nll", part), {"key": key} if self.keyed else {}
+        name = named("nll", part)
+        extra = {"key": key} if self.keyed else {}
         result = _as_number(unjitted(self._functions[part])(params, *data, **extra), name)
         if result.size == 1:
             return result.reshape(())

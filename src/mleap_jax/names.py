@@ -91,7 +91,8 @@ class Catalogue:
         """A mask of the entries that `wanted` covers."""
         mask = np.zeros(sum(map(prod, self.shapes)), bool)
         for name in as_tuple(wanted, option):
-            if not len(found := np.concatenate([np.empty(0, int), *self._covered(name)])):
+            found = np.concatenate([np.empty(0, int), *self._covered(name)])
+            if not len(found):
                 raise _unknown(option, name, self.labels)
             mask[found] = True
         return mask
@@ -129,7 +130,8 @@ def _shown(axis: Axis, length: int) -> list[str]:
 
 def _parsed(text: str, axes: Sequence[list[str]]) -> tuple[int | slice, ...] | None:
     """The index that `text` spells. A label may itself hold commas, so each one is tried."""
-    if (last := _position(text, axes[0])) is not None:
+    last = _position(text, axes[0])
+    if last is not None:
         return (last,)
     for comma in re.finditer(",", text if len(axes) > 1 else ""):
         first = _position(text[: comma.start()], axes[0])
@@ -152,7 +154,8 @@ def whole_leaves(wanted: Names, leaves: Sequence[str], option: str) -> tuple[str
     """The `leaves` that `wanted` covers."""
     names = as_tuple(wanted, option)
     for name in names:
-        if parents := [leaf for leaf in leaves if leaf != name and covers(leaf, name)]:
+        parents = [leaf for leaf in leaves if leaf != name and covers(leaf, name)]
+        if parents:
             raise ValueError(
                 f"`{option}` takes whole leaves, and {name!r} is a part of {parents[0]}. Give that "
                 "part a leaf of its own in `init`."

@@ -115,7 +115,8 @@ class Layout:
             free_shape = free_shape if free is None else free.shape
             coordinates = slice(coordinate, coordinate + prod(free_shape))
             yield Leaf(name, shape, constraint, entries, coordinates, free_shape, free)
-            entry, coordinate = entries.stop, coordinates.stop
+            entry = entries.stop
+            coordinate = coordinates.stop
 
     @property
     def form(self) -> Form:
@@ -201,7 +202,8 @@ class Layout:
             raise ValueError(f"`init` must be finite, but {listing(bad)} is not.")
         x = self.free_coordinates(theta)
         for leaf in self.leaves:
-            if not np.isfinite(free := x[leaf.coordinates]).all():
+            free = x[leaf.coordinates]
+            if not np.isfinite(free).all():
                 raise ValueError(self._outside(leaf, theta, free))
         return x
 
@@ -212,10 +214,12 @@ class Layout:
         return namespace(theta).concatenate([theta[:0], *free])
 
     def _outside(self, leaf: Leaf, theta: Floats, free: Floats) -> str:
-        name, value = leaf.name, theta[leaf.free_entries]
+        name = leaf.name
+        value = theta[leaf.free_entries]
         if leaf.constraint.elementwise:
             entry = leaf.free_entries.ravel()[np.argmin(np.isfinite(free))]
-            name, value = self.labels[entry], theta[entry]
+            name = self.labels[entry]
+            value = theta[entry]
         return (
             f"`init` must lie strictly inside its constraint, but {name} = {value} is not inside "
             f"{leaf.constraint}. Move the start, or name it in `fixed` to hold it there."

@@ -213,7 +213,8 @@ def forced(**choices: Any) -> Iterator[None]:
 
 def plan_for(facts: Facts) -> Plan:
     """`choose`, except for what is `forced`."""
-    plan, overruled = choose(facts), _forced.get()
+    plan = choose(facts)
+    overruled = _forced.get()
     return plan._replace(**overruled) if overruled else plan
 
 
@@ -221,7 +222,8 @@ def combined(sections: Sequence[Facts]) -> Facts:
     """The facts of a sum of sections, as if all their rows were of one average kind."""
     if len(sections) == 1:
         return sections[0]
-    rows, costs = sum(each.rows for each in sections), [each.likelihood for each in sections]
+    rows = sum(each.rows for each in sections)
+    costs = [each.likelihood for each in sections]
 
     def mean(values: Iterator[float]) -> float:
         return sum(value * each.rows for value, each in zip(values, sections)) / rows
@@ -252,7 +254,8 @@ def combined(sections: Sequence[Facts]) -> Facts:
 
 def plans_for(sections: Sequence[Facts]) -> tuple[Plan, list[Plan]]:
     """The plan for a sum of sections, and that for passing over the rows of each."""
-    whole, own = plan_for(combined(sections)), list(map(plan_for, sections))
+    whole = plan_for(combined(sections))
+    own = list(map(plan_for, sections))
     by_work = sorted(
         range(len(own)), key=lambda k: -_work(sections[k].likelihood, sections[k].rows, 1)
     )
@@ -300,7 +303,8 @@ def for_held_fits(facts: Facts) -> tuple[Engine, int]:
 
 def for_kinks(facts: Facts, count: int, are_terms: bool) -> KinkRoute | None:
     """For so many in all the rows; None if they are too many to solve for."""
-    size, sparse = facts.parameters, facts.sparse or facts.sparse_hessian is not None
+    size = facts.parameters
+    sparse = facts.sparse or facts.sparse_hessian is not None
     if not 0 < size <= DENSE_LIMIT or count * size > (
         SPARSE_KINK_SLOPES if sparse else KINK_SLOPES
     ):
@@ -331,7 +335,8 @@ def for_checks(facts: Facts, plan: Plan) -> Plan:
 @lru_cache
 def choose(facts: Facts) -> Plan:
     """The route that answers soonest on a first call, without being slow on later ones."""
-    cost, size = facts.likelihood, facts.parameters
+    cost = facts.likelihood
+    size = facts.parameters
     gradient_work = facts.rows * (cost.width + ROW_OVERHEAD)
     sparse = facts.sparse_hessian
     sparse = sparse if sparse and sparse.width <= _widest_sparse_hessian(facts) else None
@@ -352,7 +357,8 @@ def choose(facts: Facts) -> Plan:
     chosen = engine(cost, per_row or directions)
     only_for_loops = engine(cost._replace(looped=0), size) is Engine.HOST and chosen is Engine.XLA
     affordable = NEWTON_WORK / max(hessian_work + EIGENVALUE_WORK * (width or size) ** 3, 1)
-    streamed, step_work = _streamed(facts), STEP_OVERHEAD
+    streamed = _streamed(facts)
+    step_work = STEP_OVERHEAD
     if chosen is Engine.HOST:
         step_work += _work(cost, rows, per_row or directions) / facts.sections
     # Otherwise Python's part in a step is small, or the model itself is slow to compile.

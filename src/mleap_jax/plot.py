@@ -83,7 +83,8 @@ def curve(
     if level is not None:
         style: dict[str, Any] = {"color": line.get_color(), "alpha": 0.2, "linewidth": 0}
         ax.fill_between(grid, drawn[1], drawn[2], label=f"{100 * level:g}% band", **style)
-    least, most = np.nanmin(observed := np.asarray(y, float)), np.nanmax(observed)
+    least = np.nanmin(observed := np.asarray(y, float))
+    most = np.nanmax(observed)
     _confine(ax, least - _OVERSHOOT * (most - least), most + _OVERSHOOT * (most - least))
     ax.legend()
     return ax
@@ -106,7 +107,8 @@ def history(
     elif reference is not None:
         if fit._outline.nodes:
             raise ValueError("With latent variables `reference` must be a `Fit`, not parameters.")
-        given, axes = fit._given, fit._solution.layout.axes
+        given = fit._given
+        axes = fit._solution.layout.axes
         with full_precision():
             losses = losses - float(
                 fit.model._loss(reference, Dataset.of(fit.model._parts, *given), axes)
@@ -162,7 +164,8 @@ def path(result: Path, ax: "Axes | None" = None, *, names: Names | None = None) 
         twin = ax.twinx()
         twin.set_ylabel("mean held-out nll")
         entries.append((twin.plot(strengths, result.cv_loss[order], "k--")[0], "held-out nll"))
-        best, simplest = float(np.nanmin(result.cv_loss)), float(result.cv_loss[order[-1]])
+        best = float(np.nanmin(result.cv_loss))
+        simplest = float(result.cv_loss[order[-1]])
         _confine(twin, best, best + _WORSE * max(simplest - best, 1))
         entries.append((ax.axvline(result.best_strength, color="0.5", linestyle=":"), "best"))
     if entries:
@@ -173,7 +176,8 @@ def path(result: Path, ax: "Axes | None" = None, *, names: Names | None = None) 
 def profile(fit: Fit, name: str, ax: "Axes | None" = None, *, level: float = 0.95) -> "Axes":
     """One parameter's profile likelihood, beside the parabola that its Wald interval assumes."""
     check_level(level)
-    entry, solution = one_entry(fit, name, "name"), fit._solution
+    entry = one_entry(fit, name, "name")
+    solution = fit._solution
     height = solution.scheme.critical_value(level)
     theta = np.union1d(spanning(fit, entry, 1.3 * height, _PROFILE_POINTS), solution.theta[entry])
     deviance = 2 * grids.profile(fit, {name: theta})
@@ -198,7 +202,8 @@ def contour(
     entries = [one_entry(fit, a, "a"), one_entry(fit, b, "b")]
     if entries[0] == entries[1]:
         raise ValueError(f"A contour needs two parameters, but {a} and {b} are the same.")
-    scheme, covariance = fit._solution.scheme, fit._solution.covariance
+    scheme = fit._solution.scheme
+    covariance = fit._solution.covariance
     rises = np.array([scheme.joint_critical_value(level) / 2 for level in levels])
     # Each axis is found from one parameter's profile, which has a design effect of its own.
     gradients = (np.array(entries)[:, None] == np.arange(len(fit.names))) * 1.0

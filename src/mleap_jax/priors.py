@@ -51,13 +51,15 @@ def _log_density(
     params: PyTree,
     labels: Sequence[_names.Axis] = (),
 ) -> Array:
-    catalogue, leaves = _names.Catalogue.of(params), jax.tree.leaves(numbers_in(params))
+    catalogue = _names.Catalogue.of(params)
+    leaves = jax.tree.leaves(numbers_in(params))
     if not on and len(leaves) > 1:
         raise ValueError(
             "Say which parameters the prior is for, with `on=`: there are "
             f"{', '.join(catalogue.leaves)}."
         )
-    chosen, total = catalogue.select(on or catalogue.leaves, "on"), jnp.zeros(())
+    chosen = catalogue.select(on or catalogue.leaves, "on")
+    total = jnp.zeros(())
     masks = np.split(chosen, np.cumsum(list(map(jnp.size, leaves))))
     for leaf, mask, axes in zip(leaves, masks, catalogue.axes or [()] * len(leaves)):
         if mask.any():

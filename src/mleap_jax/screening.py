@@ -80,7 +80,8 @@ def _rounding(columns: Sequence[Column], weights: Array | None) -> float:
         values = reduce(np.subtract, given)
         held = reduce(np.subtract, [each.astype(np.float32) for each in given])
         present = np.isfinite(values)
-        counts, values = present.sum(axis=0), np.where(present, values, 0)
+        counts = present.sum(axis=0)
+        values = np.where(present, values, 0)
         deviations = present * (values - values.sum(axis=0) / counts)
         spread = np.sqrt(np.square(deviations).sum(axis=0) / counts)
         moves = np.abs(values - held).max(axis=0, initial=0, where=present)
@@ -121,7 +122,8 @@ def _worst_code(section: Section, fault: Fault) -> int | None:
 
 def contents(section: Section, unit: int | None, kinds: str) -> str:
     """The suspects in a row or a group: its integers, or its floats that are not finite."""
-    table, found = section.given, []
+    table = section.given
+    found = []
     described = list(zip(table.labels, table.columns, table.headings or repeat(())))
     for row in [] if unit is None else section.rows_of(unit):
         for label, column, headings in described:

@@ -33,7 +33,8 @@ class Arrays(NamedTuple):
 
     @classmethod
     def of(cls, dataset: Dataset) -> "Arrays":
-        dtype, tables = jnp.result_type(float), [section.table for section in dataset.sections]
+        dtype = jnp.result_type(float)
+        tables = [section.table for section in dataset.sections]
         return cls(
             [[convert(column, dtype) for column in table.columns] for table in tables],
             [None if t.weights is None else convert(t.weights, dtype) for t in tables],
@@ -75,7 +76,8 @@ class Summation(NamedTuple):
     def of(
         cls, model: Density, form: Form, leaves: Leaves, dataset: Dataset, labels: Labels
     ) -> "Summation":
-        dtype, calls = jnp.result_type(float), []
+        dtype = jnp.result_type(float)
+        calls = []
         request = Request(form, dataset.sections, dtype, dtype, labels, traced=leaves)
         functions = current(model, request)
         for section, nll in zip(dataset.sections, functions.nlls):
@@ -91,7 +93,8 @@ class Summation(NamedTuple):
 
     def loss(self, leaves: Leaves, arrays: Arrays) -> tuple[jax.Array, jax.Array]:
         """The loss, and the sum of its terms' absolute values."""
-        leaves, terms = [jnp.asarray(leaf, float) for leaf in leaves], []
+        leaves = [jnp.asarray(leaf, float) for leaf in leaves]
+        terms = []
         for traced, call, rows, weights in self._sections(arrays):
             nll = reading(traced, arrays.matrices)
             if weights is not None:
@@ -108,11 +111,13 @@ class Summation(NamedTuple):
         leaves, arrays = lax.stop_gradient(([jnp.asarray(x, float) for x in leaves], arrays))
         faults = {}
         for k, (nll, call, rows, weights) in enumerate(self._sections(arrays)):
-            if audit := nll.audit(call.has_gaps):
+            audit = nll.audit(call.has_gaps)
+            if audit:
                 each = _by_unit(reading(audit.faults(), arrays.matrices), call, leaves, rows)
                 faults[k] = each if weights is None else jnp.where(weights != 0, each, 0)
         for k, (_, function) in enumerate(self.functions.of_params, len(self.calls)):
-            if audit := function.audit(has_gaps=False):
+            audit = function.audit(has_gaps=False)
+            if audit:
                 faults[k] = audit.faults()(*leaves)
         return {k: Finding(each.max().astype(int), each.argmax()) for k, each in faults.items()}
 

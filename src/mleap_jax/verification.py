@@ -62,21 +62,25 @@ def verify(fit: Fit, reference: PyTree = None, *, tol: float | None = None) -> R
     if tol is not None and not tol >= 0:
         raise ValueError(f"`tol` must not be negative, but is {tol!r}.")
     results: dict[str, tuple[bool, str]] = {}
-    theta, error = fit._solution.theta, np.nan
+    theta = fit._solution.theta
+    error = np.nan
     expected: Floats | None
     with fit._working():
         if reference is not None:
-            name, expected = "reference", _flat_reference(fit, reference)
+            name = "reference"
+            expected = _flat_reference(fit, reference)
         else:
             problem = problem_behind(fit)
-            whole, x = problem.objective, problem.start
+            whole = problem.objective
+            x = problem.start
             active = None if whole.l1_mask is None else ActiveSet(whole, x, whole.gradient(x))
             results["gradient"] = _gradient_agrees(
                 active or whole, x if active is None else x[active.index]
             )
             condition = "optimality" if active is None else "subgradient optimality"
             results[condition] = _is_optimal(fit, whole, x)
-            name, expected = "normal equations", _normal_equations(whole, active, x)
+            name = "normal equations"
+            expected = _normal_equations(whole, active, x)
         if expected is not None:
             compared = ~np.isnan(expected)
             size = np.abs(expected[compared]).max() or 1.0
@@ -90,12 +94,14 @@ def verify(fit: Fit, reference: PyTree = None, *, tol: float | None = None) -> R
 
 def _flat_reference(fit: Fit, reference: PyTree) -> Floats:
     """The reference in flat order, with NaN for the keys of a dict that it leaves out."""
-    params, reference = numbers_in(fit.params), numbers_in(reference)
+    params = numbers_in(fit.params)
+    reference = numbers_in(reference)
     given = [np.asarray(leaf, float) for leaf in jax.tree.leaves(reference)]
     if not given or not all(np.isfinite(leaf).all() for leaf in given):
         raise ValueError("`reference` must hold finite numbers.")
     if isinstance(reference, dict) and isinstance(params, dict):
-        if unknown := reference.keys() - params.keys():
+        unknown = reference.keys() - params.keys()
+        if unknown:
             raise ValueError(f"`reference` has {sorted(unknown)}, which the fit does not.")
         reference = jax.tree.map(lambda leaf: leaf * np.nan, params) | reference
     flat = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(reference)], dtype=float)
@@ -113,7 +119,8 @@ def _default_tolerance(fit: Fit, compared: Mask, size: float) -> float:
 
 def _is_optimal(fit: Fit, objective: Objective, x: Floats) -> tuple[bool, str]:
     """From the loss and the estimates alone, with no regard to what the fit says of itself."""
-    allowed, loss = SGD_DISTANCE * isinstance(fit.solver, SGD), objective.value(x)
+    allowed = SGD_DISTANCE * isinstance(fit.solver, SGD)
+    loss = objective.value(x)
     start = objective.program.layout.unconstrain(fit._solution.init)
     search = Search(objective, start, loss, Progress())
     outcome = search.investigated(Run(x, np.array([loss]), Stop.FINISHED), allowed)
@@ -143,7 +150,8 @@ def _gradient_agrees(objective: Smooth, x: Floats) -> tuple[bool, str]:
     )
     worst = 0.0
     for direction in directions * unit:
-        slope, misses = here.gradient @ direction, []
+        slope = here.gradient @ direction
+        misses = []
         for step in _DIFFERENCE_STEPS:
             near, far = (
                 np.subtract(*objective.values(point + h * direction, point - h * direction))
@@ -168,13 +176,12 @@ def _normal_equations(whole: Objective, active: ActiveSet | None, x: Floats) -> 
         return None
     z = x[index]
     curvature = Dense(objective.hessian(z), objective.epsilon)
-    here, jacobi_scale = curvature.here, curvature.jacobi_scale
+    here = curvature.here
+    jacobi_scale = curvature.jacobi_scale
 
     def is_quadratic(chosen: Mask) -> bool:
-        move, block = (
-            chosen * generic(len(z)) * (np.abs(z) + _QUADRATIC_MOVE / jacobi_scale),
-            np.ix_(chosen, chosen),
-        )
+        move = chosen * generic(len(z)) * (np.abs(z) + _QUADRATIC_MOVE / jacobi_scale)
+        block = np.ix_(chosen, chosen)
         allowed = _QUADRATIC_ROUNDING * objective.epsilon * jacobi_scale
         for side in (move, -move):
             there = objective.hessian(z + side)

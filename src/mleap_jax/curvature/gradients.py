@@ -31,7 +31,8 @@ def conjugate_gradients(
     def precondition(residual: Floats) -> Floats:
         return sum((each.solved(residual) for each in shifts), centring(residual))
 
-    solution, residual = np.zeros_like(right), right
+    solution = np.zeros_like(right)
+    residual = right
     direction = precondition(right)
     first = left = inner(right, right)
     size = inner(right, direction)
@@ -39,12 +40,11 @@ def conjugate_gradients(
         if left <= target * first:
             break
         image = unit * operator.times(unit * direction) + damping * direction
-        if not (curvature := inner(direction, image)) > 0:
+        curvature = inner(direction, image)
+        if not curvature > 0:
             return Solved(solution, left / first, direction)
-        solution, residual = (
-            solution + size / curvature * direction,
-            residual - size / curvature * image,
-        )
+        solution = solution + size / curvature * direction
+        residual = residual - size / curvature * image
         onward = precondition(residual)
         left, size, previous = inner(residual, residual), inner(residual, onward), size
         direction = onward + size / previous * direction
@@ -94,10 +94,8 @@ class _Shifts(NamedTuple):
         return cls(coordinates, directions / np.sqrt(curvature))
 
     def solved(self, residual: Floats) -> Floats:
-        result, lengths = (
-            np.zeros(len(residual)),
-            np.vecdot(residual[self.coordinates], self.directions),
-        )
+        result = np.zeros(len(residual))
+        lengths = np.vecdot(residual[self.coordinates], self.directions)
         result[self.coordinates] = lengths[:, None] * self.directions
         return result
 

@@ -51,9 +51,11 @@ class Products(Curvature):
 
     def remainder(self, free: Mask, blocks: Blocks, sound: Mask, displacement: Floats) -> Remainder:
         """Newton's step, and what has no curvature in the displacement and in a random vector."""
-        unit, accuracy = sound[:, 0] / self.jacobi_scale, self.objective.epsilon**SOLVED_ACCURACY
+        unit = sound[:, 0] / self.jacobi_scale
+        accuracy = self.objective.epsilon**SOLVED_ACCURACY
         # Where nothing curves down, a direction is flat only if it leaves alone what a prior holds.
-        floor, suspect = self._operator.floor, sound[:, 0]
+        floor = self._operator.floor
+        suspect = sound[:, 0]
         if floor is not None and (floor >= 0).all():
             suspect = suspect & (floor * unit**2 < _HELD)
         target = _TARGET if floor is None else _ACCEPTED
@@ -100,6 +102,7 @@ def _extend(orthonormal: list[Floats], vector: Floats, length: float | np.floati
     """Add what is new in `vector`, unless that is next to nothing beside `length`."""
     for other in 2 * orthonormal:  # twice is enough, as Kahan showed
         vector = vector - (other @ vector) * other
-    if new := bool((size := np.linalg.norm(vector)) > _NOTHING_LEFT * length):
+    new = bool((size := np.linalg.norm(vector)) > _NOTHING_LEFT * length)
+    if new:
         orthonormal.append(vector / size)
     return new

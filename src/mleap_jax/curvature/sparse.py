@@ -62,7 +62,8 @@ class Sparse(Curvature):
 
     def times(self, direction: Floats) -> Floats:
         """It may also be a matrix of columns."""
-        border, columns = self.sparsity.border, self.here.hessian
+        border = self.sparsity.border
+        columns = self.here.hessian
         image = self._matrix @ direction + columns @ direction[border]
         image[border] = columns.T @ direction
         return image
@@ -122,7 +123,8 @@ class Sparse(Curvature):
             return factor.solve(images.T * solved).T
 
         found = self._spanning(border | deferred, solve)
-        basis, sums = found.basis, self._sums(flat)
+        basis = found.basis
+        sums = self._sums(flat)
         sums -= solve(self.times(sums))
         # A long solve leaves an error that would pass for curvature. The loss's own products tell.
         for direction in (*basis.T, *sums.T) if deferred.any() or flat.any() else ():

@@ -16,7 +16,8 @@ def factorise(column: np.ndarray) -> tuple[list[Any], Indices]:
     """Values that include all of the column's, and each row's position among them."""
     if column.dtype.kind in "biu":
         column = column.astype(np.int64)
-        low, high = int(column.min()), int(column.max())
+        low = int(column.min())
+        high = int(column.max())
         if high - low < min(len(column), 4096):
             return list(range(low, high + 1)), column - low
     if column.dtype != object:
@@ -36,10 +37,12 @@ class Multinomial:
     """Each of some `columns` counts one word. A row's total is taken as given."""
 
     def __init__(self, classes: int, columns: Indices) -> None:
-        self.columns, self.counts = columns, np.zeros((classes, len(columns)))
+        self.columns = columns
+        self.counts = np.zeros((classes, len(columns)))
 
     def update(self, counts: Matrix, label: Indices, weights: Floats | None) -> None:
-        (classes, words), rows = self.counts.shape, len(label)
+        (classes, words) = self.counts.shape
+        rows = len(label)
         weights = np.ones(rows) if weights is None else weights
         if isinstance(counts, np.ndarray):
             added = Compressed(weights, label, np.arange(rows + 1)).transpose(classes) @ counts
@@ -60,7 +63,8 @@ class Multinomial:
         if chances.all():
             return np.asarray(counts @ np.log(chances))
         # A word that no class has shown drops out, and one that does not occur vetoes nothing.
-        seen, impossible = self.counts.T.any(axis=1, keepdims=True), chances == 0
+        seen = self.counts.T.any(axis=1, keepdims=True)
+        impossible = chances == 0
         density = counts @ np.log(np.where(seen & ~impossible, chances, 1))
         return np.where(counts @ (seen & impossible).astype(float) > 0, -np.inf, density)
 
@@ -98,11 +102,13 @@ class Categorical:
 class Gaussian:
     def __init__(self, classes: int) -> None:
         self.weight, self.mean, self._squares = np.zeros((3, classes))
-        self._low, self._high = np.inf, -np.inf
+        self._low = np.inf
+        self._high = -np.inf
 
     def update(self, column: np.ndarray, label: Indices, weights: Floats | None) -> None:
         present = ~np.isnan(column)
-        column, label = column[present], label[present]
+        column = column[present]
+        label = label[present]
         weights = np.ones(len(column)) if weights is None else weights[present]
         self._low, self._high = column.min(initial=self._low), column.max(initial=self._high)
 

@@ -18,8 +18,10 @@ class Chebyshev:
         self.powers = np.array(
             [np.bincount(np.array(t, int), minlength=len(columns)) for t in terms]
         )
-        low, high = X.min(axis=0), X.max(axis=0)
-        self.centre, self.radius = (low + high) / 2, np.where(high > low, (high - low) / 2, 1.0)
+        low = X.min(axis=0)
+        high = X.max(axis=0)
+        self.centre = (low + high) / 2
+        self.radius = np.where(high > low, (high - low) / 2, 1.0)
 
     def design(self, X: Floats) -> Floats:
         return self._products(chebyshev.chebvander((X - self.centre) / self.radius, self.degree))

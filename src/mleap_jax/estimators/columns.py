@@ -22,16 +22,20 @@ class Columns:
     """Nothing is copied until it is asked for."""
 
     def __init__(self, X: Any, estimator: BaseEstimator) -> None:
-        self.is_sparse, self._series = is_sparse(X), list[Any]()
+        self.is_sparse = is_sparse(X)
+        self._series = list[Any]()
         self.names: Sequence[Any] = ()
         if narwhals.dependencies.is_into_dataframe(X):
             self._series = series = list(narwhals.from_native(X, eager_only=True).iter_columns())
             if not series or not len(series[0]):
                 raise ValueError("`X` has no rows or no columns.")
-            if dated := [each.name for each in series if each.dtype.is_temporal()]:
+            dated = [each.name for each in series if each.dtype.is_temporal()]
+            if dated:
                 raise TypeError(f"Column {dated[0]!r} holds dates. Make it numbers or categories.")
-            self.given, self.names = X, [each.name for each in series]
-            self.rows, self.width = len(series[0]), len(series)
+            self.given = X
+            self.names = [each.name for each in series]
+            self.rows = len(series[0])
+            self.width = len(series)
         else:
             X = np.array(X, object) if isinstance(X, list | tuple) else unmasked(X)
             X = scipy.sparse.csr_array(X) if self.is_sparse else X
@@ -55,20 +59,23 @@ class Columns:
         """Whether it is categorical by its type."""
         if self._series and self._series[position].dtype in _CATEGORICAL:
             return True
-        if (column := self[position]).dtype != object:
+        column = self[position]
+        if column.dtype != object:
             return column.dtype.kind in "bSU"
         return any(isinstance(value, str | bytes | bool | np.bool_) for value in column)
 
     def chosen(self, listed: Iterable[Any], option: str) -> Mask:
         """From names, positions or a mask."""
-        listed, mask = list(listed), np.zeros(self.width, bool)
+        listed = list(listed)
+        mask = np.zeros(self.width, bool)
         if len(listed) == self.width and all(isinstance(v, bool | np.bool_) for v in listed):
             return np.array(listed)
         positions: dict[Any, int] = {k: k for k in range(-self.width, self.width)}
         named = {name: k for k, name in enumerate(self.names)}
         # Among columns that are named by numbers, a number is a name.
         positions = named if all(column in named for column in listed) else positions | named
-        if unknown := [column for column in listed if column not in positions]:
+        unknown = [column for column in listed if column not in positions]
+        if unknown:
             raise ValueError(f"`{option}` names {listing(unknown)}, which `X` does not have.")
         mask[[positions[column] for column in listed]] = True
         return mask
@@ -83,7 +90,8 @@ class Columns:
             raise ValueError(
                 f"Column {name} was numeric in training, but now holds text."
             ) from error
-        if (infinite := np.isinf(numbers)).any():
+        infinite = np.isinf(numbers)
+        if infinite.any():
             row = np.arange(self.rows)[slice(None) if counted is None else counted][infinite][0]
             raise ValueError(f"Column {self._name(position)} is infinite in row {row}.")
         return numbers

@@ -82,14 +82,17 @@ class CurveFitter:
 
     def fit(self, X: Floats, y: Floats, weights: Floats) -> Curve:
         """For finite arrays of shapes (n, columns), (n,) and (n,)."""
-        X, y, weights = X[weights > 0], y[weights > 0].astype(float), weights[weights > 0]
+        X = X[weights > 0]
+        y = y[weights > 0].astype(float)
+        weights = weights[weights > 0]
         terms = math.comb(X.shape[1] + self.degree, self.degree)
         if terms * max(terms, len(X)) > _LARGEST_DESIGN:
             raise TooLargeError(
                 f"Degree {self.degree} in {X.shape[1]} columns has {terms:,} terms, too many for "
                 f"{len(X):,} rows. Lower the degree, or build the terms inside an `nll` for ml.fit."
             )
-        basis, root = Chebyshev(X, self.degree), np.sqrt(weights)
+        basis = Chebyshev(X, self.degree)
+        root = np.sqrt(weights)
         if self.lam and self.penalty == "lasso":
             return self._lasso(basis, basis.monomials(X), y, weights)
         design = root[:, None] * basis.design(X)
@@ -102,7 +105,8 @@ class CurveFitter:
         if self.solver == "closed_form":
             return closed_form.least_squares(orthonormal, y), None
         scale = np.sqrt(len(y))  # entries of order one, as a hand-picked step size expects
-        terms, spare = orthonormal.shape[1], self._spare(orthonormal)
+        terms = orthonormal.shape[1]
+        spare = self._spare(orthonormal)
         design = np.pad(orthonormal, (0, spare))
         design[len(y) :, terms:] = np.eye(spare)
         data = design * scale, np.pad(y, (0, spare))
@@ -125,7 +129,8 @@ class CurveFitter:
             )
         back = axes[kept].T / singular[kept]
         solution, result = self._solve(design @ back, y)
-        to_monomials, lost = basis.to_monomials(), np.full(len(back), kept.sum() < len(back))
+        to_monomials = basis.to_monomials()
+        lost = np.full(len(back), kept.sum() < len(back))
         in_basis = back @ solution
         return Curve(
             basis, to_monomials @ in_basis, in_basis, result, to_monomials @ back, back, lost
@@ -136,14 +141,16 @@ class CurveFitter:
 
         The data favour Chebyshev's basis and the prior the monomials, so the better one is taken.
         """
-        first, terms = int(not self.penalize_intercept), design.shape[1]
+        first = int(not self.penalize_intercept)
+        terms = design.shape[1]
         changes = basis.to_monomials(), np.eye(terms)
         stacks = [
             np.vstack([data, np.sqrt(self.lam) * change[first:]])
             for data, change in zip((design, monomials), changes)
         ]
         raw = _condition(stacks[1]) < _condition(stacks[0])
-        rows, to_monomials = stacks[raw], changes[raw]
+        rows = stacks[raw]
+        to_monomials = changes[raw]
         # The prior's rows can be vastly larger; sorting and pivoting keep QR accurate row by row.
         order = np.argsort(-np.abs(rows).max(axis=1))
         q, r, pivots = scipy.linalg.qr(rows[order], mode="economic", pivoting=True)
@@ -165,7 +172,8 @@ class CurveFitter:
         means = np.average(design, axis=0, weights=weights) * (not self.penalize_intercept)
         means[0] = 0
         design = np.pad((design - means) / self.lam, ((0, 0), (0, self._spare(design))))
-        model, start = _LASSO[bool(self.penalize_intercept)], np.zeros(design.shape[1])
+        model = _LASSO[bool(self.penalize_intercept)]
+        start = np.zeros(design.shape[1])
         result = fit(model, start, (design, y), weights=weights, sampling=False, solver=self.solver)
         covariance = result._solution.covariance.factored
         both = np.column_stack([result.params, covariance.root])[: len(means)] / self.lam

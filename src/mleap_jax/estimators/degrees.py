@@ -42,7 +42,8 @@ def error_curve(
         raise ValueError("`degrees` is empty.")
     refuse_unaligned(x, "`x`", y=y)
     refuse_unaligned(x_test, "`x_test`", y_test=y_test)
-    train, test = _checked(x=x, y=y), _checked(x_test=x_test, y_test=y_test)
+    train = _checked(x=x, y=y)
+    test = _checked(x_test=x_test, y_test=y_test)
     names = [
         [n for n in getattr(part, "columns", ()) if isinstance(n, str)] for part in (x, x_test)
     ]
@@ -63,7 +64,8 @@ def _checked(**given: ArrayLike) -> tuple[Floats, Floats]:
         array = as_floats(value, f"`{name}`")
         if array.ndim not in (1, 2) or not array.size:
             raise ValueError(f"`{name}` must be a vector or a matrix, not of shape {array.shape}.")
-        if len(bad := np.argwhere(~np.isfinite(array))):
+        bad = np.argwhere(~np.isfinite(array))
+        if len(bad):
             raise ValueError(f"`{name}` must be finite, with no NaN, but row {bad[0, 0]} is not.")
         arrays.append(array.reshape(len(array), -1))
     x, y = arrays

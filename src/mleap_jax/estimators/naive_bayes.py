@@ -61,7 +61,8 @@ class NaiveBayes(ClassifierMixin, BaseEstimator):
         self.counts = counts
 
     def __sklearn_tags__(self) -> Any:
-        tags, has_counts = super().__sklearn_tags__(), self.counts is not None
+        tags = super().__sklearn_tags__()
+        has_counts = self.counts is not None
         tags.input_tags.sparse = True
         tags.input_tags.allow_nan = not has_counts
         tags.input_tags.positive_only = tags.classifier_tags.poor_score = has_counts
@@ -113,14 +114,16 @@ class NaiveBayes(ClassifierMixin, BaseEstimator):
         refuse_unaligned(X, "`X`", y=target, sample_weight=weights)
         y = column_or_1d(unmasked(target), warn=True)
         check_consistent_length(range(columns.rows), y)
-        if (missing := is_missing(y)).any():
+        missing = is_missing(y)
+        if missing.any():
             raise ValueError(f"`y` has no class (NaN or None) in row {missing.argmax()}.")
         check_classification_targets(check_array(y, ensure_2d=False, dtype=None, input_name="y"))
         counted = None
         if weights is not None:
             weights = as_weights(np.asarray(unmasked(weights)), y.shape)
             counted = weights > 0
-            y, weights = y[counted], weights[counted]
+            y = y[counted]
+            weights = weights[counted]
         present, label = np.unique(y, return_inverse=True)
         known = (present if classes is None else np.unique(classes)) if first else self.classes_
         if not np.isin(present, known).all():
@@ -129,7 +132,8 @@ class NaiveBayes(ClassifierMixin, BaseEstimator):
             )
         label = np.searchsorted(known, present)[label]
         if first:
-            self.classes_, self.class_count_ = known, np.zeros(len(known))
+            self.classes_ = known
+            self.class_count_ = np.zeros(len(known))
             self._choose_attributes(columns)
         for rows, attribute, values in self._batches(columns, counted):
             attribute.update(values, label[rows], None if weights is None else weights[rows])
@@ -151,11 +155,15 @@ class NaiveBayes(ClassifierMixin, BaseEstimator):
 
     def _batches(self, columns: Columns, counted: Mask | None) -> Iterator[tuple[slice, Any, Any]]:
         # Every column is checked first, so that an error leaves the counts as they were.
-        words, alone, single = self._words, np.ones(columns.width, bool), []
+        words = self._words
+        alone = np.ones(columns.width, bool)
+        single = []
         if words is not None:
-            counts, alone[words.columns] = columns.counts(words.columns, counted), False
+            counts = columns.counts(words.columns, counted)
+            alone[words.columns] = False
         for k in np.flatnonzero(alone).tolist():
-            if isinstance(attribute := self.attributes_[k], Gaussian):
+            attribute = self.attributes_[k]
+            if isinstance(attribute, Gaussian):
                 single.append((attribute, columns.numbers(k, counted)))
             else:
                 single.append((attribute, columns[k] if counted is None else columns[k][counted]))
@@ -172,7 +180,8 @@ class NaiveBayes(ClassifierMixin, BaseEstimator):
         return columns
 
     def _choose_attributes(self, columns: Columns) -> None:
-        categorical, counts = self.categorical, self.counts
+        categorical = self.categorical
+        counts = self.counts
         if isinstance(categorical, str) and categorical not in ("from_dtype", "all"):
             raise ValueError("`categorical` must be 'from_dtype', 'all' or a list of columns.")
         if counts is not None and not (

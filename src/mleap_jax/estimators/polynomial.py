@@ -60,16 +60,21 @@ class PolynomialRegression(RegressorMixin, BaseEstimator):
         )
         refuse_unaligned(X, "`X`", y=y, sample_weight=sample_weight)
         X, y = validate_data(self, unmasked(X), unmasked(y), dtype=np.float64, y_numeric=True)
-        design, response = np.asarray(X), np.asarray(y)
+        design = np.asarray(X)
+        response = np.asarray(y)
         weights: Floats = np.ones(len(design))
         if sample_weight is not None:
             weights = as_weights(np.asarray(unmasked(sample_weight)), response.shape)
         curve = fitter.fit(design, response, weights)
-        self._basis, self.coef_, self._in_basis = curve.basis, curve.coef, curve.in_basis
-        self.powers_, counted = curve.basis.powers, weights > 0
+        self._basis = curve.basis
+        self.coef_ = curve.coef
+        self._in_basis = curve.in_basis
+        self.powers_ = curve.basis.powers
+        counted = weights > 0
         fitted = evaluate(curve.basis, design[counted], curve.coef, curve.in_basis)
         variance = np.average((response[counted] - fitted) ** 2, weights=weights[counted])
-        self.sigma_, self._roots = float(np.sqrt(variance)), (curve.root, curve.root_in_basis)
+        self.sigma_ = float(np.sqrt(variance))
+        self._roots = (curve.root, curve.root_in_basis)
         sampling = is_sampling(None, [weights])
         if sampling and self.sigma_:
             scores = evaluate(curve.basis, design[counted], *self._roots)

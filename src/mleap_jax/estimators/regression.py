@@ -39,17 +39,22 @@ def as_regression(
     fitter: CurveFitter, curve: Curve, sigma: float, X: Floats, y: Floats, weights: Floats
 ) -> Fit | None:
     """With parameters `coef` and `sigma`. Under a penalty σ is held at its estimate."""
-    inner, count, first = curve.fit, float(weights.sum()), int(not fitter.penalize_intercept)
+    inner = curve.fit
+    count = float(weights.sum())
+    first = int(not fitter.penalize_intercept)
     if inner is None:
         return None
     sigma = max(sigma, np.finfo(float).tiny ** 0.5)  # a perfect fit has no logarithm
-    model, fixed, penalty = _REGRESSION, ("sigma",) * bool(fitter.lam), 0.0
+    model = _REGRESSION
+    fixed = ("sigma",) * bool(fitter.lam)
+    penalty = 0.0
     if fitter.lam:
         power, prior = (2, _ridge) if fitter.penalty == "ridge" else (1, _lasso)
         model = Model(_normal, partial(prior, fitter.lam, first), constraints=_CONSTRAINTS)
         penalty = fitter.lam / power * float(np.sum(np.abs(curve.coef[first:]) ** power))
     leaves, form = flatten({"coef": curve.coef, "sigma": sigma})
-    theta, layout = joined(leaves), Layout(form, _CONSTRAINTS, fixed)
+    theta = joined(leaves)
+    layout = Layout(form, _CONSTRAINTS, fixed)
 
     # The estimates of the coefficients and of log σ are uncorrelated.
     free_root = np.pad(sigma * curve.root, (0, int(not fixed)))
@@ -78,10 +83,8 @@ def as_regression(
         message = "The data cannot determine this degree. Lower it, or add a penalty."
         inner = replace(inner, status=Status.NOT_IDENTIFIED, message=message)
     with np.errstate(over="ignore"):
-        history, monomials = (
-            loss + (inner.history - inner.loss) / sigma**2,
-            curve.basis.monomials(X),
-        )
+        history = loss + (inner.history - inner.loss) / sigma**2
+        monomials = curve.basis.monomials(X)
     return replace(
         inner,
         model=model,

@@ -80,14 +80,16 @@ class _Auditor:
             self._sound.add(section.table)
 
     def _search(self, leaves: Sequence[Array], section: Section, among: Indices | None) -> Found:
-        table, dtype = section.table, self._audit.avals[0].dtype
+        table = section.table
+        dtype = self._audit.avals[0].dtype
         leaves = [np.asarray(leaf, dtype) for leaf in leaves]
         needed = replace(table, columns=tuple(table.columns[k] for k in self._columns), matrices=())
         engine = engine_for(self._cost, 1 if section.joint else table.rows, 0, passes=1)
         run = partial(self._kernels.run, engine, self._faults, (section.joint,), table.compressed)
         if section.joint:
             whole = [convert(column, dtype) for column in needed.columns]
-            if (faults := np.asarray(run(leaves, whole)).reshape(1, -1)).any():
+            faults = np.asarray(run(leaves, whole)).reshape(1, -1)
+            if faults.any():
                 yield np.zeros(1, int), faults
             return
         count = table.rows if among is None else len(among)
@@ -111,7 +113,8 @@ class _Auditor:
         audit = reading(self._audit, matrices)
 
         def of_unit(*needed: jax.Array) -> jax.Array:
-            given, avals = dict(zip(self._columns, needed)), audit.avals[audit.parameters :]
+            given = dict(zip(self._columns, needed))
+            avals = audit.avals[audit.parameters :]
             return audit(*leaves, *(given.get(k, jnp.zeros_like(a)) for k, a in enumerate(avals)))
 
         return of_unit(*columns) if joint else jax.vmap(of_unit)(*columns)

@@ -17,7 +17,8 @@ Operation = Callable[..., Any]
 
 def elementwise(eqn: JaxprEqn) -> Operation | None:
     """The function that does what `eqn` does, or None if there is no elementwise one."""
-    name, dtype = eqn.primitive.name, aval(eqn.outvars[0]).dtype
+    name = eqn.primitive.name
+    dtype = aval(eqn.outvars[0]).dtype
     if name in SPECIAL:
         return lambda *operands: np.asarray(SPECIAL[name](*operands), dtype)
     if name in _BY_EQUATION:

@@ -32,7 +32,8 @@ def gather(eqn: JaxprEqn) -> Operation | None:
     if not all(aval(atom).size for atom in [eqn.invars[0], *eqn.outvars]):
         return None
     fills = eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
-    numbers, sizes = eqn.params["dimension_numbers"], eqn.params["slice_sizes"]
+    numbers = eqn.params["dimension_numbers"]
+    sizes = eqn.params["slice_sizes"]
     return _gather(numbers, sizes, eqn.params["fill_value"] if fills else None)
 
 
@@ -62,7 +63,8 @@ def destinations(eqn: JaxprEqn) -> Operation | None:
 
 
 def scatter(combine: np.ufunc | None, eqn: JaxprEqn) -> Operation | None:
-    if (locate := destinations(eqn)) is None:
+    locate = destinations(eqn)
+    if locate is None:
         return None
 
     def write(x: np.ndarray, indices: Indices, new: np.ndarray) -> np.ndarray:
@@ -79,12 +81,14 @@ def scatter(combine: np.ufunc | None, eqn: JaxprEqn) -> Operation | None:
 
 def sparse_product(eqn: JaxprEqn) -> Operation:
     """By SciPy. Leading axes make one block-diagonal matrix."""
-    width, result = eqn.params["width"], aval(eqn.outvars[0])
+    width = eqn.params["width"]
+    result = aval(eqn.outvars[0])
 
     def product(*operands: np.ndarray) -> np.ndarray:
         *arrays, rows, dense = operands
         matrix = Compressed.of(Compressed(*arrays).rows(rows.ravel(), width))
-        if (blocks := prod(rows.shape[:-1])) > 1:
+        blocks = prod(rows.shape[:-1])
+        if blocks > 1:
             lengths = np.diff(matrix.starts[:: rows.shape[-1]])
             columns = matrix.columns + width * np.arange(blocks).repeat(lengths)
             matrix = Compressed(matrix.values, columns, matrix.starts.astype(columns.dtype))
@@ -108,7 +112,8 @@ def _gather(
     window = [size for axis, size in enumerate(sizes) if axis not in dropped]
 
     def read(x: np.ndarray, indices: Indices) -> np.ndarray:
-        batch, outside = indices.shape[:-1], np.False_
+        batch = indices.shape[:-1]
+        outside = np.False_
         starts = [np.zeros(batch, int)] * x.ndim
         for k, axis in enumerate(numbers.start_index_map):
             wanted = indices[..., k].astype(int, copy=False)

@@ -66,7 +66,8 @@ class _Graph:
         return self._known[key, nodes]
 
     def _constant(self, value: Any, variable: Var | Literal) -> _Value:
-        shape, dtype = aval(variable).shape, aval(variable).dtype
+        shape = aval(variable).shape
+        dtype = aval(variable).dtype
         if _is_native(variable):
             value = np.asarray(value, dtype)[()]
         key = (dtype, value.tobytes()) if isinstance(value, np.generic) else object()
@@ -105,11 +106,13 @@ class _Graph:
             name == "convert_element_type" and aval(eqn.invars[0]).dtype == eqn.params["new_dtype"]
         ):
             return inputs
-        key, operation = (eqn.primitive, *eqn.params.items()), None
+        key = (eqn.primitive, *eqn.params.items())
+        operation = None
         if self._is_for_numpy(eqn):
             if name == "broadcast_in_dim":
                 return [self._broadcast(eqn, *inputs)]
-            if operation := elementwise(eqn):
+            operation = elementwise(eqn)
+            if operation:
                 held = np.broadcast_shapes(*(value.held for value in inputs))
                 return [self._apply(key, operation, inputs, held)]
             if name in STRUCTURAL:
@@ -132,7 +135,8 @@ class _Graph:
         if not value.held:
             return value
         axes = eqn.params["broadcast_dimensions"]
-        sizes, order = dict(zip(axes, value.held)), tuple(np.argsort(axes).tolist())
+        sizes = dict(zip(axes, value.held))
+        order = tuple(np.argsort(axes).tolist())
         held = tuple(sizes.get(axis, 1) for axis in range(len(eqn.params["shape"])))
         if list(axes) != sorted(axes):
             value = self._apply(("order", order), methodcaller("transpose", order), [value], ())
@@ -147,7 +151,8 @@ def _schedule(graph: _Graph, arguments: int, outputs: list[int]) -> Lowered:
             for source in graph.nodes[number].inputs:
                 last_use.setdefault(source, number)
 
-    constants, slots = graph.constants, {number: number for number in range(arguments)}
+    constants = graph.constants
+    slots = {number: number for number in range(arguments)}
     initial: list[Any] = [None] * arguments
     spare: list[int] = []
 
@@ -197,12 +202,14 @@ def _cond(eqn: JaxprEqn, fallback: Fallback) -> Operation:
 
 
 def _scan(eqn: JaxprEqn, fallback: Fallback) -> Operation:
-    closed, turns = eqn.params["jaxpr"], range(eqn.params["length"])
+    closed = eqn.params["jaxpr"]
+    turns = range(eqn.params["length"])
     body = lower(closed, fallback)
     fixed, carried = scan_counts(eqn)
 
     def scan(*operands: np.ndarray) -> list[np.ndarray]:
-        carry, sequences = list(operands[fixed:][:carried]), operands[fixed + carried :]
+        carry = list(operands[fixed:][:carried])
+        sequences = operands[fixed + carried :]
         stacks = [np.empty(each.shape, each.dtype) for each in map(aval, eqn.outvars[carried:])]
         for turn in reversed(turns) if eqn.params["reverse"] else turns:
             results = body(*operands[:fixed], *carry, *(sequence[turn] for sequence in sequences))

@@ -98,7 +98,8 @@ class Team:
         except Exception as error:
             self._first_message(f"process {jax.process_index()}: {error}")
             raise
-        if message := self._first_message(""):
+        message = self._first_message("")
+        if message:
             raise ValueError(f"Bad input on {message}")
 
     def _first_message(self, message: str) -> str:

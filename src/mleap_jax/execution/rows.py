@@ -46,7 +46,9 @@ class Rows:
         self, table: Table, team: Team, dtype: np.dtype, others: Sequence["Rows"] = ()
     ) -> None:
         """`others` that differ only in their weights, as folds do, share what is on the devices."""
-        self.table, self.team, self.dtype = table, team, dtype
+        self.table = table
+        self.team = team
+        self.dtype = dtype
         shared = (each._placed for each in others if each.table.columns is table.columns)
         self._placed: list[Array] = next(shared, [])
         self.count = float(team.total(table.total_weight))
@@ -80,7 +82,8 @@ class Rows:
 
     def chunks(self, most: int) -> Iterator[tuple[slice, Block]]:
         """This process's rows in equal blocks of about `most`, which are views where possible."""
-        table, size = self.table, bucket(self.table.rows, ROW_STEP)
+        table = self.table
+        size = bucket(self.table.rows, ROW_STEP)
         size = size if size <= 2 * most else most
         size = min(size, self._load_size) if self.on_disk else size
         for start in range(0, table.rows, size):
@@ -106,7 +109,8 @@ class Rows:
     @cached_property
     def resident(self) -> Block:
         """All the rows, on the devices."""
-        table, team = self.table, self.team
+        table = self.table
+        team = self.team
         if not self._as_they_are:
             size = self._per_device if self._exact else bucket(self._per_device, ROW_STEP)
             return team.place(self._chunk(slice(0, table.rows), size * team.local))
@@ -142,20 +146,25 @@ class Rows:
     def load(self, number: int) -> Block:
         if number in self._loads:
             return self._loads[number]
-        table, size = self.table, self._load_size
+        table = self.table
+        size = self._load_size
         rows = slice(min(number * size, table.rows), min((number + 1) * size, table.rows))
         if self.team.size > 1 or not self.team.on_cpu:
             return self.team.place(Block(*table.read(rows, size, self.dtype)))
         plain = table.weights is None and rows.stop - rows.start == size
         weights = self._unit_weights if plain else table.read_weights(rows, size)
-        windows, copied, all_count = [], weights.nbytes, plain or weights.all()
+        windows = []
+        copied = weights.nbytes
+        all_count = plain or weights.all()
         for k, column in enumerate(table.columns):
             dtype = working_dtype(column.dtype.kind, self.dtype)
             usable = column.dtype == dtype and all_count
-            if not (view := window(column, rows.start, size) if usable else None):
+            view = window(column, rows.start, size) if usable else None
+            if not view:
                 flat, target = empty_window((size, *column.shape[1:]), dtype)
                 table.read_into(target, k, rows, np.flatnonzero(weights == 0))
-                view, copied = (flat, 0), copied + flat.nbytes
+                view = (flat, 0)
+                copied = copied + flat.nbytes
             windows.append(view)
         flats, skews = zip(*windows)
         block = self.team.place(Block(flats, weights, np.array(skews)))
@@ -218,7 +227,8 @@ class Rows:
     ) -> Iterator[tuple[Block, Indices]]:
         """One epoch of streamed rows: loads, each with the order in which to visit its rows."""
         if self.team.distributed:
-            size, loads = self._load_size, self._load_count
+            size = self._load_size
+            loads = self._load_count
         else:  # whole batches, so that only the epoch's last is short
             size = batch * self.team.size * max(self._load_size // (batch * self.team.size), 1)
             loads = -(-self.table.rows // size)

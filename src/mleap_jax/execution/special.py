@@ -46,7 +46,8 @@ def _series(coefficients: Floats, square: Floats) -> Floats:
 
 
 def _digamma(x: Floats) -> Floats:
-    far, orders = x + _SHIFT, 2 * np.arange(1, len(_BERNOULLI) + 1)
+    far = x + _SHIFT
+    orders = 2 * np.arange(1, len(_BERNOULLI) + 1)
     asymptotic = np.log(far) - 0.5 / far - _series(_BERNOULLI / orders, 1 / (far * far))
     return asymptotic - (1 / np.add.outer(np.arange(_SHIFT), x)).sum(axis=0)
 

@@ -27,28 +27,34 @@ def _shape(eqn: JaxprEqn) -> Shape:
 
 
 def _reshape(eqn: JaxprEqn) -> Operation:
-    shape, order = _shape(eqn), eqn.params["dimensions"]
+    shape = _shape(eqn)
+    order = eqn.params["dimensions"]
     if eqn.primitive.name == "reshape" and order is not None:
         return lambda x: x.transpose(order).reshape(shape)
     return methodcaller("reshape", shape)
 
 
 def _slice(eqn: JaxprEqn) -> Operation:
-    start, stop = eqn.params["start_indices"], eqn.params["limit_indices"]
+    start = eqn.params["start_indices"]
+    stop = eqn.params["limit_indices"]
     return itemgetter(tuple(map(slice, start, stop, eqn.params["strides"] or [1] * len(start))))
 
 
 def _split(eqn: JaxprEqn) -> Operation:
-    before, edges = (slice(None),) * eqn.params["axis"], np.cumsum([0, *eqn.params["sizes"]])
+    before = (slice(None),) * eqn.params["axis"]
+    edges = np.cumsum([0, *eqn.params["sizes"]])
     parts = [(*before, slice(start, stop)) for start, stop in pairwise(edges)]
     return lambda x: [x[part] for part in parts]
 
 
 def _pad(eqn: JaxprEqn) -> Operation:
     """Negative padding is applied afterwards, as a slice."""
-    padded, inside, kept = [], [], []
+    padded = []
+    inside = []
+    kept = []
     for size, (low, high, between) in zip(aval(eqn.invars[0]).shape, eqn.params["padding_config"]):
-        start, span = max(low, 0), size + max(size - 1, 0) * between
+        start = max(low, 0)
+        span = size + max(size - 1, 0) * between
         padded.append(start + span + max(high, 0))
         inside.append(slice(start, start + span, between + 1))
         kept.append(slice(start - low, start + span + high))
@@ -73,7 +79,8 @@ def _reduction(ufunc: np.ufunc, eqn: JaxprEqn) -> Operation | None:
 
 
 def _position(name: str, eqn: JaxprEqn) -> Operation:
-    find, dtype = methodcaller(name, *eqn.params["axes"]), eqn.params["index_dtype"]
+    find = methodcaller(name, *eqn.params["axes"])
+    dtype = eqn.params["index_dtype"]
     return lambda x: find(x).astype(dtype)
 
 
@@ -86,7 +93,8 @@ def _cumulative(ufunc: np.ufunc, eqn: JaxprEqn) -> Operation:
 
 
 def _sort(eqn: JaxprEqn) -> Operation:
-    axis, keys = eqn.params["dimension"], eqn.params["num_keys"]
+    axis = eqn.params["dimension"]
+    keys = eqn.params["num_keys"]
 
     def sort(*operands: np.ndarray) -> list[np.ndarray]:
         order = np.lexsort(operands[:keys][::-1], axis)
@@ -122,7 +130,8 @@ def _dot_general(eqn: JaxprEqn) -> Operation | None:
 
 def _triangular_solve(eqn: JaxprEqn) -> Operation | None:
     """Each form is turned into U x = b, for which `np.linalg.solve` is back substitution."""
-    left, unit = eqn.params["left_side"], eqn.params["unit_diagonal"]
+    left = eqn.params["left_side"]
+    unit = eqn.params["unit_diagonal"]
     transposed = eqn.params["transpose_a"] == left
     order = slice(None, None, 1 if eqn.params["lower"] == transposed else -1)
 
@@ -140,7 +149,8 @@ def _triangular_solve(eqn: JaxprEqn) -> Operation | None:
 
 def _convolution(eqn: JaxprEqn) -> Operation | None:
     """Without groups or dilation, as `jnp.convolve` and `toeplitz` use it."""
-    params, (left, right, out) = eqn.params, eqn.params["dimension_numbers"]
+    params = eqn.params
+    (left, right, out) = eqn.params["dimension_numbers"]
     groups = params["feature_group_count"], params["batch_group_count"]
     if {*groups, *params["lhs_dilation"], *params["rhs_dilation"], *params["window_strides"]} != {
         1
@@ -151,7 +161,8 @@ def _convolution(eqn: JaxprEqn) -> Operation | None:
     space = tuple(range(2, len(left)))
 
     def convolve(x: np.ndarray, kernel: np.ndarray) -> np.ndarray:
-        x, kernel = x.transpose(left), kernel.transpose(right)
+        x = x.transpose(left)
+        kernel = kernel.transpose(right)
         x = np.pad(x, [(0, 0), (0, 0), *params["padding"]])
         windows = np.lib.stride_tricks.sliding_window_view(x, kernel.shape[2:], space)
         result = np.tensordot(windows, kernel, ([1, *range(x.ndim, windows.ndim)], [1, *space]))

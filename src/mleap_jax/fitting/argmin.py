@@ -53,11 +53,14 @@ def argmin(
     check_model(model)
     if model.latent is not None:
         raise ValueError("`argmin` cannot integrate out latent variables. Use `ml.fit`.")
-    (leaves, form), held, labels = flatten(init), as_tuple(fixed, "fixed"), labels_in(init)
+    (leaves, form) = flatten(init)
+    held = as_tuple(fixed, "fixed")
+    labels = labels_in(init)
     dataset = Dataset.of(model._parts, data, weights)
     with plain_arithmetic():
         summation = Summation.of(model, form, leaves, dataset, labels)
-        theta, arrays = joined(leaves), Arrays.of(dataset)
+        theta = joined(leaves)
+        arrays = Arrays.of(dataset)
         layout = Layout(form, model.constraints, held, axes=summation.functions.axes)
         if layout.size > MATRIX_LIMIT:
             raise TooLargeError(
@@ -171,6 +174,7 @@ def _minimum(loss: queries.Loss, x: jax.Array, logarithmic: Mask, rows: Array) -
         better = first | converged | (here.value < last.loss - last.margin)
         return choose(better, found, last._replace(rounds=jnp.array(_ROUNDS)))
 
-    zero, false = jnp.zeros(()), jnp.array(False)
+    zero = jnp.zeros(())
+    false = jnp.array(False)
     start = _Found(x, zero + np.inf, zero, jnp.eye(len(x)), jnp.ones(len(x)), false, jnp.array(0))
     return lax.while_loop(lambda f: ~f.converged & (f.rounds < _ROUNDS), another_round, start)

@@ -42,7 +42,8 @@ def _checksum(part: Part, table: Table) -> Checksum:
     mixed = _mixed(weights)
     factors = np.stack([mixed * (_mixed(np.arange(table.rows), np.float64) | 1), mixed])
     for k, total in zip(by_row, sums):
-        if (matrix := table.sparse.get(k)) is not None:
+        matrix = table.sparse.get(k)
+        if matrix is not None:
             # Zeros add nothing, so this matches the dense matrix's.
             total += (transposed(with_values(matrix, _mixed(matrix.data))) @ factors.T).T
             continue
@@ -91,7 +92,8 @@ def _among(mine: Sums, theirs: Sums, nested: bool) -> bool:
     A design may be coded differently, so a matrix need not match if a response does. One that is as
     wide as the other's could be a response itself, unless the two have a column in common.
     """
-    known, widths = set().union(*theirs), set(map(len, theirs))
+    known = set().union(*theirs)
+    widths = set(map(len, theirs))
     unmatched = [sums for sums in mine if not known.issuperset(sums)]
 
     def is_a_design(sums: Sequence[int]) -> bool:

@@ -47,7 +47,8 @@ def refuse_if_huge(size: int, what: str) -> None:
 
 def by_blocks(columns: Floats, block: Indices) -> "csr_array":
     """A sparse matrix in which each block has a copy of these columns for its own rows."""
-    rows, width = np.nonzero(columns), columns.shape[1]
+    rows = np.nonzero(columns)
+    width = columns.shape[1]
     places = rows[0], block[rows[0]] * width + rows[1]
     shape = len(columns), (block.max(initial=0) + 1) * width
     return scipy.sparse.csr_array((columns[rows], places), shape=shape)
@@ -161,14 +162,16 @@ class Factored(_Covariance):
 
     def densified(self, layout: Layout) -> "Factored":
         """The inverse Hessian with one dense root, whatever form it was found in."""
-        local, conditional = self.local, self.conditional
+        local = self.local
+        conditional = self.conditional
         if local is None and self.interior is None:
             return self
         refuse_if_huge(len(self.root), "The covariance")
         if local is not None:
             free_root = by_blocks(local.free_root, local.blocks(layout))
             used = np.unique(free_root.indices)
-            free_root, root = free_root[:, used].toarray(), local.model_root[:, used].toarray()
+            free_root = free_root[:, used].toarray()
+            root = local.model_root[:, used].toarray()
         elif conditional is not None and conditional.solved is not None:
             free_root = conditional.factor.coloured(unit_columns(conditional.solved).T).T
             root = conditional.jacobian @ free_root
@@ -183,7 +186,8 @@ class Factored(_Covariance):
 
     def matrix(self) -> Floats:
         refuse_if_huge(len(self.root), "The covariance")
-        matrix, local = self.root @ self.root.T, self.local
+        matrix = self.root @ self.root.T
+        local = self.local
         if local is not None:
             matrix += (local.root @ local.root.T).toarray()
         if self._overlap is not None:
@@ -212,7 +216,8 @@ class Factored(_Covariance):
 
     def root_of(self, jacobian: Floats) -> Floats:
         """A root of the covariance of some functions, whose gradients are rows."""
-        dense, local = jacobian @ self.root, self.local
+        dense = jacobian @ self.root
+        local = self.local
         if local is None and self.conditional is None:
             return dense  # which has twice the digits that a root of its square would
         matrix = dense @ dense.T
@@ -302,7 +307,8 @@ class Implicit(_Covariance):
         return np.where(self.missing[entries], np.nan, stderr)
 
     def stderr_of(self, jacobian: Floats) -> Floats:
-        stderr, known = np.full(len(jacobian), np.nan), self.has_stderr(jacobian)
+        stderr = np.full(len(jacobian), np.nan)
+        known = self.has_stderr(jacobian)
         with working_on(self.recipe.options["devices"]):
             solved = self._solved(jacobian[known])
             batches = iter(lambda: list(islice(solved, _SOLVES_AT_ONCE)), [])

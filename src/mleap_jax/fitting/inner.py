@@ -26,7 +26,8 @@ def without_a_start(objective: Objective, x: Floats) -> Outcome | None:
     """The outcome if u has no mode at `x`. Bad input is an error instead."""
     if not isinstance(objective, Marginal):
         return None
-    if not isinstance(failure := objective.integral.at(x), Failure):
+    failure = objective.integral.at(x)
+    if not isinstance(failure, Failure):
         return None
     checks.check_start(objective.integral.joint, x, gradient_too=False)
     if failure.trouble is Trouble.NOT_FINITE:
@@ -60,8 +61,10 @@ def conditional(objective: Objective, x: Floats) -> Precision | None:
     if isinstance(objective, Marginal) and isinstance(
         point := objective.integral.at(x), Integrated
     ):
-        latent, kinds = objective.program.layout.latent, objective.program.variables.kinds
-        pattern, mode = point.integral.integrand.pattern, point.integral.mode
+        latent = objective.program.layout.latent
+        kinds = objective.program.variables.kinds
+        pattern = point.integral.integrand.pattern
+        mode = point.integral.mode
         precision = Precision.of_entries(latent, pattern.keys, mode.here.hessian, kinds)
         return precision.factored_as(mode.factor)
     return None
@@ -69,7 +72,8 @@ def conditional(objective: Objective, x: Floats) -> Precision | None:
 
 def has_effects_in_prior(objective: Objective, collapsed: Mask) -> bool:
     """Whether the prior uses what has collapsed, together with some unconstrained array."""
-    program, layout = objective.program, objective.program.layout
+    program = objective.program
+    layout = objective.program.layout
     used = [] if program.prior is None else used_inputs(program.prior.log_prior.jaxpr)
     leaves = [layout.leaves[k] for k in used]
     arrays = (leaf for leaf in leaves if leaf.shape and not collapsed[leaf.entries].any())

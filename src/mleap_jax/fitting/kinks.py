@@ -38,7 +38,8 @@ def solved(
     )
     if ending is not None:
         return _judged(piecewise, run, ending, start)
-    if (value := run.history[-1]) < rounding.RUNAWAY:
+    value = run.history[-1]
+    if value < rounding.RUNAWAY:
         blamed = running_away(run.x, start, piecewise.objective.gradient(run.x))
         return Outcome(run, Verdict(run.x, value, {Cause.RUNS_AWAY: blamed}))
     cause = Cause.OUT_OF_STEPS if run.steps == steps else Cause.KINK
@@ -59,15 +60,20 @@ def with_knots_held(objective: Objective, x: Floats) -> Floats | None:
 
 
 def _judged(piecewise: Piecewise, run: Run, ending: Ending, start: Floats) -> Outcome:
-    (model, by_valley), objective, x = ending, piecewise.objective, run.x
-    value, signs = objective.value(x), model.signs(by_valley).of_kinks
+    (model, by_valley) = ending
+    objective = piecewise.objective
+    x = run.x
+    value = objective.value(x)
+    signs = model.signs(by_valley).of_kinks
     shrunk = objective.logarithmic & (np.abs(x - start) > TRAVELLED)
     if shrunk.any() and model.is_rounding_error:  # an exact fit, which a scale has closed in on
         return Outcome(run, Verdict(x, value, {Cause.COLLAPSES: shrunk[:, None] * 1.0}))
-    smooth, (normals, level) = piecewise.lagrangian(signs), model.pins(by_valley)
+    smooth = piecewise.lagrangian(signs)
+    (normals, level) = model.pins(by_valley)
     error = rounding.SAFETY * model.error(by_valley)
     # Terms that vanish on their kinks still have slopes to round, so the tolerance may not shrink.
-    pinned, negligible = smooth.pinned(x, _STIFFNESS * normals), max(NEGLIGIBLE, error**0.5)
+    pinned = smooth.pinned(x, _STIFFNESS * normals)
+    negligible = max(NEGLIGIBLE, error**0.5)
     _, verdict, active = judged(pinned, run, start, negligible)
     index = np.arange(len(x)) if active is None else active.index
     # The two losses differ only if some sign is not that of its argument.
@@ -85,10 +91,12 @@ def _judged(piecewise: Piecewise, run: Run, ending: Ending, start: Floats) -> Ou
     if verdict.status.proper:  # it may have been moved to rest beside a limit
         x = verdict.x if active is None else active.embed(verdict.x)
     if level.size:
-        moving, optima = _moving(level, model.unit), _Optima.around(x, start, level, ending)
+        moving = _moving(level, model.unit)
+        optima = _Optima.around(x, start, level, ending)
         blamed = moving[index, None] * 1.0
         if optima is None:
-            verdict, on_kinks = verdict.also(Cause.FLAT, blamed), on_kinks & ~moving
+            verdict = verdict.also(Cause.FLAT, blamed)
+            on_kinks = on_kinks & ~moving
         else:
             verdict = verdict.also(Cause.INTERVAL, blamed)._replace(ends=optima.ends)
             x = optima.middle if objective.value(optima.middle) <= value + allowed else x
@@ -111,7 +119,8 @@ class _Optima(NamedTuple):
     def around(cls, x: Floats, start: Floats, level: Floats, ending: Ending) -> "_Optima | None":
         """None unless kinks close off the `level` directions both ways."""
         model, signs = ending
-        unit, sizes = model.unit, row_norms(model.slopes, model.unit)
+        unit = model.unit
+        sizes = row_norms(model.slopes, model.unit)
         level = level * _moving(level, unit)[:, None]
         # Separated classes are open along the way that the solver came.
         onward = level @ np.linalg.lstsq(level / unit[:, None], (x - start) / unit)[0]

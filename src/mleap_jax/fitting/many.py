@@ -121,7 +121,8 @@ def _equal_sets(
 ) -> tuple[Problem, stacks.Packing, list[Floats | None]]:
     """The first set's problem, all the sets, and the weights of each part."""
     parts = model._parts
-    sets, given = as_tables(dict.fromkeys(parts, False), data), by_part(weights, parts, "weights")
+    sets = as_tables(dict.fromkeys(parts, False), data)
+    given = by_part(weights, parts, "weights")
     if any(table.sparse for table in sets.values()):
         raise ValueError(
             "A sparse matrix has no axis for data sets. Stack the rows, and pass `by=`."
@@ -207,15 +208,20 @@ def collect(
     settled: Iterable[tuple[Indices, Estimates]] = (),
 ) -> Fits:
     """So many fits like `problem`: those that are `settled`, and then each of the others."""
-    theta, stderr = np.tile(problem.init, (total, 1)), np.full((total, len(problem.init)), np.nan)
-    loglik, status = np.full(total, np.nan), np.empty(total, object)
+    theta = np.tile(problem.init, (total, 1))
+    stderr = np.full((total, len(problem.init)), np.nan)
+    loglik = np.full(total, np.nan)
+    status = np.empty(total, object)
     status.fill(Status.NOT_CONVERGED)
-    messages, refusals, converged = {}, [], np.zeros(total, bool)
+    messages = {}
+    refusals = []
+    converged = np.zeros(total, bool)
     intervals: list[int] = []
     with Progress(progress, "fit", total) as bar:
         for fits, estimates in settled:
             theta[fits], stderr[fits], loglik[fits] = estimates
-            status[fits], converged[fits] = np.array([Status.CONVERGED], object), True
+            status[fits] = np.array([Status.CONVERGED], object)
+            converged[fits] = True
             bar.advance(len(fits))
         for fit in np.flatnonzero(~converged).tolist():
             try:
@@ -224,12 +230,11 @@ def collect(
                 messages[fit] = str(error)
                 refusals.append(error)
             else:
-                theta[fit], stderr[fit] = alone._solution.theta, alone._solution.covariance.stderr()
-                loglik[fit], status[fit], converged[fit] = (
-                    alone.loglik,
-                    alone.status,
-                    alone.converged,
-                )
+                theta[fit] = alone._solution.theta
+                stderr[fit] = alone._solution.covariance.stderr()
+                loglik[fit] = alone.loglik
+                status[fit] = alone.status
+                converged[fit] = alone.converged
                 if (
                     alone.status is not Status.CONVERGED
                     or alone._solution.covariance_kind == NO_ERRORS

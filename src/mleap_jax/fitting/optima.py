@@ -32,7 +32,8 @@ class Basins:
     """Two runs share one if their losses tie and nothing lies between, whatever the units."""
 
     def __init__(self, objective: Objective) -> None:
-        self._objective, self._basins = objective, list[list[Outcome]]()
+        self._objective = objective
+        self._basins = list[list[Outcome]]()
 
     def add(self, outcome: Outcome) -> None:
         if not outcome.verdict.status.proper:

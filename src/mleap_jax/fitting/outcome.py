@@ -50,7 +50,8 @@ class Outcome(NamedTuple):
 
     def discredits(self, other: "Outcome") -> bool:
         """A proper optimum outranks a collapsed variance, and a fall into rounding error."""
-        mine, theirs = self.verdict, other.verdict
+        mine = self.verdict
+        theirs = other.verdict
         if not mine.status.proper or theirs.status.proper:
             return False
         overshot = any(way.ray(len(mine.x)) @ (theirs.x - mine.x) > 0 for way in mine.unstable)
@@ -85,7 +86,8 @@ def judged(
         return Outcome(run, explained(verdict, run))
     whole = run.evaluation or objective.gradient(run.x)
     active = ActiveSet(objective, run.x, whole)
-    z, here = run.x[active.index], None
+    z = run.x[active.index]
+    here = None
     if active.size and is_dense(active):
         known = run.basis is not None and np.array_equal(run.basis, active.index)
         hessian = whole.hessian if known else objective.submatrix(run.x, active.index)

@@ -94,11 +94,13 @@ def fit_path(
         sampling = problem.is_sampling(sampling)
         if not model._priors:
             raise ValueError("`fit_path` varies the strength of a prior, and the model has none.")
-        dataset, layout = problem.dataset, problem.objective.program.layout
+        dataset = problem.dataset
+        layout = problem.objective.program.layout
         held_out = [] if folds is None else _folds(problem, folds, seed)
         with Progress(progress, "fit", len(strengths) * (1 + len(held_out))) as bar:
             walk = _Walk(strengths, solver, seed, bar)
-            total, failures = np.zeros(len(strengths)), np.zeros(len(strengths), bool)
+            total = np.zeros(len(strengths))
+            failures = np.zeros(len(strengths), bool)
             for fold in held_out:
                 train, test = (
                     problem.on(dataset.map(Section.with_weights, dataset.split(w))) for w in fold()
@@ -108,13 +110,13 @@ def fit_path(
                     failures[k] |= not fit.converged
             cv_loss = total / sum(term.count for term in problem.objective.data)
             best = int(np.argmin(np.nan_to_num(cv_loss, nan=np.inf)))
-            theta, status = (
-                np.empty((len(strengths), len(problem.init))),
-                np.empty(len(strengths), object),
-            )
-            message, chosen = "", None
+            theta = np.empty((len(strengths), len(problem.init)))
+            status = np.empty(len(strengths), object)
+            message = ""
+            chosen = None
             for k, fit in walk(problem):
-                theta[k], status[k] = fit._solution.theta, fit.status
+                theta[k] = fit._solution.theta
+                status[k] = fit.status
                 chosen = fit if k == best else chosen
                 message = message if fit.converged else f" {fit.message}"
         if chosen is not None and held_out:
@@ -171,16 +173,20 @@ def _folds(problem: Problem, folds: PyTree, seed: int) -> list[Callable[[], tupl
         labels = by_part(folds, problem.model._parts, "folds")
         label = np.concatenate(unit_codes(sections, labels, "folds")[1])
     else:
-        if (count := whole_number("folds", folds, least=2)) > len(counted):
+        count = whole_number("folds", folds, least=2)
+        if count > len(counted):
             raise ValueError(
                 f"`folds` is {count}, but there are only {len(counted)} rows or groups."
             )
-        label, rng, dealt = np.zeros(len(weights), int), np.random.default_rng(seed), 0
+        label = np.zeros(len(weights), int)
+        rng = np.random.default_rng(seed)
+        dealt = 0
         for units in problem.dataset.split(
             np.arange(len(weights))
         ):  # each gives each fold its share
             units = units[weights[units] != 0]
-            label[units], dealt = (dealt + rng.permutation(len(units))) % count, dealt + len(units)
+            label[units] = (dealt + rng.permutation(len(units))) % count
+            dealt = dealt + len(units)
     present = np.unique(label[counted])
     if len(present) < 2:
         raise ValueError("`folds` must label at least two folds.")

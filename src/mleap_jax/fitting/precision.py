@@ -116,7 +116,8 @@ class Precision:
         variances = np.vecdot(slopes**2, self._inverse[variables])
         absent = []
         for a, b in zip(*np.tril_indices(variables.shape[1], -1)):
-            first, second = variables[:, a], variables[:, b]
+            first = variables[:, a]
+            second = variables[:, b]
             slots = pattern.slots(first, second)
             variances += 2 * slopes[:, a] * slopes[:, b] * self._inverse[slots]
             is_absent = (slots == pattern.spare) & (first != NONE) & (second != NONE)

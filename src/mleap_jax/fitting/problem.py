@@ -95,7 +95,8 @@ class Problem:
         snapshot: Snapshot | None = None,
         **options: Unpack[Options],
     ) -> "Problem":
-        team, dtype = Team(options["devices"]), as_dtype(options["dtype"])
+        team = Team(options["devices"])
+        dtype = as_dtype(options["dtype"])
         if model.latent is not None:  # float32 cannot find modes well enough to differentiate
             dtype = np.dtype(float)
         if dataset.is_joint and team.size > 1:
@@ -141,7 +142,8 @@ class Problem:
 
     @property
     def recipe(self) -> "Recipe":
-        layout, strength = self.objective.program.layout, self.objective.strength
+        layout = self.objective.program.layout
+        strength = self.objective.strength
         init = layout.tree(self.init)
         given = self.dataset, self.options, strength, layout.axes, self.snapshot
         return Recipe(self.model, init, *given)
@@ -159,7 +161,8 @@ class Recipe(NamedTuple):
     snapshot: Snapshot | None = None
 
     def problem(self) -> Problem:
-        model, data = self.model, self.table
+        model = self.model
+        data = self.table
         dataset = Dataset.of_tables(model._parts, {None: data}) if isinstance(data, Table) else data
         problem = Problem.on_dataset(
             model, self.init, dataset, self.axes, self.snapshot, **self.options
@@ -188,7 +191,8 @@ class Fingerprint(NamedTuple):
         return abs(loss - self.loss) <= rounding.SAFETY * self.margin
 
     def check(self, objective: Objective, x: Floats) -> None:
-        if not self.matches(loss := objective.value(x)):
+        loss = objective.value(x)
+        if not self.matches(loss):
             raise ChangedError(
                 f"The data, the weights or the model have changed since the fit: its loss was "
                 f"{self.loss:.10g} and is now {loss:.10g}. A fit refers to its data and does not "

@@ -35,12 +35,15 @@ class _UserScale:
     """Carries directions from the coordinates that the verdict saw to the user's entries."""
 
     def __init__(self, objective: Objective, outcome: Outcome) -> None:
-        self._objective, self._x, self._active = objective, outcome.run.x, outcome.active
+        self._objective = objective
+        self._x = outcome.run.x
+        self._active = outcome.active
         verdict = outcome.verdict
         self.held = np.zeros(len(objective.program.layout.fixed), bool)  # at a limit or a wall
         if verdict.held is not None:
             self.held[verdict.held] = True
-        if (walls := verdict.findings.get(Cause.AT_WALL)) is not None:
+        walls = verdict.findings.get(Cause.AT_WALL)
+        if walls is not None:
             self.held |= self.moved(walls)
         self.on_kinks = np.zeros_like(self.held)
         if verdict.on_kinks is not None:
@@ -68,7 +71,8 @@ class _UserScale:
         return Local(root, root, free_root)
 
     def precision(self, interior: Interior) -> Precision:
-        sparsity, solved = interior.sparsity, self.in_full(interior.solved)
+        sparsity = interior.sparsity
+        solved = self.in_full(interior.solved)
         values = sparsity.holding(interior.values, interior.solved)
         if self._active is None:
             given = sparsity.pattern.keys, values, sparsity.kinds, self._jacobian(solved), solved
@@ -93,13 +97,18 @@ def report(
     problem: Problem, solver: Solver | None, outcome: Outcome, optima: Optima | None = None
 ) -> Fit:
     """`outcome` as the user is to see it."""
-    objective, (run, verdict, _) = problem.objective, outcome
-    layout, scale = objective.program.layout, _UserScale(objective, outcome)
+    objective = problem.objective
+    (run, verdict, _) = outcome
+    layout = objective.program.layout
+    scale = _UserScale(objective, outcome)
 
-    held, flagged, zeros = scale.held, scale.flagged, np.zeros(len(layout.fixed), bool)
+    held = scale.held
+    flagged = scale.flagged
+    zeros = np.zeros(len(layout.fixed), bool)
     if objective.l1_mask is not None:
         zeros = layout.entries_of(objective.l1_mask & (run.x == 0))
-    missing, estimability = held | flagged | zeros | scale.on_kinks, None
+    missing = held | flagged | zeros | scale.on_kinks
+    estimability = None
     conditional = None if verdict.factor is None else inner.conditional(objective, run.x)
     if verdict.undetermined is not None:
         missing |= scale.moved(verdict.undetermined.cleaned)

@@ -108,7 +108,8 @@ class Fit:
         With `constrained` they are found on the unconstrained scale, and so stay in range.
         """
         check_level(level)
-        solution, stderr = self._solution, self._solution.covariance.stderr()
+        solution = self._solution
+        stderr = self._solution.covariance.stderr()
         lower, upper = solution.wald_limits(slice(None), stderr, level, constrained)
         return solution.layout.tree(lower), solution.layout.tree(upper)
 

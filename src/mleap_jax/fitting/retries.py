@@ -115,11 +115,13 @@ class Retries:
             if verdict.restart is None or run.steps >= steps:
                 break
             stage *= 2 if run.stop is Stop.OUT_OF_STEPS else 1
-            restart, left = verdict.restart, min(steps - run.steps, stage)
+            restart = verdict.restart
+            left = min(steps - run.steps, stage)
             if not is_dense(objective) and objective.sparsity is None:
                 restart = Restart(restart.x)  # the verdict has seen only a few directions
             run = self._run(objective, restart, left, newton.STEP_RULES[0]).after(run)
-            before, verdict = verdict, judge(objective, run.x, start, run.evaluation, run.basis)
+            before = verdict
+            verdict = judge(objective, run.x, start, run.evaluation, run.basis)
             if before.cause is Cause.KINK and verdict.cause is Cause.SHORT:
                 # Steps zigzag across a kink, and may well end just beside it.
                 verdict = verdict.also(Cause.KINK)
@@ -131,7 +133,8 @@ class Retries:
 
     def _nudged(self, x: Floats, length: float, rng: np.random.Generator) -> Floats:
         """A nearby start. What has strayed out of the data's reach rejoins the rest of its leaf."""
-        objective, x = self.objective, x.copy()
+        objective = self.objective
+        x = x.copy()
         curvature = np.abs(curvature_at(objective, x).diagonal)
         at_limit = objective.logarithmic & (np.abs(x - self.start) > _STRAYED)
         strayed = at_limit | (curvature * (1 + x**2) < objective.epsilon**0.5)
@@ -147,7 +150,8 @@ class Retries:
 
     def _matrix_free(self, x: Floats, steps: int) -> Outcome:
         """A slope that looks negligible is not, if the Hessian is far from its diagonal."""
-        objective, progress = self.objective, self.progress
+        objective = self.objective
+        progress = self.progress
         run = truncated.solve(objective, x, steps, progress)
         outcome = judged(objective, run, self.start)
         if outcome.verdict.cause is not Cause.SHORT:
@@ -168,7 +172,8 @@ class Retries:
                 break
             # The Hessian was too ill-conditioned to solve with, so go on as a smooth problem,
             # as far as the first coordinate to reach zero.
-            z, left = run.x[active.index], min(steps - run.steps, _SMOOTH_STAGE)
+            z = run.x[active.index]
+            left = min(steps - run.steps, _SMOOTH_STAGE)
             end = self._settled(active, verdict.restart, self.start[active.index], left).run.x
             crossing = (active.l1 > 0) & (end * active.signs < 0)
             share = np.where(crossing, z / (z - end), 1.0)

@@ -47,7 +47,8 @@ class Search:
     def by(self, solver: Solver | None) -> Outcome:
         if not isinstance(solver, Newton | None) or not (piecewise := Piecewise.of(self.objective)):
             return self._as_if_smooth(solver)
-        objective, limited = self.objective, solver is not None and solver.max_steps is not None
+        objective = self.objective
+        limited = solver is not None and solver.max_steps is not None
         staged = piecewise.may_have_knots and not limited
         x = kinks.with_knots_held(objective, self.start) if staged else None
         if x is None or not (value := objective.value(x)) < self.start_value:
@@ -77,7 +78,8 @@ class Search:
         return first if first and first.improves_on(smooth, self.start) else smooth
 
     def _as_if_smooth(self, solver: Solver | None) -> Outcome:
-        (objective, x), progress = self._entry(solver), self.progress
+        (objective, x) = self._entry(solver)
+        progress = self.progress
         if not objective.size:
             return judged(objective, Run(x, np.array([self.start_value]), Stop.FINISHED), x)
         match solver:
@@ -143,7 +145,9 @@ class Search:
         return lbfgs.solve(objective, x, steps, self.progress, enough)
 
     def _by_default(self, x: Floats) -> Outcome:
-        objective, l1_mask, basis = self.objective, self.objective.l1_mask, None
+        objective = self.objective
+        l1_mask = self.objective.l1_mask
+        basis = None
         match objective.plan.method:
             case Method.LBFGS:
                 return self._as_if_smooth(LBFGS())
@@ -180,18 +184,22 @@ class Search:
         Such methods seldom get far enough to show a limit, an escape or a ridge for what it is,
         so Newton's method looks ahead, and what it finds is reported if it lies close by.
         """
-        objective, first, last = self.objective, run.history[0], run.history[run.chosen]
+        objective = self.objective
+        first = run.history[0]
+        last = run.history[run.chosen]
         if self.has_soared(run) or (run.stop is Stop.BLEW_UP and last >= first):
             return Outcome(run, Verdict(run.x, last, {Cause.BLEW_UP: None}))
         outcome = judged(objective, run, self.start, allowed, thorough=objective.plan.thorough)
-        verdict, size = outcome.verdict, (outcome.active or objective).size
+        verdict = outcome.verdict
+        size = (outcome.active or objective).size
         if verdict.cause is Cause.MINIMUM:
             return outcome
         piecewise = None if verdict.status.proper else Piecewise.of(objective)
         if piecewise and (piecewise.route.first or verdict.cause is Cause.KINK):
             ahead = kinks.solved(piecewise, run.x, self.start, None, Progress())
             if ahead.is_settled:
-                if (gap := _gap(last, ahead.verdict)) > max(allowed, _NEAR):
+                gap = _gap(last, ahead.verdict)
+                if gap > max(allowed, _NEAR):
                     return Outcome(run, Verdict(run.x, last, {Cause.ZIGZAG: None}, gap))
                 return Outcome(run, ahead.verdict._replace(value=last), ahead.active)
         affordable = size <= LOOK_AHEAD_LIMIT or objective.sparsity is not None
@@ -210,11 +218,13 @@ class Search:
                 found = found._replace(factor=None) if far else found
                 return Outcome(run, found._replace(value=last), active)
             if found.status in (Status.NOT_IDENTIFIED, Status.BOUNDARY):
-                outcome, verdict = Outcome(run, found, active), found
+                outcome = Outcome(run, found, active)
+                verdict = found
             elif verdict.status is not Status.NOT_CONVERGED:
                 verdict = verdict.also(Cause.SHORT)._replace(distance=_gap(last, found), held=None)
         # The verdict may be on a point further on, or moved to rest beside a limit.
-        gap, at_limit = _gap(last, verdict), {Cause.AT_LIMIT, Cause.AT_WALL} & set(verdict.findings)
+        gap = _gap(last, verdict)
+        at_limit = {Cause.AT_LIMIT, Cause.AT_WALL} & set(verdict.findings)
         near = gap <= max(allowed, _NEAR_A_LIMIT if at_limit else _NEAR)
         if not near and verdict.status in (Status.NOT_IDENTIFIED, Status.BOUNDARY):
             verdict = verdict.also(Cause.SHORT)._replace(distance=gap, held=None)

@@ -81,7 +81,8 @@ class Solution(NamedTuple):
             return theta + half
         least, most = self.layout.limits[:, entries]
         with np.errstate(all="ignore"):
-            below, above = theta - least, most - theta
+            below = theta - least
+            above = most - theta
             growth = np.expm1(half * (1 / below + 1 / above))  # of the odds, below / above
             moves = (
                 half,

@@ -41,12 +41,14 @@ def solve(
     `callback` stands for that of `solver`.
     """
     check_solver(problem, solver, repeated=check_starts(starts) > 1)
-    objective, seed = problem.objective, whole_number("seed", seed, least=0)
+    objective = problem.objective
+    seed = whole_number("seed", seed, least=0)
     if solver is None and objective.plan.method in _BY_WAY_OF_GRADIENTS:
         for term in objective.terms:
             if isinstance(term, DataTerm):
                 term.compile((queries.hessian, queries.gradient, queries.value), problem.start)
-    if (hopeless := inner.without_a_start(objective, problem.start)) is not None:
+    hopeless = inner.without_a_start(objective, problem.start)
+    if hopeless is not None:
         return report(problem, solver, hopeless)
     if isinstance(solver, SGD) and problem.model.keyed:
         keyed = objective.program.keyed(problem.snapshot, problem.dataset.sections)
@@ -77,7 +79,8 @@ def _checked(problem: Problem, fit: Fit) -> Fit:
 
 
 def check_starts(starts: int) -> int:
-    if (starts := whole_number("starts", starts)) > _MOST_STARTS:
+    starts = whole_number("starts", starts)
+    if starts > _MOST_STARTS:
         raise TooLargeError(
             f"`starts` is {starts:,}, and each is a whole fit that is kept in memory. The most is "
             f"{_MOST_STARTS:,}; a few dozen usually find every optimum, as `fit.optima` shows."
@@ -91,7 +94,8 @@ def problem_behind(fit: Fit, interior: bool = False) -> Problem:
     With `interior`, what has reached a limit starts where it first did: beside a limit the loss is
     too level for a solver to find its way back.
     """
-    solution, data = fit._solution, fit._given
+    solution = fit._solution
+    data = fit._given
     # The estimates may lie too near a limit to be mapped back, so `init` is used.
     init = solution.layout.tree(np.where(solution.layout.latent, solution.theta, solution.init))
     problem = Problem.of(
@@ -112,7 +116,8 @@ def check_solver(problem: Problem, solver: Solver | None, repeated: bool) -> Non
             "`solver` must be None, ml.Newton(), ml.LBFGS(), ml.GD() or ml.SGD(), not "
             f"{type(solver).__name__}. An Optax optimiser goes inside: ml.GD(optax.adam(0.01))."
         )
-    model, dataset = problem.model, problem.dataset
+    model = problem.model
+    dataset = problem.dataset
     if isinstance(solver, SGD) and (dataset.is_joint or not dataset.observed):
         raise ValueError("SGD needs independent rows, which a joint model lacks. Use ml.GD().")
     if isinstance(solver, SGD) and problem.objective.lockstep and len(dataset.sections) > 1:
@@ -135,10 +140,12 @@ def _other_starts(
     problem: Problem, first: Outcome, count: int, seed: int
 ) -> Iterator[tuple[Floats, float]]:
     """Starts scattered at several scales, and drawn in until the loss is finite."""
-    objective, given = problem.objective, problem.start
+    objective = problem.objective
+    given = problem.start
     if not count or not objective.size:
         return
-    rng, centre = np.random.default_rng(seed), first.run.x if first.verdict.status.proper else given
+    rng = np.random.default_rng(seed)
+    centre = first.run.x if first.verdict.status.proper else given
     one_row = scaling.units(objective, centre) * np.sqrt(objective.count)
     spread = np.maximum(np.maximum(np.abs(given), np.abs(centre - given)), one_row)
     spread = np.where(objective.logarithmic, 1.0, spread)
@@ -147,7 +154,8 @@ def _other_starts(
         origin, scale = kinds[k % len(kinds)]
         move = rng.normal(size=objective.size) * scale
         for _ in range(_HALVINGS):
-            if np.isfinite(value := objective.value(origin + move)):
+            value = objective.value(origin + move)
+            if np.isfinite(value):
                 yield origin + move, value
                 break
             move /= 2

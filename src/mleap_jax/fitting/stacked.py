@@ -64,7 +64,8 @@ def solve_stacks(
     program = objective.program
 
     def task(number: int, formulas: Formulas = objective.formulas) -> tuple[Indices, Estimates]:
-        fits, stack = packing.members[number], packing.stack(number)
+        fits = packing.members[number]
+        stack = packing.stack(number)
         counts = np.pad(packing.counts[fits], (0, packing.slots - len(fits)))
         given = objective.operands(stack), start, counts
         how = _How(formulas, _audits(objective, stack), sampling)
@@ -73,7 +74,8 @@ def solve_stacks(
         else:
             if team.devices:
                 given = jax.device_put(given, team.devices[number % team.size])
-            static, options = (_inline, program, how), formulas.xla_options
+            static = (_inline, program, how)
+            options = formulas.xla_options
             answer = program.kernels.run(Engine.XLA, _settle, static, *given, options=options)
         settled, spoiled, estimates = jax.tree.map(np.asarray, answer)
         if spoiled.any() and not all(formula.strong_zeros for formula in formulas.data):
@@ -111,7 +113,8 @@ def solve_held(
     """
     enough = _NEAR_ENOUGH * unit**0.5
     engine, slots = for_held_fits(objective.facts._replace(fits=len(starts)))
-    formulas, logarithmic = objective.formulas, objective.logarithmic
+    formulas = objective.formulas
+    logarithmic = objective.logarithmic
     operands = objective.operands(Tiles(Block(()), shared=term.operand) for term in objective.data)
     settings = newton.Settings.of(logarithmic, objective.epsilon)._replace(enough=enough)
     guess = np.where(held | held[:, None], np.eye(len(held)), hessian)
@@ -125,7 +128,8 @@ def solve_held(
 
     def task(number: int) -> tuple[Indices, Floats, Floats]:
         fits = np.arange(number * slots, (number + 1) * slots)
-        wanted, x = fits < len(starts), starts.take(fits, axis=0, mode="clip")
+        wanted = fits < len(starts)
+        x = starts.take(fits, axis=0, mode="clip")
         states: Any = newton.solve_stacked(gradient, settings, x, wanted, _STEPS)
         inside = away_from_limits(logarithmic, np.sqrt(states.here.hessian.diagonal(0, 1, 2)))
         distance = norm(times(inverse_root(states.here.hessian).mT, states.here.gradient))
@@ -155,7 +159,9 @@ def _settle(
 
     A spare slot has a count of 0.
     """
-    xp, logarithmic, formulas = namespace(counts), program.layout.logarithmic, how.formulas
+    xp = namespace(counts)
+    logarithmic = program.layout.logarithmic
+    formulas = how.formulas
 
     def ask(query: queries.Query, x: Array) -> Any:
         return call(ask_stack, (formulas, query), operands, x)

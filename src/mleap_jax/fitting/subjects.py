@@ -48,12 +48,14 @@ class Subject(NamedTuple):
 
 def subject_of(problem: Problem, start: Floats, sums: Sequence[Checksum]) -> Subject:
     """`start` is the fit's own, as the user's flat parameters."""
-    objective, by_part = problem.objective, {each.part: each.in_order for each in sums}
+    objective = problem.objective
+    by_part = {each.part: each.in_order for each in sums}
     # The sections of one part differ only in the size of their groups.
     terms = {term.section.part: term for term in objective.data if term.section.has_data}
     explained = []
     for part, term in terms.items():
-        nll, section = term.formula.nll.dense or term.formula.nll, term.section
+        nll = term.formula.nll.dense or term.formula.nll
+        section = term.section
         found = roles(nll.jaxpr, nll.parameters, int(section.joint or section.members is not None))
         used, responses = (_sums(section, by_part[part], spans) for spans in found[:2])
         explained.append(Explained(part, used, responses, found.are_sure))

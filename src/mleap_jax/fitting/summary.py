@@ -36,8 +36,10 @@ class Summary(Printable):
         return self._columns(np.argsort(latent, kind="stable") if latent.any() else slice(None))
 
     def _columns(self, entries: Indices | slice) -> dict[str, Any]:
-        solution, layout = self._solution, self._solution.layout
-        estimate, stderr = solution.theta[entries].copy(), solution.covariance.stderr(entries)
+        solution = self._solution
+        layout = self._solution.layout
+        estimate = solution.theta[entries].copy()
+        stderr = solution.covariance.stderr(entries)
         least, most = layout.limits[:, entries]
         # Zero is no null hypothesis for a parameter whose range excludes it, or for a prediction.
         tested = (least < 0) & (most > 0) & (stderr > 0) & ~layout.latent[entries]
@@ -63,7 +65,8 @@ class Summary(Printable):
 
     @property
     def _cells(self) -> list[list[str]]:
-        tail, printed = (1 - self._level) / 2, self._printed
+        tail = (1 - self._level) / 2
+        printed = self._printed
         columns = {
             "estimate": ("estimate", "{:.6g}".format),
             "stderr": ("std. error", "{:.4g}".format),
@@ -80,13 +83,15 @@ class Summary(Printable):
             if printed["stderr"][k] == 0:
                 cells[1:] = ["fixed", *[""] * (len(cells) - 2)]
             rows.append([label, *("" if cell == "nan" else cell for cell in cells)])
-        if more := np.sum(~self._solution.layout.mirrored) - len(printed["name"]):
+        more = np.sum(~self._solution.layout.mirrored) - len(printed["name"])
+        if more:
             rows.append([f"... {more:,} more", *[""] * len(columns)])
         return rows
 
     @property
     def _notes(self) -> tuple[str, ...]:  # type: ignore[override]
-        printed, notes = self._printed, []
+        printed = self._printed
+        notes = []
         least, most = self._solution.layout.limits[:, shown_entries(self._solution)]
         outside = (printed["lower"] < least) | (printed["upper"] > most)
         if self._constrained:
@@ -100,7 +105,8 @@ class Summary(Printable):
 
 
 def summarise(fit: Any, level: float, constrained: bool) -> Summary:
-    solution, (has_prior, nodes) = fit._solution, fit._outline
+    solution = fit._solution
+    (has_prior, nodes) = fit._outline
     misfit, doubts = _tested(fit)
     figures = f"n = {solution.total_weight:,.10g}   log-likelihood = {fit.loglik:.8g}"
     if has_prior:
@@ -109,7 +115,8 @@ def summarise(fit: Any, level: float, constrained: bool) -> Summary:
         aic, bic = (fit.aic, fit.bic) if misfit is None else (np.nan, np.nan)
         figures += f"   AIC = {aic:.8g}   BIC = {bic:.8g}"
     notes = [figures, f"Covariance: {solution.covariance_kind}.", *doubts]
-    if np.isfinite(degrees := solution.scheme.degrees):
+    degrees = solution.scheme.degrees
+    if np.isfinite(degrees):
         notes.append(f"Limits and p-values use Student's t on {degrees:,.10g} degrees of freedom.")
     if solution.zeros.any():
         notes.append(
@@ -145,13 +152,12 @@ def _tested(fit: Any) -> tuple[Misfit | None, list[str]]:
 
 def shown_entries(solution: Solution) -> Indices:
     """Those that are printed: a symmetric entry once, and if there are many, each leaf's first."""
-    layout, later = solution.layout, solution.zeros | solution.layout.mirrored
+    layout = solution.layout
+    later = solution.zeros | solution.layout.mirrored
     place = np.concatenate([np.cumsum(~later[leaf.entries]) for leaf in layout.leaves])
     place = np.where(later, len(later), place)
-    estimated, latent = (
-        np.flatnonzero(~layout.latent & ~layout.mirrored),
-        np.flatnonzero(layout.latent),
-    )
+    estimated = np.flatnonzero(~layout.latent & ~layout.mirrored)
+    latent = np.flatnonzero(layout.latent)
 
     def shortened(entries: Indices, length: int, most: int) -> Indices:
         if length <= _LONGEST:

@@ -45,7 +45,8 @@ def receding(objective: Objective, outcome: Outcome, start: Floats) -> Outcome:
     slight = _SLIGHT * min(objective.gradient(run.x).magnitude / objective.count, 1)
     if not run.history[run.steps // 2] - verdict.value < slight:
         return outcome
-    pivot, here = int(np.argmax(np.abs(run.x - start))), _Station(run.x, verdict.value)
+    pivot = int(np.argmax(np.abs(run.x - start)))
+    here = _Station(run.x, verdict.value)
     behind = list(_walk(objective, here, start, pivot))
     if len(behind) < _STEPS_BACK:
         return outcome
@@ -62,7 +63,8 @@ def receding(objective: Objective, outcome: Outcome, start: Floats) -> Outcome:
     ):
         return outcome
 
-    last, before = np.abs(last), np.abs(before)
+    last = np.abs(last)
+    before = np.abs(before)
     blamed = (last > _UNDIMINISHED * before) & (last > _MOVING * (1 + np.abs(here.x)))
     curvature = Dense(objective.hessian(here.x), objective.epsilon)
     others = curvature.among(np.arange(objective.size) != pivot)
@@ -83,15 +85,18 @@ def _walk(objective: Objective, here: _Station, start: Floats, pivot: int) -> It
     """The valley's floor after each step back, for as long as the loss is finite there."""
     logged = objective.logarithmic
     for _ in range(_STEPS_BACK):
-        tangent, travel = _tangent(objective.hessian(here.x).hessian, pivot), here.x - start
+        tangent = _tangent(objective.hessian(here.x).hessian, pivot)
+        travel = here.x - start
         logarithmic = linear = -np.sign(travel[pivot]) * np.log(2)
         if not logged[pivot]:
-            logarithmic, linear = -travel[pivot] * np.log(2), -travel[pivot] / 2
+            logarithmic = -travel[pivot] * np.log(2)
+            linear = -travel[pivot] / 2
         # Each other coordinate may follow the pivot itself, or its logarithm, or stay put.
         follows = logged, np.zeros_like(logged), np.arange(objective.size) != pivot
         guesses = [here.x + tangent * np.where(each, logarithmic, linear) for each in follows]
         guesses.append(here.x + linear * (np.arange(objective.size) == pivot))
-        if (found := _floor(objective, guesses, pivot)) is None:
+        found = _floor(objective, guesses, pivot)
+        if found is None:
             return
         yield (here := found)
 
@@ -103,7 +108,8 @@ def _floor(objective: Objective, guesses: list[Floats], pivot: int) -> _Station 
     )
     if values.min() == np.inf:
         return None
-    x, others = guesses[values.argmin()], np.delete(np.eye(objective.size), pivot, axis=1)
+    x = guesses[values.argmin()]
+    others = np.delete(np.eye(objective.size), pivot, axis=1)
     settings = newton.settings_for(objective, others)
     run = newton.solve(objective, x, _FLOOR_STEPS, Progress(), settings)
     if run.evaluation is None or not loop.all_finite(run.evaluation):

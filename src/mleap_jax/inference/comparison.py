@@ -61,7 +61,8 @@ def lr_test(restricted: Fit, full: Fit) -> LRTest:
         )
     at_limit = [fit.flagged * fit.converged for fit in (restricted, full)]
     added = [name for name in at_limit[1] if name not in restricted.names]
-    if null := [*_fixed_at_limit(restricted, full), *added] or _new_variances(restricted, full):
+    null = [*_fixed_at_limit(restricted, full), *added] or _new_variances(restricted, full)
+    if null:
         warnings.warn(
             f"Under the null, {labels_of(full, null)} lies on the boundary of its range. The "
             "p-value allows for that, so do not halve it. For several such parameters it is an "
@@ -128,7 +129,8 @@ def _new_variances(restricted: Fit, full: Fit) -> list[str]:
 
 
 def _fixed_at_limit(restricted: Fit, full: Fit) -> list[str]:
-    small, large = restricted._solution, full._solution.layout
+    small = restricted._solution
+    large = full._solution.layout
     values = dict(zip(small.layout.named(small.layout.fixed), small.theta[small.layout.fixed]))
     return [
         name
@@ -213,7 +215,8 @@ def compare(fits: Mapping[str, Fit]) -> Comparison:
         )
     )
     with np.errstate(all="ignore"):
-        aic, bic = 2 * k - 2 * loglik, k * np.log(n) - 2 * loglik
+        aic = 2 * k - 2 * loglik
+        bic = k * np.log(n) - 2 * loglik
         aicc = aic + np.where(n <= k + 1, np.inf, 2 * k * (k + 1) / (n - k - 1))
         delta = aicc - aicc.min()
         weight = np.exp(-delta / 2) / np.exp(-delta / 2).sum()
@@ -235,7 +238,8 @@ def log_evidence(fit: Fit) -> float:
         raise ValueError(
             f"The evidence needs an interior mode, but {labels_of(fit, fit.flagged)} is at a limit."
         )
-    solution, layout = fit._solution, fit._solution.layout
+    solution = fit._solution
+    layout = fit._solution.layout
     if solution.on_kinks is not None:
         raise ValueError("Laplace's approximation needs a smooth mode, and this one is on a kink.")
     if solution.strength != 1:

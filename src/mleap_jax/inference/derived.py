@@ -34,7 +34,9 @@ class Derived:
     ) -> None:
         if not callable(fn):
             raise TypeError(f"`{name}` must be a function of the parameters, not {fn!r}.")
-        self._solution, self.kernels, table = fit._solution, Kernels(), rows.table
+        self._solution = fit._solution
+        self.kernels = Kernels()
+        table = rows.table
 
         def flat(theta: jax.Array, *row: jax.Array) -> jax.Array:
             result = unjitted(fn)(fit._solution.layout.tree(theta), *table.unflatten(row))
@@ -56,7 +58,8 @@ class Derived:
 
     def jacobians(self) -> Iterator[tuple[Floats, Floats]]:
         """For a function of no row: some of its values at a time, with the gradient of each."""
-        theta, size = self._solution.theta, self.size
+        theta = self._solution.theta
+        size = self.size
         step = max(1, min(size, _JACOBIAN_NUMBERS // max(len(theta), size)))
         engine = engine_for(self.cost, rows=0, directions=size, passes=1)
         for start in range(0, size, step):

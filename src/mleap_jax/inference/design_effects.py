@@ -24,7 +24,8 @@ def design_effects(covariance: Covariance, jacobian: Floats) -> Floats:
         return np.ones(len(jacobian))
     if not covariance.has_stderr(jacobian).all():
         return np.full(len(jacobian), np.nan)
-    model, robust = covariance.model_based.root_of(jacobian), covariance.root_of(jacobian)
+    model = covariance.model_based.root_of(jacobian)
+    robust = covariance.root_of(jacobian)
     unit = np.asarray(norm(model))[:, None]
     if not (unit > 0).any():
         return np.ones(len(jacobian))
@@ -37,7 +38,8 @@ def design_effects(covariance: Covariance, jacobian: Floats) -> Floats:
 
 def restrictions(restricted: Fit, full: Fit, count: int) -> Floats:
     """The gradients of `count` functions of `full`'s parameters that `restricted` holds still."""
-    small, large = restricted._solution.layout, full._solution.layout
+    small = restricted._solution.layout
+    large = full._solution.layout
     has_rows = all(f.data is not None and not f._outline.nodes for f in (restricted, full))
     is_held = restricted.model is full.model and small.names == large.names
     if has_rows and not is_held:
@@ -59,7 +61,8 @@ def _from_scores(restricted: Fit, full: Fit, count: int) -> Floats:
     with full._working():
         small, large = map(problem_behind, (restricted, full))
         roots = list(map(_dense_root, (restricted, full)))
-        (free_root, user_root), x = roots[1], large.start
+        (free_root, user_root) = roots[1]
+        x = large.start
         wanted, own = _terms_and_scores(small, small.start, roots[0][0])
         for _ in range(_STEPS):
             terms, scores = _terms_and_scores(large, x, free_root)
@@ -83,7 +86,9 @@ def _dense_root(fit: Fit) -> tuple[Floats, Floats]:
 
 def _terms_and_scores(problem: Problem, x: Floats, root: Floats) -> tuple[Floats, Floats]:
     """Of the units that count."""
-    objective, terms, scores = problem.objective, [], []
+    objective = problem.objective
+    terms = []
+    scores = []
     if objective.facts.rows * root.shape[1] > _MOST_SCORES:
         raise TooLargeError(_unknown_restrictions())
     for term in objective.data:

@@ -49,7 +49,8 @@ def profile(fit: Fit, grids: Mapping[str, ArrayLike], *, progress: bool | None =
         raise TooLargeError(f"A grid of shape {shape} would not fit in memory. Use a coarser one.")
     points = np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1).reshape(-1, len(axes))
     with fit._working():
-        held, rise = Held(fit, entries), np.full(len(points), np.inf)
+        held = Held(fit, entries)
+        rise = np.full(len(points), np.inf)
         held.require_scale()
         least, most = held.limits
         possible = ((points >= least) & (points <= most)).all(axis=1)
@@ -59,7 +60,8 @@ def profile(fit: Fit, grids: Mapping[str, ArrayLike], *, progress: bool | None =
                 rise[possible] = _rises(
                     held, points[possible].clip(least + margin, most - margin), bar
                 )
-    if better := held.better_optimum:
+    better = held.better_optimum
+    if better:
         warn_of_better(fit, better, stacklevel=3)
     elif failed := np.isnan(rise).sum():
         message = f"The profile did not converge at {failed} of {len(rise)} points, which are NaN."
@@ -68,10 +70,13 @@ def profile(fit: Fit, grids: Mapping[str, ArrayLike], *, progress: bool | None =
 
 
 def _rises(held: Held, targets: Floats, bar: Progress) -> Floats:
-    centre, places = held.problem.start, (targets - held.estimate) / held.scale
-    rise, solutions = np.full(len(targets), np.nan), np.tile(centre, (len(targets), 1))
+    centre = held.problem.start
+    places = (targets - held.estimate) / held.scale
+    rise = np.full(len(targets), np.nan)
+    solutions = np.tile(centre, (len(targets), 1))
     for points, x, loss in _side_by_side(held, targets):
-        solutions[points], rise[points] = x, held.rise_to(loss)
+        solutions[points] = x
+        rise[points] = held.rise_to(loss)
         bar.advance(len(points))
     # The others go alone, outwards from the estimate, each from the nearest that is known.
     for k in sorted(np.flatnonzero(np.isnan(rise)), key=lambda k: places[k] @ places[k]):
@@ -86,12 +91,15 @@ def _rises(held: Held, targets: Floats, bar: Progress) -> Floats:
 
 def _side_by_side(held: Held, targets: Floats) -> Iterable[tuple[Indices, Floats, Floats]]:
     """Around a regular optimum, where each entry has a free coordinate that can simply be held."""
-    fit, objective, centre = held.fit, held.problem.objective, held.problem.start
+    fit = held.fit
+    objective = held.problem.objective
+    centre = held.problem.start
     own = _own_coordinates(held, targets)
     regular = fit.status is Status.CONVERGED and objective.plan.stacked
     if not regular or len(own) < len(held.entries):
         return ()
-    hessian, kept = objective.hessian(centre).hessian, np.isin(np.arange(len(centre)), list(own))
+    hessian = objective.hessian(centre).hessian
+    kept = np.isin(np.arange(len(centre)), list(own))
     free_root = whitening(hessian, objective.epsilon)[0] * held.design_effect**0.5
     slopes = objective.push(centre, free_root)[1][held.entries]
     # Each starts where a quadratic would have it, but off any point of symmetry.
@@ -107,7 +115,8 @@ def _alone(held: Held, target: Floats, start: Floats) -> tuple[float, Floats]:
 
     A spring yields by slope / stiffness, and across that gap the loss rises by twice its energy.
     """
-    moved, reach = start.copy(), np.minimum(held.scale, np.abs(target - held.limits).min(axis=0))
+    moved = start.copy()
+    reach = np.minimum(held.scale, np.abs(target - held.limits).min(axis=0))
     for coordinate, (value,) in _own_coordinates(held, target[None]).items():
         moved[coordinate] = value
     start = moved if np.isfinite(held.problem.objective.value(moved)) else start

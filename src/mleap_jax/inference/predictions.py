@@ -97,18 +97,22 @@ def predict(
 
 def _decided_by_gaps(fit: Fit, derived: Derived, rows: Section) -> Mask:
     """The results that a missing value decides. A bad index is an error."""
-    traced, missing = derived.traced, np.zeros((rows.table.rows, derived.size), bool)
+    traced = derived.traced
+    missing = np.zeros((rows.table.rows, derived.size), bool)
     audit = traced.audit(has_gaps(rows.table, traced.compared_columns()))
     for units, faults in faults_by_unit(audit, [fit._solution.theta], rows) if audit else ():
         missing[units] = faults == Fault.MISSING
-        if len(bad := np.argwhere(faults > Fault.MISSING)):
+        bad = np.argwhere(faults > Fault.MISSING)
+        if len(bad):
             fault = Fault(int(faults[tuple(bad[0])]))
             raise row_fault(fault, "fn", rows, int(units[bad[0, 0]]))
     return missing
 
 
 def _by_row(fit: Fit, derived: Derived, table: Table) -> tuple[Floats, Floats]:
-    theta, covariance, size = fit._solution.theta, fit._solution.covariance, derived.size
+    theta = fit._solution.theta
+    covariance = fit._solution.covariance
+    size = derived.size
     one_by_one = table.rows * size * MATRIX_FREE_DIRECTIONS < len(theta)
     if isinstance(covariance, Implicit) and covariance.order <= MATRIX_LIMIT and not one_by_one:
         covariance = covariance.factored
@@ -123,10 +127,12 @@ def _by_row(fit: Fit, derived: Derived, table: Table) -> tuple[Floats, Floats]:
     step = min(max(step, _FEWEST_ROWS), table.rows)
     engine = engine_for(derived.cost, table.rows, size, passes=1)
     run = partial(derived.run, Engine.HOST if table.sparse else engine)
-    (value, stderr), matrices = np.empty((2, table.rows, size)), table.compressed
+    (value, stderr) = np.empty((2, table.rows, size))
+    matrices = table.compressed
     for start in range(0, table.rows if size else 0, step):
         rows = slice(start, min(start + step, table.rows))
-        columns, count = table.read(rows, step, FLOAT)[0], rows.stop - start
+        columns = table.read(rows, step, FLOAT)[0]
+        count = rows.stop - start
         found = run(_on_chunk, theta, Block(columns), matrices)
         value[rows], gradients = (each[:count] for each in found)
         gradients = derived.given_zeros(derived.free(gradients.reshape(count * size, -1)))

@@ -49,7 +49,9 @@ class Profile:
     def __init__(self, fit: Fit, what: Indices | Callable[[PyTree], PyTree]) -> None:
         self.held = held = Held(fit, what)
         self.centre = Point(float(held.estimate[0]), 0.0, held.problem.start)
-        self.limits, self.scale, self.failed = held.limits[:, 0], float(held.scale[0]), False
+        self.limits = held.limits[:, 0]
+        self.scale = float(held.scale[0])
+        self.failed = False
 
     def near(self, target: float, origin: float, start: Floats) -> Point:
         """A point of the profile close to `target`, as seen from `origin`."""
@@ -62,8 +64,11 @@ class Profile:
 
     def end(self, side: int, height: float) -> float:
         """Where the profile's root reaches `height`, on one side (±1) of the estimate."""
-        limit, origin = self.limits[(side + 1) // 2], self.centre.theta
-        inner, inner_target, step = self.centre, origin, height * self.scale / 2
+        limit = self.limits[(side + 1) // 2]
+        origin = self.centre.theta
+        inner = self.centre
+        inner_target = origin
+        step = height * self.scale / 2
         if self.held.flagged[0] and abs(limit - origin) < ROUGH * self.scale:
             return float(limit)
         for _ in range(_POINTS):
@@ -79,7 +84,8 @@ class Profile:
             if lagging and self.held.formula is not None:
                 # A function's range is not known. Its end is near, so go on in shorter steps.
                 origin = inner_target = point.theta
-                inner, step = point, step / _CLOSING_IN
+                inner = point
+                step = step / _CLOSING_IN
                 if step < _NARROWEST * max(self.scale, abs(origin)):
                     return origin
                 continue
@@ -87,7 +93,8 @@ class Profile:
                 return point.theta  # a wall in the likelihood holds it back
             if level and (pressed or (step > _ENDLESS * max(self.scale, abs(origin)))):
                 return float(limit)
-            inner, inner_target = point, target
+            inner = point
+            inner_target = target
             step *= np.clip(
                 _OVERSHOOT * height / max(point.root, _INSIDE),
                 _LEAST_GROWTH,
@@ -99,9 +106,11 @@ class Profile:
         self, origin: float, low: float, below: Point, high: float, above: Point, height: float
     ) -> float:
         """The Illinois method on the spring's target."""
-        weights, last = [1.0, 1.0], None
+        weights = [1.0, 1.0]
+        last = None
         for _ in range(_POINTS):
-            short, over = weights[0] * (height - below.root), weights[1] * (above.root - height)
+            short = weights[0] * (height - below.root)
+            over = weights[1] * (above.root - height)
             target = low + (high - low) * np.clip(short / (short + over), _INSIDE, 1 - _INSIDE)
             point = self.near(target, origin, below.x)
             side = int(point.root >= height)
@@ -132,7 +141,8 @@ def profile_interval(
     """
     require_estimates(fit, "profile_interval")
     check_level(level)
-    layout, height = fit._solution.layout, fit._solution.scheme.critical_value(level)
+    layout = fit._solution.layout
+    height = fit._solution.scheme.critical_value(level)
     if of is not None:
         if names is not None or not callable(of):
             raise ValueError("Pass either `names`, or a function of the parameters as `of`.")
@@ -149,7 +159,9 @@ def profile_interval(
 
 
 def _limits(fit: Fit, wanted: list[Indices | Callable[[PyTree], PyTree]], height: float) -> Floats:
-    ends, better, lost = np.full((2, len(wanted)), np.nan), list[tuple[float, str]](), list[str]()
+    ends = np.full((2, len(wanted)), np.nan)
+    better = list[tuple[float, str]]()
+    lost = list[str]()
     with fit._working(), Progress(None, "profile", len(wanted)) as bar:
         for k, what in enumerate(wanted):
             profile = Profile(fit, what)
@@ -170,7 +182,8 @@ def spanning(fit: Fit, entry: int, height: float, count: int) -> Floats:
     """So many values of one entry at which to plot its profile, up to a root of `height`."""
     require_estimates(fit, "profile")
     with fit._working():
-        profile, sides = Profile(fit, np.array([entry])), np.array([-1, 1])
+        profile = Profile(fit, np.array([entry]))
+        sides = np.array([-1, 1])
         profile.held.require_scale()
         ends = np.array([profile.end(side, height) for side in sides])
     guessed = (profile.centre.theta + sides * _PLOTTED_REACH * profile.scale).clip(*profile.limits)

@@ -90,7 +90,8 @@ def bootstrap(
     `weights` and `groups` apply to them.
     """
     require_estimates(fit, "bootstrap")
-    replicates, seed = whole_number("replicates", replicates, 2), whole_number("seed", seed, 0)
+    replicates = whole_number("replicates", replicates, 2)
+    seed = whole_number("seed", seed, 0)
     if replicates * (len(fit.names) + _BOOKKEEPING) > _MOST_NUMBERS:
         raise TooLargeError(
             f"{replicates:,} replicates of {len(fit.names):,} parameters would not fit in memory. "
@@ -119,8 +120,10 @@ def bootstrap(
             )
     # Resampling makes ties, and the middle of an interval of medians is as good as a median.
     usable = fits.converged | np.isin(np.arange(replicates), fits._intervals)
-    result, layout = Bootstrap(fits.params, usable), fit._solution.layout
-    if (blank := lost | layout.latent).any():
+    result = Bootstrap(fits.params, usable)
+    layout = fit._solution.layout
+    blank = lost | layout.latent
+    if blank.any():
         theta, stderr = (
             np.hstack([leaf.reshape(replicates, -1) for leaf in jax.tree.leaves(numbers_in(tree))])
             for tree in (fits.params, fits.stderr)
@@ -153,7 +156,8 @@ def _lost_with_one_draw(fit: Fit, problem: Problem, scheme: Scheme, fits: Fits) 
 def _resampled(
     problem: Problem, replicates: int, seed: int, scheme: Scheme, progress: bool | None
 ) -> Fits:
-    objective, dataset = problem.objective, problem.dataset
+    objective = problem.objective
+    dataset = problem.dataset
     outside = getattr(objective, "outside", objective.data)
     if any(term.section.joint and term.section.has_data for term in outside):
         raise ValueError(
@@ -161,7 +165,8 @@ def _resampled(
             "for a parametric one."
         )
     draws = Draws(problem, problem.start, scheme, "bootstrap")
-    draw, units = _Draw(draws, seed), draws.latent
+    draw = _Draw(draws, seed)
+    units = draws.latent
     if units is None:
         return solve_many(problem, Resamples(draw, replicates, objective), objective.team, progress)
 
@@ -182,7 +187,8 @@ class _Draw:
     """
 
     def __init__(self, draws: Draws, seed: int) -> None:
-        self._draws, self._seed = draws, seed
+        self._draws = draws
+        self._seed = seed
         if (draws.repeats % 1).any():
             raise ValueError(
                 "The bootstrap resamples repeated rows, so `weights` that are frequencies must be "
@@ -208,7 +214,8 @@ class _Draw:
         self._strata = [np.flatnonzero(stratum == k) for k in range(stratum.max() + 1)]
 
     def __call__(self, replicate: int) -> np.ndarray:
-        rng, draws = np.random.default_rng([self._seed, replicate]), self._draws
+        rng = np.random.default_rng([self._seed, replicate])
+        draws = self._draws
         counts = np.empty(len(draws.repeats))
         for number, stratum in reversed(list(enumerate(self._strata))):
             repeats = draws.repeats[stratum]

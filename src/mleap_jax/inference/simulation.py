@@ -26,7 +26,8 @@ def simulated(
     progress: bool | None,
 ) -> Fits:
     """Each replicate has a generator of its own, so one that is fitted alone can be drawn again."""
-    objective, like = problem.objective, problem.dataset
+    objective = problem.objective
+    like = problem.dataset
 
     def draw(replicate: int) -> Dataset:
         data = simulate(np.random.default_rng([seed, replicate]))

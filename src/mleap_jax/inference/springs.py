@@ -45,7 +45,9 @@ class Held:
     """Some entries of the parameters, or a function of them. Use it within `full_precision`."""
 
     def __init__(self, fit: Fit, what: Indices | Callable[[PyTree], PyTree]) -> None:
-        self.fit, solution, layout = fit, fit._solution, fit._solution.layout
+        self.fit = fit
+        solution = fit._solution
+        layout = fit._solution.layout
         self.formula: QuadraticPenalty | None = None
         self.determined = True  # by the data
         if callable(what):
@@ -53,19 +55,25 @@ class Held:
             if derived.size != 1:
                 raise ValueError(f"`of` must return one number, not {derived.size}.")
             ((self.estimate, gradient),) = derived.jacobians()
-            self.entries, self.labels = np.zeros(1, int), ["the function `of`"]
-            self.limits, self.flagged = np.array([[-np.inf], [np.inf]]), np.zeros(1, bool)
-            self.formula, read = QuadraticPenalty(layout, derived.traced), gradient[0] != 0
+            self.entries = np.zeros(1, int)
+            self.labels = ["the function `of`"]
+            self.limits = np.array([[-np.inf], [np.inf]])
+            self.flagged = np.zeros(1, bool)
+            self.formula = QuadraticPenalty(layout, derived.traced)
+            read = gradient[0] != 0
             self.stderr = solution.covariance.stderr_of(gradient)
             self.determined = fit.converged or bool(solution.covariance.estimable(gradient)[0])
             size = np.abs(self._values(solution.init))
             if not np.isfinite(self.estimate).all():
                 raise ValueError(f"`of` is {self.estimate[0]} at the estimates.")
         else:
-            self.entries, self.labels = what, [layout.labels[k] for k in what]
-            self.estimate, self.limits = solution.theta[what], layout.limits[:, what]
+            self.entries = what
+            self.labels = [layout.labels[k] for k in what]
+            self.estimate = solution.theta[what]
+            self.limits = layout.limits[:, what]
             self.flagged = np.array([layout.names[k] in fit.flagged for k in what])
-            self.stderr, size = solution.covariance.stderr(what), np.abs(solution.init[what])
+            self.stderr = solution.covariance.stderr(what)
+            size = np.abs(solution.init[what])
             read = np.isin(np.arange(len(solution.theta)), what)
             gradient = (what[:, None] == np.arange(len(read))) * 1.0
         refuse_latent(fit, read)
@@ -115,7 +123,8 @@ class Held:
     @property
     def better_optimum(self) -> tuple[float, str] | None:
         """Its loss and its place, if one has been met."""
-        (rise, values), fit = self._lowest, self.fit
+        (rise, values) = self._lowest
+        fit = self.fit
         place = ", ".join(f"{label} = {value:.6g}" for label, value in zip(self.labels, values))
         is_better = rise < -_BETTER - fit._solution.distance**2 / self.design_effect
         return (fit.loss + rise * self.design_effect, place) if is_better else None
@@ -123,7 +132,8 @@ class Held:
 
 def refuse_latent(fit: Fit, entries: np.ndarray) -> None:
     layout = fit._solution.layout
-    if latent := layout.labelled(entries & layout.latent):
+    latent = layout.labelled(entries & layout.latent)
+    if latent:
         raise ValueError(
             f"{listing(latent)} is integrated out, so it has no profile. `fit.conf_int()` has its "
             "prediction interval. For a coefficient under REML, fit by ML."

@@ -68,12 +68,14 @@ def wald_test(fit: Fit, what: Names | Callable[[PyTree], PyTree]) -> WaldTest:
     stderr = np.asarray(norm(root))
     if not np.isfinite(stderr).all():
         raise ValueError("The Hessian is too ill-conditioned to solve with, so there is no test.")
-    if (certain := stderr == 0).all() or value[certain].any():
+    certain = stderr == 0
+    if certain.all() or value[certain].any():
         raise ValueError(f"{listing(labels[certain])} is fixed, so there is nothing to test.")
     z = value[~certain] / stderr[~certain]
     axes, spread, _ = np.linalg.svd(root[~certain] / stderr[~certain, None], full_matrices=False)
     df = int(np.sum(spread > _REDUNDANT * spread[0]))
-    scheme, along = fit._solution.scheme, z @ axes[:, :df]
+    scheme = fit._solution.scheme
+    along = z @ axes[:, :df]
     if df > scheme.degrees or norm(z - axes[:, :df] @ along) > _CONSISTENT * max(norm(z), 1):
         raise ValueError(
             f"The covariance of these {len(z)} restrictions has rank "
@@ -88,7 +90,8 @@ def _restrictions(
     fit: Fit, what: Names | Callable[[PyTree], PyTree]
 ) -> tuple[Floats, Floats, np.ndarray]:
     """Their values, their gradients and words for each."""
-    layout, theta = fit._solution.layout, fit._solution.theta
+    layout = fit._solution.layout
+    theta = fit._solution.theta
     if callable(what):
         derived = Derived(fit, what, "what")
         refuse_if_huge(derived.size, "A test")

@@ -75,14 +75,18 @@ class _Path:
     ) -> tuple[lbfgs.State, list[float]]:
         """Rounding grows without bound towards a singular covariance, and would lure it there."""
         trial = state.candidate
-        new, noise = self.objective.gradient(trial), self.objective.noise(trial)
+        new = self.objective.gradient(trial)
+        noise = self.objective.noise(trial)
         doubt = max(_ROUNDINGS * noise - rounding.margin(float(new.magnitude), settings.epsilon), 0)
         wary = self.barrier.added(self.weight, trial, new._replace(value=new.value + doubt))
-        if (state := lbfgs.tell(settings, state, wary)).x is trial:
-            self.loss, self.doubt = float(new.value), doubt
+        state = lbfgs.tell(settings, state, wary)
+        if state.x is trial:
+            self.loss = float(new.value)
+            self.doubt = doubt
         lower = max(_FADING * self.weight, _LAST_WEIGHT, self.doubt)
         if state.decrement < _CENTRED * self.weight and lower < self.weight:
-            here, self.weight = self.barrier.added(lower - self.weight, state.x, state.here), lower
+            here = self.barrier.added(lower - self.weight, state.x, state.here)
+            self.weight = lower
             state = lbfgs.proposing(settings, state._replace(here=here))
         lost = state.decrement * min(state.fraction, 1) < self.doubt
         return state._replace(done=state.done | lost), [self.loss]

@@ -31,7 +31,8 @@ def flat_signature(objective: Marginal, x: Floats, u: Floats) -> list[float]:
 
     `x` and `u` are to be a start, since an estimated covariance may be all but singular.
     """
-    integrand, variables = objective.integral.integrand, objective.program.variables
+    integrand = objective.integral.integrand
+    variables = objective.program.variables
     hessian = integrand.density.expand(objective.integral.theta_at(x)[0], spared(u)).hessian
     hessian[len(u) :] /= 2
     ridge = _NULL * np.where(hessian[: len(u)] == 0, 1, np.abs(hessian[: len(u)]))
@@ -46,8 +47,10 @@ def flat_signature(objective: Marginal, x: Floats, u: Floats) -> list[float]:
 
 
 def _checksums(term: DataTerm, leaves: list[int]) -> Floats:
-    nll, section = term.formula.nll, term.section
-    wanted, kernels = features(nll.jaxpr, nll.parameters, leaves), Kernels()
+    nll = term.formula.nll
+    section = term.section
+    wanted = features(nll.jaxpr, nll.parameters, leaves)
+    kernels = Kernels()
     of_unit = partial(_by_feature, term, wanted)
     scales = np.abs(section.weights) * generic(len(section.weights))
     total = np.zeros(())

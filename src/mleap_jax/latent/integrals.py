@@ -78,7 +78,9 @@ class Laplace:
         return self.integrand.pull(self.theta, self.mode.u, nothing, 1.0).theta
 
     def _with_the_mode_held(self) -> Slopes:
-        integrand, u, pattern = self.integrand, self.mode.u, self.integrand.pattern
+        integrand = self.integrand
+        u = self.mode.u
+        pattern = self.integrand.pattern
         inverse = self.mode.factor.inverse()[: pattern.length]
         if self.counts is None:
             return integrand.pull(self.theta, u, inverse, 1.0)
@@ -132,7 +134,8 @@ class Quadrature(Laplace):
     @cached_property
     def _posterior(self) -> tuple[Floats, Floats]:
         """For each block, −log of its weighted sum over the nodes, and each node's share."""
-        members, terms = self.integrand.members, []
+        members = self.integrand.members
+        terms = []
         for chosen, z, offsets in self._passes():
             f = self.integrand.by_block(self.theta, self._stack(offsets))
             log_weights = _grid(self.nodes, members.shape[1])[1][chosen, None]
@@ -150,9 +153,14 @@ class Quadrature(Laplace):
         return float(self.by_block @ self._weights)
 
     def _with_the_mode_held(self) -> Slopes:
-        integrand, members, roots = self.integrand, self.integrand.members, self._roots
-        shares, counts = self._posterior[1], self._weights[:-1]
-        in_theta, in_u, moments = np.zeros(()), np.zeros(integrand.size), np.zeros(roots.shape)
+        integrand = self.integrand
+        members = self.integrand.members
+        roots = self._roots
+        shares = self._posterior[1]
+        counts = self._weights[:-1]
+        in_theta = np.zeros(())
+        in_u = np.zeros(integrand.size)
+        moments = np.zeros(roots.shape)
         for chosen, z, offsets in self._passes():
             weights = np.pad(
                 shares[chosen] * counts,
@@ -162,7 +170,8 @@ class Quadrature(Laplace):
             # A node with no share may lie where f has no derivative.
             stack = self._stack(offsets * (shares[chosen, :, None] > 0))
             slopes = integrand.weighted(self.theta, stack, weights)
-            in_theta, in_u = in_theta + slopes.theta, in_u + slopes.u.sum(axis=0)
+            in_theta = in_theta + slopes.theta
+            in_u = in_u + slopes.u.sum(axis=0)
             moments += np.einsum("ja,jbp->bap", z, spared(slopes.u)[:, members]) @ roots
         # The nodes move with R, whose change is that of a Cholesky factor.
         lower = np.tril(moments)

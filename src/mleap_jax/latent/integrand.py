@@ -114,10 +114,14 @@ def _slopes(answers: Iterable[Slopes]) -> Slopes:
 
 
 def _likelihood(program: LatentProgram, data: DataTerm) -> Summand:
-    nll, kernels, rows = data.formula.nll, data.formula.kernels, data.rows
-    if (sites := program.sites[nll]) is not None:
+    nll = data.formula.nll
+    kernels = data.formula.kernels
+    rows = data.rows
+    sites = program.sites[nll]
+    if sites is not None:
         return ByRow(sites, data, kernels)
-    given, block = (program.variables, kernels, rows.team, 1.0), rows.resident.ready
+    given = (program.variables, kernels, rows.team, 1.0)
+    block = rows.resident.ready
     matrices = data.context.matrices
     if rows.indivisible:
         return Whole(reading(nll, matrices), *given, block.columns)

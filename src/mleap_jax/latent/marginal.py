@@ -74,14 +74,16 @@ class MarginalTerm:
 
     def theta_at(self, x: Floats) -> tuple[Theta, Floats]:
         """With the Jacobian of its moving entries."""
-        kernels, variables = self.program.kernels, self.program.variables
+        kernels = self.program.kernels
+        variables = self.program.variables
         moving, jacobian = kernels.run(Engine.HOST, variables.constrained, (), self._anchor, x)
         return variables.theta(moving, self._anchor), jacobian
 
     def _from(
         self, x: Floats, start: Floats, steps: int, enough: float = 0.0
     ) -> Integrated | Failure:
-        program, (theta, jacobian) = self.program, self.theta_at(x)
+        program = self.program
+        (theta, jacobian) = self.theta_at(x)
         mode = find_mode(self.integrand, theta, start, steps, enough)
         if isinstance(mode, Failure):
             self.failure = self.failure if mode.trouble is Trouble.NOT_FINITE else mode
@@ -102,9 +104,12 @@ class MarginalTerm:
 
     def tangents(self, point: Integrated, directions: Floats) -> tuple[Floats, Floats]:
         """How the mode moves along each of some `directions`, and f's curvature in θ as it does."""
-        theta, mode = point.integral.theta, point.integral.mode
-        changes, still = point.jacobian @ directions, np.zeros(len(mode.u))
-        direct, pushes = np.empty(changes.T.shape), np.empty((directions.shape[1], len(still)))
+        theta = point.integral.theta
+        mode = point.integral.mode
+        changes = point.jacobian @ directions
+        still = np.zeros(len(mode.u))
+        direct = np.empty(changes.T.shape)
+        pushes = np.empty((directions.shape[1], len(still)))
         for k, change in enumerate(changes.T):
             direct[k], pushes[k] = self.integrand.hvp(theta, mode.u, change, still)
         moves = -np.reshape([mode.factor.solve(push) for push in pushes], pushes.shape)
@@ -112,7 +117,8 @@ class MarginalTerm:
 
     def _curving(self, point: Integrated, directions: Floats) -> tuple[Floats, Floats]:
         """The same, with the curvature that the constraints add."""
-        (moves, curvature), program = self.tangents(point, directions), self.program
+        (moves, curvature) = self.tangents(point, directions)
+        program = self.program
         slopes = np.where(point.jacobian.any(axis=1), point.integral.slopes_of_f, 0)
         given = self._anchor, point.x, slopes
         turning = program.kernels.run(Engine.HOST, program.variables.turning, (), *given)
@@ -143,7 +149,8 @@ class MarginalTerm:
         enough: float = 0.0,
     ) -> HostEvaluation:
         """Of the exact gradient."""
-        point, columns = self.at(x), np.zeros(directions.shape)
+        point = self.at(x)
+        columns = np.zeros(directions.shape)
         if isinstance(point, Failure):
             return _evaluation(point, len(x))._replace(hessian=columns * np.nan)
 
@@ -192,7 +199,8 @@ class Marginal(Objective):
     @classmethod
     def around(cls, joint: Objective) -> "Marginal":
         """From the objective in which u is held at its start, as it stays in `data`."""
-        program, given = joint.program, (joint.facts, joint.plan, joint.data, joint.penalties)
+        program = joint.program
+        given = (joint.facts, joint.plan, joint.data, joint.penalties)
         assert isinstance(program, LatentProgram)
         return cls(program, *given, integral=MarginalTerm(program, joint))
 
@@ -221,7 +229,8 @@ class Marginal(Objective):
     def push(self, x: Floats, directions: Floats) -> tuple[Floats, Floats]:
         """The latent entries are the modes, and move as they do."""
         theta, moved = map(np.array, super().push(x, directions))
-        point, latent = self.integral.at(x), self.program.layout.latent
+        point = self.integral.at(x)
+        latent = self.program.layout.latent
         if isinstance(point, Failure):
             return np.where(latent, np.nan, theta), moved
         theta[latent] = point.integral.mode.u
@@ -230,7 +239,8 @@ class Marginal(Objective):
 
     def noise(self, x: Floats) -> float:
         """The rounding error that the inner Hessian brings to the loss."""
-        if isinstance(point := self.integral.at(x), Failure):
+        point = self.integral.at(x)
+        if isinstance(point, Failure):
             return np.inf
         return float(self.epsilon * point.integral.mode.factor.cancellation.sum())
 

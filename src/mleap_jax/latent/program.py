@@ -37,11 +37,13 @@ class LatentProgram(Program):
         dtype: np.dtype,
         team: Team,
     ) -> None:
-        density, nlls = functions.named("log_density"), functions.nlls
+        density = functions.named("log_density")
+        nlls = functions.nlls
         assert model.latent is not None and density is not None
         _check_options(layout, team)
         super().__init__(model, layout, functions, joint, dtype, team)
-        self.variables, self.nodes = Variables(layout), model.latent.nodes
+        self.variables = Variables(layout)
+        self.nodes = model.latent.nodes
         self._avals = [jax.ShapeDtypeStruct(shape, float) for shape in layout.shapes]
         self.density = density
         self.flat = tuple(
@@ -51,7 +53,8 @@ class LatentProgram(Program):
         for k in used_inputs(self.density.jaxpr):
             self.in_density[layout.leaves[k].entries] = True
         prior = self.prior and self.prior.log_prior
-        if used := [name for name in layout.latent_leaves if prior and self._uses(prior, name)]:
+        used = [name for name in layout.latent_leaves if prior and self._uses(prior, name)]
+        if used:
             raise ValueError(
                 f"`log_prior` uses {listing(used)}, which is latent. Its density belongs in "
                 "`ml.Latent`'s `log_density`, and `log_prior` is for the other parameters."
@@ -69,7 +72,8 @@ class LatentProgram(Program):
 
     def over_rows(self, nll: Traced, block: Block) -> Traced:
         """Each row's weighted `nll`, from the parameters, the columns and the weights."""
-        leaves, data = len(self._avals), [*block.columns, np.asarray(block.weights)]
+        leaves = len(self._avals)
+        data = [*block.columns, np.asarray(block.weights)]
 
         def terms(*args: Array) -> jax.Array:
             *columns, weights = args[leaves:]

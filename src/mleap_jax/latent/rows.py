@@ -23,7 +23,9 @@ class ByRow(Summand):
     """Its Hessian is Σ AᵢᵀHᵢAᵢ, with zᵢ = Aᵢu the variables of row i and Hᵢ their Hessian."""
 
     def __init__(self, sites: Sites, data: DataTerm, kernels: Kernels) -> None:
-        formula, rows, self._size = data.formula, data.rows, sites.variables.size
+        formula = data.formula
+        rows = data.rows
+        self._size = sites.variables.size
         most = formula.host_chunk(sites.size)
         if (count := -(-rows.length // most)) > 2:  # equal ones, since padding costs what rows do
             most = -(-rows.length // count)

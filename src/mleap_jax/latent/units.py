@@ -21,7 +21,9 @@ class Units:
     """Those at the estimate `x`. It is an error, in the name of `what`, if there are none."""
 
     def __init__(self, objective: Marginal, x: Floats, what: str) -> None:
-        self._objective, self._term, self._x = objective, objective.integral, x
+        self._objective = objective
+        self._term = objective.integral
+        self._x = x
         self._integrand = integrand = objective.integral.integrand
         self._observed = np.zeros(integrand.owners[-1] + 1, bool)
         for likelihood in integrand.likelihoods:
@@ -50,24 +52,24 @@ class Units:
 
     def _has_shared_terms(self, summand: Summand) -> bool:
         """Whether those that belong to no block depend on θ."""
-        x, u = self._x, np.zeros(self._integrand.size)
+        x = self._x
+        u = np.zeros(self._integrand.size)
         here, nearby = (self._terms(summand, at, u) for at in (x, x + _NEARBY * generic(len(x))))
         margin = rounding.margin(np.abs(here).sum(), self._objective.epsilon)
         return bool(abs(nearby[-1] - here[-1]) > margin)
 
     def _alike(self) -> bool:
         """Whether all blocks have one density, and so equal shares of a term such as q log τ."""
-        kinds, blocks = self._integrand.variables.kinds, self._integrand.pattern.blocks
+        kinds = self._integrand.variables.kinds
+        blocks = self._integrand.pattern.blocks
         terms = self._terms(self._integrand.density, self._x, generic(kinds[-1] + 1)[kinds])[:-1]
         return not np.ptp(np.bincount(blocks)) and np.ptp(terms) <= _SAME * np.abs(terms).max()
 
     def _blocks(self) -> Iterator[tuple[Section, Indices, Indices]]:
         """For each section with data in the integral, the units that count and their blocks."""
         for term, likelihood in zip(self._term.inside, self._integrand.likelihoods):
-            section, blocks = (
-                term.section,
-                self._integrand.owners[likelihood.readings().max(axis=1)],
-            )
+            section = term.section
+            blocks = self._integrand.owners[likelihood.readings().max(axis=1)]
             rows = np.arange(len(blocks)) if section.joint else np.flatnonzero(section.weights)
             if section.has_data:
                 rows = rows[self._observed[blocks[rows]]]
@@ -75,11 +77,13 @@ class Units:
 
     def clustered(self, codes: Mapping[Section, Indices]) -> Indices:
         """The cluster of each unit, from those of the rows."""
-        of_block, readers = np.zeros(len(self._observed), int), list(self._blocks())
+        of_block = np.zeros(len(self._observed), int)
+        readers = list(self._blocks())
         for section, rows, blocks in readers:
             of_block[blocks] = codes[section][rows]
         for section, rows, blocks in readers:
-            if len(split := rows[of_block[blocks] != codes[section][rows]]):
+            split = rows[of_block[blocks] != codes[section][rows]]
+            if len(split):
                 raise ValueError(
                     f"What is{section.place(split[0])} shares latent variables with rows of other "
                     "`clusters`, so those are not independent. Each cluster must hold whole groups."
@@ -88,21 +92,24 @@ class Units:
 
     def parts(self) -> dict[Part, Indices]:
         """The units that have rows in each part."""
-        numbers, found = np.cumsum(self._observed) - 1, dict[Part, Indices]()
+        numbers = np.cumsum(self._observed) - 1
+        found = dict[Part, Indices]()
         for section, _, blocks in self._blocks():
             found[section.part] = np.append(found.get(section.part, blocks[:0]), numbers[blocks])
         return found
 
     def scores(self, directions: Floats) -> Floats:
         """Each unit's slope along these directions of one standard error, by differences."""
-        x, slopes = self._x, np.empty((self.count, directions.shape[1]))
+        x = self._x
+        slopes = np.empty((self.count, directions.shape[1]))
         for k, direction in enumerate(directions.T):
             along = partial(self._losses, direction)
             slopes[:, k] = differences.central(along, differences.step(x, direction, 1.0))
         return slopes
 
     def _losses(self, direction: Floats, length: float) -> Floats:
-        if not isinstance(point := self._term.at(self._x + length * direction), Integrated):
+        point = self._term.at(self._x + length * direction)
+        if not isinstance(point, Integrated):
             raise ValueError("The latent variables have no mode just beside the estimate.")
         losses = point.integral.by_block
         return losses[self._observed] + losses[-1] / (len(losses) - 1)

@@ -22,7 +22,8 @@ class Variables:
     """Where each kind lies among the user's leaves. u is flat, in the order of its leaves."""
 
     def __init__(self, layout: Layout) -> None:
-        self.layout, leaves = layout, list(enumerate(layout.leaves))
+        self.layout = layout
+        leaves = list(enumerate(layout.leaves))
         self.latent = [k for k, leaf in leaves if leaf.name in layout.latent_leaves]
         self._moving = [k for k, leaf in leaves if leaf.free is None or len(leaf.free)]
         self._held = [k for k, _ in leaves if k not in self.latent + self._moving]

@@ -43,7 +43,8 @@ class _Formula:
     def __call__(
         self, data: Sequence[Array], theta: Theta, u: jax.Array, scales: Leaves | None
     ) -> tuple[jax.Array, jax.Array]:
-        eqns, by_use = self.traced.jaxpr.eqns, dict(zip(self.uses, scales or ()))
+        eqns = self.traced.jaxpr.eqns
+        by_use = dict(zip(self.uses, scales or ()))
         numbers = {id(eqns[number]): number for number, _ in by_use if number < len(eqns)}
 
         def scaled(number: int, operands: list[jax.Array]) -> list[jax.Array]:
@@ -74,7 +75,8 @@ class Whole(Summand):
         sign: float,
         data: Sequence[Array] = (),
     ) -> None:
-        self._formula, self._data = _Formula(traced, variables, sign), tuple(data)
+        self._formula = _Formula(traced, variables, sign)
+        self._data = tuple(data)
         self._size = size = variables.size
         links = Links(size)
         self._walk(links)
@@ -149,7 +151,8 @@ class Whole(Summand):
             return _slopes(runner.ask(summand.weighted, theta, [piece]))
 
         found = slopes(scales)
-        if surplus := 1 - weights[:, NONE].mean():
+        surplus = 1 - weights[:, NONE].mean()
+        if surplus:
             scales[:, :NONE] = 0
             return found._replace(theta=found.theta - surplus * slopes(scales).theta)
         return found
@@ -169,7 +172,9 @@ def _slopes(answers: Sequence[tuple[Leaves, Floats]]) -> Slopes:
 
 def _last_in_blocks(walk: Walk, blocks: Indices) -> dict[Use, Indices]:
     """The uses at which blocks are added together, with an entry that each number there reads."""
-    uses, mixed, eqns = {}, set(), walk.jaxpr.eqns
+    uses = {}
+    mixed = set()
+    eqns = walk.jaxpr.eqns
 
     def is_mixed(reads: Indices | None) -> bool:
         if reads is None:

@@ -107,7 +107,8 @@ class _Elimination:
     def independent(self, degrees: Indices, kinds: Indices) -> Mask:
         """Those of the least linked kind come first, and within a kind the least linked."""
         size = len(degrees)
-        high, low = self._high, self._low
+        high = self._high
+        low = self._low
         typical = (np.bincount(kinds, degrees) / np.bincount(kinds).clip(1))[kinds]
         ties = degrees * size + scrambled(size)
         is_higher = np.where(
@@ -125,7 +126,8 @@ class _Elimination:
         return pivots * width * (_DENSE_COST + BLAS_COST * 3 * width) + width**2
 
     def eliminate(self, chosen: Mask, dense: bool) -> Round:
-        high, low = self._high, self._low
+        high = self._high
+        low = self._low
         left = self.entries[~chosen]
         position = np.cumsum(~chosen) - 1
         touched = chosen[high] | chosen[low]

@@ -57,7 +57,8 @@ class Sparsity:
         whole = self.pattern
         place = np.full(whole.size, NONE)
         place[index] = np.arange(len(index))
-        rows, columns = place[whole.rows], place[whole.columns]
+        rows = place[whole.rows]
+        columns = place[whole.columns]
         kept = np.flatnonzero((rows != NONE) & (columns != NONE))
         pattern = Pattern(len(index), [rows[kept] * len(index) + columns[kept]])
         part = Sparsity(pattern, self.border[index], self.kinds[index], self._limits)

@@ -15,7 +15,8 @@ from .queries import Evaluation, HostEvaluation
 
 def least_subgradient(x: X, evaluation: Evaluation[X, Any]) -> X:
     """The slope that optimality must bring to zero. It works on NumPy and JAX arrays alike."""
-    gradient, l1 = evaluation.gradient, evaluation.l1
+    gradient = evaluation.gradient
+    l1 = evaluation.l1
     if l1 is None:
         return gradient
     return gradient + l1 * (x > 0) - l1 * (x < 0) - (x == 0) * gradient.clip(-l1, l1)  # type: ignore[return-value]
@@ -33,10 +34,14 @@ class ActiveSet:
     """
 
     def __init__(self, whole: Objective, x: Floats, evaluation: HostEvaluation) -> None:
-        slope, l1 = least_subgradient(x, evaluation), l1_of(evaluation)
-        self.whole, self.plan = whole, whole.plan
+        slope = least_subgradient(x, evaluation)
+        l1 = l1_of(evaluation)
+        self.whole = whole
+        self.plan = whole.plan
         self.index = np.flatnonzero((x != 0) | (slope != 0) | (l1 == 0))
-        self.size, self.epsilon, self.count = len(self.index), whole.epsilon, whole.count
+        self.size = len(self.index)
+        self.epsilon = whole.epsilon
+        self.count = whole.count
         self.logarithmic = whole.logarithmic[self.index]
         self.signs = np.where(x == 0, -np.sign(slope), np.sign(x))[self.index]
         self.l1 = l1[self.index]

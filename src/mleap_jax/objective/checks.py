@@ -29,12 +29,14 @@ def check_priors(objective: Objective, theta: Floats) -> None:
     """The same for the functions that take no data."""
     program = objective.program
     for name, function in program.functions.of_params:
-        if audit := function.audit(has_gaps=False):
+        audit = function.audit(has_gaps=False)
+        if audit:
             refuse_faults(audit, name, program.layout.shaped(theta))
 
 
 def _check_rows(objective: Objective, term: DataTerm, leaves: list[Floats], at_start: bool) -> None:
-    nll, section = term.formula.nll, term.section
+    nll = term.formula.nll
+    section = term.section
     if at_start:
         refuse_rounded(section, nll, term.formula.dtype, "Use dtype='float64'")
     # NaN in a design matrix spoils a plain gradient, so it is searched only if that has happened.
@@ -93,7 +95,8 @@ def check_gradient(objective: Objective, x: Floats) -> None:
 def impossible_row(objective: Objective, x: Floats) -> str:
     """Words for the first row whose `nll` is not finite at `x`; none if there is no such row."""
     for term in objective.data:
-        if found := _first_bad_row(term, term.by_row(term.formula.terms, x)):
+        found = _first_bad_row(term, term.by_row(term.formula.terms, x))
+        if found:
             return term.section.place(found[0])
     return ""
 
@@ -106,7 +109,8 @@ def _explain_value(term: DataTerm, x: Floats) -> None:
     if term.rows.indivisible:
         gap = first_gap(term.rows.table)  # which spoils the other rows' terms too
         row = row if gap is None else gap
-    if suspects := contents(term.section, row, "f"):
+    suspects = contents(term.section, row, "f")
+    if suspects:
         remedy = "Fill in or remove such rows, or give them weight 0."
     else:
         remedy = (

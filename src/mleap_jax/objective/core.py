@@ -416,13 +416,15 @@ def _planned(
         formula = (program.linear_likelihoods[k] if own.linear else None) or program.likelihoods[k]
         kind = OneKernelTerm if own.one_kernel else DataTerm
         if facts[k].sparse:
-            formula, kind = program.likelihoods[k], SparseTerm if own.linear else DataTerm
+            formula = program.likelihoods[k]
+            kind = SparseTerm if own.linear else DataTerm
         terms.append(kind(formula, context, sections[k], rows[k], own))
     return combined(facts), plan, tuple(terms)
 
 
 def _facts(program: Program, context: Context, section: int, rows: Rows) -> Facts:
-    team, linear = rows.team, program.linear_likelihoods[section]
+    team = rows.team
+    linear = program.linear_likelihoods[section]
     latent = bool(program.layout.latent_leaves)
     cost = program.likelihoods[section].cost
     return Facts(

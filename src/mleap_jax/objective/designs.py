@@ -28,7 +28,8 @@ class Piece:
     """Some rows' features, for each predictor. `curvatures` is W, as (variable, variable, row)."""
 
     def __init__(self, predictors: Sequence[Predictor], features: Sequence["csr_array"]) -> None:
-        self._predictors, self.features = predictors, features
+        self._predictors = predictors
+        self.features = features
         self._transposes = list(map(transposed, features))
 
     def pushed(self, parts: Parts) -> Floats:
@@ -44,7 +45,8 @@ class Piece:
         parts: Parts = [np.zeros(predictor.coordinates.shape) for predictor in self._predictors]
         for (j, one), (k, other) in combinations_with_replacement(enumerate(self._predictors), 2):
             if one.family == other.family:
-                left, right = self.features[j], self.features[k]
+                left = self.features[j]
+                right = self.features[k]
                 products = with_values(left, left.data**2) if j == k else 2 * left * right
                 parts[j] += (
                     transposed(products) @ curvatures[one.variables, other.variables].diagonal()
@@ -54,8 +56,10 @@ class Piece:
     def hessian(self, curvatures: Floats, size: int) -> Floats:
         upper = np.zeros((size + 1, size + 1))
         for (j, one), (k, other) in combinations_with_replacement(enumerate(self._predictors), 2):
-            left, right = self._transposes[j].tocsr(), self.features[k]
-            count, lengths = other.coordinates.shape[1], np.diff(right.indptr)
+            left = self._transposes[j].tocsr()
+            right = self.features[k]
+            count = other.coordinates.shape[1]
+            lengths = np.diff(right.indptr)
             columns = (count * right.indices[:, None].astype(int) + np.arange(count)).ravel()
             for rows, weights in zip(one.coordinates.T, curvatures[one.variables, other.variables]):
                 values = right.data[:, None] * weights.T.repeat(lengths, axis=0) / (1 + (j == k))
@@ -84,10 +88,8 @@ class Design(NamedTuple):
 
     def total(self, by_piece: Iterable[Parts]) -> Floats:
         """The sum as one vector."""
-        parts, total = (
-            [np.zeros(f.coordinates.shape) for f in self.predictors],
-            np.zeros(len(self.chosen) + 1),
-        )
+        parts = [np.zeros(f.coordinates.shape) for f in self.predictors]
+        total = np.zeros(len(self.chosen) + 1)
         for found in by_piece:
             for part, more in zip(parts, found):
                 part += more

@@ -184,7 +184,8 @@ class Likelihood(Formula[Block]):
 
             return jax.jvp(jax.grad(loss), (x,), (direction,))[1]
 
-        x, anchor = np.zeros(self.layout.size), np.zeros(len(self.layout.fixed))
+        x = np.zeros(self.layout.size)
+        anchor = np.zeros(len(self.layout.fixed))
         row = map(aval, self.nll.jaxpr.invars[len(self.layout.leaves) :])
         jaxpr = jax.make_jaxpr(hvp)(x, x, anchor, *row).jaxpr
         return all(v is not jaxpr.outvars[0] for v in dependants(jaxpr, jaxpr.invars[:1]))

@@ -56,7 +56,8 @@ class Inner(NamedTuple):
 
     def flattened(self, array: jax.Array, axis: int = 0) -> jax.Array:
         """Merge the axes (variable, feature), from `axis` on, in the order of its sources."""
-        before, after = array.shape[:axis], array.shape[axis + 2 :]
+        before = array.shape[:axis]
+        after = array.shape[axis + 2 :]
         if self.kind is not Kind.WHOLE:
             (read,) = self.reads
             split = array.reshape(*before, *aval(read.result).shape, -1, *after)
@@ -201,10 +202,12 @@ class Linear:
         if read.kind is not Kind.PRODUCT or aval(read.source).ndim != 1:
             return None
         makers = Makers(self._reads.jaxpr)
-        source, offset = makers.source(read.source), 0
+        source = makers.source(read.source)
+        offset = 0
         maker = makers.of(source)
         if maker is not None and maker.primitive.name == "slice" and not maker.params["strides"]:
-            source, offset = makers.source(maker.invars[0]), maker.params["start_indices"][0]
+            source = makers.source(maker.invars[0])
+            offset = maker.params["start_indices"][0]
         for leaf, variable in zip(self._reads.layout.leaves, self._reads.jaxpr.invars):
             if variable is source:
                 start = leaf.coordinates.start + offset
@@ -347,7 +350,8 @@ def _weighted_products(
     if left.shape[1] > right.shape[1]:  # the narrower side is the one to copy
         return _weighted_products(right, weights.swapaxes(0, 1), left).transpose(2, 3, 0, 1)
     *outputs, rows = weights.shape
-    flat, places = weights.reshape(-1, rows).T, None
+    flat = weights.reshape(-1, rows).T
+    places = None
     if symmetric and flat.shape[1] > 1:
         numbers = np.arange(flat.shape[1]).reshape(outputs)
         needed, places = np.unique(np.minimum(numbers, numbers.T), return_inverse=True)

@@ -77,7 +77,8 @@ class Minibatches:
         generators: Sequence[np.random.Generator],
         shuffles: Sequence[Shuffle],
     ) -> None:
-        team, pairs = objective.team, list(zip(objective.data, shuffles))
+        team = objective.team
+        pairs = list(zip(objective.data, shuffles))
         visited = [(term, each) for term, each in pairs if each.orders]
         block, orders, size = visited[0][1]
         self._batches = -(-len(orders[0]) // size)
@@ -89,12 +90,11 @@ class Minibatches:
             most = max(-(-block.rows // size), self._batches)
             longest = (_PREFETCHED_NUMBERS if prefetch else _GROUP_NUMBERS) // a_batch
         else:
-            most, longest = (
-                self._batches,
-                min(_DEVICE_GROUP_NUMBERS // a_batch, _DEVICE_GROUP_STEPS),
-            )
+            most = self._batches
+            longest = min(_DEVICE_GROUP_NUMBERS // a_batch, _DEVICE_GROUP_STEPS)
         groups = -(-most // max(longest, 1))
-        self._groups, self._group = groups, -(-most // groups)
+        self._groups = groups
+        self._group = -(-most // groups)
         shape = room, groups, self._group
         indices = [_padded(each, shape) if each.orders else None for each in shuffles]
         seeds = None
@@ -102,7 +102,8 @@ class Minibatches:
             seeds = np.resize([rng.spawn(1)[0].integers(2**63) for rng in generators], room)
         in_place = team.on_cpu or team.size > 1
         operands = objective.operands(each.block for each in shuffles)
-        self._objective, self._how = objective, _Looping(prefetch, counted=not team.on_cpu)
+        self._objective = objective
+        self._how = _Looping(prefetch, counted=not team.on_cpu)
         self._data = operands, indices if in_place else jax.device_put(indices), seeds
         self._lengths = [
             (np.int64(len(each.orders and each.orders[0])), np.int64(_epoch_rows(term)))
@@ -116,7 +117,8 @@ class Minibatches:
 
     def fold(self, step: Step, start: int, stop: int, walk: Trajectory) -> Trajectory:
         """`step` for each of these batches, compiled."""
-        objective, groups = self._objective, (self._group_of(start), self._group_of(stop - 1) + 1)
+        objective = self._objective
+        groups = (self._group_of(start), self._group_of(stop - 1) + 1)
         span = _Span(*np.array([start, stop, self._batches, *groups], np.int64))
         static = _formulas(objective), step, self._how
         options = xla.QUICK_TO_COMPILE if objective.team.on_cpu else ()
@@ -198,7 +200,8 @@ def minibatches(
         yield from map(part, _stratified(objective, shuffles, size))
         return
     (term,) = objective.data
-    if (whole := term.rows.to_shuffle(term.plan.streamed)) is not None:
+    whole = term.rows.to_shuffle(term.plan.streamed)
+    if whole is not None:
         yield part([Shuffle(whole, [rng.permutation(_epoch_rows(term)) for rng in shuffles], size)])
         return
     (rng,) = shuffles
@@ -223,7 +226,8 @@ def _stratified(
     ]
 
     def shuffled(load: int, term: DataTerm, orders: list[Indices], size: int) -> Shuffle:
-        rows, wanted = term.rows, [order[load] for order in orders if term.section.has_data]
+        rows = term.rows
+        wanted = [order[load] for order in orders if term.section.has_data]
         if objective.plan.streamed and wanted:
             count = len(wanted[0]) + -len(wanted[0]) % rows.team.size
             block = rows.team.place(Block(*rows.table.read(wanted[0], count, rows.dtype)))
@@ -249,12 +253,14 @@ def _fold(
     at = partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
 
     def over_group(number: Array, walk: Trajectory) -> Trajectory:
-        epoch, first = lax.div(number, groups), lax.rem(number, groups) * group
+        epoch = lax.div(number, groups)
+        first = lax.rem(number, groups) * group
 
         def fetch(block: Block, index: jax.Array | None, length: tuple[jax.Array, ...]) -> Block:
             if index is None:
                 return block
-            (rows, all_rows), size = length, index.shape[-1]
+            (rows, all_rows) = length
+            size = index.shape[-1]
             taken = jnp.clip(rows - (first + jnp.arange(group)[:, None]) * size, 1, size)
             wanted = at(index.reshape(-1, group, size), number)
             wanted = _prefetched(block, wanted) if how.prefetch else wanted

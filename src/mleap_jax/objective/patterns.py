@@ -39,7 +39,8 @@ def links_of(term: DataTerm | Penalty, limits: Limits) -> tuple[Pattern, np.ndar
         _reads(term, _loss, term.numbers, operand, coordinates, links)
         return links.pattern(), links.border
 
-    team, refusal = term.rows.team, None
+    team = term.rows.team
+    refusal = None
     try:
         for _ in _reads_by_row(term, coordinates, links):
             pass
@@ -77,7 +78,8 @@ def sparse_scores(term: DataTerm, x: Floats, wanted: Mask) -> "scipy.sparse.csr_
     Those that no row reads together share a colour, and one derivative serves them all.
     """
     size = len(x)
-    links, parts = Links(size), []
+    links = Links(size)
+    parts = []
     for reads in _reads_by_row(term, np.where(wanted, np.arange(size), NONE)):
         links.add(reads)
         rows, places = np.nonzero(reads != NONE)

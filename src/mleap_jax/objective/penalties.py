@@ -26,7 +26,8 @@ class Prior(Formula[Array]):
         return _with_magnitude(-self.log_prior(*self.leaves(context, x, focus)) * strength)
 
     def answer(self, query: Query, context: Context, strength: Array, *args: jax.Array) -> Any:
-        answer, x = super().answer(query, context, strength, *args), args[0]
+        answer = super().answer(query, context, strength, *args)
+        x = args[0]
         if context.l1_mask is None or not isinstance(answer, Evaluation):
             return answer
         plain = Context(context.anchor)

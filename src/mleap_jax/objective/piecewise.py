@@ -84,13 +84,16 @@ class Piecewise:
     """Arrays have an entry for each kink of each unit of each section, in that order."""
 
     def __init__(self, objective: Objective, kinked: Sequence[_Kinked | None], route: KinkRoute):
-        self.objective, self._kinked, self.route = objective, kinked, route
+        self.objective = objective
+        self._kinked = kinked
+        self.route = route
         self._terms = [(term, each) for term, each in zip(objective.data, kinked) if each]
 
     @classmethod
     def of(cls, objective: Objective) -> "Piecewise | None":
         """None if there are no kinks, or if the plan is to leave them alone."""
-        program, found = objective.program, [term.formula.kinks for term in objective.data]
+        program = objective.program
+        found = [term.formula.kinks for term in objective.data]
         if not any(found) or objective.facts.latent or objective.lockstep:
             return None
         units = (1 if term.rows.indivisible else term.rows.length for term in objective.data)
@@ -111,11 +114,15 @@ class Piecewise:
         return cls(objective, kinked, route)
 
     def linearised(self, x: Floats) -> Linearised:
-        count, sparse = sum(map(prod, self._shapes)), self.route.sparse
-        (arguments, weights), done, parts = np.empty((2, count)), 0, []
+        count = sum(map(prod, self._shapes))
+        sparse = self.route.sparse
+        (arguments, weights) = np.empty((2, count))
+        done = 0
+        parts = []
         slopes = np.empty((0 if sparse else count, len(x)))
         for term, each in self._terms:
-            frequencies, directions = term.rows.table.weights, each.kinks.count * len(x)
+            frequencies = term.rows.table.weights
+            directions = each.kinks.count * len(x)
             for rows, found in term.by_row(each.linearised, x, directions=directions):
                 found = found.reshape(-1, 2 + len(x))
                 if (endless := np.isinf(found[:, :1])).any():  # an infinite bound is never met
@@ -123,7 +130,8 @@ class Piecewise:
                     found = np.where(endless, sides, found)
                 scale = 1 if frequencies is None else frequencies[rows].repeat(each.kinks.count)
                 place = slice(done, done := done + len(found))
-                arguments[place], weights[place] = found[:, 0], found[:, 1] * scale
+                arguments[place] = found[:, 0]
+                weights[place] = found[:, 1] * scale
                 if sparse:
                     parts.append(scipy.sparse.csr_array(found[:, 2:]))
                 else:
@@ -171,8 +179,10 @@ class Piecewise:
 
     def lagrangian(self, signs: Floats) -> Objective:
         """The loss with s·a for each |a|. Where a is 0, s is a multiplier between −1 and 1."""
-        objective, parts = self.objective, iter(self._split(signs))
-        nlls, sections = [], []
+        objective = self.objective
+        parts = iter(self._split(signs))
+        nlls = []
+        sections = []
         for term, each in zip(objective.data, self._kinked):
             table = term.rows.table
             if each is not None:

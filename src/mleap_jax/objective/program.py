@@ -49,18 +49,23 @@ class Program:
     ) -> None:
         """`joint` says of each section whether it is."""
         self.functions = functions
-        self.layout, self.dtype, self.kernels = layout, dtype, Kernels()
+        self.layout = layout
+        self.dtype = dtype
+        self.kernels = Kernels()
         self.epsilon = float(np.finfo(dtype).eps)
         self.steps_taken: Counter[Hashable] = Counter()
         self._derived: dict[Hashable, Any] = {}
         self._team = team
         self._take(list(zip(functions.nlls, joint)))
 
-        self.prior, self.prior_cost = None, None
-        if log_prior := functions.named("log_prior"):
+        self.prior = None
+        self.prior_cost = None
+        log_prior = functions.named("log_prior")
+        if log_prior:
             self.prior = Prior(layout, log_prior)
             self.prior_cost = cost_of(self.prior.log_prior.jaxpr, len(layout.shapes))
-        self.quadratic_penalty, self.pinning = QuadraticPenalty(layout), Pinning(layout)
+        self.quadratic_penalty = QuadraticPenalty(layout)
+        self.pinning = Pinning(layout)
 
     def _take(self, nlls: Sequence[tuple[Traced, bool]]) -> None:
         self.likelihoods: list[Likelihood] = []
@@ -111,7 +116,8 @@ class Program:
         """
         leaves, form = flatten(init)
         refuse_traced(leaves, "`init`")
-        held, sections = as_tuple(fixed, "fixed"), dataset.sections
+        held = as_tuple(fixed, "fixed")
+        sections = dataset.sections
         # A prior is evaluated once in all, so it has nothing to gain from float32.
         request = Request(form, sections, dtype, _FLOAT, axes or labels_in(init))
         functions = snapshot.functions(request)
@@ -153,7 +159,8 @@ class Program:
         slopes = self.push(context, x, seeds[:-1])[1]
         entries, places = np.nonzero(slopes)
         is_real = (of_entry[entries] != NONE) & (of_entry[entries] < len(table))
-        entries, places = entries[is_real], places[is_real]
+        entries = entries[is_real]
+        places = places[is_real]
         coordinates = table[of_entry[entries], places]
         is_real = coordinates != NONE
         found = slopes[entries, places][is_real], (entries[is_real], coordinates[is_real])

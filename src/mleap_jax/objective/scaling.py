@@ -28,9 +28,11 @@ def units_of(diagonal: X) -> X:
 
 def operator(objective: Smooth, x: Floats) -> Operator:
     """A diagonal that is not known is estimated: roughly, but as 0 only for a row of zeros."""
-    if known := objective.operator(x):
+    known = objective.operator(x)
+    if known:
         return known
-    times, unit = partial(objective.product, x), _measured(objective, x)
+    times = partial(objective.product, x)
+    unit = _measured(objective, x)
     image = times(unit * generic(len(unit)))
     return Operator(times, np.where(image == 0, 0, unit**-2 + 0 * image))
 

@@ -74,7 +74,8 @@ class SparseTerm(DataTerm):
 
     @cached_property
     def _whole(self) -> Design:
-        linear, size = self._linear, self.formula.layout.size
+        linear = self._linear
+        size = self.formula.layout.size
         assert linear.coordinates is not None
         predictors = [
             Predictor(
@@ -130,7 +131,8 @@ class SparseTerm(DataTerm):
         return self._narrowed
 
     def _kernel(self, method: Callable[..., Any], *args: Any, static: tuple[int, ...] = ()) -> Any:
-        formula, context = self.formula, self.context._replace(matrices=None)
+        formula = self.formula
+        context = self.context._replace(matrices=None)
         fixed = method, self._linear, *static
         return formula.kernels.run(Engine.HOST, _differentiated, fixed, context, *args)
 
@@ -140,10 +142,12 @@ class SparseTerm(DataTerm):
 
     def _by_piece(self, x: Floats, order: int, then: Callable[[int, Any, Hvp], T]) -> Iterator[T]:
         """`then` of each piece's number, its `RowDerivatives` and its W."""
-        linear, design = self._linear, self._whole
+        linear = self._linear
+        design = self._whole
         parts = self._sources_at(x).parts
         if self._narrowed is not None and (few := self._narrowed.narrowed(parts)) is not None:
-            design, parts = self._narrowed, few
+            design = self._narrowed
+            parts = few
         kept = order == 2 and linear.inner_size**2 <= max(_KEPT, self.rows.table.nonzeros)
 
         def task(k: int) -> T:
@@ -187,17 +191,20 @@ class SparseTerm(DataTerm):
 
     def _in_sources(self, x: Floats) -> queries.HostEvaluation:
         """With each coordinate standing for the number in the sources that depends on it."""
-        whole, sums = self._whole, np.zeros((len(self._blocks), 2))
+        whole = self._whole
+        sums = np.zeros((len(self._blocks), 2))
 
         def pulled(k: int, found: Any, _: Hvp) -> list[Floats]:
             sums[k] = found.value, found.magnitude
             return whole.pieces[k].pulled(found.slopes)
 
-        gradient, (value, magnitude) = whole.total(self._by_piece(x, 1, pulled)), sums.sum(axis=0)
+        gradient = whole.total(self._by_piece(x, 1, pulled))
+        (value, magnitude) = sums.sum(axis=0)
         return Evaluation(value, magnitude, gradient, np.empty((len(x), 0)))
 
     def _hessian(self, x: Floats, design: Design) -> Floats:
-        pieces, size = design.pieces, len(design.chosen)
+        pieces = design.pieces
+        size = len(design.chosen)
         each = self._by_piece(x, 2, lambda k, found, _: pieces[k].hessian(found.curvatures, size))
         slopes = spared(self._sources_at(x).slopes)[design.chosen]
         turning = spared(self._turning(x))[design.chosen]
@@ -205,15 +212,16 @@ class SparseTerm(DataTerm):
 
     def operator(self, x: Floats, index: Indices | None) -> Operator | None:
         """None if the second derivatives cannot be had plainly."""
-        design, epsilon, x = self._design(index), np.finfo(self.formula.dtype).eps, np.array(x)
+        design = self._design(index)
+        epsilon = np.finfo(self.formula.dtype).eps
+        x = np.array(x)
         hvps: list[Any] = [None] * len(self._blocks)
-        convex, shifting = (
-            np.zeros(len(hvps), bool),
-            np.zeros((len(hvps), len(design.predictors)), bool),
-        )
+        convex = np.zeros(len(hvps), bool)
+        shifting = np.zeros((len(hvps), len(design.predictors)), bool)
 
         def diagonal(k: int, found: Any, hvp: Hvp) -> list[Floats]:
-            hvps[k], convex[k] = hvp, _is_semidefinite(found.curvatures, epsilon)
+            hvps[k] = hvp
+            convex[k] = _is_semidefinite(found.curvatures, epsilon)
             shifting[k] = [
                 _ignores_shift(found.curvatures[f.variables], epsilon) for f in design.predictors
             ]

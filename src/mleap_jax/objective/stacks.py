@@ -88,7 +88,8 @@ class Packing(ABC):
 
 def _room(objective: Objective) -> float:
     """The rows that one stack can hold."""
-    cost, on_cpu = objective.facts.likelihood, objective.team.on_cpu
+    cost = objective.facts.likelihood
+    on_cpu = objective.team.on_cpu
     rows = (_CPU_NUMBERS if on_cpu else _DEVICE_NUMBERS) / (cost.width + objective.size)
     return min(rows, rows_within_memory(cost, objective.size, on_cpu))
 
@@ -104,9 +105,12 @@ class EqualSets(Packing):
     def __init__(
         self, sets: Sequence[Table], weights: Sequence[Floats | None], objective: Objective
     ) -> None:
-        self._sets, self._weights, self._dtype = sets, weights, objective.program.dtype
+        self._sets = sets
+        self._weights = weights
+        self._dtype = objective.program.dtype
         self._first = [term.section for term in objective.data]
-        self.rows, fits = objective.facts.rows, max(table.rows for table in sets)
+        self.rows = objective.facts.rows
+        fits = max(table.rows for table in sets)
         self._split_evenly(fits, bucket(self.rows), objective)
         self.counts = np.zeros(fits)
         for term, each in zip(objective.data, weights):
@@ -147,7 +151,8 @@ class _Labelled:
     """The rows of one section, each labelled by its fit."""
 
     def __init__(self, section: Section, owner: Indices, fits: int, room: float) -> None:
-        self.section, self._weights = section, section.weights
+        self.section = section
+        self._weights = section.weights
         counted = np.flatnonzero(self._weights)
         self._order = counted[np.argsort(owner[counted], kind="stable")]
         self._sizes = np.bincount(owner[counted], minlength=fits)
@@ -158,7 +163,8 @@ class _Labelled:
         self.room = bucket(np.clip(room / self._tile, 1, self.needs.sum()))  # in tiles
 
     def tiles(self, fits: Indices, dtype: np.dtype) -> Tiles:
-        needs, table = self.needs[fits], self.section.table
+        needs = self.needs[fits]
+        table = self.section.table
         owners = np.repeat(np.arange(len(fits)), needs)
         ranks = np.arange(len(owners)) - np.repeat(np.cumsum(needs) - needs, needs)
         place = ranks[:, None] * self._tile + np.arange(self._tile)
@@ -181,7 +187,8 @@ class RaggedSets(Packing):
     def __init__(
         self, dataset: Dataset, owners: Sequence[Indices], fits: int, objective: Objective
     ) -> None:
-        self._dataset, self._dtype = dataset, objective.program.dtype
+        self._dataset = dataset
+        self._dtype = objective.program.dtype
         total = sum(map(len, owners))
         self.rows = -(-total // fits)
         room = min(_room(objective), _SPARE_SLOTS * _most_fits(objective) * self.rows)
@@ -216,7 +223,9 @@ class Resamples(Packing):
 
     def __init__(self, draw: Callable[[int], np.ndarray], fits: int, objective: Objective) -> None:
         self._dataset = Dataset(tuple(term.section for term in objective.data))
-        self._draw, self.rows, self._dtype = draw, objective.facts.rows, objective.program.dtype
+        self._draw = draw
+        self.rows = objective.facts.rows
+        self._dtype = objective.program.dtype
         self._split_evenly(fits, bucket(self.rows, ROW_STEP), objective)
         self.counts = np.full(fits, objective.count)
 

@@ -102,7 +102,8 @@ class Penalty(FormulaTerm):
         return self.numbers
 
     def ask_each(self, query: Query, arguments: Sequence[Arguments]) -> list[Any]:
-        formula, given = self.formula, (self.context, self.numbers)
+        formula = self.formula
+        given = (self.context, self.numbers)
         answers = [
             formula.kernels.run(self.engine, formula.answer, (query,), *given, *args)
             for args in arguments
@@ -144,7 +145,8 @@ class DataTerm(FormulaTerm):
 
     def ask_each(self, query: Query, arguments: Sequence[Arguments]) -> list[Any]:
         """In one pass over the rows."""
-        formula, plan = self.formula, self.plan
+        formula = self.formula
+        plan = self.plan
         on_host = plan.engine is Engine.HOST
         function = formula.answer if on_host else formula.total
 
@@ -163,7 +165,8 @@ class DataTerm(FormulaTerm):
 
     def compile(self, wanted: Sequence[Query], x: Floats) -> None:
         """The kernels for these queries side by side, since one alone leaves cores idle."""
-        formula, rows = self.formula, self.rows
+        formula = self.formula
+        rows = self.rows
         if self.plan.engine is Engine.HOST or self.plan.one_kernel or formula.by_differences:
             return
         args = self.context, rows.load(0) if self.plan.streamed else rows.resident, x
@@ -182,7 +185,8 @@ class DataTerm(FormulaTerm):
         static: tuple[Hashable, ...],
         *args: PyTree,
     ) -> Any:
-        kernels, options = self.formula.kernels, self.formula.xla_options
+        kernels = self.formula.kernels
+        options = self.formula.xla_options
         return kernels.run(engine, function, static, self.context, *args, options=options)
 
     def by_row(

@@ -78,23 +78,28 @@ def minimise(problem: Quadratic) -> Minimum | None:
     if rough is None:
         return _by_interior_points(problem)
     after = problem.offsets + problem.slopes @ rough.step
-    signs, distance = np.where(after < 0, -1.0, 1.0), np.abs(after) / problem.lengths
-    doubtful, wanted = np.zeros(count, bool), int(_DOUBTFUL * sample)
+    signs = np.where(after < 0, -1.0, 1.0)
+    distance = np.abs(after) / problem.lengths
+    doubtful = np.zeros(count, bool)
+    wanted = int(_DOUBTFUL * sample)
     while wanted < count:
         doubtful |= distance <= np.partition(distance, wanted)[wanted]
-        if (found := _by_interior_points(_with_the_rest(problem, doubtful, signs))) is None:
+        found = _by_interior_points(_with_the_rest(problem, doubtful, signs))
+        if found is None:
             break
         whole = signs.copy()
         whole[doubtful] = found.signs[:-1]
         wrong = (problem.sides(found.step) != signs) & ~doubtful
         if not wrong.any() and found.signs[-1] == 1:
             return found._replace(signs=whole)
-        doubtful, wanted = doubtful | wrong, int(_GROWTH * wanted) + 1
+        doubtful = doubtful | wrong
+        wanted = int(_GROWTH * wanted) + 1
     return _by_interior_points(problem)
 
 
 def _with_the_rest(problem: Quadratic, chosen: Mask, signs: Floats) -> Quadratic:
-    part, rest = problem.among(chosen), signs * ~chosen
+    part = problem.among(chosen)
+    rest = signs * ~chosen
     slopes = rest @ problem.slopes
     return part._replace(
         offsets=np.append(part.offsets, rest @ problem.offsets),
@@ -120,25 +125,31 @@ class _Point(NamedTuple):
 
 
 def _by_interior_points(problem: Quadratic) -> Minimum | None:
-    offsets, guess = problem.offsets, np.zeros(0)
+    offsets = problem.offsets
+    guess = np.zeros(0)
     step: Floats = np.zeros(len(problem.gradient))
     if not len(offsets):
         return on_kinks(problem, Minimum(step, offsets))
     parts = np.maximum(_SIDES * offsets, 0) + (np.abs(offsets).mean() or 1.0)
-    point, found = _Point(step, parts, np.ones_like(parts)), None
+    point = _Point(step, parts, np.ones_like(parts))
+    found = None
     for _ in range(_MOST_STEPS):
-        if (newton := _newton(problem, point)) is None:
+        newton = _newton(problem, point)
+        if newton is None:
             break
-        (step, parts, slacks), predicted = point, newton(-point.parts)
+        (step, parts, slacks) = point
+        predicted = newton(-point.parts)
         landing = parts + predicted.parts
         vanishing = (predicted.parts < _VANISHING * parts).all(axis=0)
-        before, guess = guess, np.where(landing[0] > landing[1], 1.0, -1.0) * ~vanishing
+        before = guess
+        guess = np.where(landing[0] > landing[1], 1.0, -1.0) * ~vanishing
         if np.array_equal(before, guess):
             signs = np.where(vanishing, point.signs.clip(_INSIDE - 1, 1 - _INSIDE), guess)
             found = on_kinks(problem, Minimum(step, signs)) or found
             if found and not found.cornered:
                 break
-        gap, reached = (parts * slacks).mean(), _advanced(point, predicted, 1.0, tied=False)
+        gap = (parts * slacks).mean()
+        reached = _advanced(point, predicted, 1.0, tied=False)
         wanted = gap * ((reached.parts * reached.slacks).mean() / gap) ** 3
         corrected = newton((wanted - predicted.parts * predicted.slacks) / slacks - parts)
         point = _advanced(point, corrected, _TO_BOUNDARY, tied=problem.hessian.any())
@@ -147,13 +158,15 @@ def _by_interior_points(problem: Quadratic) -> Minimum | None:
 
 def _newton(problem: Quadratic, point: _Point) -> Callable[[Floats], _Point] | None:
     """From a change in the parts with all else held, the changes that keep every equation true."""
-    (gradient, hessian, offsets, slopes, *_), (step, parts, slacks) = problem, point
+    (gradient, hessian, offsets, slopes, *_) = problem
+    (step, parts, slacks) = point
     ratios = parts / slacks
     weights = 1 / ratios.sum(axis=0)
     matrix = hessian + gram(scaled(slopes, np.sqrt(weights)))
     matrix[np.diag_indices_from(matrix)] += _ROUNDING * matrix.diagonal().max()
     factor, failed = scipy.linalg.lapack.dpotrf(matrix, lower=True)
-    slope, signs = gradient + hessian @ step, point.signs
+    slope = gradient + hessian @ step
+    signs = point.signs
     misses = offsets + slopes @ step - parts[0] + parts[1]
 
     def changes(wanted: Floats) -> _Point:
@@ -167,10 +180,8 @@ def _newton(problem: Quadratic, point: _Point) -> Callable[[Floats], _Point] | N
 
 def _advanced(point: _Point, change: _Point, share: float, tied: bool | np.bool_) -> _Point:
     """That `share` of the way to the boundary. A Hessian leaves the two lengths `tied`."""
-    primal, dual = (
-        share * _reach(point.parts, change.parts),
-        share * _reach(point.slacks, change.slacks),
-    )
+    primal = share * _reach(point.parts, change.parts)
+    dual = share * _reach(point.slacks, change.slacks)
     primal, dual = (min(primal, dual),) * 2 if tied else (primal, dual)
     return _Point(*(a + length * b for a, b, length in zip(point, change, (primal, primal, dual))))
 
@@ -185,8 +196,11 @@ def on_kinks(problem: Quadratic, guess: Minimum) -> Minimum | None:
 
     The Hessian need only be semidefinite along those kinks.
     """
-    (step, signs, _), held = guess, np.abs(guess.signs) < 1
-    part, hessian, signs = problem.among(held), problem.hessian, signs.copy()
+    (step, signs, _) = guess
+    held = np.abs(guess.signs) < 1
+    part = problem.among(held)
+    hessian = problem.hessian
+    signs = signs.copy()
     normals = Normals(part)
     step = step - normals.move(part.offsets + part.slopes @ step)
 
@@ -195,7 +209,8 @@ def on_kinks(problem: Quadratic, guess: Minimum) -> Minimum | None:
 
     curvature, axes = np.linalg.eigh(normals.along.T @ hessian @ normals.along)
     axes = normals.along @ axes
-    curved, slopes = curvature > FLAT, slope() @ axes
+    curved = curvature > FLAT
+    slopes = slope() @ axes
     level = _LEVEL * (problem.lengths.sum() + np.linalg.norm(problem.gradient))
     if (curvature < -FLAT).any() or (np.abs(slopes[~curved]) > level).any():
         return None
@@ -213,15 +228,18 @@ class Normals:
     """Least squares in the slopes of some terms, by the corrected seminormal equations."""
 
     def __init__(self, terms: Quadratic) -> None:
-        self._rows, self._lengths = scaled(terms.slopes, 1 / terms.lengths), terms.lengths
+        self._rows = scaled(terms.slopes, 1 / terms.lengths)
+        self._lengths = terms.lengths
         values, axes = singular_axes(self._rows)
         spanned = values > _RANK * values.max()
-        self.across, self.along = axes[:, spanned], axes[:, ~spanned]
+        self.across = axes[:, spanned]
+        self.along = axes[:, ~spanned]
         self._root = self.across / values[spanned]
 
     def move(self, changes: Floats) -> Floats:
         """The shortest that makes these changes in the terms."""
-        wanted, move = changes / self._lengths, np.zeros(len(self._root))
+        wanted = changes / self._lengths
+        move = np.zeros(len(self._root))
         for _ in range(2):
             move += self._root @ ((wanted - self._rows @ move) @ self._rows @ self._root)
         return move

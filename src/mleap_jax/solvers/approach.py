@@ -29,7 +29,8 @@ def by_sampling(
     It returns the run from `x`, whose loss is `value`, and a basis in which to finish. The run's
     last step is not checked, and should end `within` so many standard errors of the optimum.
     """
-    rows, width = objective.facts.rows, objective.facts.likelihood.width
+    rows = objective.facts.rows
+    width = objective.facts.likelihood.width
     larger = max(int(min(rows * _HESSIAN_SHARE, _HESSIAN_NUMBERS / width)), 1)
     larger -= larger % (power_of_two(larger) // _WHOLE_PARTS or 1)
     smaller = min(max(_ROWS_A_PARAMETER * objective.size, _FEWEST_ROWS), larger)
@@ -49,7 +50,8 @@ def by_sampling(
     if not curved.all():  # it missed a rare column, or there is a flat direction
         here = objective.hessian(x)
         basis, _ = scaling.whitening(here.hessian, objective.epsilon)
-    x, metric = x - basis @ (here.gradient @ basis), basis @ basis.T
+    x = x - basis @ (here.gradient @ basis)
+    metric = basis @ basis.T
     enough = within / (_STEP_ERROR * np.sqrt(objective.size / larger))
     state, run = lbfgs.descend(objective, x, metric, _BFGS_STEPS, progress, enough)
     if not run.history[-1] <= value:

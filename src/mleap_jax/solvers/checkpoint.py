@@ -33,11 +33,13 @@ class Checkpoint:
         self, options: SGD, objective: Objective, start: Floats, seed: int, watch: Watch
     ) -> None:
         assert options.checkpoint is not None
-        self._team, self._watch = objective.team, watch
+        self._team = objective.team
+        self._watch = watch
         self.path = Path(options.checkpoint)
         if self._team.distributed:
             self.path = self.path.with_name(f"{self.path.name}.{jax.process_index()}")
-        self._due, self._rounding = 0.0, _ROUNDINGS * objective.epsilon
+        self._due = 0.0
+        self._rounding = _ROUNDINGS * objective.epsilon
         self._column_sums, self._column_sizes = _of_columns(objective)
         here = objective.gradient(start)
         # Functions have no stable identity, so the model and optimiser are known by what they do.
@@ -140,7 +142,8 @@ def _behaviour(transformation: Transformation | None, objective: Objective) -> A
         return leaf + steps if leaf.shape == () and leaf.dtype == np.int32 else leaf
 
     x = np.linspace(1, 2, objective.size)
-    memory, step = optimizer.init(x), jax.jit(lambda x, m: optimizer.step(x, m, bowl(x), bowl))
+    memory = optimizer.init(x)
+    step = jax.jit(lambda x, m: optimizer.step(x, m, bowl(x), bowl))
     path = []
     for steps in _STEP_COUNTS:
         x, memory = step(
@@ -154,7 +157,8 @@ def _of_columns(objective: Objective) -> Floats:
     """For each column that is read, a weighted sum over some rows, and the same without signs."""
     found = [np.empty((2, 0))]
     for term in objective.data:
-        table, nll = term.rows.table, term.formula.nll
+        table = term.rows.table
+        nll = term.formula.nll
         counted = np.arange(table.rows) if table.weights is None else np.flatnonzero(table.weights)
         if not term.section.joint:
             table = table.take(counted[:: len(counted) // _ROWS_SUMMED + 1])

@@ -113,7 +113,9 @@ def _searched(
 
     That is its actual gain over the predicted, or 0 if there is no such point.
     """
-    x, here, move = problem.x, problem.here, step.candidate - problem.x
+    x = problem.x
+    here = problem.here
+    move = step.candidate - problem.x
     margin = settings.noise + rounding.margin(here.magnitude, settings.epsilon, step.resolution)
     longest = float(np.min(settings.reach / np.abs(move), initial=1))
     share = 1.0

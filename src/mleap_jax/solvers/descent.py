@@ -73,7 +73,8 @@ class _GivenStep:
     def __call__(
         self, state: OptaxState, new: ArrayEvaluation[Array], evaluate: Evaluate
     ) -> OptaxState:
-        estimate, value = self.optimizer.estimate(state.candidate, state.memory), new.value
+        estimate = self.optimizer.estimate(state.candidate, state.memory)
+        value = new.value
         if estimate is not state.candidate:
             value = evaluate(estimate).value
         finite = loop.all_finite((estimate, value))
@@ -145,7 +146,8 @@ def solve(objective: Objective, x: Floats, steps: int, progress: Progress) -> lo
             lambda v: unit * objective.product(x, unit * v), len(x)
         )
         here = loop.unevaluated(len(x), l1=objective.l1_mask is not None)
-        rates, epsilon = _RATE * unit**2 / steepest, np.array(objective.epsilon)
+        rates = _RATE * unit**2 / steepest
+        epsilon = np.array(objective.epsilon)
         state = Accelerated(rates, epsilon, x, here, x, x, np.zeros(()), np.False_)
         return loop.run(_Stepper(_tell).on(objective), state, steps, progress)[1]
 

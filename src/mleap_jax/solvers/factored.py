@@ -147,7 +147,8 @@ class _Factored:
             move = onward - self.x
         length = self._length(move if move.any() else slope * self._units[0] ** 2)
         if not is_convex and self.first_step < 1 and length > 0:
-            damping, self.first_step = 1 / (self.first_step * length), 1.0
+            damping = 1 / (self.first_step * length)
+            self.first_step = 1.0
             return self.step(damping)
 
         settings = self.settings._replace(enough=self._enough)
@@ -179,7 +180,8 @@ class _Factored:
         self, shifts: tuple[Floats, Floats], point: Floats, slope: Floats, free: Mask
     ) -> tuple[Floats, bool]:
         """An `orthants.Solve`, once the `shifts` are bound."""
-        sparsity, epsilon = self._sparsity, self.settings.epsilon
+        sparsity = self._sparsity
+        epsilon = self.settings.epsilon
         unit, border_unit = self._units
         inside = free & ~sparsity.border & ~self._is_spent(self._diagonal * unit**2, slope * unit)
         values = self._hessian.values.copy()
@@ -209,7 +211,8 @@ class _Factored:
 
     def _in_orthants(self, shifts: tuple[Floats, Floats], slope: Floats) -> orthants.Lowest:
         border = self._sparsity.border
-        diagonal, unit = shifts[0].copy(), self._units[0].copy()
+        diagonal = shifts[0].copy()
+        unit = self._units[0].copy()
         diagonal[border] = shifts[1]
         unit[border] = self._units[1]
 
@@ -222,7 +225,8 @@ class _Factored:
 
     def _stretched(self, onward: Floats, slope: Floats) -> Floats:
         """With the part of the move that keeps its length taken further."""
-        move, last = onward - self.x, self.stride
+        move = onward - self.x
+        last = self.stride
         ratios = move / last.move
         is_steady = (_STEADY[0] < ratios) & (ratios < _STEADY[1]) & ~self._sparsity.border
         is_steady &= self.settings.reach == np.inf  # beside a limit, rounding comes too soon
@@ -236,6 +240,7 @@ class _Factored:
 
     def _is_a_step_by_itself(self, part: Floats, slope: Floats) -> bool:
         """As it is not if a smooth move has been cut into pieces."""
-        pattern, values = self._sparsity.pattern, self._hessian.values
+        pattern = self._sparsity.pattern
+        values = self._hessian.values
         across = values[pattern.size : -1] @ (part[pattern.rows] * part[pattern.columns])
         return bool(self._diagonal @ part**2 + 2 * across <= -_SELF_CONTAINED * (slope @ part))

@@ -59,23 +59,29 @@ class State(NamedTuple):
 def tell(settings: Settings, state: State, new: HostEvaluation) -> State:
     """Accept or reject the candidate, given the loss there, and propose the next."""
     x, here, _, pairs, fraction, *_, noise = state
-    move, turn = state.candidate - x, new.gradient - here.gradient
+    move = state.candidate - x
+    turn = new.gradient - here.gradient
     promised = float(least_subgradient(x, here) @ move)
     margin = rounding.margin(here.magnitude, settings.epsilon) + noise
     change = loop.loss_change(here, new, x, state.candidate, margin)
     explained = rounding.SAFETY * (abs(promised) + abs(move @ new.gradient)) + noise
     if np.isinf(here.value):
-        x, here = state.candidate, new
+        x = state.candidate
+        here = new
     elif loop.all_finite(new) and change <= _SUFFICIENT_DECREASE * min(promised, 0):
-        x, here = state.candidate, new
+        x = state.candidate
+        here = new
         if here.l1 is not None:
             turn = np.where((x == 0) & (move == 0), 0, turn)
-        if (curvature := float(move @ turn)) > _CLEARLY_CONVEX * abs(promised):
-            pairs, fraction = (Pair(move, turn, curvature), *pairs[: _MEMORY - 1]), 1.0
+        curvature = float(move @ turn)
+        if curvature > _CLEARLY_CONVEX * abs(promised):
+            pairs = (Pair(move, turn, curvature), *pairs[: _MEMORY - 1])
+            fraction = 1.0
         else:
             fraction *= _LENGTHENING
     elif explained < change < settings.noisiest:
-        noise, fraction = _NOISE_MARGIN * float(change), 1.0
+        noise = _NOISE_MARGIN * float(change)
+        fraction = 1.0
     else:
         fraction /= _SHORTENING
     return proposing(settings, State(x, here, x, pairs, fraction, noise=noise))
@@ -102,7 +108,8 @@ def proposing(settings: Settings, state: State) -> State:
 
 def _inverse_hessian_times(slope: Floats, pairs: tuple[Pair, ...], metric: Floats) -> Floats:
     """The two-loop recursion: Nocedal and Wright, Numerical Optimization, algorithm 7.4."""
-    vector, shares = slope.copy(), []
+    vector = slope.copy()
+    shares = []
     for move, turn, curvature in pairs:
         shares.append(move @ vector / curvature)
         vector -= shares[-1] * turn

@@ -43,7 +43,8 @@ class _Distinct(NamedTuple):
         # Zeros are evaluated a tiny way off zero.
         rounded = _ROUNDING * np.linalg.norm((epsilon * np.abs(x) + TINY) / unit)
         errors = lengths * rounded + _ROUNDING * epsilon * np.abs(arguments)
-        arguments, weights = arguments * (np.abs(arguments) > errors), weights * (lengths != 0)
+        arguments = arguments * (np.abs(arguments) > errors)
+        weights = weights * (lengths != 0)
         if not (weights < 0).any():
             every = np.arange(len(weights))
             return cls(
@@ -91,11 +92,15 @@ class LocalModel:
     """
 
     def __init__(self, piecewise: Piecewise, x: Floats, signs: Signs | None = None) -> None:
-        kinks, self.x, self._epsilon = piecewise.linearised(x), x, piecewise.objective.epsilon
+        kinks = piecewise.linearised(x)
+        self.x = x
+        self._epsilon = piecewise.objective.epsilon
         signs = signs or Signs(np.ones(len(kinks.weights)), np.ones(len(x)))
         self._distinct = distinct = _Distinct.of(kinks, x, self._epsilon)
-        before, is_valley = signs.of_kinks[distinct.leaders], distinct.weights > 0
-        held, touching = (np.abs(before) < 1) & is_valley, distinct.sides == 0
+        before = signs.of_kinks[distinct.leaders]
+        is_valley = distinct.weights > 0
+        held = (np.abs(before) < 1) & is_valley
+        touching = distinct.sides == 0
         # What lies on a kink stays as it was, unless it was held by what is a valley no longer.
         stays = np.where(held | (np.abs(before) == 1), before, 1)
         self._sides = np.where(touching, stays, distinct.sides)
@@ -109,8 +114,10 @@ class LocalModel:
             self.here = true._replace(hessian=self.here.hessian)
 
         l1 = l1_of(self.here)
-        self._valleys, self._l1 = np.flatnonzero(is_valley), np.flatnonzero(l1 > 0)
-        self._rows, self._weights = distinct.leaders[is_valley], distinct.weights[is_valley]
+        self._valleys = np.flatnonzero(is_valley)
+        self._l1 = np.flatnonzero(l1 > 0)
+        self._rows = distinct.leaders[is_valley]
+        self._weights = distinct.weights[is_valley]
         self._l1_signs = np.where(np.abs(x) <= distinct.resolution, signs.of_l1, np.sign(x))
         self.guess = np.append(guess[is_valley], self._l1_signs[self._l1])
         self.offsets = np.append(self._offsets(kinks), (l1 * x)[self._l1])
@@ -133,13 +140,15 @@ class LocalModel:
 
     def _whiten(self, gradient: Floats, errors: Floats) -> None:
         """Find a `basis` in which valleys and curvature together are alike in every direction."""
-        hessian, least = self.here.hessian, _NO_DIRECTION * self._epsilon
+        hessian = self.here.hessian
+        least = _NO_DIRECTION * self._epsilon
         spread = (np.abs(self.offsets) + errors).mean() if len(errors) else 1.0
         square = gram(self.slopes) / spread
         unit = np.nan_to_num((square.diagonal() + np.abs(hessian.diagonal())) ** -0.5, posinf=1.0)
         curvature, axes = np.linalg.eigh(hessian * unit * unit[:, None])
         root = (axes * np.sqrt(abs(curvature) * (abs(curvature) > least * abs(curvature).max()))).T
-        parts, square = (self.slopes, root / unit * spread**0.5), square * unit * unit[:, None]
+        parts = (self.slopes, root / unit * spread**0.5)
+        square = square * unit * unit[:, None]
         values, axes = singular_axes(*parts, unit=unit / spread**0.5, square=square + gram(root))
         null = values <= least * values.max()
         slopes: Matrix
@@ -147,11 +156,14 @@ class LocalModel:
             turn = axes / np.where(null, 1, values)
             slopes = self.slopes @ (unit[:, None] * turn * ~null)
         else:  # turning them would fill them in
-            turn, slopes = np.eye(len(unit)), self.slopes @ scipy.sparse.diags_array(unit)
-        self.basis, self.unit = unit[:, None] * turn, unit
+            turn = np.eye(len(unit))
+            slopes = self.slopes @ scipy.sparse.diags_array(unit)
+        self.basis = unit[:, None] * turn
+        self.unit = unit
         # Directions that the loss knows nothing of are given curvature, so that they stay put.
         idle = gram(axes[:, null].T @ turn)
-        self._exact, convex = self.basis.T @ hessian @ self.basis + idle, gram(root @ turn) + idle
+        self._exact = self.basis.T @ hessian @ self.basis + idle
+        convex = gram(root @ turn) + idle
         lengths = row_norms(slopes) + NOT_ZERO
         self._convex = Quadratic(
             gradient @ self.basis, convex, self.offsets, slopes, lengths, errors
@@ -163,7 +175,8 @@ class LocalModel:
         return self._convex._replace(hessian=hessian + damping * np.eye(len(hessian)))
 
     def signs(self, by_valley: Floats) -> Signs:
-        sides, of_l1 = self._sides.copy(), self._l1_signs.copy()
+        sides = self._sides.copy()
+        of_l1 = self._l1_signs.copy()
         sides[self._valleys], of_l1[self._l1] = np.split(by_valley, [len(self._valleys)])
         return Signs(self._distinct.by_kink(sides), of_l1)
 
@@ -176,7 +189,8 @@ class LocalModel:
 
     def correction(self, there: Linearised, by_valley: Floats) -> Floats:
         """The step from `there` back on to the kinks, which curve away from their tangents."""
-        held, misses = np.abs(by_valley) < 1, np.pad(self._offsets(there), (0, len(self._l1)))
+        held = np.abs(by_valley) < 1
+        misses = np.pad(self._offsets(there), (0, len(self._l1)))
         return -Normals(self._convex.among(held)).move(misses[held])
 
     def error(self, by_valley: Floats) -> float:

@@ -133,7 +133,8 @@ def loss_change(
     margin: Array | float,
 ) -> Array:
     """The change from x to y. Where rounding hides it in the values, the gradients still tell."""
-    xp, measured = namespace(y), new.value - old.value
+    xp = namespace(y)
+    measured = new.value - old.value
     integrated = dot(old.gradient + new.gradient, y - x) / 2
     if old.l1 is not None and new.l1 is not None:
         integrated += dot(old.l1 + new.l1, xp.abs(y) - xp.abs(x)) / 2
@@ -143,15 +144,18 @@ def loss_change(
 def unevaluated(size: int, hessian: bool = False, l1: bool = False) -> Evaluation[Floats, Any]:
     """A placeholder that any finite evaluation improves on."""
     value, magnitude = np.array([np.inf, 0])
-    zeros, matrix = np.zeros(size), np.zeros((size, size * hessian))
+    zeros = np.zeros(size)
+    matrix = np.zeros((size, size * hessian))
     return Evaluation(value, magnitude, zeros, matrix, zeros if l1 else None)
 
 
 def in_stages(stage: Callable[[Floats, int], Run], x: Floats, steps: int, first: int) -> Run:
     """Run ever longer stages, each of which takes fresh units, as curvature changes on the way."""
-    whole, length = stage(x, min(first, steps)), first
+    whole = stage(x, min(first, steps))
+    length = first
     while whole.steps < steps:
-        finished, length = whole.stop is Stop.FINISHED, 2 * length
+        finished = whole.stop is Stop.FINISHED
+        length = 2 * length
         latest = stage(whole.x, min(length, steps - whole.steps))
         whole = latest.after(whole)
         # Finishing in stale units proves nothing, so it takes a stage that adds next to nothing.

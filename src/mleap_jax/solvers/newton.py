@@ -87,8 +87,10 @@ class State(NamedTuple):
 
 
 def init(x: Array) -> State:
-    zero, false = np.zeros(())[()], np.zeros((), bool)[()]
-    here, scale = loop.unevaluated(len(x), hessian=True), np.zeros(len(x))
+    zero = np.zeros(())[()]
+    false = np.zeros((), bool)[()]
+    here = loop.unevaluated(len(x), hessian=True)
+    scale = np.zeros(len(x))
     return State(x, here, x, scale, zero, zero, zero, zero, zero, zero, false)
 
 
@@ -124,7 +126,8 @@ def tell(settings: Settings, state: State, new: ArrayEvaluation[Array]) -> State
     not_zero = _NOT_ZERO[slope.itemsize]
     floor = xp.maximum(EIGENVALUE_ERROR * epsilon * largest, not_zero)
     negative = curvature < -_CLEARLY_NEGATIVE * floor
-    nonconvex, absolute = negative.any(-1), xp.maximum(abs(curvature), floor)
+    nonconvex = negative.any(-1)
+    absolute = xp.maximum(abs(curvature), floor)
     descending = nonconvex & rule.follows_negative_curvature
     curvature = xp.where(negative & descending[..., None], curvature, absolute)
 
@@ -136,7 +139,8 @@ def tell(settings: Settings, state: State, new: ArrayEvaluation[Array]) -> State
     move = times(axes, step) / unit
     move = move if basis is None else move @ basis.T
     shortening = (settings.reach / abs(move)).min(-1, initial=1, keepdims=True)
-    step, candidate = step * shortening, x + move * shortening
+    step = step * shortening
+    candidate = x + move * shortening
     gain = -dot(step, slope + curvature * step / 2)
 
     distance = dot(slope, slope / absolute) ** 0.5
@@ -277,8 +281,10 @@ def solve_stacked(
 
 def by_secant(state: State, gradient: Array, guess: Floats) -> Array:
     """An estimate of the Hessian at the candidate: `guess` at first, and then BFGS's updates."""
-    hessian, move = state.here.hessian, state.candidate - state.x
-    expected, change = times(hessian, move), gradient - state.here.gradient
+    hessian = state.here.hessian
+    move = state.candidate - state.x
+    expected = times(hessian, move)
+    change = gradient - state.here.gradient
 
     def outer(vector: Array) -> Array:
         return vector[..., None] * vector[..., None, :] / dot(vector, move)[..., None, None]

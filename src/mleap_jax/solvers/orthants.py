@@ -34,7 +34,8 @@ def minimised(
 
     A coordinate that would change sign is left at zero, and the rest are solved for again.
     """
-    point, l1 = start, l1_of(here)
+    point = start
+    l1 = l1_of(here)
     lowest = Lowest(start, 0.0, True)
     gain = 0.0
     barred = np.zeros(len(point), bool)

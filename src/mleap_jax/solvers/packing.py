@@ -38,7 +38,8 @@ def unpacked(tree: PyTree) -> PyTree:
     numbers = (
         tree.numbers if isinstance(tree.numbers, jax.core.Tracer) else np.asarray(tree.numbers)
     )
-    leaves, start = [], 0
+    leaves = []
+    start = 0
     for shape, dtype in tree.kinds:
         stop = start + prod(shape)
         leaf = numbers[start:stop].reshape(shape) if shape else numbers[start]

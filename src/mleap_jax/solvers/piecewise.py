@@ -34,40 +34,50 @@ def solve(
     piecewise: Piecewise, x: Floats, steps: int, progress: Progress
 ) -> tuple[loop.Run, Ending | None]:
     """With no `Ending` unless it has come to rest."""
-    objective, model = piecewise.objective, LocalModel(piecewise, x)
-    history, damping, crossed = [objective.value(x)], 0.0, False
+    objective = piecewise.objective
+    model = LocalModel(piecewise, x)
+    history = [objective.value(x)]
+    damping = 0.0
+    crossed = False
 
     def run(x: Floats, stop: loop.Stop = loop.Stop.FINISHED) -> loop.Run:
         return loop.Run(x, np.array(history), stop)
 
     while model.finite and damping < _MOST_DAMPING and history[-1] > rounding.RUNAWAY:
         least = newton.STALL_ROUNDING * objective.epsilon * model.here.magnitude
-        if (proposal := _proposal(model, damping, least)) is None:
+        proposal = _proposal(model, damping, least)
+        if proposal is None:
             damping = max(_DAMPING_FACTOR * damping, _FIRST_DAMPING)
             continue
         found, gain = proposal
-        signs, least = model.signs(found.signs), least + model.error(found.signs)
+        signs = model.signs(found.signs)
+        least = least + model.error(found.signs)
         if gain <= least and model.on_ridges.any() and not crossed:  # their other side falls
             other = np.where(model.on_ridges, -signs.of_kinks, signs.of_kinks)
-            model, crossed = LocalModel(piecewise, model.x, signs._replace(of_kinks=other)), True
+            model = LocalModel(piecewise, model.x, signs._replace(of_kinks=other))
+            crossed = True
             continue
         if gain <= least and _are_steady(model.guess, found.signs):
             x = model.moved(found.step, found.signs)
-            if (value := objective.value(x)) <= history[-1] + least:
+            value = objective.value(x)
+            if value <= history[-1] + least:
                 history[-1] = value if len(history) > 1 else history[-1]
                 return run(x), Ending(model, found.signs)
         if len(history) > steps:
             return run(model.x, loop.Stop.OUT_OF_STEPS), None
-        agreement, value = 0.0, history[-1]
+        agreement = 0.0
+        value = history[-1]
         unseen = gain <= least + rounding.margin(model.here.magnitude, objective.epsilon)
         for x, share in _trials(piecewise, model, found):
             fall = history[-1] - (tried := objective.value(x))
             if fall >= (-least if unseen else newton.ACCEPTED * share * gain):
-                agreement, value = share if unseen else fall / gain, tried
+                agreement = share if unseen else fall / gain
+                value = tried
                 break
         if agreement:
             del model  # before the next takes as much memory again
-            model, crossed = LocalModel(piecewise, x, signs), crossed and unseen
+            model = LocalModel(piecewise, x, signs)
+            crossed = crossed and unseen
         if agreement > _GOOD:
             damping = damping / _DAMPING_FACTOR * (damping > _LEAST_DAMPING)
         else:
@@ -96,9 +106,11 @@ def _trials(
     piecewise: Piecewise, model: LocalModel, found: Minimum
 ) -> Iterator[tuple[Floats, float]]:
     """Points to try in turn, each with its share of the step."""
-    logarithmic, x = piecewise.objective.logarithmic, model.moved(found.step, found.signs)
+    logarithmic = piecewise.objective.logarithmic
+    x = model.moved(found.step, found.signs)
     longest = np.abs(x - model.x)[logarithmic].max(initial=loop.LONGEST_LOG_STEP)
-    if (share := loop.LONGEST_LOG_STEP / longest) == 1:
+    share = loop.LONGEST_LOG_STEP / longest
+    if share == 1:
         yield x, 1.0
         back = model.correction(piecewise.linearised(x), found.signs)
         if 0 < np.linalg.norm(back) < np.linalg.norm(found.step):

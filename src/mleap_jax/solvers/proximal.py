@@ -56,7 +56,8 @@ class _Proximal:
         return index, self.objective.submatrix(self.x, index, likely)
 
     def step(self, damping: float) -> damped.Step | None:
-        (index, hessian), epsilon = self.working_set, self.objective.epsilon
+        (index, hessian) = self.working_set
+        epsilon = self.objective.epsilon
         if not np.isfinite(hessian).all():
             return None
         step = _proposal(self.objective, self.x, self.here, index, hessian, damping)
@@ -72,7 +73,8 @@ def _working_set(x: Floats, here: HostEvaluation) -> tuple[Indices, Indices]:
     l1 = l1_of(here)
     wanted = (x != 0) | (l1 == 0)
     urge = np.where(wanted, -np.inf, (np.abs(here.gradient) - l1) / l1)
-    entering, queue = min(np.sum(urge > 0), max(wanted.sum(), _ENTERING)), np.argsort(-urge)
+    entering = min(np.sum(urge > 0), max(wanted.sum(), _ENTERING))
+    queue = np.argsort(-urge)
     wanted[queue[:entering]] = True
     return np.flatnonzero(wanted), queue[entering:][: max(wanted.sum(), _ENTERING)]
 
@@ -90,7 +92,9 @@ def _proposal(
         return damped.Step(x, 0.0, damping)
     scale = np.sqrt(np.abs(np.diag(hessian)))
     scale = np.where(scale > newton.LEAST_SCALE, scale, 1.0)
-    start, slope, l1 = x[index] * scale, here.gradient[index] / scale, l1_of(here)[index] / scale
+    start = x[index] * scale
+    slope = here.gradient[index] / scale
+    l1 = l1_of(here)[index] / scale
     matrix = hessian / scale / scale[:, None]
     while True:
         shifted = matrix + (damping + _JITTER * objective.epsilon) * np.eye(len(index))
@@ -116,9 +120,11 @@ def quadratic_lasso(matrix: Floats, slope: Floats, l1: Floats, start: Floats) ->
             move @ (slope + matrix @ move / 2) + l1 @ (np.abs(start + move) - np.abs(start))
         )
 
-    move, solved = np.zeros(len(start)), False
+    move = np.zeros(len(start))
+    solved = False
     for _ in range(_PASSES + _PASSES_A_COORDINATE * len(start)):
-        point, gradient = start + move, slope + matrix @ move
+        point = start + move
+        gradient = slope + matrix @ move
         excess = np.where((point == 0) & (l1 > 0), np.abs(gradient) - l1 * (1 + _SLACK), 0)
         if solved and not (excess > 0).any():
             break

@@ -46,9 +46,11 @@ class _Epochs:
     """Takes compiled blocks of steps through epochs whose order depends on their number alone."""
 
     def __init__(self, objective: Objective, batch_size: int, seed: int, grouped: bool) -> None:
-        self.objective, self.seed = objective, seed
+        self.objective = objective
+        self.seed = seed
         rows = epoch_rows(objective)
-        self.batch_size, self._width = min(batch_size, rows), min(batch_size, bucket(rows))
+        self.batch_size = min(batch_size, rows)
+        self._width = min(batch_size, bucket(rows))
         self.batches = -(-rows // self.batch_size)
         # A return to Python costs more than a short epoch does.
         room = _GROUPED_ROWS // max(bucket(rows), objective.size, _SHORTEST_EPOCH)
@@ -80,10 +82,12 @@ class _Epochs:
             while start < batches.count:
                 stop = batches.reach(start, self._pace.steps)
                 # Staying one block ahead keeps the device busy while the next shuffle is drawn.
-                before, walk = walk, batches.fold(step, start, stop, walk)
+                before = walk
+                walk = batches.fold(step, start, stop, walk)
                 jax.block_until_ready(before.x)
                 self._pace.took(self._last)
-                self._last, start = stop - start, stop
+                self._last = stop - start
+                start = stop
         return walk
 
 
@@ -161,17 +165,24 @@ def solve(
     step: Step
     if options.optimizer is None:
         dense = objective.l1_mask is None and len(x) <= objective.plan.cheap_hessian
-        metric, one = np.zeros((len(x),) * (1 + dense)), np.float64(1)
+        metric = np.zeros((len(x),) * (1 + dense))
+        one = np.float64(1)
         state = _Tuned(x, objective.gradient(x).gradient, metric, one, one, 0 * x, 0 * one)
-        step, proceed, limit = _ReducedStep(), partial(_tuned_epochs, epochs), _UNTUNED_EPOCHS
+        step = _ReducedStep()
+        proceed = partial(_tuned_epochs, epochs)
+        limit = _UNTUNED_EPOCHS
     else:
         optimizer = Optimizer(options.optimizer, objective.program.layout)
         memory = objective.program.kernels.run(Engine.HOST, Optimizer.init, (optimizer,), x)
-        state, step = _Given(x, memory), _GivenStep(optimizer)
+        state = _Given(x, memory)
+        step = _GivenStep(optimizer)
         overlap = unbroken and objective.team.size == 1  # collectives must keep their order
-        proceed, limit = partial(_given_epochs, epochs, step, overlap), _GIVEN_EPOCHS
+        proceed = partial(_given_epochs, epochs, step, overlap)
+        limit = _GIVEN_EPOCHS
     limit = limit if options.epochs is None else options.epochs
-    history, stop, checkpoint = [value], None, None
+    history = [value]
+    stop = None
+    checkpoint = None
     watch.note(x, watch.held_out_loss(x))
     if options.checkpoint is not None:
         checkpoint = Checkpoint(options, objective, x, seed, watch)
@@ -182,8 +193,10 @@ def solve(
     with closing(proceed(watch, state, range(len(history), limit + 1), history[-1])) as results:
         while stop is None and len(history) <= limit and not watch.has_lost_patience:
             ended = next(results)
-            if (stop := ended.stop) is not loop.Stop.BLEW_UP:
-                state, x = ended.state, ended.x
+            stop = ended.stop
+            if stop is not loop.Stop.BLEW_UP:
+                state = ended.state
+                x = ended.x
                 history.append(ended.loss)
                 watch.note(x, ended.held_out_loss)
                 if watch.calls_off(len(history) - 1, x, ended.loss):
@@ -208,7 +221,8 @@ def _given_epochs(
     """With `overlap`, the losses of each stretch of epochs are evaluated while the next runs."""
 
     def evaluated(ends: Array, count: int) -> tuple[Floats, ...]:
-        points, losses = np.array(ends)[:count], _values(epochs.objective, ends, count)
+        points = np.array(ends)[:count]
+        losses = _values(epochs.objective, ends, count)
         held_out = np.full(count, np.nan)
         if watch.held_out is not None:
             held_out = _values(watch.held_out, ends, count) / watch.held_out.count
@@ -291,7 +305,8 @@ def _tuned_epoch(
 
 def _retune(epochs: _Epochs, state: _Tuned, number: int) -> _Tuned:
     """Take the metric from a sample, and the step size from the worse of two batches."""
-    objective, x = epochs.objective, state.x
+    objective = epochs.objective
+    x = state.x
     sample = objective
     if objective.facts.rows > 2 * _TUNING_ROWS:
         sample = objective.sample(_TUNING_ROWS, epochs.seed + number)

@@ -80,7 +80,8 @@ class _Truncated:
 
     def _target(self, scaled: Floats) -> float:
         """The steepness that is as good as none, at a point so many standard errors from 0."""
-        magnitude, epsilon = self.here.magnitude, self.objective.epsilon
+        magnitude = self.here.magnitude
+        epsilon = self.objective.epsilon
         return max(
             self.enough * min(magnitude / self.objective.count, 1) ** 0.5,
             rounding.least_gain(magnitude, epsilon) ** 0.5,
@@ -108,6 +109,7 @@ def _solved(
     for shift in operator.shifts if operator.floor is not None else ():
         is_unresisted = np.append(free & has_l1 & (operator.floor == 0), False)
         groups = shift[is_unresisted[shift].all(axis=1)]
-        ordered, count = np.sort(onward[groups], axis=1), groups.shape[1]
+        ordered = np.sort(onward[groups], axis=1)
+        count = groups.shape[1]
         onward[groups] -= np.clip(0, ordered[:, [(count - 1) // 2]], ordered[:, [count // 2]])
     return onward, found.downhill is None

@@ -30,7 +30,8 @@ class Watch:
         if self.held_out is None:
             return
         if not self.losses or held_out_loss < self.losses[self.best]:
-            self.best, self.best_x = len(self.losses), x
+            self.best = len(self.losses)
+            self.best_x = x
         self.losses.append(held_out_loss)
 
     @property
@@ -48,7 +49,8 @@ class Watch:
 
     def restore(self, arrays: Mapping[str, Floats]) -> None:
         if self.held_out is not None:
-            self.losses, self.best_x = arrays["validation history"].tolist(), arrays["best"]
+            self.losses = arrays["validation history"].tolist()
+            self.best_x = arrays["best"]
             self.best = int(np.nanargmin(self.losses))
 
     def result(self, x: Floats, history: list[float], stop: Stop) -> Run:

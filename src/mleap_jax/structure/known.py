@@ -68,7 +68,8 @@ def applied(eqn: JaxprEqn, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
 
 
 def _in_numpy(eqn: JaxprEqn) -> Operation | None:
-    name, params = eqn.primitive.name, eqn.params
+    name = eqn.primitive.name
+    params = eqn.params
     if not is_understood(eqn):
         return None
     if name in ("copy", "stop_gradient"):

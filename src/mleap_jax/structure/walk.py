@@ -132,7 +132,8 @@ class Walk:
 
     def _reads(self, eqn: JaxprEqn, operands: list[Known]) -> list[Indices] | None:
         """Those of each result; None if there is no rule."""
-        name, params = eqn.primitive.name, eqn.params
+        name = eqn.primitive.name
+        params = eqn.params
         axes = aval(eqn.outvars[0]).ndim
         if name in REARRANGING:
             return _rearranged(eqn, operands)
@@ -224,7 +225,8 @@ def _either(variable: Var, results: Sequence[Known]) -> Known:
 def _rearranged(eqn: JaxprEqn, operands: list[Known]) -> list[Indices] | None:
     """The operation is applied to the positions of its operands' numbers."""
     moved = REARRANGING[eqn.primitive.name] or len(operands)
-    present, indices = _present(operands), operands[moved:]
+    present = _present(operands)
+    indices = operands[moved:]
     if _present(indices):
         return None
     if eqn.primitive.name == "broadcast_in_dim":  # which must not multiply the sets

@@ -12,7 +12,8 @@ _LIBRARIES = ("jax", "jaxlib", "numpy", "scipy", "pandas", "builtins")
 
 def arrays_in_reach(function: object) -> list[np.ndarray]:
     """Through closures, the globals that are named, attributes and containers."""
-    found, seen = [function], {id(function)}
+    found = [function]
+    seen = {id(function)}
     for each in found:
         for referent in _referents(each):
             if id(referent) not in seen and len(found) < _MOST_OBJECTS:

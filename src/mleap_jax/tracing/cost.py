@@ -13,7 +13,10 @@ def cost_of(jaxpr: Jaxpr, parameters: int) -> Cost:
     of_params = dependants(jaxpr, jaxpr.invars[:parameters])
     of_row = dependants(jaxpr, jaxpr.invars[parameters:])
     # Printing and the like must happen in order and be left in, which is XLA's business.
-    per_row, shared, taped, looped = 0.0, 0.0, 0.0, math.inf if jaxpr.effects else 0.0
+    per_row = 0.0
+    shared = 0.0
+    taped = 0.0
+    looped = math.inf if jaxpr.effects else 0.0
     for eqn in jaxpr.eqns:
         numbers, _, repeated = _count(eqn)
         looped += repeated

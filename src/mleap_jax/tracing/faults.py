@@ -214,7 +214,8 @@ class _Faults(Shadowing):
         params = eqn.params | ({"fill_value": 0} if "fill_value" in eqn.params else {})
         operands = [*map(self.shadow_of, inputs[:moved]), *(each.value for each in indices)]
         outputs = bind(eqn, operands, params)
-        if (of_indices := _greatest(indices)) is None:
+        of_indices = _greatest(indices)
+        if of_indices is None:
             return outputs
         if eqn.primitive.name == "gather":
             by_slice = self.shadow_of(indices[0]).max(axis=-1)
@@ -223,7 +224,8 @@ class _Faults(Shadowing):
 
     def _by_poisoning(self, eqn: JaxprEqn, inputs: list[Shadowed]) -> list[Any]:
         """For any other operation: NaN shows where floats go, and the rest go everywhere."""
-        if (fault := _greatest(inputs)) is None:
+        fault = _greatest(inputs)
+        if fault is None:
             return [_CODE(0)] * len(eqn.outvars)
         faulty = [atom for atom, each in zip(eqn.invars, inputs) if each.shadow is not None]
         if not all(map(is_float, faulty)) or eqn.primitive.name in ("sort", "top_k"):
@@ -269,7 +271,8 @@ def _meets_a_number(eqn: JaxprEqn, inputs: list[Shadowed]) -> jax.Array:
     for side, (factor, other) in enumerate((inputs, inputs[::-1])):
         if factor.shadow is not None:
             present = (other.value != 0) | (other.shadow is not None and other.shadow > 0)
-            left, right = jnp.asarray(factor.shadow, float), jnp.asarray(present, float)
+            left = jnp.asarray(factor.shadow, float)
+            right = jnp.asarray(present, float)
             operands = (right, left) if side else (left, right)
             met.append(lax.dot_general(*operands, eqn.params["dimension_numbers"]) > 0)
     return reduce(jnp.logical_or, met)
@@ -277,7 +280,8 @@ def _meets_a_number(eqn: JaxprEqn, inputs: list[Shadowed]) -> jax.Array:
 
 def _out_of_range(eqn: JaxprEqn, values: list[Any]) -> jax.Array:
     """Which results have used an index that is, in a shape that broadcasts to theirs."""
-    name, result = eqn.primitive.name, aval(eqn.outvars[0])
+    name = eqn.primitive.name
+    result = aval(eqn.outvars[0])
     shape = aval(eqn.invars[0]).shape
     if is_one_hot(eqn):
         classes = result.size // max(aval(eqn.invars[0]).size, 1)
@@ -313,7 +317,8 @@ def _is_unchecked(eqn: JaxprEqn) -> bool:
 
     Writes of integers are left alone, since `nonzero`, `repeat` and their like drop some by design.
     """
-    name, mode = eqn.primitive.name, eqn.params.get("mode")
+    name = eqn.primitive.name
+    mode = eqn.params.get("mode")
     if mode == lax.GatherScatterMode.CLIP:
         return False
     if name.startswith("scatter") or name == "dynamic_update_slice":

@@ -21,7 +21,8 @@ def narrow_custom_rules(jaxpr: Jaxpr) -> None:
     """JAX traces a custom derivative only when it is needed, which is under our float64."""
     for eqn in equations(jaxpr):
         for name in _RULES.keys() & eqn.params.keys():
-            if not isinstance((rule := eqn.params[name]).f, _Narrow):
+            rule = eqn.params[name]
+            if not isinstance(rule.f, _Narrow):
                 narrow = _Narrow(rule.call_wrapped, _RULES[name])
                 eqn.params[name] = linear_util.wrap_init(narrow, debug_info=rule.debug_info)
 

@@ -68,7 +68,8 @@ class Widening(Shadowing):
     def _shadow(self, eqn: JaxprEqn, read: Read, exact: jax.Array) -> jax.Array | None:
         name = eqn.primitive.name
         inputs = list(map(read, eqn.invars))
-        if power := self._power(eqn):
+        power = self._power(eqn)
+        if power:
             base, exponent = map(read, power)
             unread = exponent.value >> _EXPONENT_BITS != 0  # as it is for a negative one
             wrong = _inherited(eqn, [base, exponent]) | unread
@@ -94,7 +95,8 @@ class Widening(Shadowing):
         """The base and the exponent, if `eqn` ends the squarings that JAX writes for a power."""
         if eqn.primitive.name != "select_n":
             return None
-        follow, squarings = self._makers.follow, _EXPONENT_BITS - 1
+        follow = self._makers.follow
+        squarings = _EXPONENT_BITS - 1
         exponent = follow(eqn.invars[0], ["ne", "and", *["shift_right_logical"] * squarings])
         base = follow(eqn.invars[-1], ["mul"] * (1 + squarings), operand=-1)
         return None if base is None or exponent is None else (base, exponent)
@@ -122,7 +124,8 @@ def _as_float(item: Shadowed) -> jax.Array:
 
 
 def _in_floats(eqn: JaxprEqn, operands: list[jax.Array]) -> jax.Array:
-    name, params = eqn.primitive.name, eqn.params
+    name = eqn.primitive.name
+    params = eqn.params
     if name.startswith("scatter"):
         scatter: Any = lax.scatter if name == "scatter" else lax.scatter_add
         return scatter(*operands, params["dimension_numbers"], mode=params["mode"])

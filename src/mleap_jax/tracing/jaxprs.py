@@ -110,7 +110,8 @@ def throughout(rule: Rule, opened: Collection[str] = CALLS) -> Rule:
 
     def everywhere(eqn: JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array] | None:
         name = eqn.primitive.name
-        if (outputs := rule(eqn, inputs)) is not None:
+        outputs = rule(eqn, inputs)
+        if outputs is not None:
             return outputs
         if name in opened and not is_one_hot(eqn):
             return inlined(eqn, inputs, everywhere)
@@ -260,7 +261,8 @@ def pruned(jaxpr: Jaxpr) -> Jaxpr:
 
 def differentiated(jaxpr: Jaxpr) -> list[JaxprEqn]:
     """The equations that the result's gradient passes through, in order."""
-    needed, found = set(map(id, jaxpr.outvars)), []
+    needed = set(map(id, jaxpr.outvars))
+    found = []
     for eqn in reversed(jaxpr.eqns):
         real = (v for v in eqn.outvars if jnp.issubdtype(aval(v).dtype, jnp.floating))
         if eqn.primitive.name != "stop_gradient" and not needed.isdisjoint(map(id, real)):

@@ -86,12 +86,14 @@ class Kinks:
 
         With no `signs`, they are those of the arguments.
         """
-        places, arguments = dict(zip(map(id, self.sites), self.places)), []
+        places = dict(zip(map(id, self.sites), self.places))
+        arguments = []
 
         def rule(eqn: JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array] | None:
             if id(eqn) not in places:
                 return None
-            result, name = aval(eqn.outvars[0]), eqn.primitive.name
+            result = aval(eqn.outvars[0])
+            name = eqn.primitive.name
             first, *rest = (jnp.broadcast_to(x, result.shape).astype(result.dtype) for x in inputs)
             arguments.append(argument := first - rest[0] if rest else first)
 
@@ -100,7 +102,8 @@ class Kinks:
 
             sign = jnp.where(argument < 0, -1, 1) if signs is None else own(signs)
             if name == "abs":
-                value, scale = sign * first, 1.0
+                value = sign * first
+                scale = 1.0
             else:
                 scale = 0.5 if name == "max" else -0.5
                 value = _mixture(0.5 + scale * sign, first, *rest)
@@ -117,7 +120,8 @@ def _mixture(share: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array
 
 def _sites(jaxpr: Jaxpr, parameters: int) -> tuple[JaxprEqn, ...]:
     """Without those that only keep `logsumexp` and its like from overflowing."""
-    varying, positive = dependants(jaxpr, jaxpr.invars[:parameters]), set[int]()
+    varying = dependants(jaxpr, jaxpr.invars[:parameters])
+    positive = set[int]()
     for eqn in jaxpr.eqns:
         kept = eqn.primitive.name in _KEEP_POSITIVE and positive.issuperset(map(id, eqn.invars))
         if kept or eqn.primitive.name == "exp":

@@ -15,7 +15,8 @@ def mended(closed: ClosedJaxpr, parameters: int) -> ClosedJaxpr:
     closed = transformed(closed, stand_ins(closed.jaxpr))
     if may_overflow(closed.jaxpr):
         closed = _widened(closed)
-    if rule := sealing(closed.jaxpr, parameters):
+    rule = sealing(closed.jaxpr, parameters)
+    if rule:
         closed = transformed(closed, rule)
     return closed
 

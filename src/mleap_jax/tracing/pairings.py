@@ -63,8 +63,11 @@ def _spread(eqn: JaxprEqn, operand: int, marks: Marks) -> Marks:
 
 
 def _result(eqn: JaxprEqn, operands: list[Marks]) -> Marks:
-    name, params, first = eqn.primitive.name, eqn.params, operands[0]
-    before, after = aval(eqn.invars[0]).shape, aval(eqn.outvars[0]).shape
+    name = eqn.primitive.name
+    params = eqn.params
+    first = operands[0]
+    before = aval(eqn.invars[0]).shape
+    after = aval(eqn.outvars[0]).shape
     if name in _KEEPING:
         each = [_spread(eqn, k, marks) for k, marks in enumerate(operands)]
         return tuple(map(_agreed, zip(*each))) if name != "div" else each[0]
@@ -97,7 +100,8 @@ def _result(eqn: JaxprEqn, operands: list[Marks]) -> Marks:
 
 def _cuts(eqn: JaxprEqn, before: Sequence[int], after: Sequence[int]) -> list[slice | None]:
     """What `eqn` takes of each axis, where that is known beforehand."""
-    name, params = eqn.primitive.name, eqn.params
+    name = eqn.primitive.name
+    params = eqn.params
     if name == "rev":
         return [
             slice(None, None, -1 if a in params["dimensions"] else 1) for a in range(len(after))

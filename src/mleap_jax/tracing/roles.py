@@ -87,9 +87,11 @@ def features(jaxpr: Jaxpr, parameters: int, leaves: Collection[int]) -> list[Var
     """What multiplies or indexes these leaves, and does not depend on the parameters."""
     of_params = dependants(jaxpr, jaxpr.invars[:parameters])
     of_row = dependants(jaxpr, jaxpr.invars[parameters:])
-    unmet, found = {jaxpr.invars[k] for k in leaves}, []
+    unmet = {jaxpr.invars[k] for k in leaves}
+    found = []
     for eqn in live_equations(jaxpr):
-        name, operands = eqn.primitive.name, variables(eqn.invars)
+        name = eqn.primitive.name
+        operands = variables(eqn.invars)
         if unmet.isdisjoint(operands):
             continue
         plain = [v for v in operands if v not in of_params and (v in of_row or aval(v).size > 1)]

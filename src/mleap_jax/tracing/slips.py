@@ -52,7 +52,8 @@ def _size_of_result(jaxpr: Jaxpr, parameters: int, rows: int) -> _Size:
         return _Size(each.size * count, max(each.summed, count * over_rows))
 
     for eqn in jaxpr.eqns:
-        name, operands = eqn.primitive.name, list(map(read, eqn.invars))
+        name = eqn.primitive.name
+        operands = list(map(read, eqn.invars))
         if name in ("add", "sub", "select_n"):
             terms = [known.get(v, _Size()) for v in variables(eqn.invars) if v in in_loss]
             found = max(terms or operands)
@@ -93,8 +94,10 @@ def pairs_all_rows(jaxpr: Jaxpr, parameters: int) -> bool:
         return {k for k, dependent in enumerate(reached) if variable in dependent}
 
     for eqn in jaxpr.eqns:
-        name, operands = eqn.primitive.name, variables(eqn.invars)
-        upright, flat = columns.intersection(operands), vectors.intersection(operands)
+        name = eqn.primitive.name
+        operands = variables(eqn.invars)
+        upright = columns.intersection(operands)
+        flat = vectors.intersection(operands)
         for result in eqn.outvars:
             shape = aval(result).shape
             keeps_places = is_elementwise(eqn) or name in CALLS

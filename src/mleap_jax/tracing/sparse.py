@@ -34,7 +34,8 @@ class _Row:
     """Stands for a sparse row, or a group of them, while a jaxpr is rewritten."""
 
     def __init__(self, number: jax.Array, label: str) -> None:
-        self.number, self.label = number, label
+        self.number = number
+        self.label = label
 
 
 def with_sparse_rows(traced: Traced, labels: Mapping[int, str], name: str) -> Traced:
@@ -69,7 +70,8 @@ def _on_sparse_rows(
         sides = [k for k, each in enumerate(inputs) if isinstance(each, _Row)]
         if not sides:
             return None
-        row, use = inputs[sides[0]], eqn.primitive.name
+        row = inputs[sides[0]]
+        use = eqn.primitive.name
         if use in ("convert_element_type", "copy") and aval(eqn.outvars[0]).dtype.kind == "f":
             return [row]
         if use in CALLS and not use.startswith("custom"):
@@ -97,8 +99,10 @@ def _misuse(name: str, label: str, use: str) -> TypeError:
 
 
 def _times(eqn: JaxprEqn, side: int, row: _Row, matrix: Compressed, dense: Array) -> jax.Array:
-    (axis,), result = eqn.params["dimension_numbers"][0][1 - side], aval(eqn.outvars[0])
-    dense, rows = jnp.moveaxis(jnp.asarray(dense, result.dtype), axis, 0), jnp.ravel(row.number)
+    (axis,) = eqn.params["dimension_numbers"][0][1 - side]
+    result = aval(eqn.outvars[0])
+    dense = jnp.moveaxis(jnp.asarray(dense, result.dtype), axis, 0)
+    rows = jnp.ravel(row.number)
     flat = dense.reshape(len(dense), prod(dense.shape[1:]))
     how = {"label": row.label, "width": len(dense), "transposed": False}
     product = product_p.bind(*matrix, rows, flat, **how)
@@ -139,7 +143,8 @@ def _transpose(cotangent: Any, *operands: Any, transposed: bool, **how: Any) -> 
 
 def _batched(operands: Sequence[Any], axes: Sequence[Any], **how: Any) -> tuple[jax.Array, int]:
     """An axis that only one operand has joins its rows or its columns, so nothing is repeated."""
-    (*matrix, rows, dense), (*_, of_rows, of_dense) = operands, axes
+    (*matrix, rows, dense) = operands
+    (*_, of_rows, of_dense) = axes
     product: Callable[..., jax.Array] = partial(product_p.bind, *matrix, **how)
     if of_rows is None:
         dense = jnp.moveaxis(dense, of_dense, -1)
@@ -156,12 +161,14 @@ def _batched(operands: Sequence[Any], axes: Sequence[Any], **how: Any) -> tuple[
 def _in_tiles(*operands: jax.Array, label: str, width: int, transposed: bool) -> jax.Array:
     """The non-zeros of all the rows end to end, so that no row is padded to another's length."""
     values, columns, starts, rows, dense = operands
-    length, wanted = rows.shape[-1], rows.ravel()
+    length = rows.shape[-1]
+    wanted = rows.ravel()
     shape = *rows.shape[:-1], width if transposed else length, dense.shape[-1]
     total = jnp.zeros((prod(shape[:-1]), shape[-1]), float)  # a long sum would stall in float32
     if not (values.size and total.size):
         return jnp.zeros(shape, dense.dtype)
-    flat, stops = dense.reshape(-1, shape[-1]), starts[wanted + 1]
+    flat = dense.reshape(-1, shape[-1])
+    stops = starts[wanted + 1]
     ends = jnp.cumsum(stops - starts[wanted], dtype=int)
 
     def add(tile: jax.Array, total: jax.Array) -> jax.Array:

@@ -20,9 +20,11 @@ _TAIL_FROM = -15.0
 
 def betaln(a: jax.Array, b: jax.Array) -> jax.Array:
     """log |B(a, b)|, with no cancellation in it or its derivatives where one argument is large."""
-    small, large = jnp.where(a <= b, a, b), jnp.where(a <= b, b, a)
+    small = jnp.where(a <= b, a, b)
+    large = jnp.where(a <= b, b, a)
     asymptotic = (large >= _STIRLING_FROM) & (small > 0)
-    p, q = jnp.where(asymptotic, small, 1), jnp.where(asymptotic, large, _STIRLING_FROM)
+    p = jnp.where(asymptotic, small, 1)
+    q = jnp.where(asymptotic, large, _STIRLING_FROM)
     by_stirling = (
         _stirling_remainder(q)
         - _stirling_remainder(p + q)
@@ -35,7 +37,8 @@ def betaln(a: jax.Array, b: jax.Array) -> jax.Array:
 
 def _stirling_remainder(x: jax.Array) -> jax.Array:
     inverse = 1 / x
-    square, total = inverse * inverse, jnp.full_like(x, _STIRLING_TERMS[-1])
+    square = inverse * inverse
+    total = jnp.full_like(x, _STIRLING_TERMS[-1])
     for term in _STIRLING_TERMS[-2::-1]:
         total = total * square + term
     return total * inverse
@@ -50,7 +53,8 @@ def _with_sound_tail(call: JaxprEqn, x: jax.Array) -> jax.Array:
 
     @log_ndtr.defjvp
     def slope(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
-        (x,), value = primals, log_ndtr(*primals)
+        (x,) = primals
+        value = log_ndtr(*primals)
         in_tail = x < _TAIL_FROM
         far = jnp.where(in_tail, x, _TAIL_FROM)
         series = jnp.polyval(jnp.array(_TAIL_TERMS[::-1], x.dtype), 1 / (far * far))
@@ -72,7 +76,8 @@ def stand_ins(jaxpr: Jaxpr) -> Rule:
 def _stand_in(
     sorting: set[tuple[object, ...]], eqn: JaxprEqn, inputs: list[jax.Array]
 ) -> list[jax.Array] | None:
-    name, operands = eqn.primitive.name, tuple(map(id, eqn.invars))
+    name = eqn.primitive.name
+    operands = tuple(map(id, eqn.invars))
     if name in ("min", "max") and sorting >= {("min", *operands), ("max", *operands)}:
         # Before 0.12, `betaln` sorts its arguments so, and at a tie each gets half of each slope.
         first, second = inputs if name == "min" else inputs[::-1]

@@ -48,7 +48,8 @@ class Traced:
         live = live_equations(self.jaxpr)
         conversions = (eqn for eqn in live if "new_dtype" in eqn.params)
         to_floats = (eqn for eqn in conversions if eqn.params["new_dtype"] == self.avals[0].dtype)
-        converted, used = {id(eqn.invars[0]) for eqn in to_floats}, used_inputs(self.jaxpr)
+        converted = {id(eqn.invars[0]) for eqn in to_floats}
+        used = used_inputs(self.jaxpr)
         return [
             k - self.parameters
             for k, variable in enumerate(self.jaxpr.invars)
@@ -199,7 +200,9 @@ _CACHES = _CachesOfJax()
 @contextmanager
 def _explained(function: Function) -> Iterator[None]:
     """JAX's errors, put in terms of what the user wrote."""
-    name, avals, text = function.name, function.avals, function.text
+    name = function.name
+    avals = function.avals
+    text = function.text
     try:
         yield
     except jax.errors.TracerBoolConversionError as error:

@@ -47,17 +47,20 @@ def diagnose(
     if scan.bottomless is not None:
         return Verdict(x, here.value, {Cause.COLLAPSES: None}, held=scan.bottomless)
     if scan.limits:
-        x, curvature = scan.resting, curvature_at(objective, scan.resting)
+        x = scan.resting
+        curvature = curvature_at(objective, scan.resting)
     if not curvature.finite:
         return falls.at_edge(objective, x, start, curvature.here.value)
-    if (blamed := falls.collapsing(objective, x, start, curvature, screening.blocks)) is not None:
+    blamed = falls.collapsing(objective, x, start, curvature, screening.blocks)
+    if blamed is not None:
         return Verdict(x, curvature.here.value, {Cause.COLLAPSES: blamed})
 
     walls = find_walls(objective, x, start, curvature, scan.free)
     if isinstance(walls, Verdict):
         return walls
     if walls.met.any():
-        x, curvature = walls.resting, curvature_at(objective, walls.resting)
+        x = walls.resting
+        curvature = curvature_at(objective, walls.resting)
     free = (
         scan.free & ~walls.met & ~(scan.vanished(curvature.jacobi_scale) & objective.by_differences)
     )
@@ -67,7 +70,8 @@ def diagnose(
     survey = _survey(probe, screening, free, start, scan.uphill)
     # Blocks have been tried by themselves already.
     tried = screening.blocks.scatter(screening.blocks.present)
-    if (alone := escapes.alone(probe, survey.escape * ~tried, screening.escape)).any():
+    alone = escapes.alone(probe, survey.escape * ~tried, screening.escape)
+    if alone.any():
         # With those set aside, flat and sound directions come out unmixed with them.
         screening = screening._replace(escape=screening.escape + alone)
         survey = _survey(probe, screening, free & (alone == 0), start, scan.uphill)
@@ -125,9 +129,13 @@ def _conclusion(
     start: Floats,
     allowed: float,
 ) -> Verdict:
-    objective, x, here, frame = probe.objective, probe.x, probe.here, survey.frame
+    objective = probe.objective
+    x = probe.x
+    here = probe.here
+    frame = survey.frame
     escaping = bool(survey.escape.any() or screening.escape.any())
-    factor, remainder = frame.rising[:, survey.sound], survey.remainder
+    factor = frame.rising[:, survey.sound]
+    remainder = survey.remainder
     factored = probe.curvature.factored
     distance = float(np.hypot(np.linalg.norm(here.gradient @ factor), screening.distance))
     condition = float(np.linalg.norm(probe.jacobi_scale[:, None] * factor))
@@ -174,7 +182,8 @@ def _conclusion(
         verdict = verdict.also(Cause.ESCAPES)
     if verdict.undetermined is not None:
         verdict = verdict.also(Cause.FLAT, undetermined.cleaned)
-        if (jumping := find_jumps(probe)).any():
+        jumping = find_jumps(probe)
+        if jumping.any():
             verdict = verdict.also(Cause.STEPS, jumping[:, None] * 1.0)
     if scan.limits:
         verdict = verdict.also(Cause.AT_LIMIT)

@@ -40,7 +40,8 @@ def find(
     best guess, and the way that Newton's method still points is the next. Along the ways that are
     `uphill` lies a minimum just inside a limit.
     """
-    none, jacobi_scale = np.zeros(len(start)), probe.jacobi_scale
+    none = np.zeros(len(start))
+    jacobi_scale = probe.jacobi_scale
     if not doubtful.size or probe.resolution > _TOO_COARSE:
         return none
     guesses = []
@@ -62,7 +63,8 @@ def find(
 
 def alone(probe: Probe, escape: Floats, known: Floats) -> Floats:
     """The parts of `escape` that are each an escape by themselves, as a separated group is."""
-    parts, tried = np.zeros(len(escape)), np.argsort(-np.abs(escape))[:_MOST_ALONE]
+    parts = np.zeros(len(escape))
+    tried = np.argsort(-np.abs(escape))[:_MOST_ALONE]
     for k in tried[escape[tried] != 0]:
         parts[k] = escape[k] * _escapes(probe, escape * (np.arange(len(escape)) == k), known)
     return parts

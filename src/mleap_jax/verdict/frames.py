@@ -33,16 +33,19 @@ def whiten(objective: Smooth, x: Floats, remainder: Remainder, jacobi_scale: Flo
     """
     basis, hessian, accuracy, *_ = remainder
     accuracy = max(accuracy, differences.ACCURACY * objective.by_differences)
-    null, curvature = basis[:, :0], np.empty(0)
+    null = basis[:, :0]
+    curvature = np.empty(0)
     if hessian is None:
         hessian = objective.curvature(x, basis).hessian if basis.size else np.empty((0, 0))
     lengths = np.linalg.norm(jacobi_scale[:, None] * basis, axis=0)
-    basis, hessian = basis / lengths, hessian / lengths / lengths[:, None]
+    basis = basis / lengths
+    hessian = hessian / lengths / lengths[:, None]
     for look in range(_LOOKS):
         if not basis.shape[1] or not np.isfinite(hessian).all():
             return Frame(basis[:, :0], basis[:, :0], np.hstack([null, basis]))
         curvature, axes = np.linalg.eigh((hessian + hessian.T) / 2)
-        basis, size = basis @ axes, np.abs(curvature)
+        basis = basis @ axes
+        size = np.abs(curvature)
         # The whole Hessian has ones on its diagonal here, even if this part of it is all flat.
         largest = size.max() if look else max(size.max(), 1.0)
         lengths = np.linalg.norm(jacobi_scale[:, None] * basis, axis=0)

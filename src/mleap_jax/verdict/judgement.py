@@ -34,7 +34,8 @@ def judge(
     if not is_dense(objective):
         return diagnose(objective, x, start, curvature_at(objective, x), allowed)
     if here is None:
-        here, basis = objective.hessian(x), None
+        here = objective.hessian(x)
+        basis = None
     plain = plain_minimum(
         objective.values,
         x,
@@ -45,7 +46,8 @@ def judge(
         objective.epsilon,
         allowed,
     )
-    distance, factor = float(plain.distance), np.asarray(plain.factor)
+    distance = float(plain.distance)
+    factor = np.asarray(plain.factor)
     verdict = Verdict(x, here.value, {}, distance, factor, margin=float(plain.margin))
     if plain.confirmed:
         return verdict

@@ -14,7 +14,8 @@ _MOST_COORDINATES = 50  # that are tried one by one
 def find_jumps(probe: Probe) -> Mask:
     """A mask of the coordinates with no derivatives at all, along which the loss yet jumps."""
     still = probe.free & (probe.here.gradient == 0) & (probe.curvature.diagonal == 0)
-    size, jumping = 1 + np.abs(probe.x), np.zeros(len(still), bool)
+    size = 1 + np.abs(probe.x)
+    jumping = np.zeros(len(still), bool)
     if still.any() and _jumps(probe, still * size):
         for k in np.flatnonzero(still)[:_MOST_COORDINATES]:
             jumping[k] = _jumps(probe, size * (np.arange(len(still)) == k))
@@ -22,7 +23,8 @@ def find_jumps(probe: Probe) -> Mask:
 
 
 def _jumps(probe: Probe, direction: Floats) -> bool:
-    objective, x = probe.objective, probe.x
+    objective = probe.objective
+    x = probe.x
     for length in _LENGTHS:
         moves = length * direction, -length * direction
         changes = objective.values(x + moves[0], x + moves[1]) - probe.here.value

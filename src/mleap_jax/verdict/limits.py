@@ -86,7 +86,8 @@ class Scan:
 
     def record(self, exit: Exit, depths: Floats, values: Floats, rest: int | None) -> None:
         """What the loss at these `depths` shows, given where it levels off if it does."""
-        now, travelled = _nearest(depths), self.travelled(exit)
+        now = _nearest(depths)
+        travelled = self.travelled(exit)
         if rest is not None:
             wild = bool((np.abs(values[rest:] - values[rest]) > 1).any())
             self.limits.append(Limit(exit, unstable=wild))
@@ -106,14 +107,17 @@ def find_limits(
     objective: Smooth, x: Floats, start: Floats, curvature: Curvature, screening: Screening
 ) -> Scan:
     """Exits in the blocks are followed together, and the others one at a time."""
-    scan, blocks, magnitude = Scan(x, start), screening.blocks, curvature.here.magnitude
+    scan = Scan(x, start)
+    blocks = screening.blocks
+    magnitude = curvature.here.magnitude
     block = blocks.numbers
     suspect = np.append(screening.suspect, True)[block]  # what is in no block always is
     suspect |= (np.abs(x - start) >= TRAVELLED) & (not blocks.independent)
     rounds: defaultdict[int, list[Exit]] = defaultdict(list)
     taken: Counter[int] = Counter()
     for exit in objective.exits if (suspect & objective.logarithmic).any() else ():
-        first, last = exit.coordinates[0], exit.coordinates[-1]
+        first = exit.coordinates[0]
+        last = exit.coordinates[-1]
         if not suspect[first] or (travelled := scan.travelled(exit)) < -TRAVELLED:
             continue
         if block[first] == block[last] >= 0:
@@ -131,7 +135,8 @@ def find_limits(
 
 def _follow(objective: Smooth, scan: Scan, exit: Exit, magnitude: float) -> None:
     floor, slight = _scales(objective.epsilon, min(magnitude, objective.count), objective.count)
-    depths, ray = scan.depths(exit), exit.ray(objective.size)
+    depths = scan.depths(exit)
+    ray = exit.ray(objective.size)
     values = values_at(objective, (scan.resting + depth * ray for depth in depths))
     rest = _levels_off(values, _nearest(depths), floor, slight)
     first = _nearest(depths) if rest is None else rest
@@ -159,14 +164,17 @@ def _together(
     depths = np.array([each[0] for each in own])[:, None] + np.arange(length)
     owner = np.repeat(np.arange(len(exits)), [len(exit.coordinates) for exit in exits])
     coordinates = np.concatenate([exit.coordinates for exit in exits])
-    signs, slopes = np.array([exit.sign for exit in exits])[owner], np.empty(depths.shape)
+    signs = np.array([exit.sign for exit in exits])[owner]
+    slopes = np.empty(depths.shape)
     for k in range(length):
         point = scan.resting.copy()
         point[coordinates] += signs * depths[owner, k]
         slopes[:, k] = np.bincount(owner, signs * objective.gradient(point).gradient[coordinates])
     for exit, mine, rises in zip(exits, own, (slopes[:, 1:] + slopes[:, :-1]) / 2):
-        now, rises = _nearest(mine), rises[: len(mine) - 1]
-        behind, onward = -np.nancumsum(rises[:now][::-1])[::-1], np.cumsum(rises[now:])
+        now = _nearest(mine)
+        rises = rises[: len(mine) - 1]
+        behind = -np.nancumsum(rises[:now][::-1])[::-1]
+        onward = np.cumsum(rises[now:])
         lost = ~np.isfinite(np.append(0, rises))  # the sum behind passes over these
         yield exit, mine, np.where(lost, np.nan, np.concatenate([behind, [0], onward]))
 

@@ -57,8 +57,12 @@ class Probe:
     """Evaluates the loss near `x`, and remembers the lowest point that it comes across."""
 
     def __init__(self, objective: Smooth, x: Floats, curvature: Curvature, free: Mask) -> None:
-        self.objective, self.x, self.curvature, self.free = objective, x, curvature, free
-        self.here, self.jacobi_scale = curvature.here, curvature.jacobi_scale
+        self.objective = objective
+        self.x = x
+        self.curvature = curvature
+        self.free = free
+        self.here = curvature.here
+        self.jacobi_scale = curvature.jacobi_scale
         self.lowest, self.lowest_value = x, float(self.here.value)
         self.resolution = rounding.resolution(x, self.jacobi_scale, objective.epsilon)
         signs = np.where(generic(len(x)) > _MIXED_SIGNS, 1, -1)
@@ -79,14 +83,16 @@ class Probe:
         values = self.objective.values(self.x + first, self.x + second)
         for move, value in zip((first, second), values):
             if -np.inf < value < self.lowest_value and value + self.doubt(move) < self.lowest_value:
-                self.lowest, self.lowest_value = self.x + move, float(value)
+                self.lowest = self.x + move
+                self.lowest_value = float(value)
         return values - self.here.value
 
     def doubt(self, move: Floats) -> float:
         """A long move brings rounding error of its own, most of all towards a limit."""
         far = rounding.resolution(move, self.jacobi_scale, self.objective.epsilon)
         doubt = rounding.margin(self.here.magnitude, 0.0, far)
-        if (e_folds := np.abs(move * self.objective.logarithmic).max()) > 1:
+        e_folds = np.abs(move * self.objective.logarithmic).max()
+        if e_folds > 1:
             doubt += rounding.SAFETY * noise(
                 self.objective, self.x + move, LOG_STEP * move / e_folds
             )
@@ -117,7 +123,8 @@ class Probe:
 
     def is_sudden(self, move: Floats, change: float, halvings: int, least: float) -> bool:
         """Whether over `least` of the change survives narrowing in on the half that holds more."""
-        near, far = (0.0, 0.0), (1.0, change)
+        near = (0.0, 0.0)
+        far = (1.0, change)
         for _ in range(halvings):
             share = (near[0] + far[0]) / 2
             middle = share, self.objective.value(self.x + share * move) - self.here.value
@@ -163,9 +170,11 @@ class Probe:
         In a narrow curved valley no straight probe is quadratic, but real curvature is steady,
         and what is left over on a curved ridge of equal optima is not.
         """
-        slope, rounded = self.here.gradient @ basis, self.objective.epsilon * self.here.magnitude
+        slope = self.here.gradient @ basis
+        rounded = self.objective.epsilon * self.here.magnitude
         size = min(_ROUNDINGS * self.resolution, _STEADY_MOVE) + _LEAST_MOVE * np.sqrt(rounded)
-        steady, spread = np.ones(basis.shape[1], bool), generic(len(slope))
+        steady = np.ones(basis.shape[1], bool)
+        spread = generic(len(slope))
         for move in (PROBE_DISTANCES * slope, size * spread, size / spread**_UNEVEN):
             for side in (basis @ move, -basis @ move):
                 hessian = self.objective.curvature(self.x + side, basis).hessian

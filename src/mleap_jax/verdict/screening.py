@@ -64,15 +64,18 @@ class Screening(NamedTuple):
 def screen(
     objective: Smooth, x: Floats, start: Floats, curvature: Curvature, free: Mask
 ) -> Screening:
-    blocks, displacement = curvature.blocks(free), x - start
+    blocks = curvature.blocks(free)
+    displacement = x - start
     if not blocks.coordinates.size:
         none = np.zeros(len(x))
         return Screening(blocks, blocks.present, none, none, none, 0.0)
     slopes = blocks.slopes(curvature.here.gradient)
     real = _borne_out(objective, x, curvature, blocks, slopes, displacement)
-    sound, unclear = real & (blocks.signs > 0), blocks.present & ~real
+    sound = real & (blocks.signs > 0)
+    unclear = blocks.present & ~real
 
-    travel, escape = _components(blocks, displacement, unclear), np.zeros(slopes.shape)
+    travel = _components(blocks, displacement, unclear)
+    escape = np.zeros(slopes.shape)
     for guess in (travel, -NEWTON_STEPS * slopes * unclear, _components(blocks, x, unclear)):
         escape += _escaping(objective, x, blocks, guess * ~escape.any(axis=1, keepdims=True))
     escaping = escape.any(axis=1, keepdims=True)
@@ -108,7 +111,8 @@ def _borne_out(
     real = np.zeros(slopes.shape, bool)
     for k in range(slopes.shape[1]):
         for least in (rounding.SAFETY * shortest, shortest):
-            if not (pending := curved[:, k] & ~real[:, k]).any():
+            pending = curved[:, k] & ~real[:, k]
+            if not pending.any():
                 break
             length = np.maximum(PROBE_DISTANCES * np.abs(slopes[:, k]), least) * pending
             lengths = np.outer(np.copysign(length, downhill[:, k]), np.eye(slopes.shape[1])[k])
@@ -122,18 +126,22 @@ def _borne_out(
 
 def _components(blocks: Blocks, vector: Floats, wanted: Mask) -> Floats:
     """The lengths along the `wanted` directions, when `vector` is written in all of them."""
-    lengths, chosen = np.zeros(wanted.shape), wanted.any(axis=1)
+    lengths = np.zeros(wanted.shape)
+    chosen = wanted.any(axis=1)
     vector = vector * (np.abs(vector) > 2 * TINY)  # the nudge off zero at the start is no travel
-    axes, rest = blocks.axes[chosen], blocks.gather(vector)[chosen]
+    axes = blocks.axes[chosen]
+    rest = blocks.gather(vector)[chosen]
     for k in reversed(range(wanted.shape[1])):  # the axes are triangular
         length = np.where(blocks.present[chosen, k], rest[:, k] / axes[:, k, k], 0)
-        lengths[chosen, k], rest = length, rest - axes[:, :, k] * length[:, None]
+        lengths[chosen, k] = length
+        rest = rest - axes[:, :, k] * length[:, None]
     return lengths * wanted
 
 
 def _escaping(objective: Smooth, x: Floats, blocks: Blocks, guess: Floats) -> Floats:
     """The `guess`, in those blocks whose loss never rises onward along it but does backward."""
-    pending, found = np.asarray(guess.any(axis=1)), np.zeros(len(guess), bool)
+    pending = np.asarray(guess.any(axis=1))
+    found = np.zeros(len(guess), bool)
 
     def rise(share: float) -> Floats:
         lengths = share * guess * pending[:, None]

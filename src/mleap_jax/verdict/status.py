@@ -179,7 +179,8 @@ class Cause(Enum):
     )
 
     def __init__(self, status: Status, explanation: str) -> None:
-        self.status, self.explanation = status, explanation
+        self.status = status
+        self.explanation = explanation
 
 
 _PRECEDENCE = {cause: place for place, cause in enumerate(Cause)}

@@ -33,7 +33,8 @@ def find_walls(
     objective: Smooth, x: Floats, start: Floats, curvature: Curvature, free: Mask
 ) -> Walls | Verdict:
     """Follow each coordinate downhill, if a wall is near at all. A verdict if none can rest."""
-    gradient, value = curvature.here.gradient, curvature.here.value
+    gradient = curvature.here.gradient
+    value = curvature.here.value
     met, poles = np.zeros((2, len(x)), bool)
     unit = np.minimum(1 / curvature.jacobi_scale, 1 + np.abs(x))
     gap = _INSIDE * objective.epsilon * np.max([np.abs(x), np.abs(x - start), unit], axis=0)
@@ -47,7 +48,8 @@ def find_walls(
     if len(sloping) > _MOST_SWEEPS:
         return falls.at_edge(objective, x, start, value)
 
-    approach, resting = _Approach(objective, downhill, unit, near, gap), x
+    approach = _Approach(objective, downhill, unit, near, gap)
+    resting = x
     for sweep in sloping:
         resting, met[sweep.members], poles[sweep.members] = approach.rest(sweep, resting)
     if poles.any():
@@ -56,7 +58,8 @@ def find_walls(
         return falls.at_edge(objective, x, start, value)
     for sweep in (sweep for sweep in sloping if met[sweep.members].any()):
         for other in (other for other in sweeps[:_MOST_SWEEPS] if other is not sweep):
-            if (shifting := approach.shifting(sweep, other, met, resting)).any():
+            shifting = approach.shifting(sweep, other, met, resting)
+            if shifting.any():
                 involved = np.zeros((len(x), 1))
                 involved[sweep.members[shifting]] = involved[other.members] = 1
                 outside = sweep.moved(resting, shifting * (2 * gap * downhill)[sweep.members])
@@ -87,13 +90,15 @@ class _Approach:
 
     def shifting(self, sweep: Sweep, other: Sweep, met: Mask, x: Floats) -> Mask:
         """The members whose wall does not stay put as `other` moves each way that is open to it."""
-        nudge, walled = (self.near * generic(len(x)))[other.members], met[sweep.members]
+        nudge = (self.near * generic(len(x)))[other.members]
+        walled = met[sweep.members]
         beyond = 2 * self.gap[sweep.members] * walled
         for side in (1,) if met[other.members].all() else (1, -1):
             sides = np.where(met, -self.downhill, side)[other.members]
             moved = other.moved(x, sides * nudge)
             stays = sweep.possible(moved) & ~sweep.possible(self._onward(sweep, moved, beyond))
-            if (shifting := walled & ~stays).any():
+            shifting = walled & ~stays
+            if shifting.any():
                 break
         return shifting
 
@@ -101,7 +106,8 @@ class _Approach:
         """How far the loss stays finite, and the members for which it falls all the way there."""
         unit, outer, gap = (each[sweep.members] for each in (self.unit, self.near, self.gap))
         going = self.downhill[sweep.members] != 0
-        inner, walled = np.zeros(len(going)), np.zeros(len(going), bool)
+        inner = np.zeros(len(going))
+        walled = np.zeros(len(going), bool)
         while going.any():
             walled |= going & ~sweep.possible(self._onward(sweep, x, outer * going))
             going &= ~walled & (outer < _FARTHEST * unit)

@@ -29,7 +29,9 @@ class Draws:
 
     def __init__(self, problem: Problem, x: Floats, scheme: Scheme, what: str) -> None:
         objective = problem.objective
-        self._problem, self._what, self.sampling = problem, what, bool(scheme.sampling)
+        self._problem = problem
+        self._what = what
+        self.sampling = bool(scheme.sampling)
         self.latent = Units(objective, x, what) if isinstance(objective, Marginal) else None
         outside = objective.outside if isinstance(objective, Marginal) else objective.data
         self.terms = [term for term in outside if term.section.has_data]
@@ -39,7 +41,8 @@ class Draws:
         self.weights = np.concatenate([np.empty(0), *weights])
         self._edges = np.cumsum([len(each) for each in weights])[:-1]
 
-        stratum, names = np.zeros(len(self.weights), int), np.array(["of all the rows"])
+        stratum = np.zeros(len(self.weights), int)
+        names = np.array(["of all the rows"])
         if scheme.strata is not None:
             names, stratum = self._codes(scheme.strata, "strata")
         self.clusters: Indices | None = None
@@ -65,7 +68,8 @@ class Draws:
 
     def members(self) -> dict[Part, Indices]:
         """The units that count in each part."""
-        numbers, found = self.split(np.arange(len(self.weights))), dict[Part, Indices]()
+        numbers = self.split(np.arange(len(self.weights)))
+        found = dict[Part, Indices]()
         pairs = [(term.section.part, each) for term, each in zip(self.terms, numbers)]
         if self.latent:
             pairs += [(part, numbers[-1][units]) for part, units in self.latent.parts().items()]
@@ -110,7 +114,8 @@ class Draws:
     def _strata(self, stratum: Indices, names: np.ndarray, population: PyTree) -> Strata:
         counted = self.weights != 0
         present = np.unique(stratum[counted])
-        stratum, names = present.searchsorted(stratum).clip(max=len(present) - 1), names[present]
+        stratum = present.searchsorted(stratum).clip(max=len(present) - 1)
+        names = names[present]
         of_draw = stratum
         if self.clusters is not None:
             of_draw = np.zeros(len(self.repeats), int)
@@ -124,7 +129,8 @@ class Draws:
         if population is None:
             return Strata(of_draw, sizes, np.ones(len(sizes)))
         values, codes = self._codes(self._as_numbers(population), "population")
-        totals, given = np.empty(len(sizes)), values.astype(float)[codes[counted]]
+        totals = np.empty(len(sizes))
+        given = values.astype(float)[codes[counted]]
         totals[stratum[counted]] = given
         mixed = np.unique(stratum[counted][totals[stratum[counted]] != given])
         _refuse_population(names[mixed], "differs between its rows")

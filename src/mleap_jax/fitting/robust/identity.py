@@ -53,7 +53,8 @@ def misfit_of(fit: Fit) -> Misfit | None:
 
 
 def _gross_ratio(problem: Problem, solution: Solution) -> float | None:
-    objective, x = problem.objective, solution.x
+    objective = problem.objective
+    x = solution.x
     draws = Draws(problem, x, Scheme(sampling=False), "sandwich")
     directions, whole = _directions(objective, solution)
     if not directions.size:
@@ -85,7 +86,8 @@ def _gross_ratio(problem: Problem, solution: Solution) -> float | None:
 
 def _directions(objective: Objective, solution: Solution) -> tuple[Floats, Floats]:
     """Those that set the errors in the table, and the curvature of the loss along each."""
-    covariance, x = solution.covariance, solution.x
+    covariance = solution.covariance
+    x = solution.x
     if not isinstance(covariance, Factored) or covariance.interior is not None:
         # Each of them would take a solve, and would rest on a few rows.
         moving = covariance.solvable is None or covariance.solvable

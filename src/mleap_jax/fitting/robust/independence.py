@@ -39,7 +39,8 @@ class _Probe:
     """Overwrites rows with others, and sees which terms change."""
 
     def __init__(self, term: DataTerm, x: Floats) -> None:
-        self._term, self._x = term, x
+        self._term = term
+        self._x = x
         self._columns = [np.asarray(column) for column in term.rows.table.columns]
         lengths = [len(column) for column in self._columns if column.ndim]
         (terms,) = term.formula.shape
@@ -77,7 +78,8 @@ class _Probe:
 
         The first few terms are left out, since a recursion may start from a mean of all the rows.
         """
-        skipped, last = len(self.terms) // 8, len(self.terms) * 3 // 4
+        skipped = len(self.terms) // 8
+        last = len(self.terms) * 3 // 4
         firsts = []
         for changes in filter(np.any, (each[skipped:] for each in self._of_single_rows())):
             first = int(np.argmax(changes > _MATERIAL * changes.max()))
@@ -89,7 +91,8 @@ class _Probe:
 
     def _of_single_rows(self) -> list[Floats]:
         """The most that each term changes, when each of some rows is replaced by a few others."""
-        rows, found = self._rows, []
+        rows = self._rows
+        found = []
         donors = rows[:: max(len(rows) // _HALVINGS, 1)]
         for row in rows[len(rows) // 3 :][: min(_ROWS_TRIED, max(len(rows) // 3, 2))]:
             each = [self._changes(np.where(rows == row, donor, rows)) for donor in donors]

@@ -22,7 +22,10 @@ class Measurement:
     """Along the columns of `root`, on the user's scale, in which the Hessian is the identity."""
 
     def __init__(self, term: DataTerm, theta: Floats, root: Floats) -> None:
-        self._term, self._theta, self._root, self._kernels = term, theta, root, Kernels()
+        self._term = term
+        self._theta = theta
+        self._root = root
+        self._kernels = Kernels()
         self._slope, curvature = self._at(np.zeros(root.shape[1]))
         self._spread, self._axes = np.linalg.eigh(curvature)
 
@@ -34,7 +37,8 @@ class Measurement:
     def variance(self) -> Floats:
         """That of its score. An expected count has none, so its curvature must not pass for one."""
         curved = self._spread > _SLIGHT
-        spread, axes = self._spread[curved], self._axes[:, curved]
+        spread = self._spread[curved]
+        axes = self._axes[:, curved]
 
         def pull(slope: Floats) -> float:
             return float(np.linalg.norm(slope @ axes / np.sqrt(spread)))
@@ -51,7 +55,8 @@ class Measurement:
         return self._axes * self._spread.clip(0) @ self._axes.T
 
     def _at(self, move: Floats) -> tuple[Floats, Floats]:
-        table, dtype = self._term.rows.table, self._term.rows.dtype
+        table = self._term.rows.table
+        dtype = self._term.rows.dtype
         row = [convert(column[0], dtype) for column in table.real_row]
         given = self._theta + self._root @ move, self._root, row, table.compressed
         slope, curvature = self._kernels.run(Engine.HOST, self._derivatives, (), *given)

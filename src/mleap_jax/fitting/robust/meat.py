@@ -28,10 +28,15 @@ class Meat:
     ) -> None:
         """If the bread has a `sparse` part, that is the units' scores in it, for each term."""
         self._sparse = dict(zip(draws.terms, sparse))
-        self._objective, self._x, self._bread, self._draws = objective, x, bread, draws
-        size, strata = bread.free_root.shape[1], draws.strata
+        self._objective = objective
+        self._x = x
+        self._bread = bread
+        self._draws = draws
+        size = bread.free_root.shape[1]
+        strata = draws.strata
         clusters = 0 if draws.clusters is None else len(draws.repeats)
-        self._squares, self._sums = np.zeros((size, size)), np.zeros((clusters, size))
+        self._squares = np.zeros((size, size))
+        self._sums = np.zeros((clusters, size))
         self._totals = np.zeros((0 if strata is None else len(strata.sizes), size))
         # Each unit's or cluster's sparse scores, and their products with the rest.
         self._own: list[scipy.sparse.csr_array] = []
@@ -47,10 +52,12 @@ class Meat:
         self.matrix = self._added_up()
 
     def _added_up(self) -> Floats:
-        draws, bread = self._draws, self._bread
+        draws = self._draws
+        bread = self._bread
         theta = self._objective.push(self._x, bread.free_root[:, :0])[0]
         measured = [Measurement(term, theta, bread.hessian_root) for term in draws.without_data]
-        numbers, members = draws.split(np.arange(len(draws.weights))), draws.members()
+        numbers = draws.split(np.arange(len(draws.weights)))
+        members = draws.members()
         for term, units in zip(draws.terms, numbers):
             if len(members) > 1 and self._is_one_row(term, members[term.section.part]):
                 alone = Measurement(term, theta, bread.hessian_root)
@@ -70,7 +77,8 @@ class Meat:
         return not is_local and len(units) == 1 and term.count == 1 and not term.section.joint
 
     def _add_rows(self, term: DataTerm, units: Indices) -> None:
-        bread, clusters = self._bread, self._draws.clusters
+        bread = self._bread
+        clusters = self._draws.clusters
         own = self._sparse.get(term)
         if own is not None:
             own = scipy.sparse.diags_array(self._scale[units]) @ own
@@ -87,7 +95,8 @@ class Meat:
         self._own.append(own)
 
     def _add(self, scores: Floats, units: Indices) -> Floats:
-        draws, scaled = self._draws, scores * self._scale[units, None]
+        draws = self._draws
+        scaled = scores * self._scale[units, None]
         self._by_rows += np.vdot(scaled, scaled)
         codes = units if draws.clusters is None else draws.clusters[units]
         if draws.clusters is None:

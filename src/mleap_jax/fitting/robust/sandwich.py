@@ -52,7 +52,8 @@ def with_sandwich(fit: Fit, problem: Problem, scheme: Scheme) -> Fit:
 
 def with_weights_as(sampling: bool, fit: Fit, problem: Problem) -> Fit:
     """A new fit, once it is known what its weights are. Without a sandwich its errors are NaN."""
-    solution, scheme = fit._solution, Scheme(sampling)
+    solution = fit._solution
+    scheme = Scheme(sampling)
     bread = solution.covariance
     if not sampling:
         return replace(fit, _solution=solution._replace(scheme=scheme))
@@ -143,7 +144,8 @@ def _without_variation(root: Floats, meat_root: Floats, floor: float) -> Mask:
     The sandwich then leaves out their own uncertainty, and keeps only what others lend them.
     """
     lengths = np.asarray(norm(root))
-    moving, still = lengths > 0, np.zeros(len(root), bool)
+    moving = lengths > 0
+    still = np.zeros(len(root), bool)
     alone = np.linalg.pinv(root[moving] / lengths[moving, None]).T
     still[moving] = norm(alone @ meat_root) < floor * norm(alone)
     return still

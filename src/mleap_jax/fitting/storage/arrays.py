@@ -49,11 +49,13 @@ def from_arrays(kind: Any, prefix: str, arrays: Arrays) -> Any:
 def covariance_arrays(solution: Solution) -> Arrays:
     covariance = solution.covariance
     arrays: Arrays = {"missing": covariance.missing}
-    if (estimability := covariance.estimability) is not None:
+    estimability = covariance.estimability
+    if estimability is not None:
         arrays |= {"inestimable": estimability.entries}
         arrays |= as_arrays("undetermined", estimability.undetermined)
     if not isinstance(covariance, Factored) and len(covariance.missing) > MATRIX_LIMIT:
-        shown, solvable = shown_entries(solution), covariance.solvable
+        shown = shown_entries(solution)
+        solvable = covariance.solvable
         arrays |= {} if solvable is None else {"solvable": solvable}
         return arrays | {"shown": shown, "shown stderr": covariance.stderr(shown)}
     covariance = covariance.factored
@@ -69,7 +71,8 @@ def covariance_arrays(solution: Solution) -> Arrays:
 
 
 def covariance_from(arrays: Arrays, sampling: bool) -> Covariance:
-    missing, estimability = arrays["missing"], None
+    missing = arrays["missing"]
+    estimability = None
     if "inestimable" in arrays:
         undetermined = from_arrays(Undetermined, "undetermined", arrays)
         estimability = Estimability(arrays["inestimable"], undetermined)

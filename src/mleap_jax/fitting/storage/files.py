@@ -48,14 +48,17 @@ _SHOWN = "loss", "loglik", "status", "message", "flagged"
 
 
 def write(fit: Any, path: str | os.PathLike[str]) -> None:
-    solution, layout, fingerprint = fit._solution, fit._solution.layout, fit._solution.fingerprint
+    solution = fit._solution
+    layout = fit._solution.layout
+    fingerprint = fit._solution.fingerprint
     by_row = {name: _by_part(getattr(solution.scheme, name)) for name in BY_ROW}
     by_row["groups"] = {
         part: as_labels(labels, len(labels), "groups")[1]
         for part, labels in _by_part(solution.groups).items()
     }
     try:
-        (sums, subject), misfit = fit._observations(), fit._misfit
+        (sums, subject) = fit._observations()
+        misfit = fit._misfit
     except ChangedError:  # the estimates are still worth keeping
         sums = subject = misfit = None
     header = {
@@ -109,7 +112,8 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
         arrays = archives.read(Path(path))
         header = json.loads(arrays["header"].tobytes())
-        kind, version = header["format"], header["version"]
+        kind = header["format"]
+        version = header["version"]
         if kind == FORMAT and version in range(1, VERSION + 1):
             return _fields(header, arrays)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -123,7 +127,8 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def _fields(header: dict[str, Any], arrays: Arrays) -> dict[str, Any]:
-    layout, fingerprint = _layout(header), header["fingerprint"]
+    layout = _layout(header)
+    fingerprint = header["fingerprint"]
     covariance = covariance_from(arrays, bool(header.get("sampling")))
     by_entry = arrays["theta"], arrays["init"], arrays["zeros"], covariance.missing
     if {each.shape for each in by_entry} != {layout.fixed.shape} or len(arrays["x"]) != layout.size:
@@ -133,7 +138,8 @@ def _fields(header: dict[str, Any], arrays: Arrays) -> dict[str, Any]:
         found = {part: arrays[f"{name} {k}"] for k, part in enumerate(header.get(name, ()))}
         return found.get(None, found or None)
 
-    sums, subject = header["checksums"], header.get("subject")
+    sums = header["checksums"]
+    subject = header.get("subject")
     stored: dict[str, Any] = header | arrays
     solution = Solution(
         layout=layout,
@@ -180,7 +186,8 @@ def _layout(header: dict[str, Any]) -> Layout:
     structure: Any = jax.tree.structure(rebuilt(header["params"]))
     chosen = list(map(_constraint, header["constraints"]))
     axes = tuple(tuple(map(tuple, leaf)) for leaf in header["labels"])
-    shapes, held = tuple(map(tuple, header["shapes"])), tuple(header["fixed"])
+    shapes = tuple(map(tuple, header["shapes"]))
+    held = tuple(header["fixed"])
     orders = tuple(map(tuple, header.get("orders", ())))
     form = Form(structure, shapes, Carried(tuple(header.get("carried", ()))), orders)
     return Layout(form, structure.unflatten(chosen), held, tuple(header["latent"]), axes)

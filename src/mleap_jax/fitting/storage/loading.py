@@ -52,7 +52,8 @@ def load(
             f"This is not the model and data that were fitted: the loss at the saved estimates was "
             f"{fit.loss:.10g}, and with them it is {loss:.10g}."
         )
-    if isinstance(known := solution.covariance, Recorded):
+    known = solution.covariance
+    if isinstance(known, Recorded):
         given = known.missing, known.solvable, known.estimability, solution.fingerprint
         kind = Sampled if known.is_robust else Implicit
         solution = solution._replace(covariance=kind(problem.recipe, solution.x, *given))
@@ -62,7 +63,8 @@ def load(
 def _checked_model(fit: Fit, model: Model) -> Model:
     """`model`, in the free coordinates that the file has."""
     check_model(model)
-    layout, outline = fit._solution.layout, Outline.of(model)
+    layout = fit._solution.layout
+    outline = Outline.of(model)
     try:
         given = model.constraints, tuple(fit._solution.options["fixed"] or ()), model._latent_names
         other = Layout(layout.form, *given, layout.axes)
@@ -77,7 +79,8 @@ def _checked_model(fit: Fit, model: Model) -> Model:
         "latent variables": (outline.nodes, other.latent_leaves)
         != (fit._outline.nodes, layout.latent_leaves),
     }
-    if found := [what for what, differs in differences.items() if differs]:
+    found = [what for what, differs in differences.items() if differs]
+    if found:
         raise ValueError(f"This is not the model that was fitted: it differs in its {found[0]}.")
     stored = [leaf.constraint for leaf in layout.leaves]
     if stored == [leaf.constraint for leaf in other.leaves]:

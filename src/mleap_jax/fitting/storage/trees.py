@@ -35,7 +35,8 @@ def described(node: PyTree) -> Any:
     if node is None or isinstance(node, int):
         return node
     children = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
-    keys, values = [key for (key,), _ in children], [described(child) for _, child in children]
+    keys = [key for (key,), _ in children]
+    values = [described(child) for _, child in children]
     if type(node) is dict or (keys and isinstance(keys[0], jax.tree_util.DictKey)):
         kind = "dict" if type(node) is dict else "ordered dict"
         return {"kind": kind, "keys": [key.key for key in keys], "values": values}
@@ -47,7 +48,8 @@ def described(node: PyTree) -> Any:
 def rebuilt(description: Any) -> PyTree:
     if not isinstance(description, dict):
         return description
-    kind, values = description["kind"], list(map(rebuilt, description["values"]))
+    kind = description["kind"]
+    values = list(map(rebuilt, description["values"]))
     keys = [tuple(key) if isinstance(key, list) else key for key in description["keys"]]
     if kind == "fields":
         return Fields(**dict(zip(description["keys"], values)))
