@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..common import Floats, Indices, X
+from ..constraints import Exit
 from ..linalg.sparsity import Sparsity
 from .assembly import SparseHessian
 from .core import Objective
@@ -45,12 +46,15 @@ class ActiveSet:
         self.logarithmic = whole.logarithmic[self.index]
         self.signs = np.where(x == 0, -np.sign(slope), np.sign(x))[self.index]
         self.l1 = l1[self.index]
-        self.exits = [
+
+    @cached_property
+    def exits(self) -> list[Exit]:
+        return [
             exit._replace(
                 coordinates=self.index.searchsorted(exit.coordinates),
                 shared=tuple(self.index.searchsorted(exit.shared)),
             )
-            for exit in whole.exits
+            for exit in self.whole.exits
         ]
 
     @property

@@ -215,7 +215,9 @@ class _RowHessians(NamedTuple):
     def summed(self, term: DataTerm, x: Floats) -> Floats:
         inside = 1.0 * ~self.sparsity.border
         static = self.picks, term.formula
-        by_row = term.by_row(_Picks.hessians, x, inside, directions=self.picks.size, static=static)
+        by_row = term.by_row(
+            _Picks.hessians, x, inside, directions=self.picks.size, static=static, often=True
+        )
         values = self.filling.filled(list(np.concatenate([each.T for _, each in by_row], axis=1)))
         if term.formula.strong_zeros or np.isfinite(values[:-1].sum()):
             return values

@@ -195,12 +195,15 @@ class DataTerm(FormulaTerm):
         *args: np.ndarray,
         directions: int = 1,
         static: tuple[Hashable, ...] = (),
+        often: bool = False,
     ) -> Iterator[tuple[slice, np.ndarray]]:
-        """`function(*static, context, block, *args)` once for this process's rows, in stretches."""
+        """`function(*static, context, block, *args)` for this process's rows, in stretches.
+
+        It is worth compiling sooner if it is asked for `often`, as at each step.
+        """
+        engine = self.plan.engine if often else self.plan.single_pass_engine
         for rows, block in self.rows.chunks(self.formula.host_chunk(directions)):
-            results = np.asarray(
-                self._run(self.plan.single_pass_engine, function, static, block, *args)
-            )
+            results = np.asarray(self._run(engine, function, static, block, *args))
             yield rows, results if rows.stop is None else results[: rows.stop - rows.start]
 
     def scores(self, x: Floats, basis: Floats) -> Iterator[tuple[slice, Floats]]:
