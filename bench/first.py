@@ -36,7 +36,8 @@ def problem(name):
     import reference
 
     model, init, frames, *_ = reference.problem(name)
-    return model, init, tuple(part.to_numpy(float) for part in frames), name != "arma11_lakehuron"
+    has_scores = name not in ("arma11_lakehuron", "cox_veteran")  # their terms are not independent
+    return model, init, tuple(part.to_numpy(float) for part in frames), has_scores
 
 
 def by_us(name):

@@ -24,10 +24,10 @@ class _Discarded:
 
 
 class _Precision:
-    """That of latent variables, which had a mask of their entries in the place of a Jacobian."""
+    """That of latent variables, whose mask of entries came first."""
 
-    def __new__(cls, *fields: object) -> Any:
-        return import_module(f"{_ROOT}.fitting.precision").Precision.of_entries(*fields)
+    def __new__(cls, entries: object, *fields: object) -> Any:
+        return import_module(f"{_ROOT}.fitting.precision").Precision(*fields, entries)
 
 
 class _Conditional:

@@ -138,9 +138,8 @@ def _triangular_solve(eqn: JaxprEqn) -> Operation | None:
     def solve(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         upper = np.triu((a.mT if transposed else a)[..., order, order])
         diagonal = np.einsum("...ii->...i", upper)
-        diagonal[...] = (
-            1 if unit else np.where(diagonal == 0, np.nan, diagonal)
-        )  # or it would raise
+        # A zero would raise.
+        diagonal[...] = 1 if unit else np.where(diagonal == 0, np.nan, diagonal)
         x = np.linalg.solve(upper, (b if left else b.mT)[..., order, :])[..., order, :]
         return x if left else x.mT
 

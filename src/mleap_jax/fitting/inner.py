@@ -58,16 +58,14 @@ def _blaming(objective: Objective, failure: Failure, cause: Cause, x: Floats) ->
 
 
 def conditional(objective: Objective, x: Floats) -> Precision | None:
-    if isinstance(objective, Marginal) and isinstance(
-        point := objective.integral.at(x), Integrated
-    ):
-        latent = objective.program.layout.latent
-        kinds = objective.program.variables.kinds
-        pattern = point.integral.integrand.pattern
-        mode = point.integral.mode
-        precision = Precision.of_entries(latent, pattern.keys, mode.here.hessian, kinds)
-        return precision.factored_as(mode.factor)
-    return None
+    point = objective.integral.at(x) if isinstance(objective, Marginal) else None
+    if not isinstance(objective, Marginal) or not isinstance(point, Integrated):
+        return None
+    latent = objective.program.layout.latent
+    kinds = objective.program.variables.kinds
+    pattern = point.integral.integrand.pattern
+    mode = point.integral.mode
+    return Precision(pattern.keys, mode.here.hessian, kinds, latent).factored_as(mode.factor)
 
 
 def has_effects_in_prior(objective: Objective, collapsed: Mask) -> bool:

@@ -181,9 +181,8 @@ def _folds(problem: Problem, folds: PyTree, seed: int) -> list[Callable[[], tupl
         label = np.zeros(len(weights), int)
         rng = np.random.default_rng(seed)
         dealt = 0
-        for units in problem.dataset.split(
-            np.arange(len(weights))
-        ):  # each gives each fold its share
+        # Each section gives each fold its share.
+        for units in problem.dataset.split(np.arange(len(weights))):
             units = units[weights[units] != 0]
             label[units] = (dealt + rng.permutation(len(units))) % count
             dealt = dealt + len(units)

@@ -36,17 +36,14 @@ class Precision:
     links: Indices  # the keys of H's `Pattern`
     values: Floats  # by slot
     kinds: Indices
-    jacobian: "csr_array"
+    jacobian: Matrix  # or a mask, where the variables are entries themselves, as latent ones are
     solved: Mask | None = None  # if its variables are the free coordinates: those that it covers
 
-    @classmethod
-    def of_entries(
-        cls, entries: Mask, links: Indices, values: Floats, kinds: Indices
-    ) -> "Precision":
-        """Where the variables are some of the user's entries, as latent ones are."""
-        starts = np.append(0, np.cumsum(entries))
-        arrays = np.ones(len(kinds)), np.arange(len(kinds)), starts
-        return cls(links, values, kinds, scipy.sparse.csr_array(arrays, (len(entries), len(kinds))))
+    @cached_property
+    def _sparse_jacobian(self) -> "csr_array":
+        if self.jacobian.ndim == 2:
+            return self.jacobian
+        return scipy.sparse.eye_array(len(self.jacobian), format="csr")[:, self.jacobian]
 
     def factored_as(self, factor: Factor) -> "Precision":
         vars(self)["factor"] = factor
@@ -71,15 +68,19 @@ class Precision:
     @cached_property
     def variances(self) -> Floats:
         """Of all the entries."""
-        return self._variances(self.jacobian)
+        if self.jacobian.ndim == 2:
+            return self._variances(self.jacobian)
+        variances = np.zeros(len(self.jacobian))  # importing SciPy would outlast a small fit
+        variances[self.jacobian] = self._inverse[: len(self.kinds)]
+        return variances
 
     def variances_of(self, jacobian: Matrix) -> Floats:
         """Of some functions of the entries, whose gradients are rows."""
-        return self._variances(scipy.sparse.csr_array(jacobian) @ self.jacobian)
+        return self._variances(scipy.sparse.csr_array(jacobian) @ self._sparse_jacobian)
 
     def covariance_of(self, jacobian: Matrix | None = None) -> Floats:
         """That of such functions, or else of the entries."""
-        rows = self.jacobian
+        rows = self._sparse_jacobian
         if jacobian is not None:
             rows = scipy.sparse.csr_array(jacobian) @ rows
         return self._covariance(rows.toarray())

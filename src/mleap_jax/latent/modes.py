@@ -123,9 +123,7 @@ class _Inner:
         has_arrived = distance <= max(self.enough, _ARRIVED * np.sqrt(self.here.magnitude))
         if (is_steady and (has_arrived or has_stalled)) or unsteady_steps == _UNSTEADY_STEPS:
             return None
-        if (
-            distance < _CLOSE
-        ):  # where rounding may hide any change in the loss, but not in its slope
+        if distance < _CLOSE:  # rounding may hide any change in the loss, but not in its slope
             return damped.Step(self.x + move, distance**2 / 2, damping, resolution=np.inf)
         blocks = self.integrand.pattern.blocks
         lengths = np.sqrt(np.abs(np.bincount(blocks, self.here.gradient * move)))

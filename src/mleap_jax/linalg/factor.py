@@ -35,12 +35,13 @@ class Factor:
         self._ordering = ordering
         self._least = _ROUNDINGS * epsilon
         self._diagonal = np.where(values[:size] == 0, 1, np.abs(values[:size]))
-        self.pivots = np.empty(size)
+        self.pivots = np.ones(size)
         self.flat: Mask = np.zeros(size, bool)
         self.falling: Mask = np.zeros(size, bool)
         self.replaced: Mask = np.zeros(size, bool)  # one entry for each such direction
         values = np.append(values, np.zeros(ordering.length - len(values)))
         self._ratios = [self._eliminate(each, values) for each in ordering.rounds]
+        self._roots = np.sqrt(self.pivots)  # 1 in the fronts, whose panels hold their own
         with self._threads():
             self._panels = self._factor_fronts(values)
 
@@ -142,11 +143,9 @@ class Factor:
         """R⁻¹ times a vector or each row, where H = R Rᵀ. Its square is rightᵀ H⁻¹ right."""
         stack = np.array(right, float, order="C", ndmin=2)
         for each, ratios in zip(self._ordering.rounds, self._ratios):
-            scale = np.sqrt(self.pivots[each.pivots])
             for x in stack:
-                own = x[each.pivots]
-                np.subtract.at(x, each.ends, ratios * own[each.owners])
-                x[each.pivots] = own / scale
+                np.subtract.at(x, each.ends, ratios * x[each.pivots][each.owners])
+        stack /= self._roots
         for front, (root, below) in zip(self._ordering.fronts if len(stack) else (), self._panels):
             own = scipy.linalg.blas.dtrsm(1.0, root, stack[:, front.pivots].T, lower=1)
             stack[:, front.pivots] = own.T
@@ -164,11 +163,11 @@ class Factor:
                 later = stack[:, front.others].T
                 own = scipy.linalg.blas.dgemm(-1.0, below, later, 1.0, own, trans_a=1)
             stack[:, front.pivots] = scipy.linalg.blas.dtrsm(1.0, root, own, lower=1, trans_a=1).T
+        stack /= self._roots
         for each, ratios in zip(self._ordering.rounds[::-1], self._ratios[::-1]):
-            scale = np.sqrt(self.pivots[each.pivots])
             for x in stack:
                 later = np.bincount(each.owners, ratios * x[each.ends], len(each.pivots))
-                x[each.pivots] = x[each.pivots] / scale - later
+                x[each.pivots] -= later
         return stack.reshape(np.shape(white))
 
     def inverse(self) -> Floats:

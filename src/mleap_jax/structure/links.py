@@ -1,5 +1,7 @@
 """Which entries a walk has seen meet, and so the pattern of a Hessian."""
 
+from itertools import chain
+
 import numpy as np
 
 from ..common import Indices, Mask
@@ -7,7 +9,7 @@ from ..linalg.pattern import NONE, Pattern, TooDenseError, clique_links, distinc
 from ..plan import MOST_LINKS
 from . import sets
 
-_PENDING = 2**22  # keys, after which repeats are taken out
+_PENDING = 2**22  # numbers in sets, after which they become keys; and keys, before repeats go
 
 
 class Links:
@@ -21,6 +23,9 @@ class Links:
         self.border: Mask = np.zeros(size, bool)
         self._room = room
         self._most = most
+        # These wait, since a later set may show at no cost that the Hessian is dense.
+        self._cliques: list[Indices] = []
+        self._products: list[list[Indices]] = []
         self._keys: list[Indices] = []
         self._settled = 0  # keys that are known to be distinct
         self._latest: Indices = np.empty(0, int)
@@ -48,13 +53,31 @@ class Links:
             return
         self._seen.add(digest)
         self._refuse_beyond_limit(np.count_nonzero(rows != NONE, axis=1).max() ** 2 / 2)
-        self._keys.append(clique_links(rows, self.size))
-        if sum(map(len, self._keys)) > 2 * self._settled + _PENDING:
-            self._keys = [distinct(np.concatenate(self._keys))]
-            self._settled = len(self._keys[0])
-            self._refuse_beyond_limit(self._settled)
+        self._cliques.append(rows)
+        self._bound_memory()
+
+    def add_product(self, factors: list[Indices]) -> None:
+        """The union of these, number by number."""
+        self._products.append(factors)
+        self._bound_memory()
+
+    def _bound_memory(self) -> None:
+        if sum(each.size for each in chain(self._cliques, *self._products)) > _PENDING:
+            self._make_keys()
+
+    def _make_keys(self) -> None:
+        while self._products:
+            factors = self._products.pop()
+            self.add(sets.union(factors, factors[0].ndim - 1))
+        while self._cliques:
+            self._keys.append(clique_links(self._cliques.pop(), self.size))
+            if sum(map(len, self._keys)) > 2 * self._settled + _PENDING:
+                self._keys = [distinct(np.concatenate(self._keys))]
+                self._settled = len(self._keys[0])
+                self._refuse_beyond_limit(self._settled)
 
     def pattern(self) -> Pattern:
+        self._make_keys()
         found = Pattern(self.size, self._keys)
         self._refuse_beyond_limit(len(found.keys))
         return found

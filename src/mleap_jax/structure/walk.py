@@ -186,10 +186,11 @@ class Walk:
                 ordered = reads.transpose(*batch[side], *free, *summed[side], reads.ndim - 1)
                 factors.append(np.expand_dims(ordered, tuple(others)))
         last = tuple(range(axes, axes + len(summed[0])))
-        terms = sets.union(factors, axes + len(last))
         if len(factors) == 2:
-            self._meet(terms)
-        return sets.along(terms, last).squeeze(last)
+            self._meetings += 1
+            if self._links is not None:
+                self._links.add_product(factors)
+        return sets.union([sets.along(each, last).squeeze(last) for each in factors], axes)
 
 
 def walked(closed: ClosedJaxpr, inputs: Sequence[Known], links: Links | None = None) -> Known:

@@ -96,7 +96,7 @@ def covariance_from(arrays: Arrays, sampling: bool) -> Covariance:
 
 def _precision(arrays: Arrays) -> Precision | None:
     if "precision entries" in arrays:  # as in version 1
-        fields = "entries", "links", "values", "kinds"
-        return Precision.of_entries(*(arrays[f"precision {field}"] for field in fields))
+        fields = "links", "values", "kinds", "entries"
+        return Precision(*(arrays[f"precision {field}"] for field in fields))
     kind = RobustPrecision if "precision overlap" in arrays else Precision
     return from_arrays(kind, "precision", arrays)
