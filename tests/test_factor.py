@@ -5,10 +5,11 @@ import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose
 
-from mleap_jax.linalg.colouring import Colouring
 from mleap_jax.linalg.factor import Factor
+from mleap_jax.linalg.filling import ByColours, ByRows
 from mleap_jax.linalg.ordering import order
 from mleap_jax.linalg.pattern import Pattern, TooDenseError, links
+from mleap_jax.linalg.readers import Pick, Product
 
 RNG = np.random.default_rng(0)
 
@@ -64,8 +65,28 @@ def test_every_answer_is_the_dense_one(name):
     on_pattern = np.append(inverse.diagonal(), inverse[pattern.rows, pattern.columns])
     assert_allclose(factor.inverse()[: pattern.spare], on_pattern, rtol=1e-6, atol=1e-12)
 
-    colouring = Colouring.of(pattern)
-    assert_allclose((colouring.seeds() @ matrix)[colouring.places], values[:-1])
+    filling = ByColours(pattern)
+    filling.place(pattern)
+    products = filling.colouring.seeds() @ matrix
+    assert_allclose(filling.filled(products)[:-1], values[:-1])
+    weights = filling.transposed(factor.inverse(), len(products))
+    assert_allclose((weights * products).sum(), size, rtol=1e-6)  # tr(H⁻¹H)
+
+
+def test_rows_fill_in_the_sum_of_their_own_hessians():
+    size, rows = 9, 40
+    picks = RNG.integers(6, size=(2, rows))  # which are the same in some rows
+    features = RNG.normal(size=(3, rows))
+    maps = np.stack([*np.eye(size)[picks], features.T @ np.eye(size)[6:]], axis=1)
+    roots = RNG.normal(size=(rows, 3, 3))
+    own = roots @ roots.mT
+    filling = ByRows([*map(Pick, picks), Product(np.arange(6, 9), features)])
+    pattern = Pattern(size, filling.links(size))
+    filling.place(pattern)
+    values = filling.filled([own[:, a, b] for a, b in zip(*np.triu_indices(3))])
+    matrix = (maps.mT @ own @ maps).sum(axis=0)
+    assert_allclose(pattern.matrix(values).toarray(), matrix)
+    assert_allclose(filling.transposed(values, rows).T, maps @ matrix @ maps.mT)
 
 
 @pytest.mark.parametrize(("name", "nullity"), [("chain", 1), ("lattice", 1), ("two lattices", 3)])

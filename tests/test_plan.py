@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.sparse
 from likelihoods import (
     LOGISTIC,
     NORMAL,
@@ -218,3 +219,31 @@ def test_long_sums_stay_accurate_in_float32(joint):
         fit = ml.fit(model, 0.0, y, dtype="float32")
     assert_allclose(fit.history[0], (y.astype(float) ** 2).sum() / 2, rtol=1e-6)
     assert abs(fit.params - y.mean(dtype=float)) < 0.01 * fit.stderr
+
+
+@pytest.mark.parametrize("container", [np.asarray, scipy.sparse.csr_array])
+@pytest.mark.parametrize(
+    ("predictor", "size", "constraint"),
+    [
+        (lambda b, x: b[0] + x @ b[1:], 13, None),
+        (lambda b, x: (x * b).sum(), 12, None),
+        (lambda b, x: x @ (b / 10), 12, None),
+        (lambda b, x: x @ jnp.sinh(b), 12, None),
+        (lambda b, x: x @ b, 12, ml.interval(-5, 5)),
+    ],
+    ids=["intercept", "sum", "scaled", "sinh", "constrained"],
+)
+def test_every_spelling_of_a_predictor_is_linear(predictor, size, constraint, container):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(50, 12))
+    y = rng.poisson(2, 50)
+    model = ml.Model(
+        lambda b, x, y: jnp.exp(predictor(b, x)) - y * predictor(b, x), constraints=constraint
+    )
+    x = rng.normal(size=size) / 10
+    with full_precision():
+        objective = objective_of(model, np.zeros(size), (container(X), y))
+        with plan.forced(linear=False):
+            general = objective_of(model, np.zeros(size), (X, y))
+        assert objective.plan.linear
+        assert_allclose(objective.hessian(x).hessian, general.hessian(x).hessian, rtol=1e-10)
