@@ -142,3 +142,18 @@ def test_a_path_cannot_be_cross_validated():
 def test_the_plot_of_estimates_leaves_the_modes_out(fit):
     labels = [label.get_text() for label in ml.plot.estimates(fit).get_yticklabels()]
     assert sorted(labels) == ["beta[0]", "beta[1]", "sigma", "tau"]
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_a_random_walk_is_flat_in_as_many_directions_as_its_order(order):
+    def density(p):
+        return stats.norm.logpdf(jnp.diff(p["u"], order), 0, p["tau"]).sum()
+
+    model = ml.Model(
+        lambda p, t, y: (y - p["u"][t]) ** 2 / 2,
+        latent=ml.Latent("u", density),
+        constraints={"tau": ml.positive},
+    )
+    t = np.arange(30)
+    fit = ml.fit(model, {"u": np.zeros(30), "tau": 1.0}, (t, 5 * np.sin(t / 2)))
+    assert fit._observations()[1].flat[:1] == [order]

@@ -34,7 +34,6 @@ def flat_signature(objective: Marginal, x: Floats, u: Floats) -> list[float]:
     integrand = objective.integral.integrand
     variables = objective.program.variables
     hessian = integrand.density.expand(objective.integral.theta_at(x)[0], spared(u)).hessian
-    hessian[len(u) :] /= 2
     ridge = _NULL * np.where(hessian[: len(u)] == 0, 1, np.abs(hessian[: len(u)]))
     hessian[: len(u)] += ridge
     shares = ridge * integrand.factor(hessian).inverse()[: len(u)]  # 1 in all, for each direction
