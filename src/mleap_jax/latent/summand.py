@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ..common import Array, Floats, Indices, PyTree, T
@@ -21,6 +20,7 @@ from ..execution.processes import Team
 from ..execution.rows import in_parallel
 from ..linalg.pattern import Pattern
 from ..objective.formula import differentiating
+from ..objective.queries import expansion
 from ..plan import Engine
 from ..tracing.zeros import with_strong_zeros
 from .variables import Theta
@@ -143,14 +143,7 @@ def _answer(
 
 
 def expand(local: Local, moving: Leaves, z: jax.Array, seeds: jax.Array) -> tuple[Any, ...]:
-    slope = jax.value_and_grad(lambda z: local(moving, z, None), has_aux=True)
-
-    def product(seed: jax.Array) -> tuple[Any, jax.Array]:
-        here, change = jax.jvp(slope, (z,), (jnp.broadcast_to(seed, z.shape),))
-        return here, change[1]
-
-    ((value, magnitude), gradient), products = jax.vmap(product, out_axes=(None, 0))(seeds)
-    return value, magnitude, gradient, products
+    return expansion(lambda z: local(moving, z, None), z, seeds)
 
 
 def pull(

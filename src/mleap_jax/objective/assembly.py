@@ -171,14 +171,12 @@ class _Picks:
                 results[k] += move * (slope + move * curvature / 2)
             return reads.term(results, arguments, context.matrices).astype(float)
 
-        def loss(moves: jax.Array) -> jax.Array:
-            return block.weighted_sum(jax.vmap(term, (1, 0))(moves, block.columns))[0]
+        def loss(moves: jax.Array) -> tuple[jax.Array, jax.Array]:
+            return block.weighted_sum(jax.vmap(term, (1, 0))(moves, block.columns))
 
-        def along(seed: Array) -> jax.Array:
-            still = jnp.zeros((self.size, block.rows))
-            return jax.jvp(jax.grad(loss), (still,), (still + seed[:, None],))[1]
-
-        products = formula.derivative(partial(jax.vmap(along), np.eye(self.size)))
+        still = jnp.zeros((self.size, block.rows))
+        seeds = np.eye(self.size)[..., None]
+        *_, products = formula.derivative(partial(queries.expansion, loss, still, seeds))
         return jnp.stack([products[a, b] for a, b in zip(*np.triu_indices(self.size))], axis=1)
 
 

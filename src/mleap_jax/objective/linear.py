@@ -24,7 +24,7 @@ from ..tracing.sparse import product_p
 from ..tracing.traced import Traced
 from .formula import Context, within
 from .free_reads import FreeReads
-from .queries import ArrayEvaluation, Evaluation, Focus
+from .queries import ArrayEvaluation, Evaluation, Focus, expansion
 
 _ROWS_AT_ONCE = 8  # added up in registers; more would take longer to compile, and gain nothing
 
@@ -299,14 +299,9 @@ class Linear:
         self, terms: Terms, block: Block, variables: list[jax.Array]
     ) -> tuple[_Slopes, list[jax.Array]]:
         """With the change in each of the slopes along every inner variable."""
-
-        def along(direction: Sequence[Array]) -> tuple[_Slopes, list[jax.Array]]:
-            moves = [jnp.broadcast_to(each[:, None], (len(each), block.rows)) for each in direction]
-            here, change = jax.jvp(partial(_slopes, terms, block), (variables,), (moves,))
-            return here, change.slopes
-
-        units = np.split(np.eye(self.inner_size), self.edges[1:-1], axis=1)
-        return jax.vmap(along, out_axes=(None, 0))(units)
+        seeds = np.split(np.eye(self.inner_size)[..., None], self.edges[1:-1], axis=1)
+        *here, curvatures = expansion(lambda z: block.weighted_sum(terms(z)), variables, seeds)
+        return _Slopes(*here), curvatures
 
     def _evaluation(
         self, here: _Slopes, features: list[jax.Array], times: Product

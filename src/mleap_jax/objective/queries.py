@@ -98,6 +98,25 @@ def products(loss: Loss, x: jax.Array, directions: jax.Array) -> ArrayEvaluation
     return here._replace(hessian=columns)
 
 
+def expansion(
+    loss: Callable[[T], tuple[jax.Array, jax.Array]], z: T, seeds: Any
+) -> tuple[Any, ...]:
+    """The value, magnitude and gradient at `z`, and the Hessian times each of the stacked `seeds`.
+
+    They broadcast. So where z holds a few variables for each row, a seed for each variable gives
+    every row's own Hessian.
+    """
+    slope = jax.value_and_grad(loss, has_aux=True)
+
+    def product(seed: T) -> tuple[Any, T]:
+        move = jax.tree.map(lambda each, like: jnp.broadcast_to(each, like.shape), seed, z)
+        here, change = jax.jvp(slope, (z,), (move,))
+        return here, change[1]
+
+    ((total, magnitude), slopes), images = jax.vmap(product, out_axes=(None, 0))(seeds)
+    return total, magnitude, slopes, images
+
+
 def hessian(loss: Loss, x: jax.Array) -> ArrayEvaluation[jax.Array]:
     return products(loss, x, jnp.eye(len(x)))
 
