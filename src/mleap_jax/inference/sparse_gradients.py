@@ -26,7 +26,7 @@ from ..sparse import Compressed
 from ..structure import sets
 from ..structure.known import Known
 from ..structure.links import Links
-from ..structure.walk import walked
+from ..structure.walk import unlike_any_axis, walked
 from ..tracing.sparse import reading
 from ..tracing.traced import Traced
 from .derived import FLOAT, Derived
@@ -55,6 +55,7 @@ def with_errors(fit: Fit, derived: Derived, table: Table) -> tuple[Floats, Float
         return None
     moving = ~solution.layout.fixed & ~solution.zeros
     step = min(max(_NUMBERS_AT_ONCE // (derived.cost.width + table.nonzeros), 1), table.rows)
+    step = unlike_any_axis(step, derived.traced.jaxpr)
     value, stderr = np.empty((2, table.rows, derived.size))
     for start in range(0, table.rows, step):
         rows = slice(start, min(start + step, table.rows))
@@ -82,7 +83,7 @@ def _coloured(
     closed = derived.kernels.jaxpr(_values, (derived.traced,), theta, block, matrices)
     inputs = [Known.of_entries(np.where(moving, np.arange(size), NONE))]
     inputs += map(Known.of_value, jax.tree.leaves((block, matrices)))
-    known = walked(closed, inputs, links)
+    known = walked(closed, inputs, links, block.rows)
     if known.reads is not None:
         links.add(known.reads)
     pattern = links.pattern().without(links.border)

@@ -16,7 +16,7 @@ from ..linalg.pattern import NONE, Pattern, TooDenseError
 from ..plan import Limits
 from ..structure.known import Known
 from ..structure.links import Links
-from ..structure.walk import walked
+from ..structure.walk import unlike_any_axis, walked
 from ..tracing.jaxprs import aval
 from .formula import Context, Formula
 from .likelihood import Likelihood
@@ -108,6 +108,7 @@ def _reads_by_row(term: DataTerm, marks: Indices, links: Links | None = None) ->
     count = rows.table.rows
     step = max(_NUMBERS_AT_ONCE // (term.formula.cost.depth + rows.table.nonzeros), 1)
     step = min(step, bucket(count, ROW_STEP))
+    step = unlike_any_axis(step, term.formula.nll.jaxpr)
     row = term.formula.nll.avals[term.formula.nll.parameters :]
     block = Block(tuple(jax.ShapeDtypeStruct((step, *c.shape), c.dtype) for c in row))  # type: ignore[misc]
     for start in range(0, count, step):
@@ -115,7 +116,7 @@ def _reads_by_row(term: DataTerm, marks: Indices, links: Links | None = None) ->
         columns = [
             Known(partial(rows.column, k, slice(start, stop), step)) for k in range(len(row))
         ]
-        yield _reads(term, _terms, block, columns, marks, links)[: stop - start]
+        yield _reads(term, _terms, block, columns, marks, links, step)[: stop - start]
 
 
 def _reads(
@@ -125,6 +126,7 @@ def _reads(
     known: Sequence[Known],
     marks: Indices,
     links: Links | None,
+    rows: int | None = None,
 ) -> Indices:
     """Those of each result of `function(formula, context, operand, x)`."""
     formula = term.formula
@@ -132,7 +134,7 @@ def _reads(
     x = jax.ShapeDtypeStruct(marks.shape, float)
     closed = formula.kernels.jaxpr(function, (formula,), context, operand, x)
     inputs = [*map(Known.of_value, jax.tree.leaves(context)), *known, Known.of_entries(marks)]
-    return walked(closed, inputs, links).in_full(aval(closed.jaxpr.outvars[0]).shape)
+    return walked(closed, inputs, links, rows).in_full(aval(closed.jaxpr.outvars[0]).shape)
 
 
 def _terms(formula: Likelihood, context: Context, block: Block, x: jax.Array) -> jax.Array:

@@ -42,6 +42,11 @@ def values_of(operands: Sequence[Known]) -> list[Any]:
     return [each.value() for each in operands if each.value]
 
 
+def present(operands: Sequence[Known]) -> list[Indices]:
+    """The reads of those that have any."""
+    return [each.reads for each in operands if each.reads is not None]
+
+
 def have_values(operands: Sequence[Known]) -> bool:
     return all(each.value for each in operands)
 

@@ -25,8 +25,12 @@ def is_common(sets: Indices) -> bool:
     return sets.size == sets.shape[-1]
 
 
+def is_wide(sets: Indices) -> bool:
+    return sets.shape[-1] > _NARROW
+
+
 def is_wide_and_common(sets: Indices) -> bool:
-    return is_common(sets) and sets.size > _NARROW
+    return is_common(sets) and is_wide(sets)
 
 
 def would_be_too_wide(sets: Sequence[Indices], count: int, width: int) -> bool:

@@ -1,24 +1,22 @@
 """Which entries of the parameters each number in a jaxpr depends on.
 
 Those that meet in an operation that is not linear are linked in the Hessian. An operation with no
-rule here is taken to link all that it reads, which loses sparsity and never an entry.
+rule here is taken to link all that it reads in each row, which loses sparsity and never an entry.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import count
-from math import prod
 
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
 
-from ..common import Array, Indices
-from ..execution.indexed import destinations
-from ..linalg.pattern import NONE
+from ..common import Array, Indices, Shape
 from ..tracing.jaxprs import (
     CALLS,
     REARRANGING,
     aval,
+    equations,
     is_elementwise,
     is_float,
     live_equations,
@@ -27,8 +25,8 @@ from ..tracing.jaxprs import (
 )
 from ..tracing.sparse import product_p
 from ..tracing.understood import is_understood
-from . import sets
-from .known import Known, applied, evaluated, have_values, values_of
+from . import movement, sets
+from .known import Known, evaluated, have_values, present
 from .links import Links
 
 _LINEAR = {"add", "add_any", "sub", "neg", "convert_element_type", "copy", "reduce_sum", "cumsum"}
@@ -38,7 +36,10 @@ _LONGEST_LAG = 13
 
 
 class Walk:
-    """One pass through a jaxpr, which adds what meets to any `links`."""
+    """One pass through a jaxpr, which adds what meets to any `links`.
+
+    If it is mapped over independent `rows`, no other axis in it may have that length.
+    """
 
     def __init__(
         self,
@@ -46,10 +47,12 @@ class Walk:
         consts: Sequence[Array],
         inputs: Sequence[Known],
         links: Links | None = None,
+        rows: int | None = None,
     ) -> None:
         self.jaxpr = jaxpr
         self.linear: list[bool] = []  # for each equation
         self._links = links
+        self._rows = rows
         self._meetings = 0
         self._known = dict(zip(jaxpr.invars, inputs))
         self._known.update(zip(jaxpr.constvars, map(Known.of_value, consts)))
@@ -74,7 +77,7 @@ class Walk:
             self._links.add(cliques)
 
     def _call(self, body: ClosedJaxpr | Jaxpr, inputs: Sequence[Known]) -> list[Known]:
-        inner = Walk(open_jaxpr(body), getattr(body, "consts", ()), inputs, self._links)
+        inner = Walk(open_jaxpr(body), getattr(body, "consts", ()), inputs, self._links, self._rows)
         self._meetings += inner._meetings
         return inner.results
 
@@ -82,7 +85,7 @@ class Walk:
         name = eqn.primitive.name
         if name in CALLS:
             return self._call(eqn.params[CALLS[name]], operands)
-        if not _present(operands):
+        if not present(operands):
             return evaluated(eqn, operands)
         if not any(aval(variable).size for variable in eqn.outvars):
             return []
@@ -97,10 +100,26 @@ class Walk:
             return self._scan(eqn, operands)
         found = self._reads(eqn, operands)
         if found is None:
-            everything = sets.merged(_present(operands), 0)
-            self._meet(everything)
-            found = [everything.reshape((1,) * aval(v).ndim + (-1,)) for v in eqn.outvars]
+            found = [self._merged(eqn, operands, aval(v).shape) for v in eqn.outvars]
+            for each in found:
+                self._meet(each)
         return [Known(reads=each if each.size else None) for each in found]
+
+    def _merged(self, eqn: JaxprEqn, operands: list[Known], shape: Shape) -> Indices:
+        """All that the operands read, for a result of this `shape`; row by row, if it has rows."""
+        if len(self._within_a_row(shape)) == len(shape):
+            return sets.merged(present(operands), len(shape))
+        by_row = []
+        for atom, (_, reads) in zip(eqn.invars, operands):
+            if reads is not None:
+                own = sets.along(reads, self._within_a_row(aval(atom).shape))
+                by_row.append(own.reshape(-1, own.shape[-1]))
+        return np.expand_dims(sets.union(by_row, 1), self._within_a_row(shape))
+
+    def _within_a_row(self, shape: Shape) -> tuple[int, ...]:
+        """Every axis but that of the rows."""
+        others = tuple(k for k, length in enumerate(shape) if length != self._rows)
+        return others if len(others) == len(shape) - 1 else tuple(range(len(shape)))
 
     def _scan(self, eqn: JaxprEqn, operands: list[Known]) -> list[Known]:
         """All its turns at once, with each carry taken from the turn before until none changes."""
@@ -114,10 +133,10 @@ class Walk:
         unending: set[int] = set()
         for lag in count():
             inputs = operands[:fixed] + carries + operands[fixed + carried :]
-            results = Walk(at_once.jaxpr, at_once.consts, inputs).results
+            results = Walk(at_once.jaxpr, at_once.consts, inputs, rows=self._rows).results
             before = list(carries)
             for k, (first, later) in enumerate(zip(operands[fixed:], results[:carried])):
-                if k not in unending and _present([first, later]):
+                if k not in unending and present([first, later]):
                     delayed = sets.delayed(first.reads, later.reads, stacked[k].shape, order)
                     carries[k] = Known(reads=delayed)
             changed = [k for k in range(carried) if not _same(carries[k], before[k])]
@@ -125,7 +144,7 @@ class Walk:
                 break
             for k in changed if lag >= _LONGEST_LAG else ():
                 unending.add(k)
-                carries[k] = Known(reads=sets.merged(_present(operands), stacked[k].ndim))
+                carries[k] = Known(reads=self._merged(eqn, operands, stacked[k].shape))
         results = self._call(at_once, inputs)
         last = [None if reads is None else reads[order][-1] for _, reads in results[:carried]]
         return [Known(reads=each) for each in last] + results[carried:]
@@ -136,42 +155,82 @@ class Walk:
         params = eqn.params
         axes = aval(eqn.outvars[0]).ndim
         if name in REARRANGING:
-            return _rearranged(eqn, operands)
+            indices = operands[REARRANGING[name] or len(operands) :]
+            return self._moved(movement.rearranged, eqn, operands, indices)
         if name in _SCATTERS and is_understood(eqn):
-            return _scattered(eqn, operands)
+            return self._moved(movement.scattered, eqn, operands, operands[1:2])
+        if name == "conv_general_dilated" and operands[1].reads is None:
+            return movement.convolved(eqn, operands)
         if eqn.primitive is product_p:
-            return _by_sparse_rows(eqn, operands)
+            return movement.by_sparse_rows(eqn, operands)
         if name == "dot_general":
-            return [self._product(eqn, operands)]
+            return [self._product(eqn, self._without_border(eqn, operands))]
+        if name == "triangular_solve":
+            return [self._solved(eqn, self._without_border(eqn, operands))]
         if is_elementwise(eqn):
             operands = self._without_border(eqn, operands)
-            result = sets.union(_present(operands), axes)
-        elif name.startswith("reduce_") and "axes" in params:
-            result = sets.along(_present(operands)[0], params["axes"]).squeeze(params["axes"])
+            result = sets.union(present(operands), axes)
+        elif name.startswith(("reduce_", "arg")) and "axes" in params:
+            result = sets.along(present(operands)[0], params["axes"]).squeeze(params["axes"])
         elif name.startswith("cum"):
-            result = sets.along(_present(operands)[0], [params["axis"]])
-        elif name == "triangular_solve" and operands[0].reads is None:
-            return [sets.along(_present(operands)[0], [axes - 1 - params["left_side"]])]
+            result = sets.along(present(operands)[0], [params["axis"]])
+        elif name == "sort" and len(operands) == 1:
+            result = sets.along(present(operands)[0], [params["dimension"]])
+        elif name == "cholesky":
+            result = sets.along(present(operands)[0], [axes - 2, axes - 1])
         else:
             return None
         if not _is_linear(eqn, operands):
             self._meet(result)
         return [result]
 
+    def _moved(
+        self,
+        rule: Callable[[JaxprEqn, list[Known]], list[Indices]],
+        eqn: JaxprEqn,
+        operands: list[Known],
+        indices: list[Known],
+    ) -> list[Indices] | None:
+        if present(indices):
+            return None
+        if not have_values(indices):
+            return [self._merged(eqn, operands, aval(v).shape) for v in eqn.outvars]
+        return rule(eqn, operands)
+
+    def _solved(self, eqn: JaxprEqn, operands: list[Known]) -> Indices:
+        """Each solution reads its matrix and its own right-hand side."""
+        (_, matrix), (_, right) = operands
+        axes = aval(eqn.outvars[0]).ndim
+        parts = [] if right is None else [sets.along(right, [axes - 1 - eqn.params["left_side"]])]
+        if matrix is None:
+            return parts[0]
+        result = sets.union([sets.along(matrix, [axes - 2, axes - 1]), *parts], axes)
+        self._meet(result)
+        return result
+
     def _without_border(self, eqn: JaxprEqn, operands: list[Known]) -> list[Known]:
-        """What every number reads, such as an intercept or a scale, is set aside if it can be."""
-        present = _present(operands)
-        if self._links is None or len(present) < 2:
+        """What every number reads, such as an intercept or a scale, is set aside if it can be.
+
+        So is what multiplies a long sum, which would otherwise link all of that sum's terms.
+        """
+        links = self._links
+        reading = present(operands)
+        if links is None or len(reading) < 2:
             return operands
-        largest = max(present, key=lambda each: (not sets.is_common(each), each.size))
+        largest = max(reading, key=lambda each: (not sets.is_common(each), each.size))
         if sets.is_common(largest) and _is_linear(eqn, operands):
             return operands
-        kept = []
-        for each in operands:
-            reads = each.reads
-            is_shared = reads is not None and reads is not largest and sets.is_common(reads)
-            kept.append(Known() if is_shared and self._links.sets_aside(reads) else each)  # type: ignore[arg-type]
-        return kept
+
+        def without(reads: list[Indices], operands: list[Known]) -> list[Known]:
+            gone = [id(each) for each in reads if links.sets_aside(sets.merged([each], 0))]
+            return [Known() if id(each.reads) in gone else each for each in operands]
+
+        common = [each for each in reading if each is not largest and sets.is_common(each)]
+        operands = without(common, operands)
+        widest = max(present(operands), key=lambda each: each.shape[-1])
+        if sets.is_wide(widest) and not _is_linear(eqn, operands):
+            return without([each for each in present(operands) if each is not widest], operands)
+        return operands
 
     def _product(self, eqn: JaxprEqn, operands: list[Known]) -> Indices:
         """As an elementwise product with axes (batch, left, right, summed), and then a sum."""
@@ -193,14 +252,21 @@ class Walk:
         return sets.union([sets.along(each, last).squeeze(last) for each in factors], axes)
 
 
-def walked(closed: ClosedJaxpr, inputs: Sequence[Known], links: Links | None = None) -> Known:
+def walked(
+    closed: ClosedJaxpr, inputs: Sequence[Known], links: Links | None, rows: int | None
+) -> Known:
     """What is known of a function's one result. Only what leads to that is walked."""
     live = closed.jaxpr.replace(eqns=live_equations(closed.jaxpr))
-    return Walk(live, closed.consts, inputs, links).results[0]
+    return Walk(live, closed.consts, inputs, links, rows).results[0]
 
 
-def _present(operands: Sequence[Known]) -> list[Indices]:
-    return [each.reads for each in operands if each.reads is not None]
+def unlike_any_axis(rows: int, jaxpr: Jaxpr) -> int:
+    """At least so many rows to map this over, such that a walk can tell their axis by length."""
+    lengths = {1}
+    for eqn in equations(jaxpr):
+        lengths.add(eqn.params.get("length", 1))  # a loop's turns become an axis
+        lengths.update(*(aval(atom).shape for atom in (*eqn.invars, *eqn.outvars)))
+    return next(length for length in count(rows) if length not in lengths)
 
 
 def _is_linear(eqn: JaxprEqn, operands: Sequence[Known]) -> bool:
@@ -219,68 +285,5 @@ def _same(first: Known, second: Known) -> bool:
 
 
 def _either(variable: Var, results: Sequence[Known]) -> Known:
-    present = _present(results)
-    return Known(reads=sets.union(present, aval(variable).ndim) if present else None)
-
-
-def _rearranged(eqn: JaxprEqn, operands: list[Known]) -> list[Indices] | None:
-    """The operation is applied to the positions of its operands' numbers."""
-    moved = REARRANGING[eqn.primitive.name] or len(operands)
-    present = _present(operands)
-    indices = operands[moved:]
-    if _present(indices):
-        return None
-    if eqn.primitive.name == "broadcast_in_dim":  # which must not multiply the sets
-        axes = eqn.params["broadcast_dimensions"]
-        new = tuple(axis for axis in range(len(eqn.params["shape"])) if axis not in axes)
-        return [np.expand_dims(present[0].transpose(*np.argsort(axes), len(axes)), new)]
-    width = max(each.shape[-1] for each in present)
-    is_uniform = moved == 1 and sets.is_common(present[0])
-    too_wide = sets.would_be_too_wide(present, aval(eqn.outvars[0]).size, width)
-    if is_uniform or too_wide or not have_values(indices):
-        return [sets.merged(present, aval(variable).ndim) for variable in eqn.outvars]
-    tables = [np.full((1, width), NONE)]
-    positions = []
-    for atom, (_, reads) in zip(eqn.invars[:moved], operands):
-        places: np.ndarray = np.zeros(())
-        if reads is not None:
-            first = sum(map(len, tables))
-            places = np.arange(first, first + prod(reads.shape[:-1]), dtype=float)
-            places = places.reshape(reads.shape[:-1])
-            tables.append(sets.widened(reads, width).reshape(-1, width))
-        positions.append(np.broadcast_to(places, aval(atom).shape))
-    table = np.concatenate(tables)
-    results = applied(eqn, positions + values_of(indices))
-    return [table.take(np.fmax(each, 0).astype(int), axis=0, mode="clip") for each in results]
-
-
-def _scattered(eqn: JaxprEqn, operands: list[Known]) -> list[Indices] | None:
-    (_, old), (indices, moving), (_, new) = operands
-    shape = aval(eqn.outvars[0]).shape
-    if moving is not None:
-        return None
-    if new is not None:
-        locate = destinations(eqn)
-        updates = aval(eqn.invars[2])
-        if not (indices and locate) or sets.would_be_too_wide([new], updates.size, new.shape[-1]):
-            new = sets.merged([new], len(shape))
-        else:
-            new = sets.collected(locate(indices()), sets.in_full(new, updates.shape), shape)
-    return [sets.union([each for each in (old, new) if each is not None], len(shape))]
-
-
-def _by_sparse_rows(eqn: JaxprEqn, operands: list[Known]) -> list[Indices] | None:
-    """Each row's product reads what its non-zeros multiply."""
-    *given, dense = operands
-    if eqn.params["transposed"] or aval(eqn.invars[-1]).ndim != 2 or not have_values(given):
-        return None
-    _, columns, starts, rows = values_of(given)
-    table = dense.in_full(aval(eqn.invars[-1]).shape)
-    lengths = starts[rows + 1] - starts[rows]
-    longest = max(int(lengths.max()), 1)
-    if sets.are_too_wide(len(rows) * table.shape[1], longest * table.shape[2]):
-        return [sets.merged(_present(operands), 2)]
-    is_stored = np.arange(longest) < lengths[:, None]
-    found = np.full((len(rows), longest, *table.shape[1:]), NONE)
-    found[is_stored] = table[columns[(starts[rows, None] + np.arange(longest))[is_stored]]]
-    return [sets.along(found, [1])[:, 0]]
+    reading = present(results)
+    return Known(reads=sets.union(reading, aval(variable).ndim) if reading else None)
