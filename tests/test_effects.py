@@ -2,10 +2,12 @@
 
 import pickle
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.scipy import stats
+from jax.scipy.signal import convolve2d
 from likelihoods import flat, objective_of, quietly
 from numpy.testing import assert_allclose
 
@@ -50,6 +52,8 @@ def smoothness(p):
         (effect, lambda p: stats.norm.logpdf(p["a"], *p["c"]).sum(), 0),
         (effect, lambda p: -p["a"] @ p["a"], 0),
         (effect, smoothness, 1),
+        (effect, lambda p: -(jnp.convolve(p["a"], np.array([1.0, -2, 1])) ** 2).sum(), 2),
+        (effect, lambda p: -jnp.sin(convolve2d(p["w"], np.ones((2, 2)), "same")).sum(), 5),
         (lambda p, r: p["a"][r["g"]] + p["b"][r["h"]], None, 8),
         (lambda p, r: jnp.sinh(p["a"])[r["g"]] - (p["c"][0] * p["a"] ** 2)[r["h"]], None, 5),
         (lambda p, r: p["a"][r["g"]] * p["a"][r["g"] - 1], None, 1),
@@ -68,6 +72,71 @@ def test_a_pattern_is_found_and_holds_the_whole_hessian(eta, prior, most_links, 
         assert objective.sparsity.border.sum() <= GROUPS
         matrix = curvature_at(objective, x).times(np.eye(len(x)))
         assert_allclose(matrix, objective.hessian(x).hessian, atol=1e-12)
+
+
+def correlated(p):
+    return jnp.diag(p["c"]) + 0.1
+
+
+@pytest.mark.parametrize(
+    "prior",
+    [
+        lambda p: stats.multivariate_normal.logpdf(p["w"], p["c"], correlated(p)).sum(),
+        lambda p: -jnp.einsum("gi,ij,gj->", p["w"], jnp.linalg.inv(correlated(p)), p["w"]),
+        lambda p: -(p["w"].T @ p["w"] * correlated(p)).sum(),
+        lambda p: -(jnp.sort(p["w"], axis=1)[:, 0] ** 2).sum(),
+    ],
+    ids=["cholesky", "inverse", "scatter matrix", "sort"],
+)
+def test_groups_stay_apart_under_a_prior_with_shared_parameters(prior):
+    groups = 150
+    model = ml.Model(lambda p, g, y: (y - p["w"][g, 0]) ** 2 * p["w"][g, 1], prior)
+    data = np.arange(groups).repeat(2), RNG.normal(size=2 * groups)
+    with full_precision():
+        objective = objective_of(model, {"w": np.ones((groups, 2)), "c": np.ones(2)}, data)
+        x = RNG.uniform(0.5, 1.5, objective.size)
+        assert len(objective.sparsity.pattern.keys) == groups
+        matrix = curvature_at(objective, x).times(np.eye(len(x)))
+        assert_allclose(matrix, objective.hessian(x).hessian, atol=1e-9)
+
+
+def running_total(w, x):
+    """Over more turns than a scan's carry is followed for, each of which reads another entry."""
+    turns = jnp.tile(w, 10).at[:18].set(x[0])
+    return jax.lax.scan(lambda total, each: (jnp.sin(total) + each, None), x[1], turns)[0]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda w, x: stats.multivariate_normal.logpdf(x, w, w[1] * jnp.eye(2) + 0.1),
+        lambda w, x: jnp.linalg.solve(jnp.eye(2) + jnp.outer(w, w), x)[0],
+        lambda w, x: jnp.sort(w * x)[0] * w[0],
+        lambda w, x: jnp.interp(w[0], jnp.arange(5.0), jnp.arange(5.0) ** 2) * w[1],
+        lambda w, x: w[jnp.argmax(w * x)] * w[0],
+        running_total,
+    ],
+    ids=["cholesky", "lu", "sort", "interp", "argmax", "scan"],
+)
+def test_groups_stay_apart_whatever_a_row_does_with_its_effects(function):
+    model = ml.Model(lambda w, row: cost(function(w[row["g"]], row["x"]), row))
+    with full_precision(), plan.forced(sparse_hessian=True):
+        objective = objective_of(model, np.ones((GROUPS, 2)), DATA)
+        x = RNG.uniform(0.5, 1.5, objective.size)
+        assert_allclose(objective.sparsity.blocks, np.arange(GROUPS).repeat(2))
+        matrix = curvature_at(objective, x).times(np.eye(len(x)))
+        assert_allclose(matrix, objective.hessian(x).hessian, atol=1e-10)
+
+
+@pytest.mark.parametrize("size", [127, 128, 129])
+def test_an_axis_as_long_as_the_rows_is_not_taken_for_theirs(size):
+    model = ml.Model(lambda a, g, y: (jnp.sort(a)[g] * a[g] - y) ** 2)
+    data = np.arange(128) % size, RNG.normal(size=128)
+    with full_precision(), plan.forced(sparse_hessian=True):
+        objective = objective_of(model, np.ones(size), data)
+        x = RNG.uniform(0.5, 1.5, size)
+        matrix = curvature_at(objective, x).times(np.eye(size))
+        assert_allclose(matrix, objective.hessian(x).hessian, atol=1e-10)
 
 
 def varying(p, row):
@@ -144,10 +213,11 @@ def test_an_intercept_beside_2001_groups():
     assert_allclose([value, stderr], [[np.nan, 0, 0], [np.nan, np.sqrt(2), 1]], atol=1e-9)
 
 
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("groups", [10, 2001])
-def test_complete_separation_beside_groups(groups):
+def test_complete_separation_beside_groups(groups, seed):
     g, y = four_rows(groups)
-    x = (2 * y - 1) * RNG.uniform(0.5, 2, len(y))
+    x = (2 * y - 1) * np.random.default_rng(seed).uniform(0.5, 2, len(y))
     model = ml.Model(lambda p, g, x, y: logit(p["a"][g] + p["slope"] * x, y))
     fit = quietly(ml.fit, model, {"a": np.zeros(groups), "slope": 0}, (g, x, y))
     assert fit.status == "unbounded"

@@ -143,17 +143,21 @@ def _escaping(objective: Smooth, x: Floats, blocks: Blocks, guess: Floats) -> Fl
     pending = np.asarray(guess.any(axis=1))
     found = np.zeros(len(guess), bool)
 
-    def rise(share: float) -> Floats:
-        lengths = share * guess * pending[:, None]
-        return (blocks.slopes(objective.gradient(x + blocks.move(lengths)).gradient) * lengths).sum(
-            1
-        )
+    def rise(share: float, chosen: Mask) -> Floats:
+        lengths = share * guess * chosen[:, None]
+        gradient = objective.gradient(x + blocks.move(lengths)).gradient
+        return (blocks.slopes(gradient) * lengths).sum(axis=1)
+
+    def turns_up(share: float, chosen: Mask) -> Mask:
+        onward = rise(2 * share, chosen)
+        return (onward > objective.epsilon**_LEVEL) & np.isfinite(onward)
 
     for share in SHARES[1:]:
         if not pending.any():
             break
-        onward = rise(2 * share)
-        pending &= ~((onward > objective.epsilon**_LEVEL) & np.isfinite(onward))
-        found |= pending & (rise(-share) > _CLEAR_RISE)
+        pending &= ~turns_up(share, pending)
+        found |= pending & (rise(-share, pending) > _CLEAR_RISE)
         pending &= ~found
+    if found.any():  # beside a slope that escapes, each block lies in a wide and level valley
+        found &= ~turns_up(SHARES[-1], found)
     return guess * found[:, None]
