@@ -1,8 +1,10 @@
-"""Counting what XLA compiles, on any thread."""
+"""Counting what XLA compiles, on any thread, and compiling references quickly."""
 
 from contextlib import contextmanager
 
 import jax
+
+from mleap_jax.execution import xla
 
 _WATCHERS = []
 
@@ -24,3 +26,9 @@ def counted():
         yield names
     finally:
         _WATCHERS.pop()
+
+
+def reference(function):
+    """`jax.jit`, for an expected value that is computed once and so is not worth optimising."""
+    options = xla.if_known((("xla_backend_optimization_level", 0),))
+    return jax.jit(function, compiler_options=options)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
-from compilations import counted
+from compilations import counted, reference
 from jax import lax
 from jax.scipy import linalg, special, stats
 from numpy.testing import assert_allclose
@@ -143,7 +143,7 @@ def assert_same_on_both_engines(function, x):
     with full_precision():
         with counted() as compilations:
             on_host = Kernels().run(Engine.HOST, function, (), x)
-        compiled = jax.jit(function)(x)
+        compiled = reference(function)(x)
     for ours, theirs in zip(*map(jax.tree.leaves, (on_host, compiled)), strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         assert_allclose(ours, theirs, rtol=1e-9 if x.dtype == float else 1e-4, atol=1e-11)

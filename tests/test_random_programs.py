@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from compilations import reference
 from jax import lax
 from jax.scipy import special
 from numpy.testing import assert_allclose
@@ -192,7 +193,7 @@ def test_our_rules_and_rewrites_compute_what_jax_does(seed, dtype):
     tolerance = 2e-4 if dtype == np.float32 else 1e-10
     with jax.enable_x64(dtype == np.float64), classic_primitives(), np.errstate(all="ignore"):
         for function, arguments in programs(seed, dtype):
-            traced = jax.jit(function).trace(*arguments)
+            traced = reference(function).trace(*arguments)
             expected = traced.lower().compile()(*arguments)
             rewritten = jax.extend.core.jaxpr_as_fun(mended(traced.jaxpr, parameters=3))
             found = Kernels().run(Engine.HOST, rewritten, (), *arguments)
