@@ -4,7 +4,6 @@ Entries that no result reads together share a colour, and one forward derivative
 (Curtis, Powell and Reid, 1974). So the cost is linear in the results, whatever the entries.
 """
 
-from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -22,10 +21,10 @@ from ..linalg.colouring import vertex_colours
 from ..linalg.pattern import NONE, TooDenseError
 from ..objective.formula import differentiating
 from ..plan import CHEAP_HESSIAN, DENSE_LIMIT, MOST_LINKS, PRODUCT_NUMBERS, Engine
-from ..sparse import Compressed
 from ..structure import sets
 from ..structure.known import Known
 from ..structure.links import Links
+from ..structure.reads import Matrices
 from ..structure.walk import unlike_any_axis, walked
 from ..tracing.sparse import reading
 from ..tracing.traced import Traced
@@ -33,8 +32,6 @@ from .derived import FLOAT, Derived
 
 _NUMBERS_AT_ONCE = 2**21  # in the largest array of the rows that share their colours
 _SAVING = 4  # entries for each direction, at the least; otherwise whole gradients cost no more
-
-Matrices = Mapping[str, Compressed]
 
 
 class _Colours(NamedTuple):
@@ -70,7 +67,8 @@ def with_errors(fit: Fit, derived: Derived, table: Table) -> tuple[Floats, Float
         count = rows.stop - start
         value[rows] = found[:count]
         gradients = _gradients(colours, slopes.reshape(len(colours.reads), -1))
-        stderr[rows] = covariance.stderr_of(gradients).reshape(step, -1)[:count]
+        without_padding = gradients[: count * derived.size]
+        stderr[rows] = covariance.stderr_of(without_padding).reshape(count, -1)
     return value, np.where(np.isnan(value), np.nan, stderr)
 
 
