@@ -58,8 +58,7 @@ class Kernels:
         options: xla.Options = (),
     ) -> Callable[[], PyTree]:
         """That call, with its kernel built, and yet to be made."""
-        leaves, structure = jax.tree.flatten(args)
-        key = function, static, structure, *map(_kind, leaves)
+        key, leaves = _keyed(function, static, args)
         bound = partial(function, *static)
         if engine is Engine.HOST:
             return partial(self._lowered.get(key, lambda: _lower(bound, args)), *leaves)
@@ -69,15 +68,19 @@ class Kernels:
         self, function: Callable[..., PyTree], static: tuple[Hashable, ...], *args: PyTree
     ) -> ClosedJaxpr:
         """That of the same call, for which only the shapes and types of the `args` matter."""
-        leaves, structure = jax.tree.flatten(args)
-        key = function, static, structure, *map(_kind, leaves)
+        key, _ = _keyed(function, static, args)
         return self._traced.get(
             key, lambda: jax.make_jaxpr(partial(function, *static))(*_shapes(args))
         )
 
 
-def _kind(leaf: Any) -> tuple[Any, Any]:
-    return getattr(leaf, "shape", ()), getattr(leaf, "dtype", type(leaf))
+def _keyed(
+    function: Callable[..., PyTree], static: tuple[Hashable, ...], args: PyTree
+) -> tuple[tuple[Any, ...], list[Any]]:
+    """What tells this call's kernel from others; and the leaves of its `args`."""
+    leaves, structure = jax.tree.flatten(args)
+    kinds = [(getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in leaves]
+    return (function, static, structure, *kinds), leaves
 
 
 def _shapes(args: PyTree) -> PyTree:

@@ -58,8 +58,10 @@ def _blaming(objective: Objective, failure: Failure, cause: Cause, x: Floats) ->
 
 
 def conditional(objective: Objective, x: Floats) -> Precision | None:
-    point = objective.integral.at(x) if isinstance(objective, Marginal) else None
-    if not isinstance(objective, Marginal) or not isinstance(point, Integrated):
+    if not isinstance(objective, Marginal):
+        return None
+    point = objective.integral.at(x)
+    if not isinstance(point, Integrated):
         return None
     latent = objective.program.layout.latent
     kinds = objective.program.variables.kinds
