@@ -39,15 +39,18 @@ class Block(NamedTuple):
 
         return Block(tuple(map(mended, self.columns, self.stand_in)), self.weights)
 
-    def weighted_sum(self, terms: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The sum of a term for each row, and that of their absolute values.
+    def weighted(self, terms: jax.Array) -> jax.Array:
+        """Every kernel differentiates this, which takes a third as long in `lax` as in `jnp`."""
+        if self.weights is None:
+            return terms
+        weights = lax.convert_element_type(self.weights, terms.dtype)
+        zeros = lax.full_like(weights, 0)
+        # 0 × ∞ in the padding would turn an infinite loss into NaN.
+        return lax.select(lax.ne(weights, zeros), lax.mul(weights, terms), zeros)
 
-        Every kernel differentiates this, which takes a third as long in `lax` as in `jnp`.
-        """
-        if self.weights is not None:  # 0 × ∞ in the padding would turn an infinite loss into NaN
-            weights = lax.convert_element_type(self.weights, terms.dtype)
-            zeros = lax.full_like(weights, 0)
-            terms = lax.select(lax.ne(weights, zeros), lax.mul(weights, terms), zeros)
+    def weighted_sum(self, terms: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The sum of a term for each row, and that of their absolute values."""
+        terms = self.weighted(terms)
         axes = tuple(range(terms.ndim))
         return lax.reduce_sum(terms, axes), lax.reduce_sum(lax.abs(lax.stop_gradient(terms)), axes)
 

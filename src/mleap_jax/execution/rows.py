@@ -37,6 +37,17 @@ def in_parallel(task: Callable[[int], T], count: int, team: Team) -> Iterator[T]
     return pool.map(with_present_settings(task), range(count))
 
 
+def fetched(task: Callable[[int], T], count: int, team: Team) -> Iterator[T]:
+    """The same for compiled kernels, whose results are brought to the host."""
+
+    def on_host(number: int) -> T:
+        return jax.tree.map(np.asarray, task(number))
+
+    if team.size > 1:  # collectives must keep their order
+        return map(on_host, range(count))
+    return in_parallel(on_host, count, team)
+
+
 class Rows:
     """Independent rows, which may be split, padded, sampled and shuffled."""
 
@@ -135,13 +146,7 @@ class Rows:
 
     def over_loads(self, kernel: Callable[[Block], T]) -> Iterator[T]:
         """`kernel` of each load, fetched to the host."""
-
-        def task(number: int) -> T:
-            return jax.tree.map(np.asarray, kernel(self.load(number)))
-
-        if self.team.size > 1:  # collectives must keep their order
-            return map(task, range(self._load_count))
-        return in_parallel(task, self._load_count, self.team)
+        return fetched(lambda number: kernel(self.load(number)), self._load_count, self.team)
 
     def load(self, number: int) -> Block:
         if number in self._loads:

@@ -1,11 +1,13 @@
 """From a `Problem` to a `Fit`, and back."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
 
 from ..common import Floats, TooLargeError, whole_number
+from ..linalg.threads import threads_for
 from ..objective import checks, queries, scaling
 from ..objective.terms import DataTerm
 from ..plan import Method
@@ -14,7 +16,7 @@ from ..solvers.options import SGD, Callback, Solver
 from ..verdict.limits import TRAVELLED
 from ..verdict.status import Cause, Status
 from . import inner
-from .optima import Basins
+from .optima import Basins, Optima
 from .outcome import Outcome
 from .problem import Problem
 from .report import report
@@ -59,16 +61,27 @@ def solve(
             problem, report(problem, solver, train(watched, solver, callback, seed, progress))
         )
     value = checks.check_start(objective, problem.start, solver is not None and objective.size > 0)
-    best = Search(objective, problem.start, value, progress, seed).by(solver)
-    if not best.run.steps and best.verdict.cause is Cause.EDGE:
-        checks.check_gradient(objective, problem.start)
-    basins = Basins(objective)
-    basins.add(best)
-    for start, value in _other_starts(problem, best, starts - 1, seed):
-        basins.add(rival := Search(objective, start, value, progress, seed).by(solver))
-        best = rival if rival.improves_on(best, problem.start, proper_first=True) else best
-    optima = basins.ranked(best) if starts > 1 else None
+    search = Search(objective, problem.start, value, progress, seed)
+    sparsity = objective.sparsity
+    with nullcontext() if sparsity is None else threads_for(sparsity.widest_dense):
+        best, optima = _best_of_starts(problem, search, solver, starts)
     return _checked(problem, report(problem, solver, inner.explained(objective, best), optima))
+
+
+def _best_of_starts(
+    problem: Problem, search: Search, solver: Solver | None, starts: int
+) -> tuple[Outcome, Optima | None]:
+    best = search.by(solver)
+    if not best.run.steps and best.verdict.cause is Cause.EDGE:
+        checks.check_gradient(search.objective, problem.start)
+    basins = Basins(search.objective)
+    basins.add(best)
+    for start, value in _other_starts(problem, best, starts - 1, search.seed):
+        rival = replace(search, start=start, start_value=value).by(solver)
+        basins.add(rival)
+        if rival.improves_on(best, problem.start, proper_first=True):
+            best = rival
+    return best, basins.ranked(best) if starts > 1 else None
 
 
 def _checked(problem: Problem, fit: Fit) -> Fit:

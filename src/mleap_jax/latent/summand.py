@@ -17,7 +17,7 @@ from ..common import Array, Floats, Indices, PyTree, T
 from ..execution import xla
 from ..execution.kernels import Kernels
 from ..execution.processes import Team
-from ..execution.rows import in_parallel
+from ..execution.rows import fetched
 from ..linalg.pattern import Pattern
 from ..objective.formula import differentiating
 from ..objective.queries import expansion
@@ -100,11 +100,7 @@ class Runner:
         if self.engine is Engine.HOST:
             answers = [run(*piece) for piece in pieces]
         else:
-
-            def fetched(number: int) -> T:
-                return jax.tree.map(np.asarray, run(*pieces[number]))
-
-            answers = list(in_parallel(fetched, len(pieces), self.team))
+            answers = list(fetched(lambda k: run(*pieces[k]), len(pieces), self.team))
         if not self.strong_zeros and any(_is_spoiled(query, answer) for answer in answers):
             self.strong_zeros = True
             return self.ask(query, theta, pieces)

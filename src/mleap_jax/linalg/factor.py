@@ -10,12 +10,11 @@ from ..common import Floats, Indices, Mask
 from .fronts import Front
 from .ordering import Clique, Ordering, Round
 from .pattern import NONE
-from .threads import one_blas_thread
+from .threads import threads_for
 
 _ROUNDINGS = 100  # epsilons of its diagonal entry: a smaller pivot is what rounding leaves of zero
 _INVOLVED = 1e-3  # of the largest component of a direction with no positive curvature
 _PROBES = 4  # random vectors, which give the lengths of the pivots' directions within a factor of 3
-_THREADED_FRONT = 1000  # entries; on smaller ones threads gain little, and on a busy machine lose
 _FLOAT64 = float(np.finfo(float).eps)
 
 
@@ -46,10 +45,8 @@ class Factor:
             self._panels = self._factor_fronts(values)
 
     def _threads(self) -> AbstractContextManager[None]:
-        widths = [front.width for front in self._ordering.fronts]
-        if len(widths) > 1 and max(widths) < _THREADED_FRONT:
-            return one_blas_thread()
-        return nullcontext()
+        ordering = self._ordering
+        return threads_for(ordering.widest_front) if len(ordering.fronts) > 1 else nullcontext()
 
     @property
     def definite(self) -> bool:

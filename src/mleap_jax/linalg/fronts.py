@@ -16,6 +16,7 @@ from .trees import Tree
 # Beside one update at computed indices: a multiplication within BLAS, and Python's part in a front.
 BLAS_COST = 1 / 400
 FRONT_COST = 10_000
+_WASTE = 2  # of that, in the zeros of one front; its solves and its inverse pay for Python too
 _SMALL = 300  # entries; so few are factored as one front sooner than they are ordered
 _DENSE_SHARE = 0.1  # of the pairs; with so many linked, nearly all will fill in
 _HUB_DEGREE = 10  # times the root of the size, as in AMD: such entries would stall the ordering
@@ -94,6 +95,7 @@ def _amalgamated(tree: Tree) -> Indices:
     others = tree.counts.tolist()
     pivots = [1] * size
     top = list(range(size + 1))
+    waste = [0.0] * size  # the cost of the zeros that a front holds so far
     for entry, parent in enumerate(tree.parents.tolist()):
         if parent == size:
             continue
@@ -101,7 +103,8 @@ def _amalgamated(tree: Tree) -> Indices:
         width = pivots[parent] + others[parent]
         zeros = pivots[entry] * (width - own)
         added = zeros * (2 + BLAS_COST * 3 * (pivots[entry] + width + own))
-        if added <= FRONT_COST / 4 + own * own:
+        if added + waste[entry] <= _WASTE * FRONT_COST + own * own:
+            waste[parent] += added + waste[entry]
             pivots[parent] += pivots[entry]
             top[entry] = parent
     tops = np.array(top)

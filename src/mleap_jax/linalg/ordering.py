@@ -52,6 +52,10 @@ class Ordering(NamedTuple):
     fronts: tuple[Front, ...]
 
     @property
+    def widest_front(self) -> int:
+        return max((front.width for front in self.fronts), default=0)
+
+    @property
     def work(self) -> float:
         """That of one factorisation, in updates at computed indices."""
         in_fronts = (f.width**2 * (1 + BLAS_COST * len(f.pivots)) + FRONT_COST for f in self.fronts)
@@ -164,11 +168,12 @@ class _Elimination:
     def _link(self, high: Indices, low: Indices) -> Indices:
         """The slots of these links, with new ones for those that were not there."""
         keys = np.append(self.keys, high * len(self.entries) + low)
-        merged, places = np.unique(keys, return_inverse=True)
+        # To give `firsts` it sorts by merging, which is quick on keys that are largely in order.
+        merged, firsts, places = np.unique(keys, return_index=True, return_inverse=True)
         old, wanted = np.split(places, [len(self.keys)])
-        slots = np.full(len(merged), -1)
+        new = np.flatnonzero(firsts >= len(old))
+        slots = np.empty(len(merged), int)
         slots[old] = self._slots
-        new = np.flatnonzero(slots < 0)
         slots[new] = self.length + np.arange(len(new))
         self.keys = merged
         self._slots = slots

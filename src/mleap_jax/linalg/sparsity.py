@@ -33,6 +33,11 @@ class Sparsity:
     def ordering(self) -> Ordering:
         return order(self.pattern, self.kinds, largest=self._limits.front)
 
+    @property
+    def widest_dense(self) -> int:
+        """The order of the largest dense matrix in a solve."""
+        return max(self.ordering.widest_front, int(self.border.sum()))
+
     @cached_property
     def axes(self) -> Floats:
         """Those of the border, as columns."""

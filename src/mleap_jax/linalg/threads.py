@@ -3,11 +3,12 @@
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
 
 from threadpoolctl import ThreadpoolController
 
+_THREADED_WIDTH = 1000  # on a smaller matrix threads gain little, and on a busy machine lose
 _in_charge = threading.Lock()
 
 
@@ -26,3 +27,8 @@ def one_blas_thread() -> Iterator[None]:
             controller = _controller("scipy.linalg" in sys.modules)
             stack.enter_context(controller.limit(limits=1, user_api="blas"))
         yield
+
+
+def threads_for(width: int) -> AbstractContextManager[None]:
+    """As many as repay waking, for work whose largest dense matrix is so wide."""
+    return one_blas_thread() if width < _THREADED_WIDTH else nullcontext()

@@ -5,7 +5,7 @@ more products, one for each colour; or, where rows link their few reads in many 
 row's own small Hessian.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from typing import NamedTuple
@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..common import Array, Floats, Mask
+from ..common import Array, Floats, Mask, T
 from ..execution.blocks import Block
 from ..execution.kernels import NotDifferentiable
 from ..linalg.filling import ByColours, ByRows
@@ -28,7 +28,7 @@ from .formula import Context
 from .free_reads import FreeReads
 from .likelihood import Likelihood
 from .patterns import links_of
-from .queries import HostEvaluation
+from .queries import Evaluation, HostEvaluation
 from .terms import DataTerm, Penalty
 
 Term = DataTerm | Penalty
@@ -111,9 +111,9 @@ class _Share:
         """Add it to the `values`, and return the rest of the term's expansion."""
         if self.by_row is not None and isinstance(term, DataTerm):
             try:
-                here = term.products(x, border) if border.size else term.gradient(x)
-                values += self.by_row.summed(term, x)
-                return here
+                here, own = self.by_row.summed(term, x)
+                values += own
+                return term.products(x, border) if border.size else here
             except NotDifferentiable:  # products can come from differences
                 self.by_row = None
         colouring = self._by_colours.colouring
@@ -136,20 +136,19 @@ class _Picks:
     def size(self) -> int:
         return sum(self.reads.each[k].size for k in self.chosen)
 
-    def coordinates(self, _: Context, block: Block, *positions: jax.Array) -> jax.Array:
-        """By row and number, given those of each source with `NONE` appended."""
+    def coordinates(self, _: Context, block: Block, *positions: jax.Array) -> list[jax.Array]:
+        """Of each number in every row, given those of each source with `NONE` appended."""
 
         def of_row(*row: Array) -> jax.Array:
             arguments = [*self.reads.placeholders, *row]
             places = (self.reads.picked(self.reads.each[k], arguments) for k in self.chosen)
             return jnp.concatenate([own[place] for own, place in zip(positions, places)])
 
-        return jax.vmap(of_row)(*block.columns)
+        return list(jax.vmap(of_row, out_axes=1)(*block.columns))
 
-    def hessians(
+    def expansions(
         self, formula: Likelihood, context: Context, block: Block, x: jax.Array, inside: jax.Array
-    ) -> jax.Array:
-        """The upper triangle of each row's weighted Hessian, in the coordinates that it picks."""
+    ) -> "_Expansions":
         reads = self.reads
         chosen = [reads.each[k] for k in self.chosen]
 
@@ -172,12 +171,23 @@ class _Picks:
             return reads.term(results, arguments, context.matrices).astype(float)
 
         def loss(moves: jax.Array) -> tuple[jax.Array, jax.Array]:
-            return block.weighted_sum(jax.vmap(term, (1, 0))(moves, block.columns))
+            terms = block.weighted(jax.vmap(term, (1, 0))(moves, block.columns))
+            return terms.sum(), terms
 
         still = jnp.zeros((self.size, block.rows))
         seeds = np.eye(self.size)[..., None]
-        *_, products = formula.derivative(partial(queries.expansion, loss, still, seeds))
-        return jnp.stack([products[a, b] for a, b in zip(*np.triu_indices(self.size))], axis=1)
+        expanded = partial(queries.expansion, loss, still, seeds)
+        _, terms, slopes, products = formula.derivative(expanded)
+        triangle = [products[a, b] for a, b in zip(*np.triu_indices(self.size))]
+        return _Expansions(terms, list(slopes), triangle)
+
+
+class _Expansions(NamedTuple):
+    """Each row's weighted term, to second order in the coordinates that it picks."""
+
+    terms: Array
+    slopes: list[Array]
+    triangle: list[Array]  # the upper one of its Hessian
 
 
 class _RowHessians(NamedTuple):
@@ -185,6 +195,7 @@ class _RowHessians(NamedTuple):
 
     picks: _Picks
     sparsity: Sparsity
+    readers: list[Pick]
     filling: ByRows
 
     @classmethod
@@ -204,22 +215,32 @@ class _RowHessians(NamedTuple):
             return None
         refuse_if_many(term.rows.table.rows * picks.size * (picks.size + 1) / 2)
         given = [np.append(positions[k], NONE) for k in picks.chosen]
-        by_row = term.by_row(_Picks.coordinates, *given, static=(picks,))
-        picked = np.concatenate([each.T for _, each in by_row], axis=1)
-        filling = ByRows(list(map(Pick, picked)))
+        picked = _joined(term.by_row(_Picks.coordinates, *given, static=(picks,)))
+        readers = list(map(Pick, picked))
+        filling = ByRows(readers)
         filling.place(sparsity.pattern)
-        return cls(picks, sparsity, filling)
+        return cls(picks, sparsity, readers, filling)
 
-    def summed(self, term: DataTerm, x: Floats) -> Floats:
+    def summed(self, term: DataTerm, x: Floats) -> tuple[HostEvaluation, Floats]:
+        """The term with its slopes in the interior, and its Hessian there by slot."""
         inside = 1.0 * ~self.sparsity.border
         static = self.picks, term.formula
-        by_row = term.by_row(
-            _Picks.hessians, x, inside, directions=self.picks.size, static=static, often=True
+        terms, slopes, triangle = _joined(
+            term.by_row(
+                _Picks.expansions, x, inside, directions=self.picks.size, static=static, often=True
+            )
         )
-        values = self.filling.filled(list(np.concatenate([each.T for _, each in by_row], axis=1)))
-        if term.formula.strong_zeros or np.isfinite(values[:-1].sum()):
-            return values
-        if not np.isfinite(term.values([x])[0]):
-            return values
+        values = self.filling.filled(triangle)
+        if term.formula.strong_zeros:  # which must not reach the value
+            return term.gradient(x), values
+        pulled = (each.transpose(own, len(x)) for each, own in zip(self.readers, slopes))
+        gradient = reduce(np.add, pulled)[:-1]
+        here = Evaluation(terms.sum(), np.abs(terms).sum(), gradient, np.empty((len(x), 0)))
+        if not np.isfinite(here.value) or np.isfinite(gradient.sum() + values[:-1].sum()):
+            return here, values
         term.formula = term.formula.with_strong_zeros
         return self.summed(term, x)
+
+
+def _joined(stretches: Iterable[tuple[slice, T]]) -> T:
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *(each for _, each in stretches))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import reduce
+from operator import itemgetter
 from typing import Any, Protocol
 
 import jax
@@ -191,20 +192,21 @@ class DataTerm(FormulaTerm):
 
     def by_row(
         self,
-        function: Callable[..., jax.Array],
+        function: Callable[..., PyTree],
         *args: np.ndarray,
         directions: int = 1,
         static: tuple[Hashable, ...] = (),
         often: bool = False,
-    ) -> Iterator[tuple[slice, np.ndarray]]:
+    ) -> Iterator[tuple[slice, PyTree]]:
         """`function(*static, context, block, *args)` for this process's rows, in stretches.
 
         It is worth compiling sooner if it is asked for `often`, as at each step.
         """
         engine = self.plan.engine if often else self.plan.single_pass_engine
         for rows, block in self.rows.chunks(self.formula.host_chunk(directions)):
-            results = np.asarray(self._run(engine, function, static, block, *args))
-            yield rows, results if rows.stop is None else results[: rows.stop - rows.start]
+            results = jax.tree.map(np.asarray, self._run(engine, function, static, block, *args))
+            without_padding = slice(rows.stop and rows.stop - rows.start)
+            yield rows, jax.tree.map(itemgetter(without_padding), results)
 
     def scores(self, x: Floats, basis: Floats) -> Iterator[tuple[slice, Floats]]:
         """The slope of each row's `nll` along each column of `basis`."""

@@ -1,6 +1,7 @@
 """Asking the loss itself, and not its derivatives, what lies around a point."""
 
 from collections.abc import Iterable
+from functools import cache
 
 import numpy as np
 
@@ -29,6 +30,7 @@ _CURVED_LENGTHS = 10.0 ** np.arange(-3, 4)  # standard errors
 # a quadratic's by its square, each within the allowance given.
 _GROWTH, _LIKE_A_KINK, _LIKE_A_QUADRATIC = 4.0, 1.5, 0.5
 _ROUGHNESS_LENGTHS, _LONGEST = _GROWTH ** np.arange(-4, 90), 1e3  # in margins; in standard errors
+_LONGEST_FIRST = 1e-4  # standard errors; a loss that is level so far out is level nearer in
 _RISES = 3  # measurable ones in a row, which give two ratios
 _ADJOINING = 1e-6  # standard errors, or a share of the parameters, within which a flaw is here
 _DISAGREEMENT = 1.25  # the factor by which a rise may miss the Hessian's
@@ -144,14 +146,24 @@ class Probe:
         return self._roughness_along(self._generic)
 
     def _roughness_along(self, direction: Floats) -> Cause | None:
-        rises: list[float] = []
         # From afar a smooth loss may look like a kink, so the first probe is short in any case.
         stride = np.max(np.abs(direction[self.free] / self._generic[self.free]), initial=1)
-        for length in self.margin / stride * _ROUGHNESS_LENGTHS:
-            rise = self.around(length * direction).sum()
+        lengths = self.margin / stride * _ROUGHNESS_LENGTHS
+        measurable = rounding.SAFETY * self.margin
+        curvature = self.curvature.along(direction)
+        rise_at = cache(lambda length: self.around(length * direction).sum())
+        # The search begins where the curvature should first show. Anything rougher shows sooner.
+        expected = np.fmin(np.sqrt(measurable / np.abs(curvature)), _LONGEST_FIRST / stride)
+        first = lengths[:-1].searchsorted(expected)
+        while first and not abs(rise_at(lengths[first - 1])) <= measurable:
+            first -= 1
+
+        rises: list[float] = []
+        for length in lengths[first:]:
+            rise = rise_at(length)
             if not np.isfinite(rise):
                 return Cause.EDGE if length < _ADJOINING else None
-            rises = [*rises, rise] if rise > rounding.SAFETY * self.margin else []
+            rises = [*rises, rise] if rise > measurable else []
             if len(rises) == _RISES or length > _LONGEST:
                 break
         if len(rises) < _RISES:
@@ -160,7 +172,7 @@ class Probe:
         if (np.abs(growth - _GROWTH) < _LIKE_A_KINK).all():
             return Cause.KINK
         if (np.abs(growth - _GROWTH**2) < _LIKE_A_QUADRATIC).all():
-            ratio = rises[-1] / (self.curvature.along(direction) * length**2)
+            ratio = rises[-1] / (curvature * length**2)
             return None if 1 / _DISAGREEMENT < ratio < _DISAGREEMENT else Cause.WRONG_DERIVATIVES
         return None
 
