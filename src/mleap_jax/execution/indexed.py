@@ -1,6 +1,7 @@
 """JAX's primitives that read or write at computed indices, in NumPy."""
 
 from collections.abc import Sequence
+from functools import cache
 from math import prod
 
 import numpy as np
@@ -111,6 +112,12 @@ def _gather(
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     window = [size for axis, size in enumerate(sizes) if axis not in dropped]
 
+    @cache
+    def order(axes: int) -> list[int]:
+        """That of the result's, which come as those of the batch and then those of a window."""
+        batch = [axis for axis in range(axes) if axis not in numbers.offset_dims]
+        return np.argsort([*batch, *numbers.offset_dims]).tolist()
+
     def read(x: np.ndarray, indices: Indices) -> np.ndarray:
         batch = indices.shape[:-1]
         outside = np.False_
@@ -126,7 +133,7 @@ def _gather(
         if fill is not None and outside.any():
             outside = outside.reshape(batch + (1,) * len(window))
             result = np.where(outside, np.array(fill, x.dtype), result)
-        result = np.moveaxis(result, range(len(batch), result.ndim), numbers.offset_dims)
+        result = result.transpose(order(result.ndim))
         return np.asarray(result, order="C")  # NumPy is slow on operands of mixed layouts
 
     return read

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..common import Floats, Indices, PyTree
 from ..execution.kernels import Kernels
-from ..linalg.filling import ByRows
+from ..linalg.filling import ByRows, upper_triangle
 from ..linalg.pattern import Pattern, add_up
 from ..linalg.readers import Pick
 from ..objective.terms import DataTerm
@@ -56,8 +56,7 @@ class ByRow(Summand):
     def expand(self, theta: Theta, u: Floats) -> Expansion:
         answers = self._ask(summand.expand, theta, (self._read(u),), self._seeds)
         values, magnitudes, slopes, products = zip(*answers)
-        local = _joined(products)
-        hessian = self._filling.filled([local[a, b] for a, b in zip(*np.triu_indices(len(local)))])
+        hessian = self._filling.filled(upper_triangle(_joined(products)))
         return Expansion(sum(values), sum(magnitudes), self._transpose(slopes), hessian)
 
     def pull(self, theta: Theta, u: Floats, inverse: Floats, share: float) -> Slopes:

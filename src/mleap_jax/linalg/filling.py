@@ -5,6 +5,7 @@ Each is a linear map. Its transpose carries a matrix S back, which gives the slo
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations_with_replacement
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,11 @@ from ..common import Floats, Indices
 from .colouring import Colouring
 from .pattern import Pattern, links
 from .readers import Reader, pair
+
+
+def upper_triangle(hessians: Any) -> list[Any]:
+    """Of each row's, which have axes (variable, variable, row), in the order that is `filled`."""
+    return [hessians[a, b] for a, b in combinations_with_replacement(range(len(hessians)), 2)]
 
 
 class ByRows:

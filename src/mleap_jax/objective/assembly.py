@@ -17,7 +17,7 @@ import numpy as np
 from ..common import Array, Floats, Mask, T
 from ..execution.blocks import Block
 from ..execution.kernels import NotDifferentiable
-from ..linalg.filling import ByColours, ByRows
+from ..linalg.filling import ByColours, ByRows, upper_triangle
 from ..linalg.pattern import NONE, Pattern, TooDenseError, refuse_if_many
 from ..linalg.readers import Pick
 from ..linalg.sparsity import Sparsity
@@ -178,8 +178,7 @@ class _Picks:
         seeds = np.eye(self.size)[..., None]
         expanded = partial(queries.expansion, loss, still, seeds)
         _, terms, slopes, products = formula.derivative(expanded)
-        triangle = [products[a, b] for a, b in zip(*np.triu_indices(self.size))]
-        return _Expansions(terms, list(slopes), triangle)
+        return _Expansions(terms, list(slopes), upper_triangle(products))
 
 
 class _Expansions(NamedTuple):
