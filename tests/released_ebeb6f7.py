@@ -6,6 +6,7 @@ here by name, so these must stay where they are.
 
 import inspect
 import json
+import lzma
 import pickle
 import warnings
 from operator import attrgetter
@@ -118,6 +119,22 @@ def others():
     }
 
 
+def summaries():
+    """Those of fits whose covariance is more than a dense root."""
+    fitted = {name: ml.fit(*problems()[name][:3]) for name in ("effects", "latent")}
+    wide = np.sin(np.outer(ROW[1:3], np.arange(2001)))
+    ridge = ml.Model(squares_nll, ml.priors.normal(1.0))
+    fitted["sandwich"] = ml.sandwich(fitted["effects"])
+    fitted["matrix-free"] = ml.fit(ridge, np.zeros(2001), (wide, Y[:2]))
+    return {name: fit.summary() for name, fit in fitted.items()}
+
+
+def store_summaries():
+    made = summaries()
+    errors = {name: each.to_dict()["stderr"] for name, each in summaries().items()}
+    (FOLDER / "summaries.pkl.xz").write_bytes(lzma.compress(pickle.dumps((made, errors))))
+
+
 def shown_by_fit(fit):
     return flat((fit.params, fit.stderr, fit.conf_int(), fit.loss, fit.loglik, fit.aic, fit.bic))
 
@@ -169,6 +186,7 @@ def store():
     shown = {name: shown_by_fit(fit) for name, fit in fitted.items()} | shown_by_others(rest)
     np.savez_compressed(FOLDER / "shown.npz", **shown)
     (FOLDER / "pickles.pkl").write_bytes(pickle.dumps(fitted | rest))
+    store_summaries()
     (FOLDER / "signatures.json").write_text(json.dumps(signatures(), indent=0) + "\n")
     with warnings.catch_warnings(action="ignore"):
         train(FOLDER / "checkpoint.npz", 3)

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import lzma
 import pickle
 import shutil
 from operator import attrgetter
@@ -145,6 +146,13 @@ def test_fits_of_ebeb6f7_still_answer_questions(name, later_stored):
 def test_other_results_of_ebeb6f7(later_stored, shown):
     for name, numbers in later.shown_by_others(later_stored).items():
         assert_allclose(numbers, shown[name], rtol=1e-9)
+
+
+def test_summaries_of_ebeb6f7_keep_every_part_of_their_covariance():
+    old, errors = pickle.loads(lzma.decompress((later.FOLDER / "summaries.pkl.xz").read_bytes()))
+    for stored in (old, pickle.loads(pickle.dumps(old))):
+        for name, summary in stored.items():
+            assert_allclose(summary.to_dict()["stderr"], errors[name], rtol=1e-9)
 
 
 def test_a_checkpoint_of_ebeb6f7_resumes(tmp_path):

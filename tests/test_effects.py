@@ -172,7 +172,7 @@ def test_all_inference_agrees_with_the_dense_route(name):
     for is_sparse in (False, True):
         with plan.forced(sparse_hessian=is_sparse):
             fit = ml.fit(model, init, DATA, fixed=fixed, weights=weights)
-            assert (fit._solution.covariance.local is not None) == is_sparse
+            assert (fit._solution.covariance.sparse is not None) == is_sparse
             fits = [fit, ml.sandwich(fit), ml.sandwich(fit, sampling=True), ml.sandwich(fit, H)]
             contrast = lambda p: p["a"][1] - p["a"][2] * p["w"][3, 0] + p["c"][0]  # noqa: E731
             results.append(

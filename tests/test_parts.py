@@ -241,7 +241,7 @@ def test_group_effects_across_parts():
     whole = ml.fit(ml.Model(nll), start, (g, x, y))
     data = {part: (g[rows], x[rows], y[rows]) for part, rows in cut.items()}
     fit = ml.fit(ml.Model(dict.fromkeys(cut, nll)), start, data)
-    assert fit._solution.covariance.local is not None
+    assert fit._solution.covariance.sparse is not None
     assert_same(fit, whole)
     assert_allclose(ml.sandwich(fit).cov, ml.sandwich(whole).cov, atol=1e-9)
     clusters = {part: np.arange(1000)[rows] % 37 for part, rows in cut.items()}

@@ -1,5 +1,6 @@
 """Saved fits, and pickles of every kind of result."""
 
+import io
 import json
 import pickle
 import subprocess
@@ -232,6 +233,25 @@ def test_every_result_pickles():
     ]
     for result in results:
         assert repr(pickle.loads(pickle.dumps(result))) == repr(result)
+
+
+@pytest.mark.parametrize("name", sorted(FITS.keys() - {"effects", "named tuple"}))  # of lambdas
+def test_a_pickle_names_only_what_users_hold_and_has_a_version(name, monkeypatch):
+    named = set()
+
+    class Listing(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.update([name] if module.startswith("mleap_jax.") else [])
+            return super().find_class(module, name)
+
+    fit = FITS[name]()
+    pickled = pickle.dumps(fit)
+    assert_shows_the_same(Listing(io.BytesIO(pickled)).load(), fit)
+    of_models = {"Interval", "Simplex", "_log_density", "_normal", "_ridge", "_lasso"}
+    assert "solution" in named and named - of_models <= {"solution", "NotStored", *ml.__all__}
+    monkeypatch.setattr(ml.migrations, "VERSION", 1)
+    with pytest.raises(ValueError, match="version 2, which is newer"):
+        pickle.loads(pickled)
 
 
 def test_saving_keeps_a_files_mode_and_a_link(tmp_path):

@@ -95,10 +95,6 @@ class Snapshot:
         self._model = model
         self._first: tuple[Request, Hashable, Functions] | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Traces do not pickle. The loss at the estimates then shows whether they have changed."""
-        return type(None), ()
-
     def functions(self, request: Request) -> Functions:
         if self._first is None:
             found = current(self._model, request)

@@ -14,7 +14,7 @@ from . import names as naming
 from .common import Array, Floats, Indices, Mask, PyTree, Shape, X, is_traced, listing, namespace
 from .constraints import Constraint, Exit, real
 from .linalg.pattern import NONE
-from .trees import NOTHING, Form, KeyOrders
+from .trees import Form
 
 _MOVES = 1e-6  # an entry that moves less than this share of the most is still
 
@@ -66,11 +66,6 @@ def _check_latent(name: str, constraint: Constraint, fixed: Mask) -> None:
 class Layout:
     """Latent leaves have no free coordinates. Like fixed entries, they are read from an anchor."""
 
-    latent_leaves: tuple[str, ...] = ()
-    axes: naming.Labels = ()
-    carried = NOTHING
-    orders: KeyOrders = ()
-
     def __init__(
         self,
         form: Form,
@@ -83,8 +78,7 @@ class Layout:
         self.axes = axes
         self._leaf_names = naming.leaf_names(self.structure)
         self.fixed = self.catalogue.select(fixed, "fixed")
-        if latent:
-            self.latent_leaves = naming.whole_leaves(latent, self._leaf_names, "ml.Latent")
+        self.latent_leaves = latent and naming.whole_leaves(latent, self._leaf_names, "ml.Latent")
         self.leaves = tuple(self._leaves(constraints))
         self.size = self.leaves[-1].coordinates.stop
         self.constrained = np.zeros(self.size, bool)

@@ -4,18 +4,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
-import scipy
 
 from ..common import Floats, Indices, Mask, TooLargeError
 from ..curvature.products import Products
 from ..curvature.undetermined import Undetermined
 from ..execution.processes import working_on
 from ..linalg.dense import norm
-from ..linalg.pattern import NONE
-from ..linalg.sparsity import unit_columns
 from ..matrices import Matrix
 from ..migrations import former_names
 from ..objective import scaling
@@ -23,15 +20,13 @@ from ..objective.active_set import ActiveSet, Smooth
 from ..objective.core import Objective
 from ..parameters import Layout
 from ..plan import MATRIX_LIMIT
-from . import precision
+from . import precision  # the name `Precision` here belongs to `migrations`
+from .blocks import BlockRoot
 from .problem import Fingerprint, Recipe
-
-if TYPE_CHECKING:
-    from scipy.sparse import csr_array
 
 __getattr__ = former_names(__name__)
 
-Combination = Callable[[Any], Any]  # of the rows of a matrix, dense or sparse
+Combination = Callable[[Floats], Floats]  # of the rows of a matrix
 _SOLVES_AT_ONCE = 16  # whose results share a pass over the rows, if they need one
 _NUMBERS_AT_ONCE = 2**22  # in the product of some gradients with a root
 _ROUNDING = 1e-12  # of the largest eigenvalue of a matrix of correlations
@@ -45,37 +40,11 @@ def refuse_if_huge(size: int, what: str) -> None:
         )
 
 
-def by_blocks(columns: Floats, block: Indices) -> "csr_array":
-    """A sparse matrix in which each block has a copy of these columns for its own rows."""
-    rows = np.nonzero(columns)
-    width = columns.shape[1]
-    places = rows[0], block[rows[0]] * width + rows[1]
-    shape = len(columns), (block.max(initial=0) + 1) * width
-    return scipy.sparse.csr_array((columns[rows], places), shape=shape)
-
-
 class Estimability(NamedTuple):
     """Entries that have no standard error, though some combinations of them do."""
 
     entries: Mask
     undetermined: Undetermined
-
-
-class Local(NamedTuple):
-    """The part of a covariance that comes from each group's own rows."""
-
-    root: "csr_array"  # it adds root @ root.T
-    model_root: "csr_array"  # the same from the Hessian, if `root` is a robust one
-    free_root: Floats  # that in free coordinates, with a column for each place in a block
-    overlap: Floats | None = None  # O adds O Rᵀ + R Oᵀ, for the dense root R from the Hessian
-
-    def blocks(self, layout: Layout) -> Indices:
-        """That of each coordinate, as the columns of its roots number them; or `NONE`."""
-        of_coordinate, of_entry = layout.ties()
-        entries, columns = self.model_root.nonzero()
-        of_tie = np.full(layout.size, NONE)
-        of_tie[of_entry[entries]] = columns // self.free_root.shape[1]
-        return np.where(self.free_root.any(axis=1), of_tie[of_coordinate], NONE)
 
 
 class _Covariance:
@@ -101,15 +70,14 @@ class _Covariance:
 
 @dataclass(frozen=True, eq=False)
 class Factored(_Covariance):
-    """`root @ root.T` plus any `local` or `conditional` part, except for what is `missing`."""
+    """`root @ root.T` plus any `sparse` part, except for what is `missing`."""
 
     root: Floats
     missing: Mask
     free_root: Floats  # a root of the inverse Hessian, in free coordinates
     model_root: Floats | None = None  # the same on the user's scale, if `root` is a robust one
-    local: Local | None = None
+    sparse: BlockRoot | precision.Precision | None = None
     estimability: Estimability | None = None
-    conditional: precision.Precision | None = None
     unmeasured: Mask | None = None
 
     @property
@@ -119,20 +87,9 @@ class Factored(_Covariance):
     @property
     def model_based(self) -> "Factored":
         """The inverse Hessian, whatever this is."""
-        local = self.local and self.local._replace(root=self.local.model_root, overlap=None)
-        conditional = self.conditional
-        if isinstance(conditional, precision.RobustPrecision):
-            conditional = conditional.bread
+        sparse = self.sparse and self.sparse.bread
         root = self.hessian_root
-        return Factored(
-            root, self.missing, self.free_root, None, local, self.estimability, conditional
-        )
-
-    @property
-    def _overlap(self) -> Floats | None:
-        if isinstance(self.conditional, precision.RobustPrecision):
-            return self.conditional.overlap
-        return None if self.local is None else self.local.overlap
+        return Factored(root, self.missing, self.free_root, None, sparse, self.estimability)
 
     @property
     def factored(self) -> "Factored":
@@ -144,8 +101,8 @@ class Factored(_Covariance):
 
     @property
     def interior(self) -> Mask | None:
-        """The free coordinates whose covariance is the `conditional` part, if any is."""
-        return None if self.conditional is None else self.conditional.solved
+        """The free coordinates that are linked in the `sparse` part, if any are."""
+        return self.sparse.solved if isinstance(self.sparse, precision.Precision) else None
 
     @property
     def solvable(self) -> Mask:
@@ -156,93 +113,69 @@ class Factored(_Covariance):
     @property
     def rank(self) -> int:
         """The number of combinations of the free coordinates that have a standard error."""
-        in_blocks = 0 if self.local is None else len(np.unique(self.local.model_root.indices))
-        in_interior = 0 if self.interior is None else int(self.interior.sum())
-        return self.free_root.shape[1] + in_blocks + in_interior
+        return self.free_root.shape[1] + (0 if self.sparse is None else self.sparse.rank)
 
     def densified(self, layout: Layout) -> "Factored":
         """The inverse Hessian with one dense root, whatever form it was found in."""
-        local = self.local
-        conditional = self.conditional
-        if local is None and self.interior is None:
+        if self.sparse is None or not self.sparse.rank:
             return self
         refuse_if_huge(len(self.root), "The covariance")
-        if local is not None:
-            free_root = by_blocks(local.free_root, local.blocks(layout))
-            used = np.unique(free_root.indices)
-            free_root = free_root[:, used].toarray()
-            root = local.model_root[:, used].toarray()
-        elif conditional is not None and conditional.solved is not None:
-            free_root = conditional.factor.coloured(unit_columns(conditional.solved).T).T
-            root = conditional.jacobian @ free_root
+        root, free_root = self.sparse.dense_roots(layout)
         return replace(
             self,
             root=np.hstack([self.hessian_root, root]),
             free_root=np.hstack([self.free_root, free_root]),
             model_root=None,
-            local=None,
-            conditional=None,
+            sparse=None,
         )
 
     def matrix(self) -> Floats:
         refuse_if_huge(len(self.root), "The covariance")
-        matrix = self.root @ self.root.T
-        local = self.local
-        if local is not None:
-            matrix += (local.root @ local.root.T).toarray()
-        if self._overlap is not None:
-            shared = self._overlap @ self.hessian_root.T
-            matrix += shared + shared.T
-        if self.conditional is not None:
-            matrix += self.conditional.covariance_of()
+        in_sparse = None if self.sparse is None else self.sparse.covariance_of()
+        matrix = self._covariance(lambda rows: rows, in_sparse)
         return np.where(self.unknown | self.unknown[:, None], np.nan, matrix)
 
     def stderr(self, entries: Indices | slice = slice(None)) -> Floats:
-        linked = None if self.conditional is None else self.conditional.variances[entries]
-        spread = self._spread(lambda rows: rows[entries], linked)
+        in_sparse = None if self.sparse is None else self.sparse.variances[entries]
+        spread = self._spread(lambda rows: rows[entries], in_sparse)
         return np.where(self.unknown[entries], np.nan, spread)
 
     def stderr_of(self, jacobian: Matrix) -> Floats:
-        rows = jacobian if self.local is None else scipy.sparse.csr_array(jacobian)
-        linked = None if self.conditional is None else self.conditional.variances_of(jacobian)
-        spread = np.empty(rows.shape[0])
+        in_sparse = None if self.sparse is None else self.sparse.variances_of(jacobian)
+        spread = np.empty(jacobian.shape[0])
         step = _NUMBERS_AT_ONCE // max(self.root.shape[1], 1)
         for start in range(0, len(spread), step):
             some = slice(start, start + step)
-            spread[some] = self._spread(
-                rows[some].__matmul__, linked if linked is None else linked[some]
-            )
+            own = None if in_sparse is None else in_sparse[some]
+            spread[some] = self._spread(jacobian[some].__matmul__, own)
         return np.where(self.has_stderr(jacobian), spread, np.nan)
 
     def root_of(self, jacobian: Floats) -> Floats:
         """A root of the covariance of some functions, whose gradients are rows."""
-        dense = jacobian @ self.root
-        local = self.local
-        if local is None and self.conditional is None:
-            return dense  # which has twice the digits that a root of its square would
-        matrix = dense @ dense.T
-        if local is not None:
-            own = scipy.sparse.csr_array(jacobian) @ local.root
-            matrix += (own @ own.T).toarray()
-        if self._overlap is not None:
-            shared = jacobian @ self._overlap @ (jacobian @ self.hessian_root).T
-            matrix += shared + shared.T
-        if self.conditional is not None:
-            matrix += self.conditional.covariance_of(jacobian)
-        return _root(matrix)
+        if self.sparse is None:
+            return jacobian @ self.root  # which has twice the digits that a root of its square has
+        return _root(self._covariance(jacobian.__matmul__, self.sparse.covariance_of(jacobian)))
 
-    def _spread(self, combined: Combination, linked: Floats | None) -> Floats:
-        """The standard deviations of some combinations, given their `conditional` variances."""
+    def _covariance(self, combined: Combination, in_sparse: Any) -> Floats:
+        """That of some combinations, given the `sparse` part's share of it."""
+        root = combined(self.root)
+        matrix = root @ root.T
+        if self.sparse is None:
+            return matrix
+        matrix += in_sparse
+        if self.sparse.overlap is not None:
+            shared = combined(self.sparse.overlap) @ combined(self.hessian_root).T
+            matrix += shared + shared.T
+        return matrix
+
+    def _spread(self, combined: Combination, in_sparse: Any) -> Floats:
+        """The root of its diagonal, given the same of that."""
         dense = np.asarray(norm(combined(self.root)))
-        if self.local is None and linked is None:
+        if self.sparse is None:
             return dense
-        variance = dense**2
-        if linked is not None:
-            variance += linked
-        if self.local is not None:
-            variance += (combined(self.local.root) ** 2).sum(axis=1)
-        if self._overlap is not None:
-            variance += 2 * np.vecdot(combined(self._overlap), combined(self.hessian_root))
+        variance = dense**2 + in_sparse
+        if self.sparse.overlap is not None:
+            variance += 2 * np.vecdot(combined(self.sparse.overlap), combined(self.hessian_root))
         return np.sqrt(variance.clip(0))
 
 

@@ -5,9 +5,9 @@ It is that of the latent variables given θ, or of a sparse Hessian's interior g
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import scipy
@@ -16,7 +16,9 @@ from ..common import Floats, Indices, Mask
 from ..linalg.factor import Factor
 from ..linalg.ordering import order
 from ..linalg.pattern import NONE, Pattern, TooDenseError, links, refuse_if_many
+from ..linalg.sparsity import unit_columns
 from ..matrices import Matrix
+from ..parameters import Layout
 from ..structure.reads import FEW
 
 if TYPE_CHECKING:
@@ -38,6 +40,7 @@ class Precision:
     kinds: Indices
     jacobian: Matrix  # or a mask, where the variables are entries themselves, as latent ones are
     solved: Mask | None = None  # if its variables are the free coordinates: those that it covers
+    overlap: Floats | None = None  # as in `BlockRoot`; only a sandwich has one
 
     @cached_property
     def _sparse_jacobian(self) -> "csr_array":
@@ -49,8 +52,14 @@ class Precision:
         vars(self)["factor"] = factor
         return self
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+    @property
+    def bread(self) -> "Precision":
+        return self
+
+    @property
+    def rank(self) -> int:
+        """The number of free coordinates in it."""
+        return 0 if self.solved is None else int(self.solved.sum())
 
     @cached_property
     def _pattern(self) -> Pattern:
@@ -88,6 +97,35 @@ class Precision:
     def _covariance(self, rows: Floats) -> Floats:
         root = self.factor.whitened(rows)
         return root @ root.T
+
+    def dense_roots(self, layout: Layout) -> tuple[Floats, Floats]:
+        """Of H⁻¹ among those, on the user's scale and in free coordinates."""
+        free_root = self.factor.coloured(unit_columns(np.asarray(self.solved)).T).T
+        return self.jacobian @ free_root, free_root
+
+    def directions(self, layout: Layout) -> tuple[Indices, "csr_array"]:
+        """Each free coordinate's group or `NONE`; and as columns, equally many moves in each group.
+
+        They are one standard error long with the other groups held. Here a group is a coordinate.
+        """
+        index = np.flatnonzero(np.asarray(self.solved))
+        groups = np.full(layout.size, NONE)
+        groups[index] = index
+        moves = self.values[index] ** -0.5, (index, index)
+        return groups, scipy.sparse.csr_array(moves, (layout.size, index[-1] + 1))
+
+    def robust(self, scores: "csr_array", overlap: Floats) -> "Precision":
+        """From the draws' `scores` along those, and their products with the dense part's."""
+        count = len(overlap)
+        roots = np.sqrt(self.values[:count])
+        scales = scipy.sparse.diags_array(roots, shape=(len(self.kinds), count))
+        solved = self.factor.solve((scales @ overlap).T).T
+        given = self.jacobian @ solved, scipy.sparse.csr_array(scores @ scales.T)
+        return RobustPrecision(*self._matrix_fields, *given).factored_as(self.factor)
+
+    @property
+    def _matrix_fields(self) -> tuple[Indices, Floats, Indices, Matrix, Mask | None]:
+        return self.links, self.values, self.kinds, self.jacobian, self.solved
 
     def widened(self, links: Iterable[Indices]) -> "Precision":
         """The same matrix, with zeros at further links."""
@@ -139,17 +177,10 @@ class RobustPrecision(Precision):
     """It adds J H⁻¹ SᵀS H⁻¹ Jᵀ instead, where each row of S is the score of an independent draw."""
 
     scores: "csr_array" = None
-    overlap: Floats | None = None  # as in `Local`
-
-    @classmethod
-    def of(cls, bread: Precision, scores: "csr_array", overlap: Floats) -> Precision:
-        given = (getattr(bread, field.name) for field in fields(Precision))
-        return cls(*given, scores, overlap).factored_as(bread.factor)  # type: ignore[call-arg]
 
     @cached_property
     def bread(self) -> Precision:
-        given = (getattr(self, field.name) for field in fields(Precision))
-        return Precision(*given).factored_as(self.factor)
+        return Precision(*self._matrix_fields).factored_as(self.factor)
 
     def _covariance(self, rows: Floats) -> Floats:
         solved = self.factor.solve(rows).T

@@ -2,20 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypedDict, Unpack
+from typing import NamedTuple, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from ..common import Floats, PyTree
-from ..data import Table
 from ..datasets import Dataset, as_tables
 from ..execution.processes import Device, Team
 from ..functions import Snapshot
 from ..latent.marginal import Marginal
 from ..latent.program import LatentProgram
 from ..model import Model
-from ..names import Labels, Names
+from ..names import Labels, Names, as_tuple
 from ..objective import rounding
 from ..objective.core import Objective
 from ..objective.program import Program
@@ -29,13 +28,6 @@ class Options(TypedDict):
     fixed: Names | None
     dtype: DTypeLike
     devices: Sequence[Device] | None
-
-
-class _Devices(tuple[Device, ...]):
-    """They belong to this process, so a pickle leaves them behind."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()
 
 
 class Given(NamedTuple):
@@ -117,7 +109,8 @@ class Problem:
         team.check_agreement(start, sum(section.table.width for section in dataset.sections))
         objective = Objective.of(program, context, dataset, team)
         objective = objective if model.latent is None else Marginal.around(objective)
-        options["devices"] = team.devices and _Devices(team.devices)
+        options["devices"] = team.devices and tuple(team.devices)
+        options["fixed"] = as_tuple(options["fixed"], "fixed")
         return cls(model, snapshot, dataset, options, objective, start, theta)
 
     def on(self, dataset: Dataset) -> "Problem":
@@ -125,7 +118,7 @@ class Problem:
         dataset = dataset.with_keys_as_in(self.dataset)
         if dataset.signature == self.dataset.signature:
             return replace(self, dataset=dataset, objective=self.objective.on(dataset))
-        return replace(self.recipe._replace(table=dataset).problem(), start=self.start)
+        return replace(self.recipe._replace(dataset=dataset).problem(), start=self.start)
 
     def is_sampling(self, sampling: bool | None) -> bool:
         """Whether its weights are sampling weights, given the option of that name."""
@@ -145,8 +138,8 @@ class Problem:
         layout = self.objective.program.layout
         strength = self.objective.strength
         init = layout.tree(self.init)
-        given = self.dataset, self.options, strength, layout.axes, self.snapshot
-        return Recipe(self.model, init, *given)
+        how = self.options, strength, layout.axes, self.snapshot
+        return Recipe(self.model, init, self.dataset, *how, self.given)
 
 
 class Recipe(NamedTuple):
@@ -154,16 +147,18 @@ class Recipe(NamedTuple):
 
     model: Model
     init: PyTree
-    table: Dataset | Table  # older pickles hold the latter
+    dataset: Dataset | None  # None once it has been pickled, which keeps the rows as `given`
     options: Options
     strength: float
     axes: Labels = ()
     snapshot: Snapshot | None = None
+    given: Given = Given()
 
     def problem(self) -> Problem:
         model = self.model
-        data = self.table
-        dataset = Dataset.of_tables(model._parts, {None: data}) if isinstance(data, Table) else data
+        data, weights, groups = self.given
+        parts = model._parts
+        dataset = self.dataset or Dataset.of_tables(parts, as_tables(parts, data, weights), groups)
         problem = Problem.on_dataset(
             model, self.init, dataset, self.axes, self.snapshot, **self.options
         )

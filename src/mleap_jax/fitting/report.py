@@ -15,14 +15,16 @@ from ..objective.terms import DataTerm
 from ..plan import DENSE_LIMIT, KINK_SLOPES
 from ..solvers.loop import Run, Stop
 from ..solvers.options import Solver
-from ..verdict.status import BlockRoots, Cause, Status
+from ..verdict.status import BlockRoots, Cause, Status, Verdict
 from . import inner
-from .covariance import Estimability, Factored, Implicit, Local, by_blocks
+from .blocks import BlockRoot, by_blocks
+from .covariance import Estimability, Factored, Implicit
 from .optima import Optima
 from .outcome import Outcome
 from .precision import Precision
 from .problem import Fingerprint, Problem
-from .result import Fit, Solution
+from .record import Solution
+from .result import Fit
 
 _REASONS = {
     Stop.IMPATIENT: "the held-out loss had ceased to fall",
@@ -64,13 +66,18 @@ class _UserScale:
         layout = self._objective.program.layout
         return layout.entries_of(coordinates, lambda: self.push(directions)[1])
 
-    def local(self, roots: BlockRoots) -> Local:
+    def sparse_part(self, verdict: Verdict) -> BlockRoot | Precision | None:
+        if verdict.local is not None:
+            return self._block_root(verdict.local)
+        return verdict.interior and self._precision(verdict.interior)
+
+    def _block_root(self, roots: BlockRoots) -> BlockRoot:
         free_root = self.in_full(roots.root)
         in_blocks = by_blocks(free_root, self.in_full(roots.of_coordinate))
         root = self._jacobian(np.asarray(free_root.any(axis=1))) @ in_blocks
-        return Local(root, root, free_root)
+        return BlockRoot(root, root, free_root)
 
-    def precision(self, interior: Interior) -> Precision:
+    def _precision(self, interior: Interior) -> Precision:
         sparsity = interior.sparsity
         solved = self.in_full(interior.solved)
         values = sparsity.holding(interior.values, interior.solved)
@@ -128,10 +135,9 @@ def report(
     elif verdict.factor is None:
         covariance = Factored(root, ~layout.fixed, scale.in_full(None))
     else:
-        local = verdict.local and scale.local(verdict.local)
-        conditional = conditional or (verdict.interior and scale.precision(verdict.interior))
+        sparse = conditional or scale.sparse_part(verdict)
         free_root = scale.in_full(verdict.factor)
-        covariance = Factored(root, missing, free_root, None, local, estimability, conditional)
+        covariance = Factored(root, missing, free_root, None, sparse, estimability)
 
     for losses in (run.history, run.validation):
         if losses is not None:

@@ -13,15 +13,19 @@ import numpy as np
 from ..common import Floats, PyTree, check_level
 from ..datasets import as_tables
 from ..execution.processes import working_on
+from ..migrations import former_names
 from ..model import Model
 from ..solvers.options import NotStored, Solver
 from ..verdict.status import Status
+from . import record  # the name `Solution` here belongs to `migrations`
 from .checksums import Checksum, checksums
 from .optima import Optimum
 from .problem import ChangedError, Given
-from .solution import Misfit, Outline, Solution  # pickles look for `Solution` here
+from .record import Misfit, Outline
 from .subjects import Subject, subject_of
 from .summary import Summary, summarise
+
+__getattr__ = former_names(__name__)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,7 +42,7 @@ class Fit:
     status: Status
     message: str
     flagged: tuple[str, ...]
-    _solution: Solution
+    _solution: record.Solution
 
     @property
     def params(self) -> PyTree:

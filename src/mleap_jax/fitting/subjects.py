@@ -1,7 +1,7 @@
 """What a fit's likelihood is the density of, which tells whether two can be compared."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,6 +37,14 @@ class Explained(NamedTuple):
 class Subject(NamedTuple):
     explained: Sequence[Explained]
     flat: Sequence[float]  # the signature of the latent directions that have no density
+
+    @classmethod
+    def of_plain(cls, explained: Sequence[Any], flat: Sequence[float]) -> "Subject":
+        return cls([Explained(*each) for each in explained], flat)
+
+    @property
+    def plain(self) -> tuple[Any, ...]:
+        return list(map(tuple, self.explained)), self.flat
 
     def explains_other_columns_than(self, other: "Subject") -> bool:
         theirs = {each.part: each for each in other.explained}

@@ -9,8 +9,8 @@ import numpy as np
 from ..common import Indices, listing
 from ..tables import Printable
 from .problem import ChangedError
+from .record import Misfit, Solution
 from .scheme import Scheme
-from .solution import Misfit, Solution
 
 _LONGEST = 40  # a longer table shows the first few rows of each leaf
 _SHORTENED, _MODES = 24, 8  # rows of estimates, and of latent variables

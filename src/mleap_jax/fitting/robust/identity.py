@@ -13,11 +13,12 @@ from ...objective import scaling
 from ...objective.core import Objective
 from ...objective.terms import Term
 from ...verdict.status import Status
+from ..blocks import BlockRoot
 from ..covariance import Factored
 from ..problem import ChangedError, Problem
+from ..record import Misfit, Solution
 from ..result import Fit
 from ..scheme import Scheme
-from ..solution import Misfit, Solution
 from ..solving import problem_behind
 from ..summary import shown_entries
 from .draws import Draws
@@ -99,7 +100,8 @@ def _directions(objective: Objective, solution: Solution) -> tuple[Floats, Float
     rows = rows[rows.any(axis=1)]
     directions = covariance.free_root @ (rows / np.linalg.norm(rows, axis=1)[:, None]).T
     curvatures = np.ones(len(rows))
-    if covariance.local is not None and (blocks := covariance.local.free_root).any():
+    if isinstance(covariance.sparse, BlockRoot):
+        blocks = covariance.sparse.free_root
         directions = np.hstack([directions, blocks])
         pooled = np.vecdot(blocks.T, objective.products(x, blocks).hessian.T)
         curvatures = np.append(curvatures, pooled)

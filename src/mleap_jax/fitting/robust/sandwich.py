@@ -127,9 +127,9 @@ def _factored(
     floor = max(floor, min(leftover, _MOST_LEFTOVER * meat.typical))
     dense = np.ones(objective.size, bool)
     still = np.zeros(objective.size, bool)
-    if part is not None:
+    if part is not None and bread.sparse is not None:
         own, overlap = meat.in_sparse_part()
-        robust = part.joining(robust, own, overlap)
+        robust = replace(robust, sparse=bread.sparse.robust(own, overlap))
         dense = part.groups == NONE
         still = (part.variation(own) < floor**2) & ~dense
     still[dense] = _without_variation(bread.free_root[dense], meat_root, floor)

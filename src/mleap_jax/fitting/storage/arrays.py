@@ -5,11 +5,13 @@ from typing import Any
 import numpy as np
 import scipy
 
+from ...common import Mask
 from ...curvature.undetermined import Undetermined
 from ...plan import MATRIX_LIMIT
-from ..covariance import Covariance, Estimability, Factored, Local, Recorded
+from ..blocks import BlockRoot
+from ..covariance import Covariance, Estimability, Factored, Recorded
 from ..precision import Precision, RobustPrecision
-from ..solution import Solution
+from ..record import Solution
 from ..summary import shown_entries
 
 Arrays = dict[str, np.ndarray]
@@ -46,19 +48,18 @@ def from_arrays(kind: Any, prefix: str, arrays: Arrays) -> Any:
     return kind(**found) if found else None
 
 
-def covariance_arrays(solution: Solution) -> Arrays:
-    covariance = solution.covariance
+def covariance_arrays(covariance: Covariance) -> Arrays:
+    """Of one that is solved for on demand, only what it cannot find again."""
     arrays: Arrays = {"missing": covariance.missing}
     estimability = covariance.estimability
     if estimability is not None:
         arrays |= {"inestimable": estimability.entries}
         arrays |= as_arrays("undetermined", estimability.undetermined)
-    if not isinstance(covariance, Factored) and len(covariance.missing) > MATRIX_LIMIT:
-        shown = shown_entries(solution)
-        solvable = covariance.solvable
-        arrays |= {} if solvable is None else {"solvable": solvable}
-        return arrays | {"shown": shown, "shown stderr": covariance.stderr(shown)}
-    covariance = covariance.factored
+    if isinstance(covariance, Recorded):
+        arrays["shown"] = np.array(list(covariance.known), int)
+        arrays["shown stderr"] = np.array(list(covariance.known.values()))
+    if not isinstance(covariance, Factored):
+        return arrays if covariance.solvable is None else arrays | {"solvable": covariance.solvable}
     arrays["root"] = covariance.root
     if not np.array_equal(covariance.free_root, covariance.root):
         arrays["free_root"] = covariance.free_root
@@ -66,19 +67,32 @@ def covariance_arrays(solution: Solution) -> Arrays:
         arrays["model_root"] = covariance.model_root
     if covariance.unmeasured is not None:
         arrays["unmeasured"] = covariance.unmeasured
-    arrays |= as_arrays("local", covariance.local)
-    return arrays | as_arrays("precision", covariance.conditional)
+    prefix = "local" if isinstance(covariance.sparse, BlockRoot) else "precision"
+    return arrays | as_arrays(prefix, covariance.sparse)
+
+
+def without_data(solution: Solution) -> Covariance:
+    """Its covariance, or as much of that as can be kept apart from the model and the data."""
+    covariance = solution.covariance
+    if isinstance(covariance, Factored) or len(covariance.missing) <= MATRIX_LIMIT:
+        return covariance.factored
+    shown = shown_entries(solution)
+    known = dict(zip(shown.tolist(), covariance.stderr(shown).tolist()))
+    return Recorded(known, covariance.missing, covariance.solvable, covariance.estimability)
+
+
+def gaps_from(arrays: Arrays) -> tuple[Mask, Mask | None, Estimability | None]:
+    """What has no standard error, what may be solved for, and what can still be estimated."""
+    undetermined = from_arrays(Undetermined, "undetermined", arrays)
+    estimability = undetermined and Estimability(arrays["inestimable"], undetermined)
+    return arrays["missing"], arrays.get("solvable"), estimability
 
 
 def covariance_from(arrays: Arrays, sampling: bool) -> Covariance:
-    missing = arrays["missing"]
-    estimability = None
-    if "inestimable" in arrays:
-        undetermined = from_arrays(Undetermined, "undetermined", arrays)
-        estimability = Estimability(arrays["inestimable"], undetermined)
+    missing, solvable, estimability = gaps_from(arrays)
     if "shown" in arrays:
         shown = dict(zip(arrays["shown"].tolist(), arrays["shown stderr"].tolist()))
-        return Recorded(shown, missing, arrays.get("solvable"), estimability, sampling)
+        return Recorded(shown, missing, solvable, estimability, sampling)
     root = arrays["root"]
     if len(root) != len(missing):
         raise ValueError("the arrays do not match each other")
@@ -87,9 +101,8 @@ def covariance_from(arrays: Arrays, sampling: bool) -> Covariance:
         missing,
         arrays.get("free_root", root),
         arrays.get("model_root"),
-        from_arrays(Local, "local", arrays),
+        from_arrays(BlockRoot, "local", arrays) or _precision(arrays),
         estimability,
-        _precision(arrays),
         arrays.get("unmeasured"),
     )
 

@@ -26,10 +26,10 @@ from ...verdict.status import Status
 from ..checksums import Checksum
 from ..optima import Optima
 from ..problem import ChangedError, Fingerprint
+from ..record import Misfit, Outline, Solution
 from ..scheme import BY_ROW, Scheme
-from ..solution import Misfit, Outline, Solution
-from ..subjects import Explained, Subject
-from .arrays import Arrays, as_arrays, covariance_arrays, covariance_from, from_arrays
+from ..subjects import Subject
+from .arrays import Arrays, as_arrays, covariance_arrays, covariance_from, from_arrays, without_data
 from .trees import described, rebuilt
 
 FORMAT, VERSION = "mleap_jax fit", 2
@@ -87,7 +87,7 @@ def write(fit: Any, path: str | os.PathLike[str]) -> None:
         **{name: list(by_part) for name, by_part in by_row.items()},
     }
     arrays = {name: getattr(solution, name) for name in _ARRAYS} | {"history": fit.history}
-    arrays |= covariance_arrays(solution) | as_arrays("optima", solution.optima)
+    arrays |= covariance_arrays(without_data(solution)) | as_arrays("optima", solution.optima)
     arrays |= {} if solution.on_kinks is None else {"on kinks": solution.on_kinks}
     if solution.validation_history is not None:
         arrays["validation history"] = solution.validation_history
@@ -160,7 +160,7 @@ def _fields(header: dict[str, Any], arrays: Arrays) -> dict[str, Any]:
             degrees=header.get("degrees", np.inf),
             **{name: by_row(name) for name in BY_ROW},
         ),
-        subject=subject and Subject([Explained(*each) for each in subject[0]], subject[1]),
+        subject=subject and Subject.of_plain(*subject),
         misfit=from_arrays(Misfit, "misfit", arrays),
     )
     for name in arrays.keys() & {"history", "validation history"}:

@@ -12,9 +12,9 @@ from ...parameters import Layout
 from ..checksums import checksums, same_observations
 from ..covariance import Implicit, Recorded
 from ..problem import Fingerprint, check_model
+from ..record import Outline
 from ..result import Fit
 from ..robust.sandwich import Sampled
-from ..solution import Outline
 from ..solving import problem_behind
 from . import files
 

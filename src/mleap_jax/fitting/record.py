@@ -1,10 +1,11 @@
 """All that a `Fit` knows beyond what it shows."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import migrations
 from ..common import Floats, Indices, Mask, PyTree
 from ..functions import Snapshot
 from ..model import Model
@@ -36,7 +37,7 @@ class Misfit(NamedTuple):
 
 
 class Solution(NamedTuple):
-    """What inference needs to take a fit up again. Pickles hold its fields in this order."""
+    """What inference needs to take a fit up again."""
 
     layout: Layout
     x: Floats
@@ -64,6 +65,11 @@ class Solution(NamedTuple):
     # From a file too.
     subject: Subject | None = None
     misfit: Misfit | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from .storage import pickles  # which a plain fit does not need
+
+        return migrations.solution, (migrations.VERSION, pickles.plain(self))
 
     @property
     def unexplained(self) -> Mask:
