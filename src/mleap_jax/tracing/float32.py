@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import linear_util
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 
 from .jaxprs import aval, equations, open_jaxpr
 
@@ -17,14 +17,30 @@ from .jaxprs import aval, equations, open_jaxpr
 _RULES = {"jvp_jaxpr_fun": True, "fwd_jaxpr_thunk": True, "bwd": False}
 
 
-def narrow_custom_rules(jaxpr: Jaxpr) -> None:
-    """JAX traces a custom derivative only when it is needed, which is under our float64."""
-    for eqn in equations(jaxpr):
-        for name in _RULES.keys() & eqn.params.keys():
-            rule = eqn.params[name]
-            if not isinstance(rule.f, _Narrow):
-                narrow = _Narrow(rule.call_wrapped, _RULES[name])
-                eqn.params[name] = linear_util.wrap_init(narrow, debug_info=rule.debug_info)
+def with_narrow_rules(body: Any) -> Any:
+    """A copy of a jaxpr, open or closed, whose custom derivatives are traced in float32.
+
+    JAX traces one only when it is needed, which is under our float64.
+    """
+    jaxpr = open_jaxpr(body)
+    if not any(_RULES.keys() & eqn.params.keys() for eqn in equations(jaxpr)):
+        return body
+    eqns = [
+        eqn.replace(params={name: _narrowed(name, param) for name, param in eqn.params.items()})
+        for eqn in jaxpr.eqns
+    ]
+    narrow = jaxpr.replace(eqns=eqns)
+    return narrow if body is jaxpr else ClosedJaxpr(narrow, body.consts)
+
+
+def _narrowed(name: str, param: Any) -> Any:
+    if name in _RULES:
+        narrow = _Narrow(param.call_wrapped, _RULES[name])
+        return linear_util.wrap_init(narrow, debug_info=param.debug_info)
+    if isinstance(param, ClosedJaxpr | Jaxpr):
+        return with_narrow_rules(param)
+    has_bodies = isinstance(param, tuple) and any(jaxprs_in_params({name: param}))
+    return jax.tree.map(with_narrow_rules, param) if has_bodies else param
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,9 +51,10 @@ class _Narrow:
     def __call__(self, *args: Any) -> Any:
         with jax.enable_x64(False):
             result = self.rule(*args)
-        if self.gives_jaxpr:  # which may call the function again, for the next derivative
-            narrow_custom_rules(open_jaxpr(result[0]))
-        return result
+        if not self.gives_jaxpr:
+            return result
+        jaxpr, *others = result
+        return with_narrow_rules(jaxpr), *others  # it may call the function again
 
 
 def has_lookups(jaxpr: Jaxpr) -> bool:

@@ -1,14 +1,16 @@
 """Stand-ins for special functions that JAX expands at great length, or cannot differentiate."""
 
 import math
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from .jaxprs import CALLS, Rule, aval, bind, equations, open_jaxpr
+from .jaxprs import CALLS, Rule, bind, equations, is_float, open_jaxpr
 
 # B₂ₖ / (2k (2k − 1)), the terms of Stirling's series, which reach float64's precision from here.
 _STIRLING_TERMS = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
@@ -82,20 +84,31 @@ def _stand_in(
         # Before 0.12, `betaln` sorts its arguments so, and at a tie each gets half of each slope.
         first, second = inputs if name == "min" else inputs[::-1]
         return [jnp.where(inputs[0] <= inputs[1], first, second)]
-    if name == "jit" and _origin(eqn, "betaln") == "_betaln":
+    if name == "jit" and _is_call_of(eqn, jax.scipy.special.betaln, 2):
         return [betaln(*inputs)]
     if name != "custom_jvp_call":
         return None
-    function = _origin(eqn, "special")
-    if function == "log_ndtr":
+    if _is_call_of(eqn, jax.scipy.special.log_ndtr, 1):
         return [_with_sound_tail(eqn, *inputs)]
-    if function in ("xlogy", "xlog1py") and any(aval(x).dtype.kind != "f" for x in eqn.invars):
+    for function in (jax.scipy.special.xlogy, jax.scipy.special.xlog1py):
         # Their derivatives trip on an integer.
-        return [getattr(jax.scipy.special, function)(*(jnp.asarray(x, float) for x in inputs))]
+        if not is_float(*eqn.invars) and _is_call_of(eqn, function, 2):
+            return [function(*(jnp.asarray(x, float) for x in inputs))]
     return None
 
 
-def _origin(call: JaxprEqn, module: str) -> str | None:
-    """The name of the function that is called, if it is from this module of `jax.scipy`."""
-    source = open_jaxpr(call.params[CALLS[call.primitive.name]]).debug_info.func_src_info or ""
-    return source.partition(" ")[0] if f"jax/_src/scipy/{module}.py" in source else None
+def _is_call_of(call: JaxprEqn, function: Any, arguments: int) -> bool:
+    """Whether JAX says the same of its origin as when `function` is traced by itself."""
+    origin = _origin(call)
+    has_its_name = origin.lstrip("_").startswith(f"{function.__name__} ")
+    return has_its_name and origin in _origins_within(function, arguments)
+
+
+@cache
+def _origins_within(function: Callable[..., jax.Array], arguments: int) -> set[str]:
+    jaxpr = jax.make_jaxpr(function)(*[1.0] * arguments).jaxpr
+    return {_origin(eqn) for eqn in jaxpr.eqns if eqn.primitive.name in CALLS}
+
+
+def _origin(call: JaxprEqn) -> str:
+    return open_jaxpr(call.params[CALLS[call.primitive.name]]).debug_info.func_src_info or ""

@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr
 from ..common import Array, classic_primitives, is_traced
 from . import faults, precision
 from .digests import digest
-from .float32 import narrow_custom_rules
+from .float32 import with_narrow_rules
 from .jaxprs import CALLS, aval, live_equations, pruned, transformed, used_inputs
 from .mending import mended
 
@@ -163,7 +163,7 @@ class Reading(NamedTuple):
         with function._settings():
             flat = mended(self.closed, function.parameters)
         if function.dtype == np.float32:
-            narrow_custom_rules(flat.jaxpr)
+            flat = with_narrow_rules(flat)
         return Traced(flat.jaxpr, flat.consts, function.parameters, key=self.key)
 
 
