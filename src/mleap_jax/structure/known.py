@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 
 from ..common import Array, Indices, Shape
 from ..execution.elementwise import Operation, elementwise
@@ -14,7 +14,7 @@ from ..execution.kernels import Kernels
 from ..execution.structural import STRUCTURAL
 from ..linalg.pattern import NONE
 from ..plan import Engine
-from ..tracing.jaxprs import aval, bind
+from ..tracing.jaxprs import aval, bind, carried_dependants, computed, scan_counts
 from ..tracing.understood import is_understood
 from . import sets
 
@@ -53,11 +53,44 @@ def have_values(operands: Sequence[Known]) -> bool:
 
 def evaluated(eqn: JaxprEqn, operands: Sequence[Known]) -> list[Known]:
     """The results of an equation that reads no entry; none if it depends on another parameter."""
-    is_native = all(isinstance(aval(variable).dtype, np.dtype) for variable in eqn.outvars)
-    if not (is_native and have_values(operands)):
+    if not (all(map(_is_native, eqn.outvars)) and have_values(operands)):
         return []
     results = cache(lambda: applied(eqn, values_of(operands)))
     return [Known(partial(lambda k: results()[k], k)) for k in range(len(eqn.outvars))]
+
+
+def carried_values(scan: JaxprEqn, operands: Sequence[Known]) -> list[Known]:
+    """Each carry as every turn receives it, if it comes from values alone, as a counter does."""
+    body = scan.params["jaxpr"]
+    fixed, carried = scan_counts(scan)
+    inputs = body.jaxpr.invars
+    unknown = [v for v, each in zip(inputs, operands) if not (each.value and _is_native(v))]
+    tainted = carried_dependants(body.jaxpr, unknown, inputs[fixed : fixed + carried])
+    given = [k for k, variable in enumerate(inputs) if variable not in tainted]
+    counters = [k - fixed for k in given if fixed <= k < fixed + carried]
+
+    def by_turn(*values: jax.Array) -> list[jax.Array]:
+        known = {inputs[k]: value for k, value in zip(given, values)}
+        scanned = [variable for variable in inputs[fixed + carried :] if variable in known]
+        own = [inputs[fixed + k] for k in counters]
+        wanted = [body.jaxpr.outvars[k] for k in counters]
+
+        def turn(carry: list[jax.Array], row: list[jax.Array]) -> tuple[Any, Any]:
+            now = known | dict(zip(own + scanned, carry + row))
+            return computed(body.jaxpr, body.consts, now, wanted), carry
+
+        start, rows = ([known[variable] for variable in each] for each in (own, scanned))
+        return jax.lax.scan(turn, start, rows, scan.params["length"], scan.params["reverse"])[1]
+
+    @cache
+    def results() -> list[np.ndarray]:
+        values = values_of([operands[k] for k in given])
+        return list(map(np.asarray, Kernels().run(Engine.XLA, by_turn, (), *values)))
+
+    found = [Known()] * carried
+    for place, k in enumerate(counters):
+        found[k] = Known(partial(lambda place: results()[place], place))
+    return found
 
 
 def applied(eqn: JaxprEqn, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -70,6 +103,11 @@ def applied(eqn: JaxprEqn, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         return Kernels().run(Engine.HOST, primitive, (), *map(np.asarray, inputs))
     results = operation(*inputs)
     return list(map(np.asarray, results if eqn.primitive.multiple_results else [results]))
+
+
+def _is_native(variable: Var) -> bool:
+    """As a random key is not."""
+    return isinstance(aval(variable).dtype, np.dtype)
 
 
 def _in_numpy(eqn: JaxprEqn) -> Operation | None:

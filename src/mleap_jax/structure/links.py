@@ -57,7 +57,7 @@ class Links:
         self._bound_memory()
 
     def add_product(self, factors: list[Indices]) -> None:
-        """The union of these, number by number."""
+        """Of these factors, number by number."""
         self._products.append(factors)
         self._bound_memory()
 
@@ -68,7 +68,7 @@ class Links:
     def _make_keys(self) -> None:
         while self._products:
             factors = self._products.pop()
-            self.add(sets.union(factors, factors[0].ndim - 1))
+            self.add(sets.linked_by_product(factors, factors[0].ndim - 1))
         while self._cliques:
             self._keys.append(clique_links(self._cliques.pop(), self.size))
             if sum(map(len, self._keys)) > 2 * self._settled + _PENDING:

@@ -16,6 +16,8 @@ from ..tracing.jaxprs import REARRANGING, aval, bind
 from . import sets
 from .known import Known, applied, have_values, present, values_of
 
+_MOSTLY_ZEROS = 0.25  # the most of a row that is not; a fuller one would link too much to be sparse
+
 
 def rearranged(eqn: JaxprEqn, operands: list[Known]) -> list[Indices]:
     """The operation is applied to the positions of its operands' numbers."""
@@ -46,6 +48,23 @@ def rearranged(eqn: JaxprEqn, operands: list[Known]) -> list[Indices]:
     return [table.take(np.fmax(each, 0).astype(int), axis=0, mode="clip") for each in results]
 
 
+def from_anywhere(eqn: JaxprEqn, operands: list[Known]) -> Indices:
+    """For a gather or a dynamic slice, whatever its indices. Only the axes that it cuts mix."""
+    (_, source), *indices = operands
+    numbers = eqn.params.get("dimension_numbers")
+    found = present(indices)
+    if numbers is not None:  # a gather's last axis of indices gives way to those of a window
+        found = [sets.along(each, [each.ndim - 2]).squeeze(-2) for each in found]
+        found = [np.expand_dims(each, numbers.offset_dims) for each in found]
+    if source is not None:
+        shapes = zip(aval(eqn.invars[0]).shape, eqn.params["slice_sizes"])
+        cut = [axis for axis, (length, size) in enumerate(shapes) if size < length]
+        cut = [axis for axis in cut if numbers is None or axis in numbers.start_index_map]
+        zeros = [Known.of_value(np.zeros(aval(v).shape, aval(v).dtype)) for v in eqn.invars[1:]]
+        found += rearranged(eqn, [Known(reads=sets.along(source, cut)), *zeros])
+    return sets.union(found, aval(eqn.outvars[0]).ndim)
+
+
 def scattered(eqn: JaxprEqn, operands: list[Known]) -> list[Indices]:
     (_, old), (indices, _), (_, new) = operands
     shape = aval(eqn.outvars[0]).shape
@@ -66,14 +85,43 @@ def by_sparse_rows(eqn: JaxprEqn, operands: list[Known]) -> list[Indices] | None
         return None
     _, columns, starts, rows = values_of(given)
     table = dense.in_full(aval(eqn.invars[-1]).shape)
-    lengths = starts[rows + 1] - starts[rows]
+    found = _read_by_rows(columns, starts[rows], starts[rows + 1] - starts[rows], table)
+    return [sets.merged(present(operands), 2) if found is None else found]
+
+
+def by_nonzeros(eqn: JaxprEqn, operands: list[Known], rows: int | None) -> list[Indices] | None:
+    """The same for a large constant matrix that is mostly zeros, as one of differences is.
+
+    None for any other product, such as one with a matrix of the data's `rows`.
+    """
+    side = int(operands[0].reads is not None)
+    (value, _), other = operands[side], operands[1 - side]
+    shape = aval(eqn.invars[side]).shape
+    summed, (batch, _) = eqn.params["dimension_numbers"]
+    if value is None or batch or len(shape) != 2 or len(summed[0]) != 1 or rows in shape:
+        return None
+    if shape[summed[side][0]] <= sets.NARROW:
+        return None
+    is_stored = np.moveaxis(value() != 0, summed[side][0], 1)
+    lengths = is_stored.sum(axis=1)
+    if lengths.max() > _MOSTLY_ZEROS * is_stored.shape[1]:
+        return None
+    table = np.moveaxis(other.in_full(aval(eqn.invars[1 - side]).shape), summed[1 - side][0], 0)
+    found = _read_by_rows(is_stored.nonzero()[1], lengths.cumsum() - lengths, lengths, table)
+    return None if found is None else [np.moveaxis(found, 0, -2 if side else 0)]
+
+
+def _read_by_rows(
+    columns: Indices, starts: Indices, lengths: Indices, table: Indices
+) -> Indices | None:
+    """The union of the `table`'s sets at each row's columns; None if those are too many."""
     longest = max(int(lengths.max()), 1)
-    if sets.are_too_wide(len(rows) * table.shape[1], longest * table.shape[2]):
-        return [sets.merged(present(operands), 2)]
+    if sets.are_too_wide(len(starts) * prod(table.shape[1:-1]), longest * table.shape[-1]):
+        return None
     is_stored = np.arange(longest) < lengths[:, None]
-    found = np.full((len(rows), longest, *table.shape[1:]), NONE)
-    found[is_stored] = table[columns[(starts[rows, None] + np.arange(longest))[is_stored]]]
-    return [sets.along(found, [1])[:, 0]]
+    found = np.full((len(starts), longest, *table.shape[1:]), NONE)
+    found[is_stored] = table[columns[(starts[:, None] + np.arange(longest))[is_stored]]]
+    return sets.along(found, [1])[:, 0]
 
 
 def convolved(eqn: JaxprEqn, operands: list[Known]) -> list[Indices]:

@@ -12,12 +12,12 @@ import numpy as np
 from ..common import Indices, Shape
 from ..linalg.pattern import NONE, distinct
 
-_NARROW = 64  # entries in each set, however many sets there are
+NARROW = 64  # entries in each set, however many sets there are
 _MOST_NUMBERS = 2**23  # in an array of wider ones
 
 
 def are_too_wide(count: int, width: int) -> bool:
-    return width > _NARROW and count * width > _MOST_NUMBERS
+    return width > NARROW and count * width > _MOST_NUMBERS
 
 
 def is_common(sets: Indices) -> bool:
@@ -26,7 +26,7 @@ def is_common(sets: Indices) -> bool:
 
 
 def is_wide(sets: Indices) -> bool:
-    return sets.shape[-1] > _NARROW
+    return sets.shape[-1] > NARROW
 
 
 def is_wide_and_common(sets: Indices) -> bool:
@@ -74,6 +74,14 @@ def union(sets: Sequence[Indices], axes: int) -> Indices:
     return tidied(np.concatenate([in_full(each, shape) for each in sets], axis=-1))
 
 
+def linked_by_product(factors: Sequence[Indices], axes: int) -> Indices:
+    """Cliques that cover a product's links. In u * (Q @ u) an entry's neighbours do not meet."""
+    single, *others = sorted(factors, key=lambda each: each.shape[-1])
+    if len(others) != 1 or single.shape[-1] > 1 or is_wide(others[0]):
+        return union(factors, axes)
+    return np.stack(np.broadcast_arrays(single, others[0]), axis=-1)
+
+
 def along(sets: Indices, axes: Sequence[int]) -> Indices:
     """The union along these axes, which keep a length of 1."""
     kept = [axis for axis in range(sets.ndim - 1) if axis not in axes]
@@ -96,7 +104,7 @@ def delayed(first: Indices | None, later: Indices | None, shape: Shape, order: s
     """Along the first axis in this `order`: the `first` sets, then all but the last `later`."""
     given = [np.array([NONE]) if each is None else each for each in (first, later)]
     width = max(each.shape[-1] for each in given)
-    if width > _NARROW:
+    if width > NARROW:
         return merged(given, len(shape))
     head, rest = (in_full(widened(each, width), shape)[order] for each in given)
     return tidied(np.concatenate([head[:1], rest[:-1]])[order])

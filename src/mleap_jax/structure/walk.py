@@ -12,6 +12,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
 
 from ..common import Array, Indices, Shape
+from ..plan import MOST_LINKS
 from ..tracing.jaxprs import (
     CALLS,
     REARRANGING,
@@ -26,7 +27,8 @@ from ..tracing.jaxprs import (
 from ..tracing.sparse import product_p
 from ..tracing.understood import is_understood
 from . import movement, sets
-from .known import Known, evaluated, have_values, present
+from .expansions import expanded
+from .known import Known, carried_values, evaluated, have_values, present
 from .links import Links
 
 _LINEAR = {"add", "add_any", "sub", "neg", "convert_element_type", "copy", "reduce_sum", "cumsum"}
@@ -96,8 +98,11 @@ class Walk:
         if name == "cond" and operands[0].reads is None:
             branches = [self._call(branch, operands[1:]) for branch in eqn.params["branches"]]
             return [_either(*results) for results in zip(eqn.outvars, zip(*branches))]
-        if name == "scan" and eqn.params["length"]:
+        if name == "scan" and 0 < _carried_numbers(eqn) <= MOST_LINKS:
             return self._scan(eqn, operands)
+        spelling = expanded(eqn)
+        if spelling is not None:
+            return self._call(spelling, operands)
         found = self._reads(eqn, operands)
         if found is None:
             found = [self._merged(eqn, operands, aval(v).shape) for v in eqn.outvars]
@@ -129,7 +134,7 @@ class Walk:
         turns = jax.vmap(jaxpr_as_fun(body), (None,) * fixed + (0,) * len(stacked))
         at_once = jax.make_jaxpr(turns)(*body.in_avals[:fixed], *stacked)
         order = slice(None, None, -1 if eqn.params["reverse"] else 1)
-        carries = [Known()] * carried
+        carries = carried_values(eqn, operands)
         unending: set[int] = set()
         for lag in count():
             inputs = operands[:fixed] + carries + operands[fixed + carried :]
@@ -156,6 +161,8 @@ class Walk:
         axes = aval(eqn.outvars[0]).ndim
         if name in REARRANGING:
             indices = operands[REARRANGING[name] or len(operands) :]
+            if name in ("gather", "dynamic_slice") and not have_values(indices):
+                return [self._picked_anywhere(eqn, operands)]
             return self._moved(movement.rearranged, eqn, operands, indices)
         if name in _SCATTERS and is_understood(eqn):
             return self._moved(movement.scattered, eqn, operands, operands[1:2])
@@ -164,12 +171,16 @@ class Walk:
         if eqn.primitive is product_p:
             return movement.by_sparse_rows(eqn, operands)
         if name == "dot_general":
-            return [self._product(eqn, self._without_border(eqn, operands))]
+            banded = movement.by_nonzeros(eqn, operands, self._rows)
+            return banded or [self._product(eqn, self._without_border(eqn, operands))]
         if name == "triangular_solve":
             return [self._solved(eqn, self._without_border(eqn, operands))]
         if is_elementwise(eqn):
             operands = self._without_border(eqn, operands)
             result = sets.union(present(operands), axes)
+            if name == "mul" and len(present(operands)) == 2:
+                self._meet(sets.linked_by_product(present(operands), axes))
+                return [result]
         elif name.startswith(("reduce_", "arg")) and "axes" in params:
             result = sets.along(present(operands)[0], params["axes"]).squeeze(params["axes"])
         elif name.startswith("cum"):
@@ -196,6 +207,13 @@ class Walk:
         if not have_values(indices):
             return [self._merged(eqn, operands, aval(v).shape) for v in eqn.outvars]
         return rule(eqn, operands)
+
+    def _picked_anywhere(self, eqn: JaxprEqn, operands: list[Known]) -> Indices:
+        """At indices that are not known, such as the pivots of a matrix of parameters."""
+        result = movement.from_anywhere(eqn, operands)
+        if present(operands[1:]):
+            self._meet(result)
+        return result
 
     def _solved(self, eqn: JaxprEqn, operands: list[Known]) -> Indices:
         """Each solution reads its matrix and its own right-hand side."""
@@ -267,6 +285,12 @@ def unlike_any_axis(rows: int, jaxpr: Jaxpr) -> int:
         lengths.add(eqn.params.get("length", 1))  # a loop's turns become an axis
         lengths.update(*(aval(atom).shape for atom in (*eqn.invars, *eqn.outvars)))
     return next(length for length in count(rows) if length not in lengths)
+
+
+def _carried_numbers(scan: JaxprEqn) -> int:
+    """In all its turns, with one more for each turn."""
+    _, carried = scan_counts(scan)
+    return scan.params["length"] * (1 + sum(aval(v).size for v in scan.outvars[:carried]))
 
 
 def _is_linear(eqn: JaxprEqn, operands: Sequence[Known]) -> bool:

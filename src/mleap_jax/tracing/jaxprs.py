@@ -227,13 +227,18 @@ def _dependants_in_body(eqn: JaxprEqn, body: Jaxpr, reached: list[bool]) -> set[
             return dependants_within(body, body.invars)
         carried = body.invars[eqn.params["body_nconsts"] :]
     sources = [variable for variable, given in zip(body.invars[::-1], reached[::-1]) if given]
+    return carried_dependants(body, sources, carried)
+
+
+def carried_dependants(body: Jaxpr, sources: list[Var], carried: Sequence[Var]) -> set[Var]:
+    """Those in any turn of a loop, whose first results are `carried` into the next."""
     while True:
         found = dependants_within(body, sources)
         returned = (isinstance(atom, Var) and atom in found for atom in body.outvars)
         more = [v for v, is_found in zip(carried, returned) if is_found and v not in found]
         if not more:
             return found
-        sources += more
+        sources = sources + more
 
 
 def leading_to(

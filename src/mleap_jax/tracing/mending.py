@@ -5,6 +5,7 @@ from jax.extend.core import ClosedJaxpr
 
 from .integers import Widening, may_overflow
 from .jaxprs import pruned, transformed
+from .norms import without_roots
 from .shadows import Shadowed
 from .special import stand_ins
 from .thresholds import sealing
@@ -13,6 +14,9 @@ from .thresholds import sealing
 def mended(closed: ClosedJaxpr, parameters: int) -> ClosedJaxpr:
     """With jitted calls opened, no integer left to wrap around, and thresholds met alike."""
     closed = transformed(closed, stand_ins(closed.jaxpr))
+    rule = without_roots(closed.jaxpr)
+    if rule:
+        closed = _pruned(transformed(closed, rule))
     if may_overflow(closed.jaxpr):
         closed = _widened(closed)
     rule = sealing(closed.jaxpr, parameters)
@@ -26,5 +30,8 @@ def _widened(closed: ClosedJaxpr) -> ClosedJaxpr:
         results = Widening(closed.jaxpr).run(closed, list(map(Shadowed, args)))
         return [each.value for each in results]
 
-    widened = transformed(jax.make_jaxpr(evaluate)(*closed.in_avals))
-    return ClosedJaxpr(pruned(widened.jaxpr), widened.consts)
+    return _pruned(transformed(jax.make_jaxpr(evaluate)(*closed.in_avals)))
+
+
+def _pruned(closed: ClosedJaxpr) -> ClosedJaxpr:
+    return ClosedJaxpr(pruned(closed.jaxpr), closed.consts)
