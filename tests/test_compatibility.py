@@ -150,9 +150,8 @@ def test_other_results_of_ebeb6f7(later_stored, shown):
 
 def test_summaries_of_ebeb6f7_keep_every_part_of_their_covariance():
     old, errors = pickle.loads(lzma.decompress((later.FOLDER / "summaries.pkl.xz").read_bytes()))
-    for stored in (old, pickle.loads(pickle.dumps(old))):
-        for name, summary in stored.items():
-            assert_allclose(summary.to_dict()["stderr"], errors[name], rtol=1e-9)
+    for name, summary in pickle.loads(pickle.dumps(old)).items():  # through both versions
+        assert_allclose(summary.to_dict()["stderr"], errors[name], rtol=1e-9)
 
 
 def test_a_checkpoint_of_ebeb6f7_resumes(tmp_path):

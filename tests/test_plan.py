@@ -1,6 +1,7 @@
 """Which route the plan chooses, and that every route gives the same answers."""
 
 import pickle
+from functools import cache
 
 import jax
 import jax.numpy as jnp
@@ -114,11 +115,17 @@ OTHER_ROUTES = {name: route for name, route in ROUTES.items() if name != "host"}
 }
 
 
+@cache
+def by_default(name):
+    arguments, options, _ = PROBLEMS[name]
+    return quietly(ml.fit, *arguments, **options)
+
+
 @pytest.mark.parametrize("route", OTHER_ROUTES)
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_every_route_gives_the_same_fit(name, route):
     arguments, options, status = PROBLEMS[name]
-    expected = quietly(ml.fit, *arguments, **options)
+    expected = by_default(name)
     with plan.forced(**OTHER_ROUTES[route]):
         fit = quietly(ml.fit, *arguments, **options)
         robust = [ml.sandwich(each).stderr for each in (fit, expected) if each.converged]

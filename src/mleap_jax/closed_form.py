@@ -87,8 +87,8 @@ def _exact_dot(matrix: _Floats, vector: _Floats) -> _Floats:
         high = spread - (spread - a)
         return high, a - high
 
-    (a, b) = halves(matrix)
-    (c, d) = halves(vector)
+    a, b = halves(matrix)
+    c, d = halves(vector)
     terms = matrix * vector
     error = (a * c - terms + a * d + b * c + b * d).sum(axis=1)
     while terms.shape[1] > 1:

@@ -332,61 +332,98 @@ def for_checks(facts: Facts, plan: Plan) -> Plan:
     return plan._replace(engine=Engine.HOST, losses_on_host=each_epoch is Engine.HOST)
 
 
+class _Hessian(NamedTuple):
+    """The form that suits a problem's, and what one costs."""
+
+    method: Method
+    is_sparse: bool
+    is_linear: bool
+    directions: int  # in which the rows are differentiated for a step
+    row_directions: int  # the same, where XᵀWX needs only those of a row's predictors
+    work: float
+    order: int  # of its largest dense matrix, roughly
+
+
+def _hessian(facts: Facts) -> _Hessian:
+    size = facts.parameters
+    gradient_work = _gradient_work(facts)
+    most_predictors = math.sqrt(LINEAR_COST * facts.likelihood.depth * size)
+    is_linear = facts.predictors is not None and facts.predictors <= most_predictors
+    width, factoring = facts.sparse_hessian or (0, 0.0)
+    if 0 < width <= _widest_sparse_hessian(facts):
+        work = gradient_work * width + factoring
+        return _Hessian(Method.NEWTON, True, is_linear, width, width, work, width)
+    work = gradient_work * size
+    if size - facts.l1_terms > DENSE_LIMIT:
+        directions = MATRIX_FREE_DIRECTIONS
+        return _Hessian(Method.LBFGS, False, is_linear, directions, directions, work, size)
+    if facts.l1_terms:  # the proximal form of Newton's method never needs the whole of it
+        directions = min(size, CHEAP_HESSIAN)
+        return _Hessian(Method.NEWTON, False, is_linear, directions, directions, work, size)
+    in_a_row = (is_linear and facts.predictors) or size
+    return _Hessian(_method(facts, work), False, is_linear, size, in_a_row, work, size)
+
+
 @lru_cache
 def choose(facts: Facts) -> Plan:
     """The route that answers soonest on a first call, without being slow on later ones."""
     cost = facts.likelihood
     size = facts.parameters
-    gradient_work = facts.rows * (cost.width + ROW_OVERHEAD)
-    sparse = facts.sparse_hessian
-    sparse = sparse if sparse and sparse.width <= _widest_sparse_hessian(facts) else None
-    width = sparse and sparse.width
-    hessian_work = gradient_work * (width or size) + (sparse.factoring if sparse else 0)
-    dense = size - facts.l1_terms <= DENSE_LIMIT and not width
-    directions = width or MATRIX_FREE_DIRECTIONS
-    if dense:
-        directions = min(size, CHEAP_HESSIAN) if facts.l1_terms else size
-    linear = facts.predictors is not None and facts.predictors**2 <= LINEAR_COST * cost.depth * size
-    per_row = facts.predictors if linear and dense and not facts.l1_terms else None
-    rows = facts.rows * facts.fits
-
-    def engine(cost: Cost, directions: int, passes: int = PASSES) -> Engine:
-        each = engine_for(cost, -(-rows // facts.sections), directions, passes)
-        return Engine.XLA if facts.devices_chosen else each
-
-    chosen = engine(cost, per_row or directions)
-    only_for_loops = engine(cost._replace(looped=0), size) is Engine.HOST and chosen is Engine.XLA
-    affordable = NEWTON_WORK / max(hessian_work + EIGENVALUE_WORK * (width or size) ** 3, 1)
+    hessian = _hessian(facts)
+    engine = _engine(facts, cost, hessian.row_directions)
+    without_loops = _engine(facts, cost._replace(looped=0), size)
+    only_for_loops = engine is Engine.XLA and without_loops is Engine.HOST
     streamed = _streamed(facts)
-    step_work = STEP_OVERHEAD
-    if chosen is Engine.HOST:
-        step_work += _work(cost, rows, per_row or directions) / facts.sections
-    # Otherwise Python's part in a step is small, or the model itself is slow to compile.
-    fusible = size <= CHEAP_HESSIAN and not streamed and math.isfinite(cost.looped)
+    must_go_alone = facts.l1_terms or facts.piecewise or streamed or facts.sharded
+    affordable_steps = NEWTON_WORK / max(hessian.work + EIGENVALUE_WORK * hessian.order**3, 1)
+    prior_engine = engine_for(facts.prior, 0, hessian.directions) if facts.prior else Engine.HOST
+    single_passes = PASSES if facts.on_device else 1
     plan = Plan(
-        engine=chosen,
-        single_pass_engine=engine(cost, directions, PASSES if facts.on_device else 1),
-        prior_engine=engine_for(facts.prior, 0, directions) if facts.prior else Engine.HOST,
+        engine=engine,
+        single_pass_engine=_engine(facts, cost, hessian.directions, single_passes),
+        prior_engine=prior_engine,
         one_kernel=only_for_loops and 0 < size <= CHEAP_HESSIAN,
         streamed=streamed,
-        linear=linear,
-        sparse_hessian=bool(width),
-        method=_method(facts, hessian_work) if dense else Method.NEWTON if width else Method.LBFGS,
+        linear=hessian.is_linear,
+        sparse_hessian=hessian.is_sparse,
+        method=hessian.method,
         cheap_hessian=CHEAP_HESSIAN,
         dense_limit=DENSE_LIMIT,
-        thorough=hessian_work < THOROUGH_WORK,
-        newton_steps=int(min(max(affordable, NEWTON_STEPS[0]), NEWTON_STEPS[1])),
-        steps_before_compiling=LOOP_COMPILING_WORK / step_work if fusible else math.inf,
-        stacked=0 < size <= STACK_LIMIT
-        and not (facts.l1_terms or facts.piecewise or streamed or facts.sharded),
-        gradient_work=gradient_work,
+        thorough=hessian.work < THOROUGH_WORK,
+        newton_steps=int(min(max(affordable_steps, NEWTON_STEPS[0]), NEWTON_STEPS[1])),
+        steps_before_compiling=_steps_before_compiling(facts, engine, hessian.row_directions),
+        stacked=0 < size <= STACK_LIMIT and not must_go_alone,
+        gradient_work=_gradient_work(facts),
         traceable=not streamed,
     )
-    plan = _sparse(plan, facts, bool(width)) if facts.sparse else plan
-    return _marginal(plan, facts) if facts.latent else plan
+    if facts.sparse:
+        plan = _sparse(plan, facts)
+    if facts.latent:
+        plan = _marginal(plan, facts)
+    return plan
 
 
-def _sparse(plan: Plan, facts: Facts, is_factored: bool) -> Plan:
+def _gradient_work(facts: Facts) -> float:
+    return facts.rows * (facts.likelihood.width + ROW_OVERHEAD)
+
+
+def _engine(facts: Facts, cost: Cost, directions: int, passes: int = PASSES) -> Engine:
+    if facts.devices_chosen:
+        return Engine.XLA
+    return engine_for(cost, math.ceil(facts.rows * facts.fits / facts.sections), directions, passes)
+
+
+def _steps_before_compiling(facts: Facts, engine: Engine, directions: int) -> float:
+    cost = facts.likelihood
+    if facts.parameters > CHEAP_HESSIAN or _streamed(facts) or not math.isfinite(cost.looped):
+        return math.inf  # Python's part in a step is small, or the model is slow to compile
+    step_work = STEP_OVERHEAD
+    if engine is Engine.HOST:
+        step_work += _work(cost, facts.rows * facts.fits, directions) / facts.sections
+    return LOOP_COMPILING_WORK / step_work
+
+
+def _sparse(plan: Plan, facts: Facts) -> Plan:
     """SciPy's products are quicker than XLA's, and no dense array may outgrow the non-zeros."""
     engine = Engine.XLA if facts.devices_chosen else Engine.HOST
     small = (facts.predictors or math.inf) <= SPARSE_PREDICTORS
@@ -399,7 +436,7 @@ def _sparse(plan: Plan, facts: Facts, is_factored: bool) -> Plan:
         steps_before_compiling=math.inf,
         traceable=plan.traceable and engine is Engine.XLA,
     )
-    if facts.parameters > DENSE_LIMIT and not is_factored:
+    if facts.parameters > DENSE_LIMIT and not plan.sparse_hessian:
         return plan._replace(
             method=Method.TRUNCATED_NEWTON, dense_limit=0, newton_steps=NEWTON_STEPS[0]
         )
@@ -438,15 +475,12 @@ def _work(cost: Cost, rows: int, directions: int) -> float:
 def _widest_sparse_hessian(facts: Facts) -> int:
     """The most products that are affordable, and are much less than the whole matrix."""
     size = facts.parameters
-    gradient_work = max(facts.rows, 1) * (facts.likelihood.width + ROW_OVERHEAD)
-    affordable = max(SPARSE_HESSIAN_WORK / gradient_work, MATRIX_FREE_DIRECTIONS)
+    affordable = max(SPARSE_HESSIAN_WORK / max(_gradient_work(facts), 1), MATRIX_FREE_DIRECTIONS)
     affordable = size if size <= DENSE_LIMIT else affordable
     return int(min(size // 2, DENSE_LIMIT, PRODUCT_NUMBERS / size, affordable))
 
 
 def _method(facts: Facts, hessian_work: float) -> Method:
-    if facts.l1_terms:  # the proximal form of Newton's method never needs the whole Hessian
-        return Method.NEWTON
     if hessian_work >= SAMPLING_WORK and facts.rows >= SAMPLING_ROWS * facts.parameters:
         return Method.SAMPLE_THEN_NEWTON
     if hessian_work + facts.parameters**3 >= QUASI_NEWTON_WORK:

@@ -17,8 +17,8 @@ from .fitting.result import Fit
 from .fitting.scheme import Scheme
 from .inference import grids
 from .inference.design_effects import design_effects
+from .inference.holding import one_entry
 from .inference.profiles import spanning
-from .inference.springs import one_entry
 from .inference.wald import delta
 from .names import Catalogue, Names
 

@@ -41,7 +41,7 @@ class Multinomial:
         self.counts = np.zeros((classes, len(columns)))
 
     def update(self, counts: Matrix, label: Indices, weights: Floats | None) -> None:
-        (classes, words) = self.counts.shape
+        classes, words = self.counts.shape
         rows = len(label)
         weights = np.ones(rows) if weights is None else weights
         if isinstance(counts, np.ndarray):

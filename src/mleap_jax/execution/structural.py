@@ -149,7 +149,7 @@ def _triangular_solve(eqn: JaxprEqn) -> Operation | None:
 def _convolution(eqn: JaxprEqn) -> Operation | None:
     """Without groups or dilation, as `jnp.convolve` and `toeplitz` use it."""
     params = eqn.params
-    (left, right, out) = eqn.params["dimension_numbers"]
+    left, right, out = eqn.params["dimension_numbers"]
     groups = params["feature_group_count"], params["batch_group_count"]
     if {*groups, *params["lhs_dilation"], *params["rhs_dilation"], *params["window_strides"]} != {
         1

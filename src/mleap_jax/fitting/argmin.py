@@ -53,7 +53,7 @@ def argmin(
     check_model(model)
     if model.latent is not None:
         raise ValueError("`argmin` cannot integrate out latent variables. Use `ml.fit`.")
-    (leaves, form) = flatten(init)
+    leaves, form = flatten(init)
     held = as_tuple(fixed, "fixed")
     labels = labels_in(init)
     dataset = Dataset.of(model._parts, data, weights)

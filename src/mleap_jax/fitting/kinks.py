@@ -60,7 +60,7 @@ def with_knots_held(objective: Objective, x: Floats) -> Floats | None:
 
 
 def _judged(piecewise: Piecewise, run: Run, ending: Ending, start: Floats) -> Outcome:
-    (model, by_valley) = ending
+    model, by_valley = ending
     objective = piecewise.objective
     x = run.x
     value = objective.value(x)
@@ -69,7 +69,7 @@ def _judged(piecewise: Piecewise, run: Run, ending: Ending, start: Floats) -> Ou
     if shrunk.any() and model.is_rounding_error:  # an exact fit, which a scale has closed in on
         return Outcome(run, Verdict(x, value, {Cause.COLLAPSES: shrunk[:, None] * 1.0}))
     smooth = piecewise.lagrangian(signs)
-    (normals, level) = model.pins(by_valley)
+    normals, level = model.pins(by_valley)
     error = rounding.SAFETY * model.error(by_valley)
     # Terms that vanish on their kinks still have slopes to round, so the tolerance may not shrink.
     pinned = smooth.pinned(x, _STIFFNESS * normals)

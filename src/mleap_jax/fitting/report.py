@@ -1,5 +1,7 @@
 """From a verdict on the free vector to estimates, errors and words on the user's scale."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from ..common import Floats, Mask, listing
@@ -105,7 +107,7 @@ def report(
 ) -> Fit:
     """`outcome` as the user is to see it."""
     objective = problem.objective
-    (run, verdict, _) = outcome
+    run, verdict, _ = outcome
     layout = objective.program.layout
     scale = _UserScale(objective, outcome)
 
@@ -201,33 +203,38 @@ def _message(objective: Objective, outcome: Outcome, scale: _UserScale) -> str:
             for x in verdict.ends
         )
         words["ends"] = ", from {} to {}".format(*map(_point, ends))
-    message = verdict.cause.explanation.format(**words)
-    if scale.on_kinks.any() and (verdict.status.proper or verdict.cause is Cause.INTERVAL):
-        message += (
-            f" Kinks in `nll` set {listing(objective.program.layout.labelled(scale.on_kinks))}, so "
-            "the Hessian gives no standard error there: use `ml.bootstrap`."
-        )
-    if not verdict.complete and verdict.status is not Status.NOT_CONVERGED:
-        message += (
-            " The Hessian is too large to form and too ill-conditioned to search, so "
-            "identification was not tested."
-        )
-    if verdict.cause is Cause.COLLAPSES and inner.has_effects_in_prior(objective, scale.flagged):
-        message += (
-            " If this is the scale of random effects, its collapse comes from estimating them "
-            "under `log_prior`. Integrate them out instead, with `ml.Latent`."
-        )
-    unsolved = verdict.status is Status.NOT_CONVERGED and objective.facts.piecewise
-    if unsolved and Piecewise.of(objective) is None:
-        message += (
-            " Kinks in `nll` are solved in one process, with no latent variables, and for up to "
-            f"{DENSE_LIMIT:,} parameters and {KINK_SLOPES:,.0f} kinks × parameters. Beyond that, "
-            "use a smooth loss such as Huber's or the squared hinge."
-        )
+    explained = verdict.cause.explanation.format(**words)
+    message = " ".join([explained, *_remarks(objective, verdict, scale)])
     rounded = objective.program.dtype == np.float32
     if rounded and not verdict.status.proper and "float32" not in message:
         message += " float32 may be unable to confirm the answer: try dtype='float64'."
     return message
+
+
+def _remarks(objective: Objective, verdict: Verdict, scale: _UserScale) -> Iterator[str]:
+    """What else the user should know, beyond the verdict's cause."""
+    if scale.on_kinks.any() and (verdict.status.proper or verdict.cause is Cause.INTERVAL):
+        yield (
+            f"Kinks in `nll` set {listing(objective.program.layout.labelled(scale.on_kinks))}, so "
+            "the Hessian gives no standard error there: use `ml.bootstrap`."
+        )
+    if not verdict.complete and verdict.status is not Status.NOT_CONVERGED:
+        yield (
+            "The Hessian is too large to form and too ill-conditioned to search, so "
+            "identification was not tested."
+        )
+    if verdict.cause is Cause.COLLAPSES and inner.has_effects_in_prior(objective, scale.flagged):
+        yield (
+            "If this is the scale of random effects, its collapse comes from estimating them "
+            "under `log_prior`. Integrate them out instead, with `ml.Latent`."
+        )
+    unsolved = verdict.status is Status.NOT_CONVERGED and objective.facts.piecewise
+    if unsolved and Piecewise.of(objective) is None:
+        yield (
+            "Kinks in `nll` are solved in one process, with no latent variables, and for up to "
+            f"{DENSE_LIMIT:,} parameters and {KINK_SLOPES:,.0f} kinks × parameters. Beyond that, "
+            "use a smooth loss such as Huber's or the squared hinge."
+        )
 
 
 def _account(run: Run) -> str:

@@ -1,5 +1,6 @@
 """Newton's method, tried again wherever the verdict shows how it could do better."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from ..common import Floats
 from ..curvature.forms import curvature_at, is_dense
 from ..objective import scaling
-from ..objective.active_set import Smooth
+from ..objective.active_set import ActiveSet, Smooth
 from ..objective.core import Objective
 from ..plan import Method
 from ..progress import Progress
@@ -27,6 +28,8 @@ _ONE_NUDGE = (10,)
 _LOG_NUDGE = 0.03  # the most that one standard error counts for on a log scale
 _STRAYED = 12  # a constrained coordinate that has moved so far on its log scale is at a limit
 
+Budget = Callable[[Outcome], int]  # the steps that a further try may take, given the best so far
+
 
 @dataclass(frozen=True)
 class Retries:
@@ -39,44 +42,46 @@ class Retries:
         self, x: Floats, max_steps: int | None, basis: Floats | None = None
     ) -> Outcome:
         """From `x`, with second opinions and nudges unless the way to an optimum is plain."""
-        best = self._best_of_all(x, max_steps, basis)
-        cut_short = max_steps is not None and best.run.steps >= max_steps
-        return best if cut_short or best.active else receding(self.objective, best, self.start)
+        steps = self.objective.plan.newton_steps if max_steps is None else max_steps
 
-    def _best_of_all(self, x: Floats, max_steps: int | None, basis: Floats | None) -> Outcome:
-        objective = self.objective
-        steps = objective.plan.newton_steps if max_steps is None else max_steps
+        def steps_left(best: Outcome) -> int:
+            if best.is_exactly_flat:
+                return 0
+            return steps if max_steps is None else steps - best.run.steps
+
         best = self.locally(x, steps, basis)
-        plain = best.verdict.status.proper and best.run.nonconvex_steps <= FEW_NONCONVEX_STEPS
-        hopeless = best.verdict.cause is Cause.EDGE and not best.run.steps
-        # On convex ground every rule for steps takes the same way.
-        inevitable = best.verdict.status is Status.UNBOUNDED and not best.run.nonconvex_steps
-        if plain or hopeless or inevitable or objective.l1_mask is not None:
+        if best.active:
             return best
-        thorough = objective.plan.thorough
+        if _is_in_doubt(best):
+            best = self._with_other_rules(best, x, steps_left)
+            best = self._with_nudges(best, steps_left)
+        if max_steps is not None and best.run.steps >= max_steps:
+            return best
+        return receding(self.objective, best, self.start)
 
-        def steps_left() -> int:
-            return (
-                0 if best.is_exactly_flat else steps - (0 if max_steps is None else best.run.steps)
-            )
-
+    def _with_other_rules(self, best: Outcome, x: Floats, steps_left: Budget) -> Outcome:
+        """The same start, with other steps where the loss is not convex."""
+        thorough = self.objective.plan.thorough
         for rule in newton.STEP_RULES[1 : None if thorough else 2]:
-            if steps_left() <= 0 or (best.verdict.status.proper and not thorough):
+            if steps_left(best) <= 0 or (best.verdict.status.proper and not thorough):
                 break
-            rival = self._settled(objective, Restart(x), self.start, steps_left(), rule)
+            rival = self._settled(self.objective, Restart(x), self.start, steps_left(best), rule)
             agree = rival.ties_with(best) and rival.verdict.cause is best.verdict.cause
-            best = rival if rival.improves_on(best, self.start) else best
+            if rival.improves_on(best, self.start):
+                best = rival
             status = best.verdict.status
-            if agree and (
-                status is Status.UNBOUNDED or (status.proper and not best.flips(self.start))
-            ):
+            is_as_meant = status.proper and not best.flips(self.start)
+            if agree and (is_as_meant or status is Status.UNBOUNDED):
                 break
-        # A symmetric start can be flat to second order, and yet not be a minimum.
+        return best
+
+    def _with_nudges(self, best: Outcome, steps_left: Budget) -> Outcome:
+        """A symmetric start can be flat to second order, and yet not be a minimum."""
         rng = np.random.default_rng(self.seed)
-        for length in _NUDGES if thorough else _ONE_NUDGE:
-            if steps_left() <= 0 or best.verdict.cause not in (Cause.FLAT, Cause.SADDLE):
+        for length in _NUDGES if self.objective.plan.thorough else _ONE_NUDGE:
+            if steps_left(best) <= 0 or best.verdict.cause not in (Cause.FLAT, Cause.SADDLE):
                 break
-            rival = self.locally(self._nudged(best.run.x, length, rng), steps_left())
+            rival = self.locally(self._nudged(best.run.x, length, rng), steps_left(best))
             if rival.improves_on(best, self.start):
                 best = rival._replace(run=rival.run.after(best.run))
         return best
@@ -170,19 +175,7 @@ class Retries:
             run, verdict, active = outcome
             if not (active and is_dense(active) and verdict.restart and run.steps < steps):
                 break
-            # The Hessian was too ill-conditioned to solve with, so go on as a smooth problem,
-            # as far as the first coordinate to reach zero.
-            z = run.x[active.index]
-            left = min(steps - run.steps, _SMOOTH_STAGE)
-            end = self._settled(active, verdict.restart, self.start[active.index], left).run.x
-            crossing = (active.l1 > 0) & (end * active.signs < 0)
-            share = np.where(crossing, z / (z - end), 1.0)
-            if share.min() > 0:
-                x = active.embed(
-                    np.where(crossing & (share == share.min()), 0, z + share.min() * (end - z))
-                )
-            else:
-                x = proximal.solve(objective, active.embed(end * ~crossing), left, self.progress).x
+            x = self._within_orthant(active, run.x, verdict.restart, steps - run.steps)
             value = objective.value(x)
             if not value <= verdict.value + verdict.restart.noise or np.array_equal(x, run.x):
                 break
@@ -191,3 +184,26 @@ class Retries:
             )
         assert outcome.active is not None
         return outcome._replace(run=outcome.run._replace(x=outcome.active.embed(outcome.verdict.x)))
+
+    def _within_orthant(self, active: ActiveSet, x: Floats, restart: Restart, steps: int) -> Floats:
+        """On as a smooth problem, in a better basis, as far as the first coordinate to reach 0."""
+        steps = min(steps, _SMOOTH_STAGE)
+        start = x[active.index]
+        end = self._settled(active, restart, self.start[active.index], steps).run.x
+        crossing = (active.l1 > 0) & (end * active.signs < 0)
+        shares = np.where(crossing, start / (start - end), 1.0)
+        share = shares.min()
+        if share > 0:
+            onward = start + share * (end - start)
+            return active.embed(np.where(crossing & (shares == share), 0, onward))
+        return proximal.solve(self.objective, active.embed(end * ~crossing), steps, self.progress).x
+
+
+def _is_in_doubt(outcome: Outcome) -> bool:
+    """Whether another way over the same ground might end elsewhere."""
+    run, verdict, _ = outcome
+    if verdict.status.proper:
+        return run.nonconvex_steps > FEW_NONCONVEX_STEPS
+    if verdict.status is Status.UNBOUNDED:  # on convex ground every rule takes the same way
+        return run.nonconvex_steps > 0
+    return verdict.cause is not Cause.EDGE or run.steps > 0

@@ -31,6 +31,9 @@ _LAST_STEPS = _LAST_STEP, 1e-2  # nor does a longer one, beside what rounding do
 _NEAR, _NEAR_A_LIMIT = 1e-4, 0.03  # beside a limit the loss is linear, so its gap overstates them
 _LBFGS_DISTANCE = 1e-5  # from where Newton's method takes over
 
+_DEGENERATE = Status.NOT_IDENTIFIED, Status.BOUNDARY
+_FAULTS_OF_THE_LOSS = Cause.KINK, Cause.WRONG_DERIVATIVES, Cause.STEPS
+
 _LOOK_AHEAD_STEPS = 300
 _LBFGS_STEPS = 200
 _MARGINAL_STEPS = 600  # there a Hessian takes two gradients for each parameter
@@ -78,7 +81,7 @@ class Search:
         return first if first and first.improves_on(smooth, self.start) else smooth
 
     def _as_if_smooth(self, solver: Solver | None) -> Outcome:
-        (objective, x) = self._entry(solver)
+        objective, x = self._entry(solver)
         progress = self.progress
         if not objective.size:
             return judged(objective, Run(x, np.array([self.start_value]), Stop.FINISHED), x)
@@ -190,47 +193,68 @@ class Search:
         if self.has_soared(run) or (run.stop is Stop.BLEW_UP and last >= first):
             return Outcome(run, Verdict(run.x, last, {Cause.BLEW_UP: None}))
         outcome = judged(objective, run, self.start, allowed, thorough=objective.plan.thorough)
-        verdict = outcome.verdict
-        size = (outcome.active or objective).size
-        if verdict.cause is Cause.MINIMUM:
+        if outcome.verdict.cause is Cause.MINIMUM:
             return outcome
-        piecewise = None if verdict.status.proper else Piecewise.of(objective)
-        if piecewise and (piecewise.route.first or verdict.cause is Cause.KINK):
-            ahead = kinks.solved(piecewise, run.x, self.start, None, Progress())
-            if ahead.is_settled:
-                gap = _gap(last, ahead.verdict)
-                if gap > max(allowed, _NEAR):
-                    return Outcome(run, Verdict(run.x, last, {Cause.ZIGZAG: None}, gap))
-                return Outcome(run, ahead.verdict._replace(value=last), ahead.active)
-        affordable = size <= LOOK_AHEAD_LIMIT or objective.sparsity is not None
-        if affordable and (objective.plan.thorough or not 1 < verdict.distance < np.inf):
-            x = off_zero(run.x) if objective.l1_mask is None else run.x
-            _, found, active = Retries(objective, self.start, Progress()).locally(
-                x, _LOOK_AHEAD_STEPS
-            )
-            if found.status is Status.UNBOUNDED or found.cause in (
-                Cause.KINK,
-                Cause.WRONG_DERIVATIVES,
-                Cause.STEPS,
-            ):
-                # Standard errors hold only where they were worked out.
-                far = _gap(last, found) > max(allowed, _NEAR_A_LIMIT)
-                found = found._replace(factor=None) if far else found
-                return Outcome(run, found._replace(value=last), active)
-            if found.status in (Status.NOT_IDENTIFIED, Status.BOUNDARY):
-                outcome = Outcome(run, found, active)
-                verdict = found
-            elif verdict.status is not Status.NOT_CONVERGED:
-                verdict = verdict.also(Cause.SHORT)._replace(distance=_gap(last, found), held=None)
-        # The verdict may be on a point further on, or moved to rest beside a limit.
-        gap = _gap(last, verdict)
-        at_limit = {Cause.AT_LIMIT, Cause.AT_WALL} & set(verdict.findings)
-        near = gap <= max(allowed, _NEAR_A_LIMIT if at_limit else _NEAR)
-        if not near and verdict.status in (Status.NOT_IDENTIFIED, Status.BOUNDARY):
-            verdict = verdict.also(Cause.SHORT)._replace(distance=gap, held=None)
-        if run.stop is Stop.BLEW_UP and verdict.status is Status.NOT_CONVERGED:
-            verdict = verdict.also(Cause.BLEW_UP)
-        return outcome._replace(verdict=explained(verdict, run)._replace(value=last))
+        return self._beside_kinks(outcome, allowed) or self._beside_newton(outcome, allowed)
+
+    def _beside_kinks(self, outcome: Outcome, allowed: float) -> Outcome | None:
+        """The verdict on the optimum ahead, if kinks have kept a run from it."""
+        run, verdict, _ = outcome
+        piecewise = None if verdict.status.proper else Piecewise.of(self.objective)
+        if not piecewise or not (piecewise.route.first or verdict.cause is Cause.KINK):
+            return None
+        ahead = kinks.solved(piecewise, run.x, self.start, None, Progress())
+        if not ahead.is_settled:
+            return None
+        last = run.history[run.chosen]
+        gap = _gap(last, ahead.verdict)
+        if gap > max(allowed, _NEAR):
+            return Outcome(run, Verdict(run.x, last, {Cause.ZIGZAG: None}, gap))
+        return Outcome(run, ahead.verdict._replace(value=last), ahead.active)
+
+    def _beside_newton(self, outcome: Outcome, allowed: float) -> Outcome:
+        run, verdict, _ = outcome
+        if not self._can_look_ahead(outcome):
+            return _as_reached(outcome, allowed)
+        last = run.history[run.chosen]
+        x = off_zero(run.x) if self.objective.l1_mask is None else run.x
+        onward = Retries(self.objective, self.start, Progress())
+        _, found, active = onward.locally(x, _LOOK_AHEAD_STEPS)
+        gap = _gap(last, found)
+        if found.status is Status.UNBOUNDED or found.cause in _FAULTS_OF_THE_LOSS:
+            if gap > max(allowed, _NEAR_A_LIMIT):  # errors hold only where they were worked out
+                found = found._replace(factor=None)
+            return Outcome(run, found._replace(value=last), active)
+        if found.status in _DEGENERATE:
+            outcome = Outcome(run, found, active)
+        elif verdict.status is not Status.NOT_CONVERGED:
+            outcome = outcome._replace(verdict=_short(verdict, gap))
+        return _as_reached(outcome, allowed)
+
+    def _can_look_ahead(self, outcome: Outcome) -> bool:
+        objective = self.objective
+        if (outcome.active or objective).size > LOOK_AHEAD_LIMIT and objective.sparsity is None:
+            return False
+        is_plainly_far = 1 < outcome.verdict.distance < np.inf
+        return objective.plan.thorough or not is_plainly_far
+
+
+def _as_reached(outcome: Outcome, allowed: float) -> Outcome:
+    """A verdict may be on a point further on, or at rest beside a limit. This is on the run's."""
+    run, verdict, _ = outcome
+    last = run.history[run.chosen]
+    gap = _gap(last, verdict)
+    at_limit = {Cause.AT_LIMIT, Cause.AT_WALL} & set(verdict.findings)
+    is_near = gap <= max(allowed, _NEAR_A_LIMIT if at_limit else _NEAR)
+    if not is_near and verdict.status in _DEGENERATE:
+        verdict = _short(verdict, gap)
+    if run.stop is Stop.BLEW_UP and verdict.status is Status.NOT_CONVERGED:
+        verdict = verdict.also(Cause.BLEW_UP)
+    return outcome._replace(verdict=explained(verdict, run)._replace(value=last))
+
+
+def _short(verdict: Verdict, distance: float) -> Verdict:
+    return verdict.also(Cause.SHORT)._replace(distance=distance, held=None)
 
 
 def _gap(loss: float, lower: Verdict) -> float:

@@ -106,7 +106,7 @@ class Summary(Printable):
 
 def summarise(fit: Any, level: float, constrained: bool) -> Summary:
     solution = fit._solution
-    (has_prior, nodes) = fit._outline
+    has_prior, nodes = fit._outline
     misfit, doubts = _tested(fit)
     figures = f"n = {solution.total_weight:,.10g}   log-likelihood = {fit.loglik:.8g}"
     if has_prior:

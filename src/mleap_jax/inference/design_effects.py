@@ -61,7 +61,7 @@ def _from_scores(restricted: Fit, full: Fit, count: int) -> Floats:
     with full._working():
         small, large = map(problem_behind, (restricted, full))
         roots = list(map(_dense_root, (restricted, full)))
-        (free_root, user_root) = roots[1]
+        free_root, user_root = roots[1]
         x = large.start
         wanted, own = _terms_and_scores(small, small.start, roots[0][0])
         for _ in range(_STEPS):

@@ -15,12 +15,12 @@ from ..objective.scaling import whitening
 from ..progress import Progress
 from ..verdict.status import Status
 from .guards import require_estimates
-from .springs import Held, one_entry, warn_of_better
+from .holding import Held, one_entry, warn_of_better
 
-# A spring's, in units of the loss's curvature. The result errs by about the inverse of its square.
+# A penalty's, in units of the loss's curvature. The result errs by about the inverse of its square.
 _STIFFNESS = 1e6
 _STIFFENINGS = 1, 1e2, 1e4  # where the loss is far steeper than at the estimate
-_CLOSE, _ROUNDING = 1e-4, 4e-15  # a spring's greatest yield: of its reach, and of its target
+_CLOSE, _ROUNDING = 1e-4, 4e-15  # the most by which a target is missed: of its reach and size
 # A point on a limit stands for one so near it: in standard errors, and relative to the limit.
 _INSIDE, _DISTINCT = 1e-8, 1e-9
 # In standard errors: how far a quadratic is trusted, and a start's offset from what it predicts.
@@ -111,9 +111,9 @@ def _side_by_side(held: Held, targets: Floats) -> Iterable[tuple[Indices, Floats
 
 
 def _alone(held: Held, target: Floats, start: Floats) -> tuple[float, Floats]:
-    """Infinite if no spring can bring the parameters to `target`.
+    """Infinite if no penalty can bring the parameters to `target`.
 
-    A spring yields by slope / stiffness, and across that gap the loss rises by twice its energy.
+    That is missed by slope / stiffness, and across the gap the loss rises by twice the penalty.
     """
     moved = start.copy()
     reach = np.minimum(held.scale, np.abs(target - held.limits).min(axis=0))

@@ -127,7 +127,7 @@ def _by_row(fit: Fit, derived: Derived, table: Table) -> tuple[Floats, Floats]:
     step = min(max(step, _FEWEST_ROWS), table.rows)
     engine = engine_for(derived.cost, table.rows, size, passes=1)
     run = partial(derived.run, Engine.HOST if table.sparse else engine)
-    (value, stderr) = np.empty((2, table.rows, size))
+    value, stderr = np.empty((2, table.rows, size))
     matrices = table.compressed
     for start in range(0, table.rows if size else 0, step):
         rows = slice(start, min(start + step, table.rows))

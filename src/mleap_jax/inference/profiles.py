@@ -19,16 +19,16 @@ from ..fitting.result import Fit
 from ..names import Names
 from ..progress import Progress
 from .guards import inestimable, require_estimates
-from .springs import ROUGH, Held, refuse_latent, warn_of_better
+from .holding import ROUGH, Held, refuse_latent, warn_of_better
 
-_STIFFNESS = 400.0  # the loss that the spring holds when stretched by its whole reach
+_STIFFNESS = 400.0  # the penalty at a distance of its whole reach from the target
 _POINTS = 60  # at most, to pass a height and again to find where
 _CROSSED, _NARROWEST = 1e-7, 1e-10  # in standard errors: the miss in height, and the bracket
 _INSIDE = 1e-9  # of the bracket, by which a trial stays off its ends
 _TOWARDS_A_LIMIT = 8  # the factor by which one step may close the gap
 _CLOSING_IN = 30  # the factor by which steps shrink near the end of a function's range
 _LEVEL = 1e-4  # of the rise still needed; a step that gains less has met a plateau
-# In standard errors: where a lagging spring means a wall, where steps grow faster, and infinity.
+# In standard errors: where a missed target means a wall, where steps grow faster, and infinity.
 _WALL, _FAR, _ENDLESS = 10, 30, 1e4
 _OVERSHOOT, _LEAST_GROWTH, _NEAR_GROWTH, _FAR_GROWTH = 1.1, 1.5, 2, 4  # of the step outwards
 _PLOTTED_REACH = 5  # standard errors, if the profile never closes
@@ -105,7 +105,7 @@ class Profile:
     def _crossing(
         self, origin: float, low: float, below: Point, high: float, above: Point, height: float
     ) -> float:
-        """The Illinois method on the spring's target."""
+        """The Illinois method on the penalty's target."""
         weights = [1.0, 1.0]
         last = None
         for _ in range(_POINTS):

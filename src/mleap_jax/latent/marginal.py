@@ -83,7 +83,7 @@ class MarginalTerm:
         self, x: Floats, start: Floats, steps: int, enough: float = 0.0
     ) -> Integrated | Failure:
         program = self.program
-        (theta, jacobian) = self.theta_at(x)
+        theta, jacobian = self.theta_at(x)
         mode = find_mode(self.integrand, theta, start, steps, enough)
         if isinstance(mode, Failure):
             self.failure = self.failure if mode.trouble is Trouble.NOT_FINITE else mode
@@ -117,7 +117,7 @@ class MarginalTerm:
 
     def _curving(self, point: Integrated, directions: Floats) -> tuple[Floats, Floats]:
         """The same, with the curvature that the constraints add."""
-        (moves, curvature) = self.tangents(point, directions)
+        moves, curvature = self.tangents(point, directions)
         program = self.program
         slopes = np.where(point.jacobian.any(axis=1), point.integral.slopes_of_f, 0)
         given = self._anchor, point.x, slopes

@@ -32,7 +32,7 @@ from .assembly import Assembly, SparseHessian
 from .formula import Context, Formula
 from .likelihood import Likelihood
 from .operators import Operator
-from .penalties import Pin, QuadraticPenalty, Spring
+from .penalties import Pin, QuadraticPenalty, Targets
 from .program import Program
 from .queries import HostEvaluation, Query
 from .sparse import SparseTerm
@@ -183,9 +183,9 @@ class Objective:
         prior, *others = self.penalties
         return replace(self, penalties=(replace(prior, numbers=np.float64(strength)), *others))
 
-    def with_spring(self, spring: Spring, formula: QuadraticPenalty | None = None) -> Self:
+    def with_targets(self, targets: Targets, formula: QuadraticPenalty | None = None) -> Self:
         formula = formula or self.program.quadratic_penalty
-        held = Penalty(formula, self.context, spring, Engine.HOST)
+        held = Penalty(formula, self.context, targets, Engine.HOST)
         return self._with_penalty(held)
 
     def pinned(self, x: Floats, normals: Floats) -> Self:

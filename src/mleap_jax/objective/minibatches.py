@@ -259,7 +259,7 @@ def _fold(
         def fetch(block: Block, index: jax.Array | None, length: tuple[jax.Array, ...]) -> Block:
             if index is None:
                 return block
-            (rows, all_rows) = length
+            rows, all_rows = length
             size = index.shape[-1]
             taken = jnp.clip(rows - (first + jnp.arange(group)[:, None]) * size, 1, size)
             wanted = at(index.reshape(-1, group, size), number)

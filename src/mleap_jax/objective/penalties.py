@@ -43,7 +43,7 @@ class Prior(Formula[Array]):
             )
 
 
-class Spring(NamedTuple):
+class Targets(NamedTuple):
     """½ Σ stiffness (θ[entry] − centre)², on a few of the user's parameters."""
 
     entry: Array
@@ -52,17 +52,17 @@ class Spring(NamedTuple):
 
 
 @dataclass(eq=False)
-class QuadraticPenalty(Formula[Spring]):
+class QuadraticPenalty(Formula[Targets]):
     """What holds parameters near chosen values while a profile is traced."""
 
     derived: Traced | None = None  # a vector function of θ, whose entries are held instead
 
     def loss(
-        self, context: Context, spring: Spring, x: jax.Array, focus: Focus | None = None
+        self, context: Context, targets: Targets, x: jax.Array, focus: Focus | None = None
     ) -> tuple[jax.Array, jax.Array]:
         theta = jnp.concatenate([leaf.ravel() for leaf in self.leaves(context, x, focus)])
-        held = (theta if self.derived is None else self.derived(theta))[spring.entry]
-        return _with_magnitude(jnp.sum((held - spring.centre) ** 2 * spring.stiffness) / 2)
+        held = (theta if self.derived is None else self.derived(theta))[targets.entry]
+        return _with_magnitude(jnp.sum((held - targets.centre) ** 2 * targets.stiffness) / 2)
 
 
 class Pin(NamedTuple):

@@ -116,7 +116,7 @@ class Piecewise:
     def linearised(self, x: Floats) -> Linearised:
         count = sum(map(prod, self._shapes))
         sparse = self.route.sparse
-        (arguments, weights) = np.empty((2, count))
+        arguments, weights = np.empty((2, count))
         done = 0
         parts = []
         slopes = np.empty((0 if sparse else count, len(x)))

@@ -199,7 +199,7 @@ class SparseTerm(DataTerm):
             return whole.pieces[k].pulled(found.slopes)
 
         gradient = whole.total(self._by_piece(x, 1, pulled))
-        (value, magnitude) = sums.sum(axis=0)
+        value, magnitude = sums.sum(axis=0)
         return Evaluation(value, magnitude, gradient, np.empty((len(x), 0)))
 
     def _hessian(self, x: Floats, design: Design) -> Floats:

@@ -137,7 +137,7 @@ def _by_interior_points(problem: Quadratic) -> Minimum | None:
         newton = _newton(problem, point)
         if newton is None:
             break
-        (step, parts, slacks) = point
+        step, parts, slacks = point
         predicted = newton(-point.parts)
         landing = parts + predicted.parts
         vanishing = (predicted.parts < _VANISHING * parts).all(axis=0)
@@ -158,8 +158,8 @@ def _by_interior_points(problem: Quadratic) -> Minimum | None:
 
 def _newton(problem: Quadratic, point: _Point) -> Callable[[Floats], _Point] | None:
     """From a change in the parts with all else held, the changes that keep every equation true."""
-    (gradient, hessian, offsets, slopes, *_) = problem
-    (step, parts, slacks) = point
+    gradient, hessian, offsets, slopes, *_ = problem
+    step, parts, slacks = point
     ratios = parts / slacks
     weights = 1 / ratios.sum(axis=0)
     matrix = hessian + gram(scaled(slopes, np.sqrt(weights)))
@@ -196,7 +196,7 @@ def on_kinks(problem: Quadratic, guess: Minimum) -> Minimum | None:
 
     The Hessian need only be semidefinite along those kinks.
     """
-    (step, signs, _) = guess
+    step, signs, _ = guess
     held = np.abs(guess.signs) < 1
     part = problem.among(held)
     hessian = problem.hessian

@@ -56,7 +56,7 @@ class _Proximal:
         return index, self.objective.submatrix(self.x, index, likely)
 
     def step(self, damping: float) -> damped.Step | None:
-        (index, hessian) = self.working_set
+        index, hessian = self.working_set
         epsilon = self.objective.epsilon
         if not np.isfinite(hessian).all():
             return None

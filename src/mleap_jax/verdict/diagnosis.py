@@ -3,6 +3,8 @@
 It only gathers findings. Which of them decides is in `status`.
 """
 
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -75,7 +77,7 @@ def diagnose(
         # With those set aside, flat and sound directions come out unmixed with them.
         screening = screening._replace(escape=screening.escape + alone)
         survey = _survey(probe, screening, free & (alone == 0), start, scan.uphill)
-    return _conclusion(probe, screening, survey, scan, walls, start, allowed)
+    return _Evidence(probe, screening, survey, scan, walls, allowed).verdict(start)
 
 
 class _Survey(NamedTuple):
@@ -120,98 +122,169 @@ def _survey(
     return _Survey(frame, sound, doubtful(), rough, escape, curved, remainder)
 
 
-def _conclusion(
-    probe: Probe,
-    screening: Screening,
-    survey: _Survey,
-    scan: Scan,
-    walls: Walls,
-    start: Floats,
-    allowed: float,
-) -> Verdict:
-    objective = probe.objective
-    x = probe.x
-    here = probe.here
-    frame = survey.frame
-    escaping = bool(survey.escape.any() or screening.escape.any())
-    factor = frame.rising[:, survey.sound]
-    remainder = survey.remainder
-    factored = probe.curvature.factored
-    distance = float(np.hypot(np.linalg.norm(here.gradient @ factor), screening.distance))
-    condition = float(np.linalg.norm(probe.jacobi_scale[:, None] * factor))
-    negligible = max(
-        allowed,
-        tolerance(here.magnitude, objective.count, objective.epsilon, probe.resolution),
-        rounding.gradient_error(probe.resolution, condition, objective.epsilon),
-        _SETTLED * escaping,
-    )
-    aside = (probe.free & (screening.escape != 0)) * generic(len(x)) / probe.jacobi_scale
-    undetermined = Undetermined.of(
-        np.column_stack([survey.doubtful, screening.doubtful, aside]),
-        1 / probe.jacobi_scale,
-        escapes.least_share(_INEXACT if escaping or survey.curved else _EXACT, objective.epsilon),
-    )
-    # An interior's step was only there to be tried. Its factor gives its covariance.
-    own = frame.rising.shape[1] - (0 if remainder.step is None else remainder.step.shape[1])
-    factor = frame.rising[:, :own][:, survey.sound[:own]]
-    verdict = Verdict(
-        x,
-        here.value,
-        findings={},
-        distance=distance,
-        factor=factor if factored else None,
-        local=screening.roots,
-        interior=remainder.interior,
-        solvable=None if factored else screening.sound[:, 0],
-        undetermined=undetermined if undetermined.directions.size else None,
-        held=scan.held,
-        curved=survey.curved,
-        complete=remainder.complete,
-        margin=probe.margin,
-        unstable=tuple(limit.exit for limit in scan.limits if limit.unstable),
-    )
+@dataclass(frozen=True)
+class _Evidence:
+    """All that has been seen at one point, and what follows from it."""
 
-    if escaping:
-        blamed = [escapes.essential(probe, survey.escape, screening.escape), screening.escape]
-        verdict = verdict.also(Cause.ESCAPES, np.column_stack([b for b in blamed if b.any()]))
-        if here.magnitude < _NOTHING_LEFT:
-            return verdict._replace(factor=None, solvable=None)
-    elif survey.rough is Cause.EDGE:
-        return falls.at_edge(objective, x, start, here.value)
-    elif not all(limit.exit.finite for limit in scan.limits):
-        verdict = verdict.also(Cause.ESCAPES)
-    if verdict.undetermined is not None:
-        verdict = verdict.also(Cause.FLAT, undetermined.cleaned)
-        jumping = find_jumps(probe)
-        if jumping.any():
-            verdict = verdict.also(Cause.STEPS, jumping[:, None] * 1.0)
-    if scan.limits:
-        verdict = verdict.also(Cause.AT_LIMIT)
-    if walls.met.any():
-        verdict = verdict.also(Cause.AT_WALL, walls.met[:, None] * 1.0)
-    if objective.epsilon > np.finfo(float).eps and probe.resolution > _TOO_COARSE:
-        return verdict.also(Cause.IMPRECISE)
+    probe: Probe
+    screening: Screening
+    survey: _Survey
+    scan: Scan
+    walls: Walls
+    allowed: float
 
-    free = scan.free & ~walls.met
-    free = free if remainder.spanned is None else free & ~remainder.spanned
-    restart = Restart(probe.lowest, factor, probe.margin, free)
-    found_lower = probe.drop > negligible**2
-    short = found_lower or distance > negligible or scan.lower is not None
-    if not short and (escaping or survey.rough is None):
-        polish = verdict.status.proper and distance > _WORTH_POLISHING * negligible
-        return verdict._replace(restart=restart._replace(x=x) if polish else None)
+    def verdict(self, start: Floats) -> Verdict:
+        probe = self.probe
+        verdict = self._measurements()
+        if self._is_escaping:
+            verdict = verdict.also(Cause.ESCAPES, self._escaping_directions())
+            if probe.here.magnitude < _NOTHING_LEFT:
+                return verdict._replace(factor=None, solvable=None)
+        elif self.survey.rough is Cause.EDGE:
+            return falls.at_edge(probe.objective, probe.x, start, probe.here.value)
+        elif not all(limit.exit.finite for limit in self.scan.limits):
+            verdict = verdict.also(Cause.ESCAPES)
+        verdict = self._with_degeneracies(verdict)
+        is_float32 = probe.objective.epsilon > np.finfo(float).eps
+        if is_float32 and probe.resolution > _TOO_COARSE:
+            return verdict.also(Cause.IMPRECISE)
+        if self._is_stationary:
+            is_worth_polishing = self._distance > _WORTH_POLISHING * self._negligible
+            if verdict.status.proper and is_worth_polishing:
+                return verdict._replace(restart=self._restart(probe.x, self._factor))
+            return verdict
+        return self._falling_short(verdict)
 
-    curving = np.hstack([frame.rising, frame.falling])
-    basis = frame.rising[:, survey.sound] if survey.escape.any() else curving
-    slope = np.hypot(np.linalg.norm(here.gradient @ basis), screening.distance)
-    if (frame.falling.size or screening.saddle) and slope < _LEVEL:
-        verdict = verdict.also(Cause.SADDLE)
-    spanning = np.hstack([frame.rising[:, :own], frame.falling])
-    restart = restart._replace(basis=factor if survey.escape.any() else spanning)
-    doubted = escaping or frame.null.size or not survey.sound.all()
-    if scan.lower is not None or (found_lower and doubted):
-        # Anything may move again but what is against a wall, which would stop every step.
-        unwalled = ~walls.met if walls.met.any() else None
-        restart = Restart(probe.lowest if scan.lower is None else scan.lower, free=unwalled)
-    distance = max(distance, np.sqrt(2 * probe.drop))
-    return verdict.also(survey.rough or Cause.SHORT)._replace(distance=distance, restart=restart)
+    @cached_property
+    def _is_escaping(self) -> bool:
+        return bool(self.survey.escape.any() or self.screening.escape.any())
+
+    @cached_property
+    def _sound(self) -> Floats:
+        """The directions outside the blocks whose curvature is real, one standard error long."""
+        return self.survey.frame.rising[:, self.survey.sound]
+
+    @cached_property
+    def _rising(self) -> Floats:
+        """Without an interior's step, which was there to be tried. A factor stands for that."""
+        rising = self.survey.frame.rising
+        step = self.survey.remainder.step
+        return rising if step is None else rising[:, : rising.shape[1] - step.shape[1]]
+
+    @cached_property
+    def _factor(self) -> Floats:
+        return self._rising[:, self.survey.sound[: self._rising.shape[1]]]
+
+    def _slope_along(self, basis: Floats) -> float:
+        """With the blocks' own."""
+        slope = np.linalg.norm(self.probe.here.gradient @ basis)
+        return float(np.hypot(slope, self.screening.distance))
+
+    @cached_property
+    def _distance(self) -> float:
+        return self._slope_along(self._sound)
+
+    @cached_property
+    def _negligible(self) -> float:
+        """The distance that is as good as none."""
+        probe = self.probe
+        epsilon = probe.objective.epsilon
+        condition = float(np.linalg.norm(probe.jacobi_scale[:, None] * self._sound))
+        return max(
+            self.allowed,
+            tolerance(probe.here.magnitude, probe.objective.count, epsilon, probe.resolution),
+            rounding.gradient_error(probe.resolution, condition, epsilon),
+            _SETTLED * self._is_escaping,
+        )
+
+    @property
+    def _found_lower(self) -> bool:
+        return self.probe.drop > self._negligible**2
+
+    @property
+    def _is_stationary(self) -> bool:
+        if self._found_lower or self._distance > self._negligible or self.scan.lower is not None:
+            return False
+        return self._is_escaping or self.survey.rough is None
+
+    def _measurements(self) -> Verdict:
+        """A verdict with no findings yet."""
+        probe = self.probe
+        remainder = self.survey.remainder
+        verdict = Verdict(
+            probe.x,
+            probe.here.value,
+            findings={},
+            distance=self._distance,
+            local=self.screening.roots,
+            interior=remainder.interior,
+            undetermined=self._undetermined(),
+            held=self.scan.held,
+            curved=self.survey.curved,
+            complete=remainder.complete,
+            margin=probe.margin,
+            unstable=tuple(limit.exit for limit in self.scan.limits if limit.unstable),
+        )
+        if probe.curvature.factored:
+            return verdict._replace(factor=self._factor)
+        return verdict._replace(solvable=self.screening.sound[:, 0])
+
+    def _undetermined(self) -> Undetermined | None:
+        probe = self.probe
+        is_set_aside = probe.free & (self.screening.escape != 0)
+        aside = is_set_aside * generic(len(probe.x)) / probe.jacobi_scale
+        accuracy = _INEXACT if self._is_escaping or self.survey.curved else _EXACT
+        found = Undetermined.of(
+            np.column_stack([self.survey.doubtful, self.screening.doubtful, aside]),
+            1 / probe.jacobi_scale,
+            escapes.least_share(accuracy, probe.objective.epsilon),
+        )
+        return found if found.directions.size else None
+
+    def _escaping_directions(self) -> Floats:
+        in_blocks = self.screening.escape
+        elsewhere = escapes.essential(self.probe, self.survey.escape, in_blocks)
+        return np.column_stack([each for each in (elsewhere, in_blocks) if each.any()])
+
+    def _with_degeneracies(self, verdict: Verdict) -> Verdict:
+        if verdict.undetermined is not None:
+            verdict = verdict.also(Cause.FLAT, verdict.undetermined.cleaned)
+            jumping = find_jumps(self.probe)
+            if jumping.any():
+                verdict = verdict.also(Cause.STEPS, jumping[:, None] * 1.0)
+        if self.scan.limits:
+            verdict = verdict.also(Cause.AT_LIMIT)
+        if self.walls.met.any():
+            verdict = verdict.also(Cause.AT_WALL, self.walls.met[:, None] * 1.0)
+        return verdict
+
+    def _falling_short(self, verdict: Verdict) -> Verdict:
+        """With the reason that this is no minimum, and the way on."""
+        frame = self.survey.frame
+        curving = np.hstack([frame.rising, frame.falling])
+        slope = self._slope_along(self._sound if self.survey.escape.any() else curving)
+        if (frame.falling.size or self.screening.saddle) and slope < _LEVEL:
+            verdict = verdict.also(Cause.SADDLE)
+        verdict = verdict.also(self.survey.rough or Cause.SHORT)
+        distance = max(self._distance, np.sqrt(2 * self.probe.drop))
+        return verdict._replace(distance=distance, restart=self._way_on())
+
+    def _way_on(self) -> Restart:
+        survey = self.survey
+        lowest = self.probe.lowest
+        # From a lower point anything may move but what is against a wall, and would stop each step.
+        unwalled = ~self.walls.met if self.walls.met.any() else None
+        if self.scan.lower is not None:
+            return Restart(self.scan.lower, free=unwalled)
+        is_doubted = self._is_escaping or survey.frame.null.size or not survey.sound.all()
+        if self._found_lower and is_doubted:
+            return Restart(lowest, free=unwalled)
+        if survey.escape.any():
+            return self._restart(lowest, self._factor)
+        return self._restart(lowest, np.hstack([self._rising, survey.frame.falling]))
+
+    def _restart(self, x: Floats, basis: Floats) -> Restart:
+        free = self.scan.free & ~self.walls.met
+        if self.survey.remainder.spanned is not None:
+            free &= ~self.survey.remainder.spanned
+        return Restart(x, basis, self.probe.margin, free)

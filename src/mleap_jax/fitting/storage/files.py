@@ -57,7 +57,7 @@ def write(fit: Any, path: str | os.PathLike[str]) -> None:
         for part, labels in _by_part(solution.groups).items()
     }
     try:
-        (sums, subject) = fit._observations()
+        sums, subject = fit._observations()
         misfit = fit._misfit
     except ChangedError:  # the estimates are still worth keeping
         sums = subject = misfit = None

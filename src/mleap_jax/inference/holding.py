@@ -1,7 +1,7 @@
 """Holding a quantity near a chosen value while the rest are fitted.
 
-A spring pulls it there. Wherever it comes to rest is exactly on the profile, under any constraint
-and for any function of the parameters, with no change of coordinates.
+A quadratic penalty draws it there. The penalised optimum is exactly on the profile, under any
+constraint and for any function of the parameters, with no change of coordinates.
 """
 
 import warnings
@@ -16,7 +16,7 @@ from ..fitting.retries import Retries
 from ..fitting.search import Search
 from ..fitting.solving import problem_behind
 from ..objective.generic import off_zero
-from ..objective.penalties import QuadraticPenalty, Spring
+from ..objective.penalties import QuadraticPenalty, Targets
 from ..objective.rounding import N
 from ..plan import Engine, Method
 from ..progress import Progress
@@ -32,7 +32,7 @@ _BETTER = 1e-3  # a loss lower by this much is another optimum
 
 
 class Rest(NamedTuple):
-    """Where a spring has come to rest."""
+    """The optimum under one such penalty."""
 
     x: Floats
     values: Floats  # of what it holds
@@ -100,8 +100,8 @@ class Held:
 
     def rest(self, centre: Floats, stiffness: Floats, start: Floats) -> Rest:
         objective = self.problem.objective
-        held = objective.with_spring(
-            Spring(self.entries, centre, stiffness * self.design_effect), self.formula
+        held = objective.with_targets(
+            Targets(self.entries, centre, stiffness * self.design_effect), self.formula
         )
         kinked = objective.facts.piecewise or self.fit._solution.on_kinks is not None
         if objective.plan.method is Method.LBFGS or objective.facts.latent or kinked:
@@ -123,7 +123,7 @@ class Held:
     @property
     def better_optimum(self) -> tuple[float, str] | None:
         """Its loss and its place, if one has been met."""
-        (rise, values) = self._lowest
+        rise, values = self._lowest
         fit = self.fit
         place = ", ".join(f"{label} = {value:.6g}" for label, value in zip(self.labels, values))
         is_better = rise < -_BETTER - fit._solution.distance**2 / self.design_effect
