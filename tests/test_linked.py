@@ -93,7 +93,7 @@ def test_robust_errors_by_differences_are_those_by_solves(monkeypatch):
     model, init, fixed = MODELS["two factors"]
     with plan.forced(sparse_hessian=False):
         dense = ml.fit(model, init, DATA, fixed=fixed)
-    monkeypatch.setattr(precision, "_SOLVED_NUMBERS", 0)
+    monkeypatch.setattr(precision, "SOLVED_NUMBERS", 0)
     with plan.forced(sparse_hessian=True):
         sparse = ml.fit(model, init, DATA, fixed=fixed)
         for clusters in (None, np.arange(len(G)) // 3):

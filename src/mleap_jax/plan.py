@@ -44,6 +44,11 @@ SPARSE_SHARE = 0.25
 # Sparse rows have quick products and a known diagonal. A factor beats those only if the rows have
 # so few non-zeros, as codes for a few factors do, and if its fronts are so narrow.
 FACTORED_NONZEROS, FACTORED_FRONT = 16, 1500
+# Entries for each direction of a sparse Jacobian. With fewer, whole gradients cost no more.
+JACOBIAN_SAVING = 4
+# Numbers in the solves for a sparse sandwich's variances, which then take a second. Beyond that the
+# variances come from a difference of two selected inverses.
+SOLVED_NUMBERS = 2e7
 # Entries in one dense front of a sparse factor. Its inverse then takes seconds.
 LARGEST_FRONT = 6000
 # Entries of a sparse Hessian or its factor, or updates in its rounds, which take 24 bytes each.
@@ -286,6 +291,11 @@ def sparse_limits(facts: Facts) -> Limits | None:
         return None
     links = min(SPARSE_SHARE * size**2 / 2, MOST_LINKS)
     return Limits(border, links, FACTORED_FRONT if facts.sparse else LARGEST_FRONT)
+
+
+def most_jacobian_directions(entries: int) -> int:
+    """In which a function of so many is differentiated, before whole gradients are taken."""
+    return int(min(entries // JACOBIAN_SAVING, DENSE_LIMIT, PRODUCT_NUMBERS // entries))
 
 
 def for_held_fits(facts: Facts) -> tuple[Engine, int]:

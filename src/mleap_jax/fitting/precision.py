@@ -19,6 +19,7 @@ from ..linalg.pattern import NONE, Pattern, TooDenseError, links, refuse_if_many
 from ..linalg.sparsity import unit_columns
 from ..matrices import Matrix
 from ..parameters import Layout
+from ..plan import SOLVED_NUMBERS
 from ..structure.reads import FEW
 
 if TYPE_CHECKING:
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
 
 _NUMBERS_AT_ONCE = 2**22  # in the right-hand sides of one solve
 _SOLVES_A_FACTOR = 30  # ordering, factoring and inverting take about as long as so many solves
-_SOLVED_NUMBERS = 2e7  # in the solutions for exact robust variances, which then take a second
 _DIFFERENCE = 1e-4  # of H, at most. Its square is the relative error of a central difference
 _POWER_STEPS = 8
 
@@ -190,7 +190,7 @@ class RobustPrecision(Precision):
 
     def _variances(self, rows: "csr_array") -> Floats:
         solves = min(rows.shape[0], self.scores.shape[0])
-        if solves * rows.shape[1] > _SOLVED_NUMBERS:
+        if solves * rows.shape[1] > SOLVED_NUMBERS:
             with suppress(TooDenseError):
                 return self._by_differences(rows)
         step = max(_NUMBERS_AT_ONCE // max(*rows.shape, *self.scores.shape), 1)

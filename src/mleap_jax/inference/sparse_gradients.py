@@ -1,15 +1,12 @@
 """The delta method for many results that each read a few of many parameters.
 
-Entries that no result reads together share a colour, and one forward derivative serves them all
-(Curtis, Powell and Reid, 1974). So the cost is linear in the results, whatever the entries.
+Their Jacobian is compressed, so the cost is linear in the results, whatever the entries.
 """
 
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import numpy as np
-import scipy
 
 from ..common import Array, Floats, Indices, Mask
 from ..data import Table
@@ -17,10 +14,16 @@ from ..execution.blocks import Block
 from ..execution.kernels import NotDifferentiable
 from ..fitting.covariance import Factored
 from ..fitting.result import Fit
-from ..linalg.colouring import vertex_colours
+from ..linalg.jacobians import Compression
 from ..linalg.pattern import NONE, TooDenseError
 from ..objective.formula import differentiating
-from ..plan import CHEAP_HESSIAN, DENSE_LIMIT, MOST_LINKS, PRODUCT_NUMBERS, Engine
+from ..plan import (
+    CHEAP_HESSIAN,
+    MOST_LINKS,
+    PRODUCT_NUMBERS,
+    Engine,
+    most_jacobian_directions,
+)
 from ..structure import sets
 from ..structure.known import Known
 from ..structure.links import Links
@@ -31,16 +34,6 @@ from ..tracing.traced import Traced
 from .derived import FLOAT, Derived
 
 _NUMBERS_AT_ONCE = 2**21  # in the largest array of the rows that share their colours
-_SAVING = 4  # entries for each direction, at the least; otherwise whole gradients cost no more
-
-
-class _Colours(NamedTuple):
-    reads: Indices  # (result, place), padded with `NONE`
-    of_entry: Indices
-
-    @property
-    def directions(self) -> int:
-        return int(self.of_entry.max()) + 1
 
 
 def with_errors(fit: Fit, derived: Derived, table: Table) -> tuple[Floats, Floats] | None:
@@ -59,24 +52,24 @@ def with_errors(fit: Fit, derived: Derived, table: Table) -> tuple[Floats, Float
         columns = tuple(map(np.asarray, table.read(rows, step, FLOAT)[0]))
         given = solution.theta, Block(columns, np.ones(step)), table.compressed
         try:
-            colours = _coloured(derived, moving, *given)
-            seeds = (colours.of_entry[:, None] == np.arange(colours.directions)) * 1.0
-            found, slopes = derived.run(Engine.HOST, _along, seeds, *given)
+            compression, reads = _compressed(derived, moving, *given)
+            found, slopes = derived.run(Engine.HOST, _along, compression.seeds, *given)
         except (TooDenseError, NotDifferentiable):
             return None
         count = rows.stop - start
         value[rows] = found[:count]
-        gradients = _gradients(colours, slopes.reshape(len(colours.reads), -1))
+        gradients = compression.jacobian(reads, slopes.reshape(len(reads), -1))
         without_padding = gradients[: count * derived.size]
         stderr[rows] = covariance.stderr_of(without_padding).reshape(count, -1)
     return value, np.where(np.isnan(value), np.nan, stderr)
 
 
-def _coloured(
+def _compressed(
     derived: Derived, moving: Mask, theta: Floats, block: Block, matrices: Matrices
-) -> _Colours:
+) -> tuple[Compression, Indices]:
+    """With the entries that each result reads."""
     size = len(theta)
-    most = int(min(size // _SAVING, DENSE_LIMIT, PRODUCT_NUMBERS // size))
+    most = most_jacobian_directions(size)
     links = Links(size, most, min(size * most, MOST_LINKS))
     closed = derived.kernels.jaxpr(_values, (derived.traced,), theta, block, matrices)
     inputs = [Known.of_entries(np.where(moving, np.arange(size), NONE))]
@@ -84,27 +77,14 @@ def _coloured(
     known = walked(closed, inputs, links, block.rows)
     if known.reads is not None:
         links.add(known.reads)
-    pattern = links.pattern().without(links.border)
+    compression = Compression.of(links.pattern(), moving, links.border)
 
-    border = np.flatnonzero(links.border)
-    of_entry = np.where(moving, vertex_colours(pattern.rows, pattern.columns, size), NONE)
-    of_entry[border] = of_entry.max() + 1 + np.arange(len(border))
     results = block.rows * derived.size
-    if of_entry.max() >= most or results * of_entry.max() > PRODUCT_NUMBERS:
+    if compression.directions > most or results * compression.directions > PRODUCT_NUMBERS:
         raise TooDenseError("whole gradients cost no more")
     reads = known.in_full((block.rows, derived.size)).reshape(results, -1)
     own = np.where(links.border[reads], NONE, reads)
-    return _Colours(np.hstack([own, sets.in_full(border, (results,))]), of_entry)
-
-
-def _gradients(colours: _Colours, slopes: Floats) -> "scipy.sparse.csr_array":
-    results, places = np.nonzero(colours.reads != NONE)
-    entries = colours.reads[results, places]
-    found = slopes[results, colours.of_entry[entries]]
-    shape = len(slopes), len(colours.of_entry)
-    gradients = scipy.sparse.csr_array((found, (results, entries)), shape)
-    gradients.eliminate_zeros()
-    return gradients
+    return compression, np.hstack([own, sets.in_full(np.flatnonzero(links.border), (results,))])
 
 
 def _values(fn: Traced, theta: Array, block: Block, matrices: Matrices) -> jax.Array:

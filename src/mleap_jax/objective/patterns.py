@@ -11,9 +11,10 @@ from ..common import Floats, Indices, Mask, PyTree, bucket
 from ..execution.blocks import Block
 from ..execution.processes import Team
 from ..execution.rows import ROW_STEP
-from ..linalg.colouring import vertex_colours
+from ..linalg.jacobians import Compression
 from ..linalg.pattern import NONE, Pattern, TooDenseError
 from ..plan import Limits
+from ..structure import sets
 from ..structure.known import Known
 from ..structure.links import Links
 from ..structure.walk import unlike_any_axis, walked
@@ -73,29 +74,16 @@ def row_blocks(term: DataTerm, of_coordinate: Indices) -> Indices | None:
 
 
 def sparse_scores(term: DataTerm, x: Floats, wanted: Mask) -> "scipy.sparse.csr_array":
-    """The gradient of each row's `nll` in the `wanted` coordinates, of which it reads a few.
-
-    Those that no row reads together share a colour, and one derivative serves them all.
-    """
-    size = len(x)
-    links = Links(size)
-    parts = []
-    for reads in _reads_by_row(term, np.where(wanted, np.arange(size), NONE)):
-        links.add(reads)
-        rows, places = np.nonzero(reads != NONE)
-        found = np.ones(len(rows)), (rows, reads[rows, places])
-        parts.append(scipy.sparse.csr_array(found, (len(reads), size)))
-    scores = scipy.sparse.vstack(parts, format="csr")
-    pattern = links.pattern()
-    colours = vertex_colours(pattern.rows, pattern.columns, size)
-    seeds = (colours[:, None] == np.arange(colours.max() + 1)) & wanted[:, None]
-    row_of = np.repeat(np.arange(scores.shape[0]), np.diff(scores.indptr))
-    first = 0
-    for _, slopes in term.scores(x, seeds * 1.0):
-        stored = slice(scores.indptr[first], scores.indptr[first + len(slopes)])
-        scores.data[stored] = slopes[row_of[stored] - first, colours[scores.indices[stored]]]
-        first += len(slopes)
-    return scores
+    """The gradient of each row's `nll` in the `wanted` coordinates, of which it reads a few."""
+    links = Links(len(x))
+    stretches = list(_reads_by_row(term, np.where(wanted, np.arange(len(x)), NONE)))
+    for each in stretches:
+        links.add(each)
+    compression = Compression.of(links.pattern(), wanted, links.border)
+    width = max(each.shape[-1] for each in stretches)
+    reads = np.concatenate([sets.widened(each, width) for each in stretches])
+    by_row = term.scores(x, compression.seeds)
+    return scipy.sparse.vstack([compression.jacobian(reads[k], each) for k, each in by_row], "csr")
 
 
 def _reads_by_row(term: DataTerm, marks: Indices, links: Links | None = None) -> Iterator[Indices]:
