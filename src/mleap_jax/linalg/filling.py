@@ -17,7 +17,7 @@ from .readers import Reader, pair
 
 def upper_triangle(hessians: Any) -> list[Any]:
     """Of each row's, which have axes (variable, variable, row), in the order that is `filled`."""
-    return [hessians[a, b] for a, b in combinations_with_replacement(range(len(hessians)), 2)]
+    return [hessians[a][b] for a, b in combinations_with_replacement(range(len(hessians)), 2)]
 
 
 class ByRows:

@@ -8,6 +8,7 @@ row's own small Hessian.
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
+from itertools import chain
 from typing import NamedTuple
 
 import jax
@@ -152,7 +153,7 @@ class _Picks:
         reads = self.reads
         chosen = [reads.each[k] for k in self.chosen]
 
-        def term(moves: jax.Array, row: Sequence[Array]) -> jax.Array:
+        def term(moves: list[jax.Array], row: Sequence[Array]) -> jax.Array:
             def picked(x: jax.Array) -> list[jax.Array]:
                 return reads.values(
                     [r.result for r in chosen], [*reads.arguments(context, x), *row]
@@ -163,22 +164,24 @@ class _Picks:
 
             arguments = [*reads.arguments(context, x), *row]
             results = reads.results(arguments, context.matrices)
-            series = zip(
-                self.chosen, reads.shaped(moves, chosen), *jax.jvp(slopes, (x,), (inside,))
-            )
+            shaped = (reads.shaped(move, [read])[0] for move, read in zip(moves, chosen))
+            series = zip(self.chosen, shaped, *jax.jvp(slopes, (x,), (inside,)))
             for k, move, slope, curvature in series:
                 results[k] += move * (slope + move * curvature / 2)
             return reads.term(results, arguments, context.matrices).astype(float)
 
-        def loss(moves: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def loss(moves: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
             terms = block.weighted(jax.vmap(term, (1, 0))(moves, block.columns))
             return terms.sum(), terms
 
-        still = jnp.zeros((self.size, block.rows))
-        seeds = np.eye(self.size)[..., None]
+        # An array for each read, since cutting up a single one would double the kernel's time.
+        still = [jnp.zeros((read.size, block.rows)) for read in chosen]
+        edges = np.cumsum([read.size for read in chosen[:-1]], dtype=int)
+        seeds = np.split(np.eye(self.size)[..., None], edges, axis=1)
         expanded = partial(queries.expansion, loss, still, seeds)
         _, terms, slopes, products = formula.derivative(expanded)
-        return _Expansions(terms, list(slopes), upper_triangle(products))
+        hessians = [column for each in products for column in each.swapaxes(0, 1)]
+        return _Expansions(terms, list(chain(*slopes)), upper_triangle(hessians))
 
 
 class _Expansions(NamedTuple):
