@@ -10,6 +10,7 @@ import optax
 import pytest
 import scipy.sparse as sp
 import scipy.special
+from compilations import counted
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
@@ -102,11 +103,13 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_any_product_may_be_sparse(form):
+def test_any_product_may_be_sparse_and_waits_for_no_compiler(form):
     (X, y), (nll, shape) = words(), FORMS[form]
     z, model = np.random.default_rng(1).normal(size=(300, 2)), ml.Model(nll, ml.priors.normal(1.0))
     expected = ml.fit(model, np.zeros(shape), (X.toarray(), z, y))
-    assert_same_fit(ml.fit(model, np.zeros(shape), (X, z, y)), expected)
+    with counted() as compilations:
+        assert_same_fit(ml.fit(model, np.zeros(shape), (X, z, y)), expected)
+    assert compilations == []
 
 
 @pytest.mark.parametrize(

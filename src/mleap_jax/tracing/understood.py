@@ -31,7 +31,7 @@ _READ = {
     "round": "rounding_method",
     "integer_pow": "y",
     "dot_general": "dimension_numbers",
-    "sparse_product": "width transposed",
+    "sparse_product": "label width transposed",
     "conv_general_dilated": (
         "dimension_numbers window_strides padding lhs_dilation rhs_dilation "
         "feature_group_count batch_group_count"
