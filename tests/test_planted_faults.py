@@ -1,5 +1,6 @@
 """The same fault, at any size and on any route, gets the verdict of an independent oracle."""
 
+from functools import cache
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -88,7 +89,8 @@ def oracle(model, groups, g, X, y):
     gaps, ranked = X[event] - X[other], y[other] == 0
     level = gaps[~ranked & (model is POISSON)]
     zeros = np.zeros(ranked.sum()), np.zeros(len(level))
-    slopes = linprog(-gaps[ranked].sum(axis=0), -gaps[ranked], zeros[0], level, zeros[1], (-1, 1)).x
+    program = -gaps[ranked].sum(axis=0), -gaps[ranked], zeros[0], level, zeros[1]
+    slopes = linprog(*program, bounds=(-1, 1), options={"presolve": False}).x
     tied, rows = ranked & (gaps @ slopes < 1e-6), (y > 0) & (model is POISSON)
     rows[event[tied]] = rows[other[tied]] = True
 
@@ -128,13 +130,19 @@ def without_a_look_ahead_for_products(request, monkeypatch):
         monkeypatch.setattr(search, "LOOK_AHEAD_LIMIT", 0)
 
 
-def check(size, fault, seed, solver=None, **route):
+@cache
+def case(size, fault, seed):
+    """A model, its data and the truth, which every route is held to."""
     rng, groups = np.random.default_rng([size, FAULTS.index(fault), seed]), size - SLOPES
     model = LOGISTIC if "high" in fault or "both" in fault else (LOGISTIC, POISSON)[seed % 2]
     data = planted(model, groups, fault, rng)
-    truth = oracle(model, groups, *data)
+    return model, data, oracle(model, groups, *data)
+
+
+def check(size, fault, seed, solver=None, **route):
+    model, data, truth = case(size, fault, seed)
     with plan.forced(**route):
-        init = {"a": np.zeros(groups), "beta": np.zeros(SLOPES)}
+        init = {"a": np.zeros(size - SLOPES), "beta": np.zeros(SLOPES)}
         fit = quietly(ml.fit, model, init, data, solver=solver)
     assert (fit.status, fit.flagged) == (truth.status, tuple(np.array(fit.names)[truth.flagged]))
     assert "not tested" not in fit.message
