@@ -139,6 +139,8 @@ def test_numpy_columns_beside_a_jax_array_are_streamed_if_they_do_not_fit(accele
                 assert_allclose(ml.fit(model, np.zeros(4), data).params, irls(X, y)[0], atol=1e-9)
 
 
+@pytest.mark.slow
+@pytest.mark.each_jax
 @pytest.mark.parametrize("solver", [None, ml.SGD(optax.sgd(1e-5), epochs=1)])
 def test_cross_validation_makes_no_copies_on_the_device(solver, accelerator, monkeypatch):
     (X, y), run, peak = classes(20_001, columns=20), kernels.Kernels.run, []
@@ -169,6 +171,8 @@ def test_cross_validation_makes_no_copies_on_the_device(solver, accelerator, mon
 SOLVERS = [None, ml.LBFGS(), ml.GD(), ml.SGD(), ml.SGD(optax.adam(0.01), epochs=2)]
 
 
+@pytest.mark.slow
+@pytest.mark.each_jax
 @pytest.mark.parametrize("streamed", [False, True])
 def test_nothing_runs_on_a_device_that_was_not_named(streamed):
     model, data = ml.Model(logistic_nll, ml.priors.normal(1.0)), classes(500)
@@ -197,6 +201,8 @@ def test_data_that_are_sharded_already(named, ambient):
     assert_allclose(robust, ml.sandwich(ml.fit(LOGISTIC, np.zeros(4), (X, y))).stderr)
 
 
+@pytest.mark.slow
+@pytest.mark.each_jax
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("optimizer", [optax.noisy_sgd(1e-3, key=1), None], ids=["given", "none"])
 def test_sgds_loops_have_known_trip_counts(optimizer, streamed, request):

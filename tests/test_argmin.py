@@ -91,6 +91,8 @@ def test_a_constrained_nonlinear_model_against_finite_differences_of_fit(float64
     assert_allclose(slopes, np.transpose(differences), rtol=1e-5, atol=1e-8)
 
 
+@pytest.mark.slow
+@pytest.mark.each_jax
 def test_every_kind_of_constraint_from_a_traced_start(float64):
     def nll(p, z, k):
         normal = stats.multivariate_normal.logpdf(z, p["mean"], p["cov"])
@@ -106,6 +108,8 @@ def test_every_kind_of_constraint_from_a_traced_start(float64):
     assert_allclose(flat(params), flat(exact), rtol=1e-9)
 
 
+@pytest.mark.slow
+@pytest.mark.each_jax
 @pytest.mark.parametrize("x64", [False, True])
 def test_each_fit_of_a_batch_has_its_own_flag_in_the_callers_precision(x64):
     design, y = classes(300)
@@ -120,6 +124,8 @@ def test_each_fit_of_a_batch_has_its_own_flag_in_the_callers_precision(x64):
     assert_allclose(beta[0], irls(design, y)[0], atol=1e-10 if x64 else 1e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.each_jax
 @pytest.mark.parametrize(("x64", "degree"), [(False, 1), (True, 3)])
 def test_powers_of_calendar_years(x64, degree):
     years = np.arange(1950.0, 2020.0)
@@ -142,6 +148,8 @@ def test_a_second_call_compiles_nothing_and_a_perfect_fit_converges():
     assert ml.argmin(ml.Model(lambda m, y: (y - m) ** 2), 0, [2, 2, 2]) == (2, True)
 
 
+@pytest.mark.slow
+@pytest.mark.each_jax
 def test_frames_parts_sparse_rows_and_rows_left_out(float64):
     frame = pd.DataFrame(with_intercept(X[:, 1]), columns=["one", "x"])
     y, weights = np.append(np.nan, Y[1:]), np.sign(WEIGHTS)

@@ -210,6 +210,8 @@ assert abs(fits[0].params["a"] - fits[1].params["a"]) < 1e-6
 """
 
 
+@pytest.mark.slow
+@pytest.mark.each_jax
 @pytest.mark.parametrize("flags", ["", "JAX_CUSTOM_JVP3 JAX_CUSTOM_VJP3 JAX_REMAT3"])
 def test_independent_effects_in_a_joint_probit(flags):
     environment = os.environ | dict.fromkeys(flags.split(), "1")

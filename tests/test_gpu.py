@@ -63,6 +63,7 @@ def test_arrays_on_the_gpu_and_many_fits():
     assert_allclose(ml.fit_many(NORMAL, NORMAL_START, sets).params["sigma"], sets.std(axis=1))
 
 
+@pytest.mark.each_jax
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_what_is_lowered_for_cuda(dtype, monkeypatch):

@@ -197,6 +197,8 @@ def test_special_functions_agree_with_scipy():
         assert_allclose(SPECIAL["polygamma"](order, x), expected, rtol=1e-14)
 
 
+@pytest.mark.slow
+@pytest.mark.each_jax
 def test_the_short_log_beta_function_does_not_cancel():
     a = np.geomspace(1e-3, 1e14, 200)
     with jax.enable_x64(True):  # B(a, 2) = 1 / (a (a + 1)), whichever way round

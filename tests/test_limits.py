@@ -18,9 +18,10 @@ def assert_at_limit(fit, mean, stderr):
     assert_allclose([fit.params["mu"], fit.stderr["mu"]], [mean, stderr], rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "problems"),
-    [(40, 150), pytest.param(200_000, 1, marks=pytest.mark.slow)],
+    [pytest.param(40, 150, marks=pytest.mark.each_jax), (200_000, 1)],
 )
 def test_underdispersed_counts_are_poisson(rows, problems):
     for seed in range(problems):

@@ -254,6 +254,8 @@ def test_group_effects_across_parts():
     )
 
 
+@pytest.mark.slow
+@pytest.mark.each_jax
 def test_latent_variables_across_parts_and_groups():
     rng = np.random.default_rng(0)
     g = np.repeat(np.arange(16), [3, 4] * 8)

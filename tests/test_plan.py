@@ -182,6 +182,8 @@ def two_matrices(p, x, y):
     return (y - hidden.prod()) ** 2 * p["s"] + jax.nn.logsumexp(p["C"] @ x[1:] * hidden[0])
 
 
+@pytest.mark.slow
+@pytest.mark.each_jax
 @pytest.mark.parametrize("route", ["host", "resident", "streamed"])
 @pytest.mark.parametrize(
     ("nll", "shapes", "predictors"),

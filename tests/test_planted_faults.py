@@ -183,7 +183,7 @@ def slowly(*values):
 SIZES_AND_FORMS = [
     *((20, form) for form in ("dense", "sparse_hessian", "products")),
     (2000, "default"),
-    (2000, "products"),
+    pytest.param(2000, "products", marks=[pytest.mark.slow, pytest.mark.each_jax]),
     slowly(20_000, "default"),
     slowly(20_000, "products"),
 ]

@@ -20,6 +20,7 @@ def mostly_slow(cases, quick):
         yield pytest.param(*values, id=name, marks=[pytest.mark.slow] * (name not in quick))
 
 
+@pytest.mark.each_jax
 @pytest.mark.parametrize(
     "case", list(mostly_slow(nist("nonlinear"), ["Eckerle4", "Lanczos1", "MGH09", "MGH10"]))
 )
@@ -62,6 +63,7 @@ def test_nist_linear(case, solver):
         assert digits(fit.params, certified) >= (5 if case["name"] == "Wampler5" else 7)
 
 
+@pytest.mark.each_jax
 @pytest.mark.parametrize(
     "name", list(mostly_slow(CASES, ["cox_veteran", "mixture_faithful", "weibull_lung"]))
 )

@@ -122,6 +122,8 @@ def test_a_run_that_is_plainly_short_costs_no_hessian(monkeypatch):
     assert train(validation=HELD_OUT).status == "stopped"
 
 
+@pytest.mark.slow
+@pytest.mark.each_jax
 @pytest.mark.parametrize(
     "options",
     [
@@ -321,6 +323,8 @@ def network_in(library):
     return Network(nnx.Rngs(0)), Network.__call__
 
 
+@pytest.mark.slow
+@pytest.mark.each_jax
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 @pytest.mark.parametrize("library", ["equinox", "linen", "nnx"])
 def test_a_module_is_trained_and_its_settings_are_not(library, dtype, tmp_path):
