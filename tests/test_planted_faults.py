@@ -88,9 +88,15 @@ def oracle(model, groups, g, X, y):
     event = np.flatnonzero(y > 0)[event]
     gaps, ranked = X[event] - X[other], y[other] == 0
     level = gaps[~ranked & (model is POISSON)]
-    zeros = np.zeros(ranked.sum()), np.zeros(len(level))
-    program = -gaps[ranked].sum(axis=0), -gaps[ranked], zeros[0], level, zeros[1]
-    slopes = linprog(*program, bounds=(-1, 1), options={"presolve": False}).x
+    slopes = linprog(
+        -gaps[ranked].sum(axis=0),
+        A_ub=-gaps[ranked],
+        b_ub=np.zeros(ranked.sum()),
+        A_eq=level,
+        b_eq=np.zeros(len(level)),
+        bounds=(-1, 1),
+        options={"presolve": False},  # with so few unknowns, it costs more than it saves
+    ).x
     tied, rows = ranked & (gaps @ slopes < 1e-6), (y > 0) & (model is POISSON)
     rows[event[tied]] = rows[other[tied]] = True
 
