@@ -52,7 +52,7 @@ CASES = [
     ({"weights": np.ones(3)}, "one value per row"),
     ({"weights": np.zeros(200)}, "all zero"),
     ({"init": np.array([0, np.inf, 0, 0])}, r"theta\[1\] is not"),
-    (normal(sigma=0), "strictly inside.*sigma = 0"),
+    (normal(sigma=-1), "inside.*sigma = -1"),
     (scalar(lambda m, y: -jnp.log(y - m), [2, 1]), "inf at `init` in row 1"),
     (scalar(lambda m, y: (y - m) ** 2, [1], lambda m: jnp.log(m - 2)), "`log_prior` is not finite"),
     (scalar(lambda m, y: jnp.stack([m, y])), r"returned shape \(2,\)"),

@@ -111,12 +111,14 @@ def test_a_wall_that_bounds_two_parameters():
         risk = jnp.exp(b[0] + b[1] * dose)
         return jnp.where(risk > 1, jnp.inf, -xlogy(y, risk) - xlogy(10 - y, 1 - risk))
 
-    with pytest.warns(ml.ConvergenceWarning, match="in row 3.*parameter of its own"):
-        ml.fit(ml.Model(nll), np.array([-1.0, 0]), ([0, 1, 2, 3], [2, 4, 7, 10]))
+    oblique = ml.fit(ml.Model(nll), np.array([-1.0, 0]), ([0, 1, 2, 3], [2, 4, 7, 10]))
+    assert (oblique.status, oblique.flagged) == ("boundary", ("theta[0]", "theta[1]"))
+    assert_allclose(oblique.params, 0.462137 * np.array([-3, 1]), atol=1e-5)
     at_the_top = ml.Model(lambda b, dose, y: nll(b, dose - 3, y))
     fit = ml.fit(at_the_top, np.array([-1.0, 0]), ([0, 1, 2, 3], [2, 4, 7, 10]))
     assert (fit.status, fit.flagged) == ("boundary", ("theta[0]",))
     assert fit.params[1] == pytest.approx(0.462137, abs=1e-6)
+    assert_allclose(oblique.stderr, fit.stderr[1] * np.array([3, 1]), rtol=1e-6)
 
 
 def test_a_pole_is_no_wall():

@@ -362,16 +362,15 @@ def test_the_loss_is_a_sum():
 
 
 @pytest.mark.parametrize(
-    ("nll", "prior"),
+    ("penalty", "name"),
     [
-        (lambda b, x, y: (y - x @ b) * jnp.sign(y - x @ b), None),
-        (SQUARES.nll, lambda b: -100 * jnp.abs(jnp.diff(b)).sum()),
-        (SQUARES.nll, lambda b: -500 * jnp.linalg.norm(b[1:])),
+        (lambda b: jnp.sort(b) @ np.arange(-150.0, 200, 100), "sort"),
+        (lambda b: 500 * jnp.linalg.norm(b.reshape(2, 2), "nuc"), "singular values"),
     ],
-    ids=["sign", "fused", "group"],
 )
-def test_a_kink_that_is_not_handled_is_reported(nll, prior):
-    failing("not_converged", ml.Model(nll, prior), np.zeros(4), cubic(), match="kink")
+def test_a_kink_that_is_not_solved_is_named(penalty, name):
+    model = ml.Model(SQUARES.nll, lambda b: -penalty(b))
+    failing("not_converged", model, np.arange(4.0), cubic(), match=f"`log_prior` uses `?{name}")
 
 
 def test_more_starts_find_the_better_optimum():

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy.optimize import linprog, minimize
-from sklearn.svm import SVC
+from sklearn.svm import SVC, LinearSVC
 from statsmodels.datasets import engel
 
 import mleap_jax as ml
@@ -113,6 +113,9 @@ def test_a_cubic_in_calendar_years():
         lambda r: 0.3 * r - jnp.minimum(r, 0),
         lambda r: jnp.clip(r, 0, jnp.inf) - 0.7 * r,
         lambda r: 0.3 * r - jax.lax.clamp(-jnp.inf, r, 0.0),
+        lambda r: jnp.where(r > 0, 0.3 * r, -0.7 * r),
+        lambda r: r * (0.3 - (r < 0)),
+        lambda r: jnp.sqrt(r**2) / 2 - 0.2 * r,
         jax.checkpoint(lambda r: 2 * abs(r) - 1.5 * abs(-r) - 0.2 * r),
     ],
 )
@@ -228,28 +231,27 @@ def test_a_broken_stick_with_repeated_covariates(dip, on_kink, origin):
 
     def profile(knot):
         design = np.column_stack([np.ones(55), x, np.maximum(x - knot, 0)])
-        return np.linalg.lstsq(design, y)[1][0] / 2, np.linalg.inv(design.T @ design)[2, 2] ** 0.5
+        return np.linalg.lstsq(design, y)[1][0] / 2
 
     fit = ml.fit(STICK, {"a": 0, "b": 0, "d": 0, "knot": origin + 3}, (origin + x, y))
-    assert fit.loss <= min(profile(knot)[0] for knot in np.linspace(1, 9, 801)) + 1e-9
+    assert fit.loss <= min(profile(knot) for knot in np.linspace(1, 9, 801)) + 1e-9
     assert np.isnan(fit.stderr["knot"]) == on_kink
     if on_kink:
         assert fit.params["knot"] == pytest.approx(origin + 5, abs=1e-9)
-        assert fit.stderr["d"] == pytest.approx(profile(5)[1], rel=1e-6)
 
 
-@pytest.mark.parametrize(
-    "loss",
-    [
-        lambda r: jnp.where(r > 0, 0.3 * r, -0.7 * r),
-        lambda r: r * (0.3 - (r < 0)),
-        lambda r: jnp.sqrt(r**2),
-    ],
-)
-def test_another_form_is_not_called_converged_and_is_shown_with_maximum(loss):
-    with pytest.warns(ml.ConvergenceWarning, match=r"jnp\.maximum\(tau \* r, \(tau - 1\) \* r\)"):
-        fit = ml.fit(ml.Model(lambda m, y: loss(y - m)), 0.0, Y)
-    assert fit.status == "not_converged"
+def test_a_knot_that_lands_on_a_row_is_not_taken_to_be_known():
+    """Its errors lie between those with that row on the one line and on the other."""
+    x = np.arange(20.0)
+    y = 2 * np.maximum(x - 6, 0) - 0.8 * (x == 6)
+    fit = ml.fit(STICK, {"a": 0, "b": 0, "d": 1, "knot": 5.5}, (x, y))
+    assert fit.params["knot"] == pytest.approx(6, abs=1e-12)
+
+    def stderr(*columns):
+        design = np.column_stack([x, np.ones(20), np.maximum(x - 6, 0), *columns])
+        return np.linalg.inv(design.T @ design)[0, 0] ** 0.5
+
+    assert 1.1 * stderr() < stderr(x > 6) <= fit.stderr["b"] <= stderr(x >= 6)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -295,11 +297,11 @@ def test_profiles_verify_parts_groups_and_many_fits():
 
 
 @pytest.mark.slow
-def test_too_many_parameters_for_kinks_are_said_to_be():
-    x = sp.random_array((300, 2500), density=0.01, rng=0)
+def test_a_support_vector_machine_on_thousands_of_sparse_columns():
+    x, y = sp.random_array((300, 2500), density=0.01, rng=0), np.resize([1, -1], 300)
     model = ml.Model(lambda w, x, y: jnp.maximum(0, 1 - y * (x @ w)), ml.priors.normal(1.0))
-    with pytest.warns(ml.ConvergenceWarning, match=r"2,000 parameters.*squared hinge"):
-        ml.fit(model, np.zeros(2500), (x, np.resize([1, -1], 300)))
+    peer = LinearSVC(loss="hinge", fit_intercept=False, tol=1e-12).fit(x.toarray(), y)
+    assert_allclose(ml.fit(model, np.zeros(2500), (x, y)).params, peer.coef_[0], atol=1e-8)
 
 
 @pytest.mark.parametrize(
@@ -311,7 +313,7 @@ def test_too_many_parameters_for_kinks_are_said_to_be():
     ],
 )
 def test_the_workings_of_smooth_functions_are_not_taken_for_kinks(nll, monkeypatch):
-    monkeypatch.setattr("mleap_jax.objective.piecewise.for_kinks", pytest.fail)
+    monkeypatch.setattr("mleap_jax.objective.atoms.Atoms.__init__", pytest.fail)
     assert ml.fit(ml.Model(nll), np.array([0.0, 2]), Y).converged
 
 

@@ -9,9 +9,10 @@ import mleap_jax
 SOURCE = Path(mleap_jax.__file__).parent
 LAYERS = [
     "archives common caches migrations plan progress tables",
-    "alignment memory linalg matrices sparse trees",
+    "matrices",
+    "alignment memory linalg sparse trees",
     "closed_form constraints names data tracing",
-    "datasets labels",
+    "atoms datasets labels rules",
     "functions screening",
     "summation",
     "model parameters priors",

@@ -198,9 +198,9 @@ def test_damaged_foreign_and_newer_files(tmp_path):
         np.savez(path, **changed)
         with pytest.raises(ValueError, match="truncated, damaged or not a saved fit"):
             ml.load(path)
-    header = json.dumps(json.loads(arrays["header"].tobytes()) | {"version": 3})
+    header = json.dumps(json.loads(arrays["header"].tobytes()) | {"version": 4})
     np.savez(path, header=np.frombuffer(header.encode(), np.uint8))
-    with pytest.raises(ValueError, match="version 3, which is newer"):
+    with pytest.raises(ValueError, match="version 4, which is newer"):
         ml.load(path)
     with pytest.raises(FileNotFoundError):
         ml.load(tmp_path / "absent.npz")

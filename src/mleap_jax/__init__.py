@@ -9,6 +9,7 @@ from .constraints import interval, ordered, positive, positive_definite, simplex
 from .fitting.result import Fit
 from .fitting.single import fit
 from .model import Latent, Model
+from .rules import at_least, at_most, equal
 from .solvers.options import GD, LBFGS, SGD, Newton
 from .verdict.status import Status
 
@@ -44,10 +45,13 @@ __all__ = [
     "PolynomialRegression",
     "Status",
     "argmin",
+    "at_least",
+    "at_most",
     "bootstrap",
     "closed_form",
     "compare",
     "delta",
+    "equal",
     "error_curve",
     "fit",
     "fit_many",

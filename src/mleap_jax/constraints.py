@@ -2,19 +2,22 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from numpy.typing import ArrayLike
 
 from .common import Array, Floats, Indices, Mask, Shape, namespace
 from .linalg.dense import cholesky
 
 _FAR = 2**20  # a value near zero that is measured from so far away is good to only 2e-9
+AT_A_LIMIT = 800.0  # a free coordinate whose exponential underflows, which leaves no gap
+_INWARD = 0.01  # of a range, or of 1, by which a start leaves a limit
 _SLACK = 1e-6  # in a start's sum or symmetry, which may have been rounded to float32
 
 
@@ -50,6 +53,14 @@ class Constraint(ABC):
     def unconstrain(self, value: Array) -> Array:
         """The inverse map; not finite unless `value` is strictly inside."""
 
+    def inside(self, value: Floats) -> Floats:
+        """A start that lies on a limit, moved a little way in. Any other stays as it is."""
+        return value
+
+    def among(self, shape: Shape, free: Indices) -> "Constraint":
+        """The same for some entries of an elementwise leaf, at these flat positions."""
+        return self
+
     @abstractmethod
     def exits(self, coordinates: Indices, entries: Indices) -> Iterator[Exit]:
         """The rays to each limit, given the flat indices of free and constrained values."""
@@ -72,29 +83,34 @@ class Constraint(ABC):
 
 @dataclass(frozen=True, repr=False)
 class Interval(Constraint):
-    lo: float
-    hi: float
+    lo: Any  # a float, or an array within a `Box`
+    hi: Any
     tied_axes = 0
 
     def __repr__(self) -> str:
         return f"interval({self.lo:g}, {self.hi:g})"
 
     def constrain(self, free: jax.Array, shape: Shape) -> jax.Array:
-        if math.isinf(self.hi):
+        if _is_open(self.hi):
             # The commonest case, in `lax` because that is quicker to differentiate.
-            return free if math.isinf(self.lo) else lax.add(lax.exp(free), float(self.lo))
-        if math.isinf(self.lo):
+            return free if _is_open(self.lo) else lax.add(lax.exp(free), self.lo + 0.0)
+        if _is_open(self.lo):
             return self.hi - jnp.exp(-free)
-        if abs(self.hi) < abs(self.lo):  # from the end nearer zero, which has the finer digits
+        if np.all(
+            abs(self.hi) < abs(self.lo)
+        ):  # from the end nearer zero, which has the finer digits
             return self.hi - (self.hi - self.lo) * jax.nn.sigmoid(-free)
         return self.lo + (self.hi - self.lo) * jax.nn.sigmoid(free)
 
     def unconstrain(self, value: Array) -> Array:
         xp = namespace(value)
-        if math.isinf(self.hi):
-            return value if math.isinf(self.lo) else xp.log(value - self.lo)
-        above = 0.0 if math.isinf(self.lo) else xp.log(value - self.lo)
+        if _is_open(self.hi):
+            return value if _is_open(self.lo) else xp.log(value - self.lo)
+        above = 0.0 if _is_open(self.lo) else xp.log(value - self.lo)
         return above - xp.log(self.hi - value)
+
+    def inside(self, value: Floats) -> Floats:
+        return _within(value, self.lo, self.hi)
 
     def exits(self, coordinates: Indices, entries: Indices) -> Iterator[Exit]:
         for coordinate, entry in zip(coordinates.reshape(-1, 1), entries.reshape(-1, 1)):
@@ -103,6 +119,16 @@ class Interval(Constraint):
 
     def limits(self, shape: Shape) -> tuple[Floats | float, Floats | float]:
         return self.lo, self.hi
+
+
+def _is_open(limit: Floats | float) -> bool:
+    """Those of a `Box`'s part are all so, or none."""
+    return bool(np.isinf(limit).all())
+
+
+def _within(value: Floats, lo: Floats | float, hi: Floats | float) -> Floats:
+    step = _INWARD * np.minimum(hi - lo, np.maximum(np.abs(value), 1))
+    return np.where(value == lo, value + step, np.where(value == hi, value - step, value))
 
 
 class WideInterval(Interval):
@@ -134,6 +160,97 @@ class WideInterval(Interval):
         return xp.arcsinh(self._slope * xp.sinh(log_odds))
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Box(Constraint):
+    """An interval for each entry. Its limits broadcast to the parameter's shape."""
+
+    lo: Floats
+    hi: Floats
+    tied_axes = 0
+
+    def __repr__(self) -> str:
+        lo, hi = (np.array2string(each, threshold=6, separator=", ") for each in (self.lo, self.hi))
+        return f"interval({lo}, {hi})"
+
+    def free_shape(self, shape: Shape) -> Shape:
+        paired = zip(self.lo.shape[::-1], shape[::-1])
+        if self.lo.ndim > len(shape) or any(own not in (1, other) for own, other in paired):
+            raise ValueError(f"the limits of its interval have shape {self.lo.shape}")
+        return shape
+
+    def among(self, shape: Shape, free: Indices) -> "Box":
+        return Box(*(np.broadcast_to(each, shape).ravel()[free] for each in (self.lo, self.hi)))
+
+    def _parts(self, shape: Shape) -> Iterator[tuple[Indices, Interval]]:
+        """The flat entries that each form of interval has, with their limits as arrays."""
+        lo, hi = (np.broadcast_to(each, shape).ravel() for each in (self.lo, self.hi))
+        is_wide = _is_wide(lo, hi)
+        forms = np.packbits([np.isinf(lo), np.isinf(hi), abs(hi) < abs(lo), is_wide], axis=0)[0]
+        for form in np.unique(forms):
+            own = np.flatnonzero(forms == form)
+            yield own, (WideInterval if is_wide[own[0]] else Interval)(lo[own], hi[own])
+
+    def _by_part(self, shape: Shape, function: Callable[[Indices, Interval], Array]) -> Array:
+        parts = list(self._parts(shape))
+        results = [function(*part) for part in parts]
+        places = np.argsort(np.concatenate([own for own, _ in parts]))
+        return namespace(results[0]).concatenate(results)[places].reshape(shape)
+
+    def constrain(self, free: jax.Array, shape: Shape) -> jax.Array:
+        flat = free.ravel()
+        return jnp.asarray(
+            self._by_part(shape, lambda own, part: part.constrain(flat[own], own.shape))
+        )
+
+    def unconstrain(self, value: Array) -> Array:
+        return self._by_part(value.shape, lambda own, part: part.unconstrain(value.ravel()[own]))
+
+    def inside(self, value: Floats) -> Floats:
+        return _within(value, self.lo, self.hi)
+
+    def exits(self, coordinates: Indices, entries: Indices) -> Iterator[Exit]:
+        for own, part in self._parts(coordinates.shape):
+            like = Interval(np.ravel(part.lo)[0], np.ravel(part.hi)[0])
+            if like != real:
+                yield from like.exits(coordinates.ravel()[own], entries.ravel()[own])
+
+    def limits(self, shape: Shape) -> tuple[Floats | float, Floats | float]:
+        return self.lo, self.hi
+
+    def logarithmic(self, free_shape: Shape) -> Mask:
+        return np.broadcast_to(np.isfinite(self.lo) | np.isfinite(self.hi), free_shape)
+
+
+@dataclass(frozen=True, repr=False)
+class Closed(Constraint):
+    """An interval on its own scale. Its limits are then atoms, which a fit can reach exactly."""
+
+    interval: Constraint
+    tied_axes = 0
+
+    def __repr__(self) -> str:
+        return repr(self.interval)
+
+    def among(self, shape: Shape, free: Indices) -> "Closed":
+        return Closed(self.interval.among(shape, free))
+
+    def constrain(self, free: jax.Array, shape: Shape) -> jax.Array:
+        return free
+
+    def unconstrain(self, value: Array) -> Array:
+        lo, hi = self.limits(value.shape)
+        return namespace(value).where((lo <= value) & (value <= hi), value, np.nan)
+
+    def exits(self, coordinates: Indices, entries: Indices) -> Iterator[Exit]:
+        return iter(())
+
+    def limits(self, shape: Shape) -> tuple[Floats | float, Floats | float]:
+        return self.interval.limits(shape)
+
+    def logarithmic(self, free_shape: Shape) -> Mask:
+        return np.zeros(free_shape, bool)
+
+
 @dataclass(frozen=True, repr=False)
 class Simplex(Constraint):
     """Log-ratios to the last component."""
@@ -153,6 +270,10 @@ class Simplex(Constraint):
         xp = namespace(value)
         sums_to_one = xp.abs(value.sum(-1, keepdims=True) - 1) < _SLACK
         return xp.where(sums_to_one, xp.log(value[..., :-1]) - xp.log(value[..., -1:]), np.nan)
+
+    def inside(self, value: Floats) -> Floats:
+        is_on_limit = value.min(axis=-1, keepdims=True) == 0
+        return np.where(is_on_limit, value + _INWARD * (1 / value.shape[-1] - value), value)
 
     def exits(self, coordinates: Indices, entries: Indices) -> Iterator[Exit]:
         for index in np.ndindex(entries.shape[:-1]):
@@ -187,6 +308,10 @@ class Ordered(Constraint):
     def unconstrain(self, value: Array) -> Array:
         xp = namespace(value)
         return xp.concatenate([value[..., :1], xp.log(xp.diff(value))], axis=-1)
+
+    def inside(self, value: Floats) -> Floats:
+        ties = np.diff(value, prepend=np.nan) == 0
+        return value + np.cumsum(ties * _INWARD * np.maximum(np.abs(value), 1), axis=-1)
 
     def exits(self, coordinates: Indices, entries: Indices) -> Iterator[Exit]:
         for index in np.ndindex(entries.shape[:-1]):
@@ -246,12 +371,19 @@ class PositiveDefinite(Constraint):
         return ~self.independent(shape)
 
 
-def interval(lo: float, hi: float) -> Constraint:
-    """Keep every entry strictly between `lo` and `hi`; either may be infinite."""
-    if not lo < hi:
+def interval(lo: ArrayLike, hi: ArrayLike) -> Constraint:
+    """Keep every entry between `lo` and `hi`, which may be infinite, and may be arrays."""
+    least, most = (np.array(each, float) for each in np.broadcast_arrays(lo, hi))
+    if not (least < most).all():
         raise ValueError(f"An interval needs lo < hi, not lo={lo!r} and hi={hi!r}.")
-    is_wide = _FAR < min(-lo, hi) < math.inf
-    return (WideInterval if is_wide else Interval)(float(lo), float(hi))
+    if least.ndim:
+        return Box(least, most)
+    return (WideInterval if _is_wide(least, most) else Interval)(float(least), float(most))
+
+
+def _is_wide(lo: Floats, hi: Floats) -> Mask:
+    nearer = np.minimum(-lo, hi)
+    return (nearer > _FAR) & (nearer < math.inf)
 
 
 real = interval(-math.inf, math.inf)

@@ -35,6 +35,9 @@ class Density(Protocol):
     def _of_params(self) -> dict[str, Callable[[PyTree], jax.Array]]: ...
 
     @property
+    def _excesses(self) -> dict[str, Callable[[PyTree], jax.Array]]: ...
+
+    @property
     def _traces(self) -> Cache[Any]: ...
 
 
@@ -62,13 +65,14 @@ class Functions:
     nlls: tuple[Traced, ...]  # for each section
     of_params: tuple[tuple[str, Traced], ...]  # `log_prior` and `log_density`, where there are any
     axes: Labels  # with those of the frames' columns that the parameters multiply
+    rules: tuple[tuple[str, Traced], ...] = ()  # the excess of each, which is no part of the loss
 
     def named(self, name: str) -> Traced | None:
         return dict(self.of_params).get(name)
 
     @property
     def consts(self) -> list[Any]:
-        each = [*self.nlls, *(traced for _, traced in self.of_params)]
+        each = [*self.nlls, *(traced for _, traced in (*self.of_params, *self.rules))]
         return [constant for traced in each for constant in traced.consts]
 
 
@@ -83,9 +87,12 @@ def current(model: Density, request: Request) -> Functions:
     uses = {s.part: (nll.jaxpr, s.table.headings) for s, nll in zip(sections, nlls)}
     axes = with_columns(request.axes, leaves, uses.values())
     with labelled(axes):
-        others = [_of_params(request, *pair).read() for pair in model._of_params.items()]
+        functions = model._of_params | model._excesses
+        others = [_of_params(request, *pair).read() for pair in functions.items()]
     traced = _reused(model, others, None, lambda: tuple(map(Reading.traced, others)))
-    return Functions(nlls, tuple(zip(model._of_params, traced)), axes)
+    by_name = tuple(zip(functions, traced))
+    terms = len(model._of_params)
+    return Functions(nlls, by_name[:terms], axes, by_name[terms:])
 
 
 class Snapshot:
@@ -113,7 +120,8 @@ class Snapshot:
 
 
 def _keys(functions: Functions) -> list[Hashable]:
-    return [traced.key for traced in (*functions.nlls, *dict(functions.of_params).values())]
+    others = dict(functions.of_params + functions.rules).values()
+    return [traced.key for traced in (*functions.nlls, *others)]
 
 
 def _reused(

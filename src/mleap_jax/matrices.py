@@ -6,12 +6,13 @@ from typing import Any, TypeAlias
 import numpy as np
 import scipy
 
-from .common import Floats
+from .common import Floats, Indices
 
 Matrix: TypeAlias = Any  # a NumPy array or SciPy's `csr_array`, which have no type in common
 
 _SQUARABLE = 1e-8  # the least eigenvalue of AᵀA over the largest, at which it keeps half its digits
 _NUMBERS_AT_ONCE = 2**20
+_SMALL = 2**15  # numbers, which NumPy passes over in the time that SciPy takes to begin
 
 
 def dense(matrix: Matrix) -> Floats:
@@ -19,8 +20,12 @@ def dense(matrix: Matrix) -> Floats:
 
 
 def stacked(parts: Sequence[Matrix]) -> Matrix:
-    """One above another; sparse if the first is."""
-    if isinstance(parts[0], np.ndarray):
+    """One above another. It is dense if it is small, or mostly of dense parts."""
+    if len(parts) == 1:
+        return parts[0]
+    rows = sum(part.shape[0] for part in parts)
+    of_dense = sum(len(part) for part in parts if isinstance(part, np.ndarray))
+    if 2 * of_dense >= rows or rows * parts[0].shape[1] <= _SMALL:
         return np.vstack(list(map(dense, parts)))
     return scipy.sparse.vstack(list(map(scipy.sparse.csr_array, parts)), "csr")
 
@@ -29,7 +34,9 @@ def scaled(matrix: Matrix, factors: Floats) -> Matrix:
     """With each row times its factor."""
     if isinstance(matrix, np.ndarray):
         return matrix * factors[:, None]
-    return scipy.sparse.diags_array(factors) @ matrix
+    rows = matrix.tocsr()
+    entries = rows.data * factors.repeat(np.diff(rows.indptr)), rows.indices, rows.indptr
+    return scipy.sparse.csr_array(entries, rows.shape, copy=True)
 
 
 def gram(matrix: Matrix) -> Floats:
@@ -63,3 +70,42 @@ def singular_axes(
             triangle = np.asarray(np.linalg.qr(np.vstack([triangle, rows]), "r"))
     _, values, transposed = np.linalg.svd(triangle)
     return values, transposed.T
+
+
+def in_units(matrix: Matrix, unit: Floats) -> Matrix:
+    """With each column times its `unit`."""
+    if isinstance(matrix, np.ndarray):
+        return matrix * unit
+    entries = matrix.data * unit[matrix.indices], matrix.indices, matrix.indptr
+    return scipy.sparse.csr_array(entries, matrix.shape, copy=True)
+
+
+def with_diagonal(matrix: Matrix, added: Floats) -> Matrix:
+    if isinstance(matrix, np.ndarray):
+        return matrix + np.diag(added)
+    return matrix + scipy.sparse.diags_array(added, format="csr")
+
+
+def congruent(matrix: Matrix, basis: Matrix) -> Matrix:
+    """BᵀMB, which is sparse if both are."""
+    product = basis.T @ (matrix @ basis)
+    return product if isinstance(product, np.ndarray) else product.tocsr()
+
+
+def is_finite(matrix: Matrix) -> bool:
+    return bool(np.isfinite(matrix.sum()))
+
+
+def largest_in_rows(matrix: Matrix) -> tuple[Indices, Floats]:
+    """The column and the value of each one's entry of greatest size. An empty row has 0 for both."""
+    if isinstance(matrix, np.ndarray):
+        columns = np.abs(matrix).argmax(axis=1)
+        return columns, matrix[np.arange(len(matrix)), columns]
+    rows = np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
+    sizes, values = np.zeros((2, matrix.shape[0]))
+    np.maximum.at(sizes, rows, np.abs(matrix.data))
+    is_largest = np.abs(matrix.data) == sizes[rows]
+    columns = np.zeros(len(sizes), int)
+    columns[rows[is_largest]] = matrix.indices[is_largest]
+    values[rows[is_largest]] = matrix.data[is_largest]
+    return columns, values

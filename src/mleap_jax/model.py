@@ -15,6 +15,7 @@ from .constraints import Constraint
 from .datasets import Dataset, Part, Parts, named
 from .labels import labels_in
 from .names import Labels, Names, as_tuple
+from .rules import Rule
 from .summation import Arrays, Finding, Leaves, Summation, is_sound
 from .tracing.traced import unjitted
 from .trees import flatten
@@ -72,6 +73,7 @@ class Model:
         latent: the leaves that a fit integrates out, with their density.
         keyed: `nll` is called as `nll(params, *row, key=key)`, for dropout and the like. SGD's
             steps give each row a fresh key, and everywhere else it is None.
+        subject_to: rules made by `equal`, `at_most` and `at_least`, which a fit must satisfy.
     """
 
     nll: Callable[..., Array] | Mapping[str, Callable[..., Array]]
@@ -81,6 +83,7 @@ class Model:
     joint: bool | Names = False
     latent: Latent | None = None
     keyed: bool = False
+    subject_to: Rule | Sequence[Rule] = ()
     # What has been traced and compiled, by the shapes and by what the functions compute.
     _programs: Cache[Any] = field(
         default_factory=lambda: Cache(Budget(_PROGRAMS)), init=False, repr=False
@@ -103,7 +106,21 @@ class Model:
                 f"`latent` must be one ml.Latent(names, log_density), not {self.latent!r}. For "
                 "several effects, list their names and add their log-densities."
             )
+        given = self.subject_to
+        rules = tuple(given) if isinstance(given, Iterable) else (given,) * (given is not None)
+        object.__setattr__(self, "subject_to", rules)
+        for rule in rules:
+            if not isinstance(rule, Rule):
+                raise TypeError(
+                    f"`subject_to` holds {rule!r}; use ml.equal(fn, value), ml.at_most or "
+                    "ml.at_least. A range for one parameter, such as ml.positive, goes in "
+                    "`constraints`."
+                )
         for constraint in jax.tree.leaves(self.constraints):
+            if isinstance(constraint, Rule):
+                raise TypeError(
+                    f"ml.{constraint.relation} goes in `subject_to`, not `constraints`."
+                )
             if not isinstance(constraint, Constraint):
                 raise TypeError(
                     f"`constraints` holds {constraint!r}; use ml.positive, ml.interval(lo, hi) "
@@ -112,9 +129,8 @@ class Model:
         object.__setattr__(self, "constraints", jax.tree.map(lambda c: c, self.constraints))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        options = {
-            name: getattr(self, name) for name in ("constraints", "joint", "latent", "keyed")
-        }
+        names = "constraints", "joint", "latent", "keyed", "subject_to"
+        options = {name: getattr(self, name) for name in names}
         return partial(Model, **options), (self.nll, self.log_prior)
 
     def _check_parts(self) -> None:
@@ -185,6 +201,16 @@ class Model:
         """The functions that take no data, by name."""
         found = {"log_prior": self._log_prior} if self._priors else {}
         return found | ({} if self.latent is None else {"log_density": self._log_density})
+
+    @property
+    def _rules(self) -> tuple[Rule, ...]:
+        return self.subject_to  # type: ignore[return-value]
+
+    @property
+    def _excesses(self) -> dict[str, Callable[[PyTree], jax.Array]]:
+        """That of each rule, by name."""
+        named_rules = {f"subject_to[{k}]": rule for k, rule in enumerate(self._rules)}
+        return {name: partial(rule.excess, name) for name, rule in named_rules.items()}
 
     def _terms(
         self, part: Part, joint: bool, params: PyTree, *data: PyTree, key: jax.Array | None = None

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ import numpy as np
 
 from . import names as naming
 from .common import Array, Floats, Indices, Mask, PyTree, Shape, X, is_traced, listing, namespace
-from .constraints import Constraint, Exit, real
+from .constraints import Closed, Constraint, Exit, real
 from .linalg.pattern import NONE
 from .trees import Form
 
@@ -36,13 +36,28 @@ class Leaf:
         assert anchor is not None
         value = jnp.asarray(anchor[self.entries])
         if len(self.free):
-            value = value.at[self.free].set(self.constraint.constrain(free, self.free_shape))
+            value = value.at[self.free].set(self.of_free.constrain(free, self.free_shape))
         return value.reshape(self.shape)
+
+    @cached_property
+    def of_free(self) -> Constraint:
+        """The constraint on the entries that are not fixed."""
+        return (
+            self.constraint if self.free is None else self.constraint.among(self.shape, self.free)
+        )
 
     @cached_property
     def free_entries(self) -> Indices:
         entries = np.arange(self.entries.start, self.entries.stop)
         return entries.reshape(self.shape) if self.free is None else entries[self.free]
+
+
+class ClosedLimits(NamedTuple):
+    """Each is `sides * (x[coordinates] - values) <= 0`."""
+
+    coordinates: Indices
+    sides: Floats
+    values: Floats
 
 
 def joined(arrays: Sequence[Array]) -> Any:
@@ -73,19 +88,22 @@ class Layout:
         fixed: tuple[str, ...],
         latent: tuple[str, ...] = (),
         axes: naming.Labels = (),
+        closed: tuple[str, ...] = (),
     ) -> None:
+        """The leaves that are `closed` keep their own scale, and have atoms for limits."""
         self.structure, self.shapes, self.carried, self.orders = form
         self.axes = axes
         self._leaf_names = naming.leaf_names(self.structure)
         self.fixed = self.catalogue.select(fixed, "fixed")
         self.latent_leaves = latent and naming.whole_leaves(latent, self._leaf_names, "ml.Latent")
-        self.leaves = tuple(self._leaves(constraints))
+        self.leaves = tuple(self._leaves(constraints, closed))
         self.size = self.leaves[-1].coordinates.stop
         self.constrained = np.zeros(self.size, bool)
         for leaf in self.leaves:
-            self.constrained[leaf.coordinates] = leaf.constraint != real
+            is_plain = leaf.constraint == real or isinstance(leaf.constraint, Closed)
+            self.constrained[leaf.coordinates] = not is_plain
 
-    def _leaves(self, constraints: PyTree) -> Iterator[Leaf]:
+    def _leaves(self, constraints: PyTree, closed: tuple[str, ...]) -> Iterator[Leaf]:
         chosen: dict[str, Constraint] = {}
         for path, constraint in jax.tree.leaves_with_path(constraints):
             wanted = naming.leaf_name(path) if path else self._leaf_names
@@ -105,6 +123,7 @@ class Layout:
                 raise ValueError(f"{name} has shape {shape}, but {error}.") from None
             if held.any() and not (held.all() or constraint.elementwise):
                 raise ValueError(f"{name} is {constraint}: fix all of it or none of it.")
+            constraint = Closed(constraint) if name in closed else constraint
             free = np.flatnonzero(~held) if held.any() else None
             free_shape = free_shape if free is None else free.shape
             coordinates = slice(coordinate, coordinate + prod(free_shape))
@@ -172,13 +191,13 @@ class Layout:
         for leaf in self.leaves:
             coordinates = np.arange(self.size)[leaf.coordinates].reshape(leaf.free_shape)
             if leaf.constraint != real and coordinates.size:
-                exits.extend(leaf.constraint.exits(coordinates, leaf.free_entries))
+                exits.extend(leaf.of_free.exits(coordinates, leaf.free_entries))
         return tuple(exits)
 
     @cached_property
     def logarithmic(self) -> Mask:
         """The coordinates that are on a log scale. The others have the units of the data."""
-        masks = (leaf.constraint.logarithmic(leaf.free_shape) for leaf in self.leaves)
+        masks = (leaf.of_free.logarithmic(leaf.free_shape) for leaf in self.leaves)
         return np.concatenate([mask.ravel() for mask in masks])
 
     @cached_property
@@ -190,11 +209,28 @@ class Layout:
                 side[leaf.entries] = np.broadcast_to(limit, leaf.shape).ravel()
         return limits
 
+    @property
+    def closed(self) -> tuple[str, ...]:
+        return tuple(leaf.name for leaf in self.leaves if isinstance(leaf.constraint, Closed))
+
+    @cached_property
+    def closed_limits(self) -> ClosedLimits:
+        ends = np.full((2, self.size), np.inf)
+        for leaf in self.leaves:
+            if isinstance(leaf.constraint, Closed):
+                ends[:, leaf.coordinates] = self.limits[:, leaf.free_entries.ravel()]
+        is_upper, coordinates = np.nonzero(np.isfinite(ends))
+        return ClosedLimits(coordinates, 2.0 * is_upper - 1, ends[is_upper, coordinates])
+
     def unconstrain(self, theta: Floats) -> Floats:
         if not np.isfinite(theta).all():
             bad = self.labelled(~np.isfinite(theta))
             raise ValueError(f"`init` must be finite, but {listing(bad)} is not.")
-        x = self.free_coordinates(theta)
+        inside = theta.copy()
+        for leaf in self.leaves:
+            if leaf.free_entries.size:
+                inside[leaf.free_entries] = leaf.of_free.inside(theta[leaf.free_entries])
+        x = self.free_coordinates(inside)
         for leaf in self.leaves:
             free = x[leaf.coordinates]
             if not np.isfinite(free).all():
@@ -204,7 +240,7 @@ class Layout:
     def free_coordinates(self, theta: X) -> X:
         """`unconstrain` with no checks, for NumPy or JAX. They are NaN outside a constraint."""
         moving = (leaf for leaf in self.leaves if leaf.free_entries.size)
-        free = (leaf.constraint.unconstrain(theta[leaf.free_entries]).ravel() for leaf in moving)
+        free = (leaf.of_free.unconstrain(theta[leaf.free_entries]).ravel() for leaf in moving)
         return namespace(theta).concatenate([theta[:0], *free])
 
     def _outside(self, leaf: Leaf, theta: Floats, free: Floats) -> str:
@@ -215,7 +251,7 @@ class Layout:
             name = self.labels[entry]
             value = theta[entry]
         return (
-            f"`init` must lie strictly inside its constraint, but {name} = {value} is not inside "
+            f"`init` must lie inside its constraint, but {name} = {value} is not inside "
             f"{leaf.constraint}. Move the start, or name it in `fixed` to hold it there."
         )
 

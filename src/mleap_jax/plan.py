@@ -87,12 +87,16 @@ LATENT_PASSES, MARGINAL_PASSES = 300, 10
 # Latent variables in one block, under quadrature. The nodes multiply with each.
 QUADRATURE_LIMIT = 3
 
-# Slopes of a likelihood's kinks, each in every parameter: the most that are held, a few times over
-# at 400 MB each; and the most that are computed at each step if only their non-zeros are held.
-KINK_SLOPES, SPARSE_KINK_SLOPES = 5e7, 2e9
-# Steps on kinks: those that this many multiplications for each pass over the slopes buy, within
-# these bounds. If the fewest cost more, and the kinks may well be harmless, they are left alone.
-KINK_WORK, KINK_STEPS = 2e9, (30, 300)
+# Slopes of atoms, each in every parameter: above the first they are held as a sparse matrix if they
+# can be, and the second is the most that are held densely, a few times over at 2 GB each.
+DENSE_SLOPES, MOST_SLOPES = 2e7, 2.5e8
+# Columns for each dense row of slopes, above which those rows are a small part of a sparse problem.
+COLUMNS_A_ROW = 16
+# Steps with atoms: those that this many multiplications for each pass over the slopes buy, within
+# these bounds.
+ATOM_WORK, ATOM_STEPS = 2e10, (100, 500)
+# Numbers in a dense root of the covariance on a face of a sparse Hessian.
+DENSE_FACE = 2**18
 
 # Numbers that one call may keep for its backward pass: 0.5 GiB in the host's memory, where there
 # is a call on each core, and 4 GiB on an accelerator, which needs many rows to be kept busy.
@@ -147,6 +151,9 @@ class Limits(NamedTuple):
     front: int
 
 
+FACE_LIMITS = Limits(0, MOST_LINKS, LARGEST_FRONT)
+
+
 class Facts(NamedTuple):
     """All that a plan depends on."""
 
@@ -169,7 +176,8 @@ class Facts(NamedTuple):
     devices_chosen: bool = False  # the user named several devices, or an accelerator
     latent: bool = False
     sections: int = 1  # each of which is traced, and compiled, by itself
-    piecewise: bool = False  # the likelihood adds up kinks, so its optimum is likely to be on some
+    piecewise: bool = False  # the optimum is likely to be on some atoms, so they are solved for
+    sorts: bool = False  # the parameters, so that steps are likely to zigzag across a kink
     sparse: bool = False  # some rows are; their typical length is part of the cost's width
 
 
@@ -193,14 +201,6 @@ class Plan(NamedTuple):
     gradient_work: float
     traceable: bool  # the whole loss can be evaluated within a compiled loop
     losses_on_host: bool = False  # NumPy evaluates each epoch's loss while XLA takes the next
-
-
-class KinkRoute(NamedTuple):
-    """For a likelihood with kinks."""
-
-    first: bool  # otherwise Newton's method for a smooth loss is tried before
-    sparse: bool  # their slopes are held as a sparse matrix
-    steps: int
 
 
 _forced: ContextVar[dict[str, Any] | None] = ContextVar("forced", default=None)
@@ -311,18 +311,31 @@ def for_held_fits(facts: Facts) -> tuple[Engine, int]:
     return engine, -(-facts.fits // -(-facts.fits // most))
 
 
-def for_kinks(facts: Facts, count: int, are_terms: bool) -> KinkRoute | None:
-    """For so many in all the rows; None if they are too many to solve for."""
-    size = facts.parameters
-    sparse = facts.sparse or facts.sparse_hessian is not None
-    if not 0 < size <= DENSE_LIMIT or count * size > (
-        SPARSE_KINK_SLOPES if sparse else KINK_SLOPES
-    ):
-        return None
-    affordable = KINK_WORK / ((count + size) * size**2)
-    if affordable < KINK_STEPS[0] and not are_terms:
-        return None
-    return KinkRoute(are_terms, sparse, int(min(max(affordable, KINK_STEPS[0]), KINK_STEPS[1])))
+def steps_with_atoms(facts: Facts, count: int) -> int:
+    """For so many numbers in all their arguments."""
+    size = min(facts.parameters, DENSE_LIMIT)
+    affordable = ATOM_WORK / max((count + size) * size**2, 1)
+    return int(min(max(affordable, ATOM_STEPS[0]), ATOM_STEPS[1]))
+
+
+def wants_sparse_slopes(count: int, size: int) -> bool:
+    """For so many numbers in atoms, in so many parameters."""
+    return size > CHEAP_HESSIAN or count * size > DENSE_SLOPES
+
+
+def are_few_long_rows(count: int, size: int) -> bool:
+    """Whether dense slopes are better held as sparse ones, so that their null space is sparse."""
+    return size > max(CHEAP_HESSIAN, COLUMNS_A_ROW * count)
+
+
+def limits_beside_kinks(facts: Facts) -> Limits | None:
+    """For a Lagrangian whose rows have kinks. Those may link nothing, however much they read."""
+    return sparse_limits(facts._replace(l1_terms=0, nonzeros=0, longest_product=0))
+
+
+def is_a_dense_face(size: int, free: int) -> bool:
+    """With so many directions `free`, where the Hessian of all `size` is sparse."""
+    return size * free <= DENSE_FACE and free <= DENSE_LIMIT
 
 
 def for_one_pass(sample: Plan, whole: Plan) -> Plan:
@@ -386,6 +399,7 @@ def choose(facts: Facts) -> Plan:
     streamed = _streamed(facts)
     must_go_alone = facts.l1_terms or facts.piecewise or streamed or facts.sharded
     affordable_steps = NEWTON_WORK / max(hessian.work + EIGENVALUE_WORK * hessian.order**3, 1)
+    affordable_steps = 0 if facts.sorts else affordable_steps
     prior_engine = engine_for(facts.prior, 0, hessian.directions) if facts.prior else Engine.HOST
     single_passes = PASSES if facts.on_device else 1
     plan = Plan(

@@ -26,9 +26,11 @@ def normal(
     return _prior(jax.scipy.stats.norm.logpdf, loc, scale, on)
 
 
-def laplace(scale: ArrayLike, *, on: _names.Names | None = None) -> Callable[[PyTree], Array]:
-    """Independent Laplace(0, scale) priors on the parameters named by `on`: the LASSO."""
-    return _prior(jax.scipy.stats.laplace.logpdf, 0.0, scale, on)
+def laplace(
+    scale: ArrayLike, *, loc: ArrayLike = 0.0, on: _names.Names | None = None
+) -> Callable[[PyTree], Array]:
+    """Independent Laplace(loc, scale) priors on the parameters named by `on`: the LASSO."""
+    return _prior(jax.scipy.stats.laplace.logpdf, loc, scale, on)
 
 
 def _prior(

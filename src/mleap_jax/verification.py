@@ -6,18 +6,21 @@ import jax
 import numpy as np
 
 from .common import Floats, Mask, PyTree
-from .constraints import real
 from .curvature.dense import Dense
+from .fitting.atoms import face_of
 from .fitting.report import explanation
 from .fitting.result import Fit
 from .fitting.search import SGD_DISTANCE, Search
 from .fitting.solving import problem_behind
 from .objective import rounding, scaling
 from .objective.active_set import ActiveSet, Smooth
+from .objective.atoms import Atoms
 from .objective.core import Objective
+from .objective.faces import Face
 from .objective.generic import generic
 from .plan import DENSE_LIMIT
 from .progress import Progress
+from .solvers import sequential
 from .solvers.loop import Run, Stop
 from .solvers.options import GD, SGD
 from .trees import numbers_in
@@ -73,14 +76,12 @@ def verify(fit: Fit, reference: PyTree = None, *, tol: float | None = None) -> R
             problem = problem_behind(fit)
             whole = problem.objective
             x = problem.start
-            active = None if whole.l1_mask is None else ActiveSet(whole, x, whole.gradient(x))
-            results["gradient"] = _gradient_agrees(
-                active or whole, x if active is None else x[active.index]
-            )
-            condition = "optimality" if active is None else "subgradient optimality"
+            active, z = _smooth_part(fit, whole, x)
+            results["gradient"] = _gradient_agrees(active, z)
+            condition = "optimality" if active is whole else "subgradient optimality"
             results[condition] = _is_optimal(fit, whole, x)
             name = "normal equations"
-            expected = _normal_equations(whole, active, x)
+            expected = _normal_equations(whole, active, z)
         if expected is not None:
             compared = ~np.isnan(expected)
             size = np.abs(expected[compared]).max() or 1.0
@@ -90,6 +91,20 @@ def verify(fit: Fit, reference: PyTree = None, *, tol: float | None = None) -> R
             results[name] = error <= tol, f"relative error {error:.1e}, tolerance {tol:.1e}{advice}"
     lines = (f"{name}: {'ok' if ok else 'FAILED'}, {text}" for name, (ok, text) in results.items())
     return Report(all(ok for ok, _ in results.values()), error, tuple(results), tuple(lines))
+
+
+def _smooth_part(fit: Fit, whole: Objective, x: Floats) -> tuple[Smooth, Floats]:
+    """The loss on the atoms that hold `x`, and that point in its coordinates."""
+    is_held = whole.facts.piecewise or fit.flagged or fit._solution.on_kinks is not None
+    atoms = Atoms.of(whole) if is_held else None
+    ending = atoms and sequential.solve(atoms, x, 0, Progress())[1]
+    if ending:
+        face = face_of(ending, x)
+        return face, face.origin
+    if whole.l1_mask is None:
+        return whole, x
+    active = ActiveSet(whole, x, whole.gradient(x))
+    return active, x[active.index]
 
 
 def _flat_reference(fit: Fit, reference: PyTree) -> Floats:
@@ -168,13 +183,12 @@ def _gradient_agrees(objective: Smooth, x: Floats) -> tuple[bool, str]:
     )
 
 
-def _normal_equations(whole: Objective, active: ActiveSet | None, x: Floats) -> Floats | None:
+def _normal_equations(whole: Objective, objective: Smooth, z: Floats) -> Floats | None:
     """Their solution in the leaves in which the loss is quadratic, and NaN in the others."""
-    objective: Smooth = active or whole
-    index = np.arange(len(x)) if active is None else active.index
-    if not 0 < len(index) <= whole.plan.dense_limit:
+    is_curved = isinstance(objective, Face) and objective.is_curved
+    if not 0 < len(z) <= whole.plan.dense_limit or is_curved:
         return None
-    z = x[index]
+    index = np.arange(len(z)) if isinstance(objective, Objective) else objective.index
     curvature = Dense(objective.hessian(z), objective.epsilon)
     here = curvature.here
     jacobi_scale = curvature.jacobi_scale
@@ -193,10 +207,10 @@ def _normal_equations(whole: Objective, active: ActiveSet | None, x: Floats) -> 
                 return False
         return True
 
-    quadratic = np.zeros(len(x), bool)
+    quadratic = np.zeros(whole.size, bool)
     for leaf in whole.program.layout.leaves:
         wider = quadratic.copy()
-        wider[leaf.coordinates] = leaf.constraint == real
+        wider[leaf.coordinates] = ~whole.program.layout.constrained[leaf.coordinates]
         if wider[index].any() and (wider != quadratic).any() and is_quadratic(wider[index]):
             quadratic = wider
     if not quadratic.any():
@@ -206,7 +220,8 @@ def _normal_equations(whole: Objective, active: ActiveSet | None, x: Floats) -> 
         return None
     for _ in range(_REFINEMENTS):
         z = z - root @ (objective.gradient(z).gradient @ root)
-    theta = whole.push(z if active is None else active.embed(z), np.empty((len(x), 0)))[0]
+    x = z if isinstance(objective, Objective) else objective.point(z)
+    theta = whole.push(x, np.empty((len(x), 0)))[0]
     return np.where(whole.program.layout.entries_of(quadratic), theta, np.nan)
 
 

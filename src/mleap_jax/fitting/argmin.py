@@ -53,6 +53,8 @@ def argmin(
     check_model(model)
     if model.latent is not None:
         raise ValueError("`argmin` cannot integrate out latent variables. Use `ml.fit`.")
+    if model._rules:
+        raise ValueError("`argmin` cannot honour `subject_to`. Use `ml.fit`.")
     leaves, form = flatten(init)
     held = as_tuple(fixed, "fixed")
     labels = labels_in(init)

@@ -13,7 +13,7 @@ from ..curvature.products import Products
 from ..curvature.undetermined import Undetermined
 from ..execution.processes import working_on
 from ..linalg.dense import norm
-from ..matrices import Matrix
+from ..matrices import Matrix, row_norms
 from ..migrations import former_names
 from ..objective import scaling
 from ..objective.active_set import ActiveSet, Smooth
@@ -102,7 +102,14 @@ class Factored(_Covariance):
     @property
     def interior(self) -> Mask | None:
         """The free coordinates that are linked in the `sparse` part, if any are."""
-        return self.sparse.solved if isinstance(self.sparse, precision.Precision) else None
+        if not isinstance(self.sparse, precision.Precision):
+            return None
+        return self.sparse.solved if self.sparse.basis is None else row_norms(self.sparse.basis) > 0
+
+    @property
+    def in_coordinates(self) -> bool:
+        """Whether any `sparse` part is in the free coordinates, and not in those of a face."""
+        return getattr(self.sparse, "basis", None) is None
 
     @property
     def solvable(self) -> Mask:

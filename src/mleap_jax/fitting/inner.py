@@ -19,7 +19,7 @@ _CAUSES = {
     Trouble.SADDLE: Cause.INNER_SADDLE,
     Trouble.STALLED: Cause.INNER_STALLED,
 }
-_EDGES = {Cause.EDGE, Cause.AT_WALL, Cause.OBLIQUE_WALL}
+_EDGES = {Cause.EDGE, Cause.AT_WALL}
 
 
 def without_a_start(objective: Objective, x: Floats) -> Outcome | None:

@@ -100,6 +100,7 @@ def fit_many(
             given = [section.table.weights for section in rows.sections]
             groups, owners = unit_codes(rows.observed, by_part(by, model._parts, "by"), "by")
             problem, packing = ragged_sets(model, init, rows, owners, len(groups), **options)
+        problem = problem.for_solver(solver)
         check_solver(problem, solver, repeated=True)
         checks.check_priors(problem.objective, problem.init)
         sampling = is_sampling(sampling, given)

@@ -8,6 +8,7 @@ from ..common import Floats
 from ..curvature.forms import is_dense
 from ..objective.active_set import ActiveSet
 from ..objective.core import Objective
+from ..objective.faces import Face
 from ..solvers.loop import Run, Stop
 from ..verdict.judgement import judge
 from ..verdict.status import Cause, Status, Verdict
@@ -21,7 +22,7 @@ _SAME_DESCENT = 1e-6  # with no optimum, how far each run went down the slope is
 class Outcome(NamedTuple):
     run: Run
     verdict: Verdict  # on the active set, if there is one
-    active: ActiveSet | None = None
+    active: ActiveSet | Face | None = None
 
     @property
     def is_exactly_flat(self) -> bool:
@@ -54,7 +55,8 @@ class Outcome(NamedTuple):
         theirs = other.verdict
         if not mine.status.proper or theirs.status.proper:
             return False
-        overshot = any(way.ray(len(mine.x)) @ (theirs.x - mine.x) > 0 for way in mine.unstable)
+        unstable = mine.unstable if len(mine.x) == len(theirs.x) else ()
+        overshot = any(way.ray(len(mine.x)) @ (theirs.x - mine.x) > 0 for way in unstable)
         return theirs.cause is Cause.COLLAPSES or (overshot and theirs.held is None)
 
     def improves_on(self, other: "Outcome", start: Floats, proper_first: bool = False) -> bool:

@@ -26,7 +26,7 @@ from ..solvers.options import Solver
 from .problem import Problem, check_model
 from .result import Fit
 from .robust.sandwich import with_weights_as
-from .solving import check_solver, solve
+from .solving import away_from_limits, check_solver, solve
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -89,7 +89,7 @@ def fit_path(
     with working_on(devices):
         problem = Problem.of(
             model, init, data, weights, groups, fixed=fixed, dtype=dtype, devices=devices
-        )
+        ).for_solver(solver)
         check_solver(problem, solver, repeated=True)
         sampling = problem.is_sampling(sampling)
         if not model._priors:
@@ -150,7 +150,7 @@ class _Walk:
         for k in np.argsort(-self.strengths, kind="stable"):
             scaled = replace(problem.with_strength(self.strengths[k]), start=start)
             fit = solve(scaled, self.solver, Progress(), seed=self.seed)
-            start = fit._solution.x if fit.status == "converged" else start
+            start = away_from_limits(problem, fit) if fit.converged else start
             self.bar.advance(1)
             yield k, fit
 

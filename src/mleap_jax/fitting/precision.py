@@ -5,7 +5,7 @@ It is that of the latent variables given θ, or of a sparse Hessian's interior g
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import TYPE_CHECKING
 
@@ -41,6 +41,7 @@ class Precision:
     jacobian: Matrix  # or a mask, where the variables are entries themselves, as latent ones are
     solved: Mask | None = None  # if its variables are the free coordinates: those that it covers
     overlap: Floats | None = None  # as in `BlockRoot`; only a sandwich has one
+    basis: Matrix | None = field(default=None, kw_only=True)  # of a face, if it is in that
 
     @cached_property
     def _sparse_jacobian(self) -> "csr_array":
@@ -101,7 +102,10 @@ class Precision:
     def dense_roots(self, layout: Layout) -> tuple[Floats, Floats]:
         """Of H⁻¹ among those, on the user's scale and in free coordinates."""
         free_root = self.factor.coloured(unit_columns(np.asarray(self.solved)).T).T
-        return self.jacobian @ free_root, free_root
+        return (
+            self.jacobian @ free_root,
+            free_root if self.basis is None else self.basis @ free_root,
+        )
 
     def directions(self, layout: Layout) -> tuple[Indices, "csr_array"]:
         """Each free coordinate's group or `NONE`; and as columns, equally many moves in each group.

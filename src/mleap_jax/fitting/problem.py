@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypedDict, Unpack
+from typing import NamedTuple, NotRequired, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from ..common import Floats, PyTree
+from ..constraints import AT_A_LIMIT
 from ..datasets import Dataset, as_tables
 from ..execution.processes import Device, Team
 from ..functions import Snapshot
@@ -18,6 +19,9 @@ from ..names import Labels, Names, as_tuple
 from ..objective import rounding
 from ..objective.core import Objective
 from ..objective.program import Program
+from ..parameters import Leaf
+from ..solvers.options import Newton
+from ..tracing.jaxprs import used_inputs
 from ..verdict.status import Status, Verdict
 from .scheme import is_sampling
 
@@ -28,6 +32,7 @@ class Options(TypedDict):
     fixed: Names | None
     dtype: DTypeLike
     devices: Sequence[Device] | None
+    closed: NotRequired[tuple[str, ...]]  # the leaves that keep their own scale, within limits
 
 
 class Given(NamedTuple):
@@ -101,9 +106,8 @@ class Problem:
         snapshot = snapshot or Snapshot(model)
         with team.together():
             kind = Program if model.latent is None else LatentProgram
-            program, theta = kind.of(
-                model, snapshot, init, dataset, options["fixed"], dtype, team, axes
-            )
+            how = dtype, team, axes, options.get("closed", ())
+            program, theta = kind.of(model, snapshot, init, dataset, options["fixed"], *how)
             start = program.layout.unconstrain(theta)
             context = program.context_at(theta, start)
         team.check_agreement(start, sum(section.table.width for section in dataset.sections))
@@ -119,6 +123,14 @@ class Problem:
         if dataset.signature == self.dataset.signature:
             return replace(self, dataset=dataset, objective=self.objective.on(dataset))
         return replace(self.recipe._replace(dataset=dataset).problem(), start=self.start)
+
+    def for_solver(self, solver: object) -> "Problem":
+        """Where atoms are solved for anyway, a limit at which the loss is finite becomes one."""
+        closed = _reachable(self.objective, self.start) if isinstance(solver, Newton | None) else ()
+        if not closed:
+            return self
+        options: Options = {**self.options, "closed": closed}
+        return replace(self.recipe._replace(options=options).problem(), given=self.given)
 
     def is_sampling(self, sampling: bool | None) -> bool:
         """Whether its weights are sampling weights, given the option of that name."""
@@ -140,6 +152,32 @@ class Problem:
         init = layout.tree(self.init)
         how = self.options, strength, layout.axes, self.snapshot
         return Recipe(self.model, init, self.dataset, *how, self.given)
+
+
+def _reachable(objective: Objective, x: Floats) -> tuple[str, ...]:
+    """The intervals in whose first or last entry the loss is finite at a limit.
+
+    With latent variables the Hessian is by differences, which must not step over one. So there
+    only what the prior or a rule reads is closed.
+    """
+    program = objective.program
+    if not objective.facts.piecewise:
+        return ()
+    others = (*program.functions.rules, ("", program.functions.named("log_prior")))
+    read = {k for _, traced in others if traced for k in used_inputs(traced.jaxpr)}
+
+    def is_finite_at(coordinate: int, side: int) -> bool:
+        moved = np.where(np.arange(len(x)) == coordinate, side * AT_A_LIMIT, x)
+        theta = program.push(objective.context, moved, np.empty((len(x), 0)))[0]
+        return bool(np.isfinite(theta).all() and np.isfinite(objective.value(moved)))
+
+    def is_reachable(number: int, leaf: Leaf) -> bool:
+        own = np.flatnonzero(objective.logarithmic[leaf.coordinates]) + leaf.coordinates.start
+        is_wanted = leaf.constraint.elementwise and (number in read or not objective.facts.latent)
+        ends = {*own[:1], *own[-1:]} if is_wanted else ()
+        return any(is_finite_at(coordinate, side) for coordinate in ends for side in (-1, 1))
+
+    return tuple(leaf.name for k, leaf in enumerate(program.layout.leaves) if is_reachable(k, leaf))
 
 
 class Recipe(NamedTuple):

@@ -46,7 +46,7 @@ class Solution(NamedTuple):
     options: Options  # as given
     total_weight: float
     strength: float  # of the prior
-    zeros: Mask  # the entries on an L1 kink
+    zeros: Mask  # the entries that a prior's kinks or an equality hold constant, most often at 0
     distance: float
     covariance: Covariance
     covariance_kind: str
@@ -65,11 +65,17 @@ class Solution(NamedTuple):
     # From a file too.
     subject: Subject | None = None
     misfit: Misfit | None = None
+    multipliers: tuple[Floats, ...] = ()  # for each rule
+    restrictions: int = 0  # the degrees of freedom that equalities cost
 
     def __reduce__(self) -> tuple[Any, ...]:
         from .storage import pickles  # which a plain fit does not need
 
         return migrations.solution, (migrations.VERSION, pickles.plain(self))
+
+    @property
+    def dimension(self) -> int:
+        return self.layout.size - self.restrictions
 
     @property
     def unexplained(self) -> Mask:

@@ -1,20 +1,23 @@
 """From a verdict on the free vector to estimates, errors and words on the user's scale."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
+import scipy
 
+from ..atoms.search import Found
+from ..atoms.unsolved import unsolved
 from ..common import Floats, Mask, listing
+from ..constraints import AT_A_LIMIT
 from ..curvature.interface import Interior
 from ..curvature.undetermined import Undetermined
 from ..latent.marginal import Marginal
-from ..matrices import Matrix
-from ..objective import checks
+from ..matrices import Matrix, in_units, row_norms
 from ..objective.core import Objective
+from ..objective.faces import Face
 from ..objective.generic import generic
-from ..objective.piecewise import Piecewise
 from ..objective.terms import DataTerm
-from ..plan import DENSE_LIMIT, KINK_SLOPES
 from ..solvers.loop import Run, Stop
 from ..solvers.options import Solver
 from ..verdict.status import BlockRoots, Cause, Status, Verdict
@@ -28,6 +31,9 @@ from .problem import Fingerprint, Problem
 from .record import Solution
 from .result import Fit
 
+_AT_REST = 1e-6  # in the loss, between a limit and a point of rest beside it
+_STILL = 1e-7  # of what an entry would move by with no atom to hold it
+_ROUNDINGS = 1e3  # of the largest entry of its leaf, within which one that is held is zero
 _REASONS = {
     Stop.IMPATIENT: "the held-out loss had ceased to fall",
     Stop.CALLED_OFF: "the callback said so",
@@ -43,17 +49,32 @@ class _UserScale:
         self._x = outcome.run.x
         self._active = outcome.active
         verdict = outcome.verdict
-        self.held = np.zeros(len(objective.program.layout.fixed), bool)  # at a limit or a wall
+        layout = objective.program.layout
+        self.held, self.on_kinks, self.still, binding = np.zeros((4, len(layout.fixed)), bool)
         if verdict.held is not None:
             self.held[verdict.held] = True
-        walls = verdict.findings.get(Cause.AT_WALL)
-        if walls is not None:
-            self.held |= self.moved(walls)
-        self.on_kinks = np.zeros_like(self.held)
-        if verdict.on_kinks is not None:
-            self.on_kinks = objective.program.layout.entries_of(verdict.on_kinks)
+        if verdict.surface is not None:
+            self.still = self._still_entries(verdict.surface.still)
+            self.on_kinks = layout.entries_of(verdict.surface.on_kinks)
+            binding = layout.entries_of(verdict.surface.binding)
+            self.held |= binding & self.still
         blamed = verdict.findings.get(verdict.cause)
-        self.flagged = self.held if blamed is None or verdict.status.proper else self.moved(blamed)
+        self.flagged = self.held | binding
+        if blamed is not None and not verdict.status.proper:
+            self.flagged = self.moved(blamed)
+
+    def _still_entries(self, still: Mask) -> Mask:
+        """Where a constraint ties entries together, one may be constant though no coordinate is."""
+        layout = self._objective.program.layout
+        face = self._active
+        entries = ~layout.entries_of(~still) & layout.entries_of(still)
+        if isinstance(face, Face) and not all(
+            leaf.constraint.elementwise for leaf in layout.leaves
+        ):
+            jacobian = self._jacobian(np.ones(len(still), bool))
+            moves = row_norms(jacobian @ face.in_units)
+            entries |= moves < _STILL * row_norms(jacobian, face.unit)
+        return entries
 
     def in_full(self, directions: np.ndarray | None) -> np.ndarray:
         if directions is None:
@@ -81,8 +102,15 @@ class _UserScale:
 
     def _precision(self, interior: Interior) -> Precision:
         sparsity = interior.sparsity
-        solved = self.in_full(interior.solved)
         values = sparsity.holding(interior.values, interior.solved)
+        if isinstance(self._active, Face):
+            basis = in_units(scipy.sparse.csr_array(self._active.basis), 1.0 * interior.solved)
+            jacobian = self._jacobian(~self._active.is_still) @ basis
+            on_face = Precision(
+                sparsity.pattern.keys, values, sparsity.kinds, jacobian, interior.solved
+            )
+            return replace(on_face, basis=basis).factored_as(interior.factor)
+        solved = self.in_full(interior.solved)
         if self._active is None:
             given = sparsity.pattern.keys, values, sparsity.kinds, self._jacobian(solved), solved
             return Precision(*given).factored_as(interior.factor)
@@ -113,10 +141,10 @@ def report(
 
     held = scale.held
     flagged = scale.flagged
-    zeros = np.zeros(len(layout.fixed), bool)
-    if objective.l1_mask is not None:
+    zeros = scale.still & ~held & ~scale.on_kinks
+    if objective.l1_mask is not None and verdict.surface is None:
         zeros = layout.entries_of(objective.l1_mask & (run.x == 0))
-    missing = held | flagged | zeros | scale.on_kinks
+    missing = held | (flagged & (not verdict.status.proper)) | zeros | scale.on_kinks
     estimability = None
     conditional = None if verdict.factor is None else inner.conditional(objective, run.x)
     if verdict.undetermined is not None:
@@ -129,6 +157,7 @@ def report(
         estimability = Estimability(missing & ~held & ~zeros & ~scale.on_kinks, undetermined)
 
     theta, root = scale.push(verdict.factor)
+    theta = _exact(objective, outcome, scale, theta)
     fingerprint = Fingerprint.of(verdict)
     covariance: Factored | Implicit
     if verdict.solvable is not None and verdict.status is not Status.NOT_CONVERGED:
@@ -175,8 +204,39 @@ def report(
             on_kinks=scale.on_kinks if scale.on_kinks.any() else None,
             validation_history=run.validation,
             snapshot=problem.snapshot,
+            multipliers=_multipliers(objective, verdict),
+            restrictions=0 if verdict.surface is None else verdict.surface.restrictions,
         ),
     )
+
+
+def _exact(objective: Objective, outcome: Outcome, scale: _UserScale, theta: Floats) -> Floats:
+    """With zero for what is held within rounding of it, and on any limit where the loss is finite."""
+    run, verdict, _ = outcome
+    layout = objective.program.layout
+    if verdict.limits and verdict.status.proper:
+        ray = np.zeros(len(verdict.x))
+        for exit in verdict.limits:
+            ray[exit.coordinates] += exit.sign
+        far = run.x + AT_A_LIMIT * scale.in_full(ray)
+        if abs(objective.value(far) - verdict.value) <= _AT_REST + verdict.margin:
+            limits = objective.program.push(objective.context, far, np.empty((len(far), 0)))[0]
+            theta = np.where(layout.latent, theta, limits)
+    for leaf in layout.leaves:
+        if not leaf.constraint.elementwise and scale.still[leaf.entries].any():
+            own = theta[leaf.entries]
+            noise = _ROUNDINGS * objective.epsilon * np.abs(own).max()
+            own[scale.still[leaf.entries] & (np.abs(own) < noise)] = 0
+    return theta
+
+
+def _multipliers(objective: Objective, verdict: Verdict) -> tuple[Floats, ...]:
+    """For each rule, the slope of the least loss in its `value`."""
+    program = objective.program
+    sizes = [np.prod(shape, dtype=int) for shape in program.rule_shapes]
+    flat = np.full(sum(sizes), np.nan) if verdict.surface is None else verdict.surface.multipliers
+    parts = zip(np.split(flat, np.cumsum(sizes)), program.rule_shapes, program.rule_sides)
+    return tuple(0.0 - side * part.reshape(shape) for part, shape, side in parts)
 
 
 def explanation(objective: Objective, outcome: Outcome) -> str:
@@ -188,19 +248,16 @@ def _message(objective: Objective, outcome: Outcome, scale: _UserScale) -> str:
     run, verdict, _ = outcome
     if verdict.cause is Cause.STOPPED:
         return verdict.cause.explanation.format(account=_account(run))
-    if not verdict.findings and verdict.complete and verdict.on_kinks is None:
+    if not verdict.findings and verdict.complete and not scale.on_kinks.any():
         return verdict.cause.explanation
     flagged = objective.program.layout.labelled(scale.flagged)
     known = 0 < verdict.distance < np.inf
     distance = f"about {verdict.distance:.2g} standard errors" if known else "some way"
-    row = ""
-    if verdict.outside is not None:
-        row = checks.impossible_row(objective, scale.in_full(verdict.outside))
-    words = {"names": listing(flagged), "distance": distance, "row": row, "ends": ""}
-    if verdict.ends is not None:
+    words = {"names": listing(flagged), "distance": distance, "ends": ""}
+    if verdict.surface is not None and verdict.surface.ends is not None:
         ends = sorted(
             objective.push(x, np.empty((len(x), 0)))[0][scale.flagged].tolist()
-            for x in verdict.ends
+            for x in verdict.surface.ends
         )
         words["ends"] = ", from {} to {}".format(*map(_point, ends))
     explained = verdict.cause.explanation.format(**words)
@@ -228,12 +285,27 @@ def _remarks(objective: Objective, verdict: Verdict, scale: _UserScale) -> Itera
             "If this is the scale of random effects, its collapse comes from estimating them "
             "under `log_prior`. Integrate them out instead, with `ml.Latent`."
         )
-    unsolved = verdict.status is Status.NOT_CONVERGED and objective.facts.piecewise
-    if unsolved and Piecewise.of(objective) is None:
+    if verdict.status is Status.NOT_CONVERGED:
+        yield from _left_unsolved(objective)
+
+
+def _left_unsolved(objective: Objective) -> Iterator[str]:
+    functions = objective.program.functions
+    named = [*(("nll", each) for each in functions.nlls), *functions.of_params, *functions.rules]
+    for name, words in {name: w for name, each in named if (w := unsolved(each))}.items():
+        yield f"`{name}` uses {' and '.join(words.values())}, whose kinks are not solved."
+    for name, excess in functions.rules:
+        found = Found.of(excess)
+        if found and found.has_plain_kinks:
+            yield (
+                f"`{name}` has a kink, and a rule must be smooth. Write `abs(b) <= t` as two rules, "
+                "or make the kink a prior."
+            )
+    in_rows = any(term.formula.atoms and term.formula.atoms.are_terms for term in objective.data)
+    if in_rows and (objective.facts.latent or objective.lockstep):
         yield (
-            "Kinks in `nll` are solved in one process, with no latent variables, and for up to "
-            f"{DENSE_LIMIT:,} parameters and {KINK_SLOPES:,.0f} kinks × parameters. Beyond that, "
-            "use a smooth loss such as Huber's or the squared hinge."
+            "Kinks in `nll` are solved in one process and with no latent variables. Otherwise, use "
+            "a smooth loss such as Huber's or the squared hinge."
         )
 
 

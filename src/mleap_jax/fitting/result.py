@@ -73,6 +73,11 @@ class Fit:
             for loss, theta, count in zip(*solution.optima)
         )
 
+    @property
+    def multipliers(self) -> tuple[Floats, ...]:
+        """For each rule of `subject_to`, the derivative of the least loss in its `value`."""
+        return tuple(np.array(each)[()] for each in self._solution.multipliers)
+
     @cached_property
     def cov(self) -> Floats:
         """In the order of `names`."""
@@ -103,7 +108,7 @@ class Fit:
 
     def _criterion(self, cost: float) -> float:
         is_likelihood = not (self._outline.has_prior or self._solution.scheme.sampling)
-        size = self._solution.layout.size if is_likelihood else np.nan
+        size = self._solution.dimension if is_likelihood else np.nan
         return cost * size - 2 * self.loglik
 
     def conf_int(self, level: float = 0.95, *, constrained: bool = False) -> tuple[PyTree, PyTree]:

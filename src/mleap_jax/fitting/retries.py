@@ -20,6 +20,7 @@ from .outcome import Outcome, explained, judged
 from .valleys import receding
 
 FEW_NONCONVEX_STEPS = 12  # after more, another way over the same ground may lead lower
+ROUGH = Cause.KINK, Cause.EDGE
 _RESTARTS = 16
 _FIRST_STAGE = 200  # steps before a slow run is given a fresh basis
 _SMOOTH_STAGE = 100  # steps on an active set before its signs are checked
@@ -37,6 +38,7 @@ class Retries:
     start: Floats
     progress: Progress
     seed: int = 0
+    stops_at_atoms: bool = False
 
     def exhaustively(
         self, x: Floats, max_steps: int | None, basis: Floats | None = None
@@ -50,7 +52,7 @@ class Retries:
             return steps if max_steps is None else steps - best.run.steps
 
         best = self.locally(x, steps, basis)
-        if best.active:
+        if best.active or (self.stops_at_atoms and best.verdict.cause in ROUGH):
             return best
         if _is_in_doubt(best):
             best = self._with_other_rules(best, x, steps_left)
@@ -65,7 +67,7 @@ class Retries:
         for rule in newton.STEP_RULES[1 : None if thorough else 2]:
             if steps_left(best) <= 0 or (best.verdict.status.proper and not thorough):
                 break
-            rival = self._settled(self.objective, Restart(x), self.start, steps_left(best), rule)
+            rival = self.settled(self.objective, Restart(x), self.start, steps_left(best), rule)
             agree = rival.ties_with(best) and rival.verdict.cause is best.verdict.cause
             if rival.improves_on(best, self.start):
                 best = rival
@@ -92,7 +94,7 @@ class Retries:
             return self._matrix_free(x, steps)
         if self.objective.l1_mask is not None:
             return self._with_l1(x, steps)
-        return self._settled(self.objective, Restart(x, basis), self.start, steps)
+        return self.settled(self.objective, Restart(x, basis), self.start, steps)
 
     def _run(self, objective: Smooth, restart: Restart, steps: int, rule: newton.StepRule) -> Run:
         x, basis, noise, free = restart
@@ -104,7 +106,7 @@ class Retries:
         settings = newton.settings_for(objective, basis, noise, rule=rule)
         return newton.solve(objective, x, steps, self.progress, settings)
 
-    def _settled(
+    def settled(
         self,
         objective: Smooth,
         first: Restart,
@@ -117,7 +119,8 @@ class Retries:
         run = self._run(objective, first, min(steps, stage), rule)
         verdict = judge(objective, run.x, start, run.evaluation, run.basis)
         for _ in range(_RESTARTS):
-            if verdict.restart is None or run.steps >= steps:
+            is_rough = self.stops_at_atoms and verdict.cause in ROUGH
+            if verdict.restart is None or run.steps >= steps or is_rough:
                 break
             stage *= 2 if run.stop is Stop.OUT_OF_STEPS else 1
             restart = verdict.restart
@@ -189,7 +192,7 @@ class Retries:
         """On as a smooth problem, in a better basis, as far as the first coordinate to reach 0."""
         steps = min(steps, _SMOOTH_STAGE)
         start = x[active.index]
-        end = self._settled(active, restart, self.start[active.index], steps).run.x
+        end = self.settled(active, restart, self.start[active.index], steps).run.x
         crossing = (active.l1 > 0) & (end * active.signs < 0)
         shares = np.where(crossing, start / (start - end), 1.0)
         share = shares.min()

@@ -1,7 +1,7 @@
 """Running the chosen solver, or the plan's, and reaching a verdict on where it stopped."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
@@ -9,9 +9,9 @@ from ..common import Floats, TooLargeError
 from ..latent import barrier
 from ..latent.marginal import Marginal
 from ..objective import rounding
+from ..objective.atoms import Atoms
 from ..objective.core import Objective
 from ..objective.generic import off_zero
-from ..objective.piecewise import Piecewise
 from ..plan import LOOK_AHEAD_LIMIT, MATRIX_LIMIT, Method
 from ..progress import Progress
 from ..solvers import approach, descent, lbfgs, stochastic
@@ -20,9 +20,10 @@ from ..solvers.options import GD, LBFGS, SGD, Newton, Solver
 from ..solvers.watch import Watch
 from ..verdict.judgement import judge
 from ..verdict.status import Cause, Status, Verdict
-from . import kinks
+from . import atoms as with_atoms
 from .outcome import Outcome, explained, judged
-from .retries import Retries
+from .poles import at_a_pole
+from .retries import ROUGH, Retries
 
 # Distances in standard errors.
 SGD_DISTANCE = 0.1  # what SGD's noise is allowed to leave
@@ -46,39 +47,60 @@ class Search:
     start_value: float
     progress: Progress
     seed: int = 0
+    stops_at_atoms: bool = False  # smooth steps get no second try from a kink or an edge
 
     def by(self, solver: Solver | None) -> Outcome:
-        if not isinstance(solver, Newton | None) or not (piecewise := Piecewise.of(self.objective)):
-            return self._as_if_smooth(solver)
+        if isinstance(solver, Newton | None):
+            outcome = self._after_knots(solver)
+        else:
+            outcome = self._as_if_smooth(solver)
+        if outcome.verdict.status.proper:
+            return outcome
+        return at_a_pole(self.objective, outcome.run.x, outcome.run) or outcome
+
+    def _after_knots(self, solver: Newton | None) -> Outcome:
         objective = self.objective
-        limited = solver is not None and solver.max_steps is not None
-        staged = piecewise.may_have_knots and not limited
-        x = kinks.with_knots_held(objective, self.start) if staged else None
+        x = None
+        if with_atoms.may_have_knots(objective) and (solver is None or solver.max_steps is None):
+            with suppress(TooLargeError):
+                x = with_atoms.with_knots_held(objective, self.start)
         if x is None or not (value := objective.value(x)) < self.start_value:
-            return self._with_kinks(piecewise, solver)
-        best = replace(self, start=x, start_value=value)._with_kinks(piecewise, solver)
+            return self._with_atoms(solver)
+        best = replace(self, start=x, start_value=value)._with_atoms(solver)
         first = Run(x, np.array([self.start_value, value]), Stop.FINISHED)
         best = best._replace(run=best.run.after(first))
         if best.verdict.status.proper or not objective.plan.thorough:
             return best
-        rival = self._with_kinks(piecewise, solver)
+        rival = self._with_atoms(solver)
         return rival if rival.improves_on(best, self.start) else best
 
-    def _with_kinks(self, piecewise: Piecewise, solver: Newton | None) -> Outcome:
+    def _with_atoms(self, solver: Newton | None) -> Outcome:
         """They are solved for at once, or else when smooth steps have failed."""
+        objective = self.objective
         steps = None if solver is None else solver.max_steps
-        solved = partial(
-            kinks.solved, piecewise, start=self.start, steps=steps, progress=self.progress
-        )
-        first = solved(self.start) if piecewise.route.first else None
-        if first and (first.is_settled or first.run.steps == steps):
+        atoms = Atoms.of(objective) if objective.facts.piecewise else None
+        first = atoms and with_atoms.solved(atoms, self.start, self.start, steps, self.progress)
+        if first and (first.is_settled or first.run.steps == steps or objective.has_rules):
             return first
-        smooth = self._as_if_smooth(solver)
+        if first and not objective.plan.thorough:
+            return first
+        smooth = replace(self, stops_at_atoms=objective.may_have_atoms)._as_if_smooth(solver)
         if smooth.verdict.status is Status.NOT_CONVERGED and smooth.run.steps != steps:
-            onward = solved(smooth.run.x)
-            if onward.is_settled and not smooth.improves_on(onward, self.start):
+            x = smooth.run.x if np.isfinite(smooth.verdict.value) else self.start
+            onward = self._ahead(x, steps, self.progress)
+            if onward and not smooth.improves_on(onward, self.start):
                 smooth = onward._replace(run=onward.run.after(smooth.run))
+            elif objective.may_have_atoms and smooth.verdict.cause in ROUGH:
+                smooth = self._as_if_smooth(solver)
         return first if first and first.improves_on(smooth, self.start) else smooth
+
+    def _ahead(self, x: Floats, steps: int | None, progress: Progress) -> Outcome | None:
+        """The bottom that atoms have kept a run from, if they are few enough to solve for."""
+        atoms = Atoms.of(self.objective)
+        with suppress(TooLargeError):
+            found = atoms and with_atoms.solved(atoms, x, self.start, steps, progress)
+            return found if found and found.is_settled else None
+        return None
 
     def _as_if_smooth(self, solver: Solver | None) -> Outcome:
         objective, x = self._entry(solver)
@@ -136,7 +158,7 @@ class Search:
 
     @property
     def _newton(self) -> Retries:
-        return Retries(self.objective, self.start, self.progress, self.seed)
+        return Retries(self.objective, self.start, self.progress, self.seed, self.stops_at_atoms)
 
     def _by_lbfgs(self, x: Floats, steps: int | None, enough: float) -> Run:
         """With no number of `steps`, it gets about the work of a few Hessians."""
@@ -193,18 +215,19 @@ class Search:
         if self.has_soared(run) or (run.stop is Stop.BLEW_UP and last >= first):
             return Outcome(run, Verdict(run.x, last, {Cause.BLEW_UP: None}))
         outcome = judged(objective, run, self.start, allowed, thorough=objective.plan.thorough)
-        if outcome.verdict.cause is Cause.MINIMUM:
+        if outcome.verdict.cause is Cause.MINIMUM and not objective.has_rules:
             return outcome
-        return self._beside_kinks(outcome, allowed) or self._beside_newton(outcome, allowed)
+        return self._beside_atoms(outcome, allowed) or self._beside_newton(outcome, allowed)
 
-    def _beside_kinks(self, outcome: Outcome, allowed: float) -> Outcome | None:
-        """The verdict on the optimum ahead, if kinks have kept a run from it."""
+    def _beside_atoms(self, outcome: Outcome, allowed: float) -> Outcome | None:
+        """The verdict on the optimum ahead, if atoms have kept a run from it."""
         run, verdict, _ = outcome
-        piecewise = None if verdict.status.proper else Piecewise.of(self.objective)
-        if not piecewise or not (piecewise.route.first or verdict.cause is Cause.KINK):
+        objective = self.objective
+        is_rough = objective.facts.piecewise or verdict.cause in ROUGH
+        if not (objective.has_rules or (is_rough and not verdict.status.proper)):
             return None
-        ahead = kinks.solved(piecewise, run.x, self.start, None, Progress())
-        if not ahead.is_settled:
+        ahead = self._ahead(run.x, None, Progress())
+        if ahead is None:
             return None
         last = run.history[run.chosen]
         gap = _gap(last, ahead.verdict)
@@ -254,7 +277,7 @@ def _as_reached(outcome: Outcome, allowed: float) -> Outcome:
 
 
 def _short(verdict: Verdict, distance: float) -> Verdict:
-    return verdict.also(Cause.SHORT)._replace(distance=distance, held=None)
+    return verdict.also(Cause.SHORT)._replace(distance=distance, held=None, limits=())
 
 
 def _gap(loss: float, lower: Verdict) -> float:

@@ -39,7 +39,7 @@ def fit(
 
     Args:
         model: the likelihood, prior and constraints.
-        init: the start, any pytree of numbers or arrays, strictly inside its constraints.
+        init: the start, any pytree of numbers or arrays, within `constraints` or on a limit.
         data: a tuple is unpacked into `nll`'s arguments; anything else is one argument. For a
             model with parts it is a dict of those, as `weights` and `groups` are.
         solver: `Newton`, `LBFGS`, `GD` or `SGD`; None chooses one that needs no tuning.
@@ -65,7 +65,7 @@ def fit(
     with working_on(devices):
         problem = Problem.of(
             model, init, data, weights, groups, fixed=fixed, dtype=dtype, devices=devices
-        )
+        ).for_solver(solver)
         sampling = problem.is_sampling(sampling)
         with progress_bar(progress, solver) as bar:
             result = solve(problem, solver, bar, starts=starts, seed=seed, callback=callback)

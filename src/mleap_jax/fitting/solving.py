@@ -1,7 +1,7 @@
 """From a `Problem` to a `Fit`, and back."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -12,16 +12,18 @@ from ..objective import checks, queries, scaling
 from ..objective.terms import DataTerm
 from ..plan import Method
 from ..progress import Progress
-from ..solvers.options import SGD, Callback, Solver
+from ..solvers.options import SGD, Callback, Newton, Solver
 from ..verdict.limits import TRAVELLED
 from ..verdict.status import Cause, Status
 from . import inner
 from .optima import Basins, Optima
 from .outcome import Outcome
+from .poles import at_a_pole
 from .problem import Problem
 from .report import report
 from .result import Fit
 from .search import Search
+from .starts import feasible
 from .training import train
 
 _NEAR, _FAR = 2, 3  # further starts: in one row's standard errors, and in the whole spread
@@ -44,12 +46,19 @@ def solve(
     """
     check_solver(problem, solver, repeated=check_starts(starts) > 1)
     objective = problem.objective
+    problem = replace(problem, start=feasible(objective, problem.start))
     seed = whole_number("seed", seed, least=0)
-    if solver is None and objective.plan.method in _BY_WAY_OF_GRADIENTS:
+    if (
+        solver is None
+        and objective.plan.method in _BY_WAY_OF_GRADIENTS
+        and not objective.facts.piecewise
+    ):
         for term in objective.terms:
             if isinstance(term, DataTerm):
                 term.compile((queries.hessian, queries.gradient, queries.value), problem.start)
     hopeless = inner.without_a_start(objective, problem.start)
+    if not np.isfinite(objective.with_l1_by_autodiff().penalty(problem.start)):
+        hopeless = at_a_pole(objective, problem.start) or hopeless
     if hopeless is not None:
         return report(problem, solver, hopeless)
     if isinstance(solver, SGD) and problem.model.keyed:
@@ -60,7 +69,8 @@ def solve(
         return _checked(
             problem, report(problem, solver, train(watched, solver, callback, seed, progress))
         )
-    value = checks.check_start(objective, problem.start, solver is not None and objective.size > 0)
+    has_slopes = solver is not None and objective.size > 0
+    value = checks.check_start(objective, problem.start, has_slopes)
     search = Search(objective, problem.start, value, progress, seed)
     sparsity = objective.sparsity
     with nullcontext() if sparsity is None else threads_for(sparsity.widest_dense):
@@ -117,10 +127,14 @@ def problem_behind(fit: Fit, interior: bool = False) -> Problem:
     problem = problem.with_strength(solution.strength)
     if solution.fingerprint is not None:
         solution.fingerprint.check(problem.objective, solution.x)
-    travelled = np.abs(solution.x - problem.start) > TRAVELLED
-    restarted = problem.objective.logarithmic & travelled & (interior and bool(fit.flagged))
-    start = np.where(restarted, problem.start, solution.x)
-    return replace(problem, start=start)
+    return replace(problem, start=away_from_limits(problem, fit) if interior else solution.x)
+
+
+def away_from_limits(problem: Problem, fit: Fit) -> Floats:
+    """The fit's solution, but for what has gone far out on a log scale, which is at its start."""
+    x = fit._solution.x
+    travelled = np.abs(x - problem.start) > TRAVELLED
+    return np.where(problem.objective.logarithmic & travelled & bool(fit.flagged), problem.start, x)
 
 
 def check_solver(problem: Problem, solver: Solver | None, repeated: bool) -> None:
@@ -131,6 +145,11 @@ def check_solver(problem: Problem, solver: Solver | None, repeated: bool) -> Non
         )
     model = problem.model
     dataset = problem.dataset
+    if model._rules and not isinstance(solver, Newton | None):
+        raise ValueError(
+            f"ml.{type(solver).__name__}() cannot honour `subject_to`: its steps would leave the "
+            "constraints. Use the default solver or ml.Newton()."
+        )
     if isinstance(solver, SGD) and (dataset.is_joint or not dataset.observed):
         raise ValueError("SGD needs independent rows, which a joint model lacks. Use ml.GD().")
     if isinstance(solver, SGD) and problem.objective.lockstep and len(dataset.sections) > 1:
@@ -167,8 +186,10 @@ def _other_starts(
         origin, scale = kinds[k % len(kinds)]
         move = rng.normal(size=objective.size) * scale
         for _ in range(_HALVINGS):
-            value = objective.value(origin + move)
-            if np.isfinite(value):
-                yield origin + move, value
-                break
+            with suppress(ValueError):  # no feasible point was found from there
+                start = feasible(objective, origin + move)
+                value = objective.value(start)
+                if np.isfinite(value):
+                    yield start, value
+                    break
             move /= 2

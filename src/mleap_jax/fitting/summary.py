@@ -118,9 +118,12 @@ def summarise(fit: Any, level: float, constrained: bool) -> Summary:
     degrees = solution.scheme.degrees
     if np.isfinite(degrees):
         notes.append(f"Limits and p-values use Student's t on {degrees:,.10g} degrees of freedom.")
-    if solution.zeros.any():
+    zeros = np.count_nonzero(solution.zeros & (solution.theta == 0))
+    if zeros:
+        notes.append(f"Exact zeros: {zeros:,}. Standard errors are conditional on them.")
+    if solution.restrictions:
         notes.append(
-            f"Exact zeros: {solution.zeros.sum():,}. Standard errors are conditional on them."
+            f"Equalities: {solution.restrictions:,}, each of which costs a degree of freedom."
         )
     if nodes:
         method = f"adaptive quadrature with {nodes} nodes" if nodes > 1 else _LAPLACE

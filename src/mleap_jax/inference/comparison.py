@@ -115,7 +115,7 @@ def _is_robust(fit: Fit) -> bool:
 def _dimension(fit: Fit) -> int:
     """The number of parameters, or of their combinations that the data determine."""
     if fit.converged:
-        return fit._solution.layout.size
+        return fit._solution.dimension
     return fit._solution.covariance.model_based.factored.rank
 
 
@@ -250,7 +250,11 @@ def log_evidence(fit: Fit) -> float:
         independent[leaf.entries] &= leaf.constraint.independent(leaf.shape).ravel()
     with fit._working():
         objective = problem_behind(fit).objective
-        if objective.l1_mask is not None:
+        if objective.program.rules:
+            raise ValueError(
+                "The evidence needs a normalised prior, which `subject_to` cuts short."
+            )
+        if objective.l1_mask is not None or objective.context.has_other_kinks:
             raise ValueError(
                 "Laplace's approximation needs a smooth prior, and this one has a kink."
             )

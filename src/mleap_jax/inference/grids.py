@@ -135,5 +135,6 @@ def _own_coordinates(held: Held, targets: Floats) -> dict[int, Floats]:
         for leaf in held.fit._solution.layout.leaves:
             if leaf.constraint.elementwise and entry in leaf.free_entries:
                 place = leaf.coordinates.start + leaf.free_entries.ravel().searchsorted(entry)
-                found[int(place)] = np.asarray(leaf.constraint.unconstrain(values))
+                own = leaf.constraint.among(leaf.shape, np.array([entry - leaf.entries.start]))
+                found[int(place)] = np.asarray(own.unconstrain(values))
     return found

@@ -15,6 +15,7 @@ from ..fitting.result import Fit
 from ..fitting.retries import Retries
 from ..fitting.search import Search
 from ..fitting.solving import problem_behind
+from ..objective.atoms import Atoms
 from ..objective.generic import off_zero
 from ..objective.penalties import QuadraticPenalty, Targets
 from ..objective.rounding import N
@@ -27,7 +28,7 @@ from .design_effects import design_effects
 ROUGH = 1e-2  # in standard errors: near enough to a limit, an optimum or a height to count
 _GUESSED_SCALE = 1e-2  # of the estimate's size, where there is no standard error
 _STEPS = 1000  # Newton's, for one point
-_WALLS = {Cause.AT_WALL, Cause.OBLIQUE_WALL, Cause.EDGE}
+_WALLS = {Cause.AT_WALL, Cause.AT_RULE, Cause.EDGE}
 _BETTER = 1e-3  # a loss lower by this much is another optimum
 
 
@@ -103,7 +104,7 @@ class Held:
         held = objective.with_targets(
             Targets(self.entries, centre, stiffness * self.design_effect), self.formula
         )
-        kinked = objective.facts.piecewise or self.fit._solution.on_kinks is not None
+        kinked = objective.facts.piecewise or Atoms.of(objective) is not None
         if objective.plan.method is Method.LBFGS or objective.facts.latent or kinked:
             run, verdict, _ = Search(held, start, held.value(start), Progress()).by(None)
         else:

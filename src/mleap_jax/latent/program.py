@@ -59,6 +59,13 @@ class LatentProgram(Program):
                 f"`log_prior` uses {listing(used)}, which is latent. Its density belongs in "
                 "`ml.Latent`'s `log_density`, and `log_prior` is for the other parameters."
             )
+        for rule, excess in functions.rules:
+            used = [name for name in layout.latent_leaves if self._uses(excess, name)]
+            if used:
+                raise ValueError(
+                    f"`{rule}` uses {listing(used)}, which is latent. Rules are for the other "
+                    "parameters."
+                )
         # By section. One that reads no latent variable stays outside the integral.
         self.inside = [any(self._uses(nll, name) for name in layout.latent_leaves) for nll in nlls]
         self.sites = {

@@ -22,7 +22,11 @@ _PADDING = 16  # times the entries of the blocks, which they may take when all a
 class Sparsity:
     """The `pattern` has no link at the `border`. `kinds` gives each coordinate's leaf."""
 
-    def __init__(self, pattern: Pattern, border: Mask, kinds: Indices, limits: Limits) -> None:
+    def __init__(
+        self, pattern: Pattern, border: Mask, kinds: Indices, limits: Limits, in_blocks: bool = True
+    ) -> None:
+        """Unless it may be `in_blocks`, it is factored as a whole even if it falls into some."""
+        self._in_blocks = in_blocks
         self.pattern = pattern
         self.border = border
         self.kinds = kinds
@@ -75,6 +79,8 @@ class Sparsity:
 
         None if the interior is linked, as a series or a lattice is.
         """
+        if not self._in_blocks:
+            return None
         pattern = self.pattern
         sizes = np.bincount(pattern.blocks[~self.border])
         widest = sizes.max(initial=0)

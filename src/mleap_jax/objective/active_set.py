@@ -10,6 +10,7 @@ from ..constraints import Exit
 from ..linalg.sparsity import Sparsity
 from .assembly import SparseHessian
 from .core import Objective
+from .faces import Face
 from .operators import Operator
 from .queries import Evaluation, HostEvaluation
 
@@ -82,6 +83,8 @@ class ActiveSet:
         whole[self.index] = part
         return whole
 
+    point = embed
+
     def restrict(self, z: Floats, evaluation: HostEvaluation) -> HostEvaluation:
         return evaluation._replace(
             value=evaluation.value + self._straightening(z),
@@ -115,4 +118,4 @@ class ActiveSet:
         return self.curvature(z, np.eye(self.size))
 
 
-Smooth = Objective | ActiveSet
+Smooth = Objective | ActiveSet | Face

@@ -28,7 +28,7 @@ def check_functions(objective: Objective, theta: Floats, at_start: bool = True) 
 def check_priors(objective: Objective, theta: Floats) -> None:
     """The same for the functions that take no data."""
     program = objective.program
-    for name, function in program.functions.of_params:
+    for name, function in (*program.functions.of_params, *program.functions.rules):
         audit = function.audit(has_gaps=False)
         if audit:
             refuse_faults(audit, name, program.layout.shaped(theta))
@@ -53,7 +53,8 @@ def check_start(objective: Objective, x: Floats, gradient_too: bool) -> float:
         objective, objective.program.push(objective.context, x, np.empty((len(x), 0)))[0]
     )
     # The proximal solver begins with this gradient, and on a path it is known already.
-    here = objective.gradient(x) if gradient_too or objective.l1_mask is not None else None
+    is_wanted = gradient_too or objective.l1_mask is not None
+    here = objective.gradient(x) if is_wanted and not objective.facts.piecewise else None
     value = objective.value(x) if here is None else float(here.value)
     if not np.isfinite(value):
         with objective.team.together():
@@ -90,15 +91,6 @@ def check_gradient(objective: Objective, x: Floats) -> None:
                     f".{contents(term.section, found[0], 'f')} {remedy}"
                 )
     raise ValueError(f"The gradient of the loss for {names} is not finite at `init`. {remedy}")
-
-
-def impossible_row(objective: Objective, x: Floats) -> str:
-    """Words for the first row whose `nll` is not finite at `x`; none if there is no such row."""
-    for term in objective.data:
-        found = _first_bad_row(term, term.by_row(term.formula.terms, x))
-        if found:
-            return term.section.place(found[0])
-    return ""
 
 
 def _explain_value(term: DataTerm, x: Floats) -> None:

@@ -19,6 +19,7 @@ from ..linalg.sparsity import Sparsity
 from ..plan import (
     Engine,
     Facts,
+    Limits,
     Plan,
     SparseCost,
     combined,
@@ -32,9 +33,10 @@ from .assembly import Assembly, SparseHessian
 from .formula import Context, Formula
 from .likelihood import Likelihood
 from .operators import Operator
-from .penalties import Pin, QuadraticPenalty, Targets
+from .penalties import QuadraticPenalty, Targets
 from .program import Program
 from .queries import HostEvaluation, Query
+from .signed import RuleForm
 from .sparse import SparseTerm
 from .terms import DataTerm, OneKernelTerm, Penalty, Term
 
@@ -103,21 +105,33 @@ class Objective:
         others: Sequence[Rows] = (),
     ) -> "Objective":
         """The likelihood of `dataset`, with the prior if there is one."""
-        context = context._replace(matrices=dataset.matrices)
-        rows = [
-            (Indivisible if s.joint else Rows)(s.table, team, program.dtype, others)
-            for s in dataset.sections
-        ]
-        objective = cls(program, *_planned(program, context, dataset.sections, rows))
+        objective = cls.of_rows(program, context, dataset, team, others)
         if program.prior is not None:
             context = context._replace(matrices=None)  # whose shapes its kernels need not know
             prior = Penalty(program.prior, context, np.float64(1), objective.plan.prior_engine)
             objective = replace(objective, penalties=(prior,))
         return objective._with_sparsity()
 
-    def _with_sparsity(self) -> Self:
+    @classmethod
+    def of_rows(
+        cls,
+        program: Program,
+        context: Context,
+        dataset: Dataset,
+        team: Team,
+        others: Sequence[Rows] = (),
+    ) -> "Objective":
+        """With no prior, and with its Hessian yet to be analysed."""
+        context = context._replace(matrices=dataset.matrices)
+        rows = [
+            (Indivisible if s.joint else Rows)(s.table, team, program.dtype, others)
+            for s in dataset.sections
+        ]
+        return cls(program, *_planned(program, context, dataset.sections, rows))
+
+    def _with_sparsity(self, limits: Limits | None = None) -> Self:
         """With its Hessian analysed if that may pay, and a plan to suit what is found."""
-        limits = sparse_limits(self.facts) if self.program.may_be_sparse else None
+        limits = limits or sparse_limits(self.facts)
         if limits is None:
             return self
         try:
@@ -186,23 +200,41 @@ class Objective:
     def with_targets(self, targets: Targets, formula: QuadraticPenalty | None = None) -> Self:
         formula = formula or self.program.quadratic_penalty
         held = Penalty(formula, self.context, targets, Engine.HOST)
-        return self._with_penalty(held)
-
-    def pinned(self, x: Floats, normals: Floats) -> Self:
-        pin = Pin(x, np.pad(normals, [(0, len(x) - len(normals)), (0, 0)]))
-        held = Penalty(self.program.pinning, self.context, pin, Engine.HOST)
-        return self._with_penalty(held)
-
-    def _with_penalty(self, penalty: Penalty) -> Self:
-        more = replace(self, penalties=(*self.penalties, penalty))
+        more = replace(self, penalties=(*self.penalties, held))
         return more if self.assembly is None else more._with_sparsity()
+
+    def with_penalties(self, penalties: Sequence[Penalty], limits: Limits | None = None) -> Self:
+        """In the place of its own, which link no less, and with any more after them."""
+        other = replace(self, penalties=tuple(penalties))
+        if self.assembly is not None and len(penalties) == len(self.penalties):
+            return other
+        return other._with_sparsity(limits or sparse_limits(self.facts._replace(l1_terms=0)))
 
     def with_l1_by_autodiff(self) -> Self:
         """With any L1 terms left to autodiff, as an optimiser of the user's expects."""
-        context = self.context._replace(l1_mask=None)
-        penalties = tuple(replace(term, context=context) for term in self.penalties)
-        data = tuple(replace(term, context=context) for term in self.data)
-        return replace(self, data=data, penalties=penalties)
+        if self.l1_mask is None:
+            return self
+
+        def plain(term: Any) -> Any:
+            return replace(term, context=term.context._replace(l1_mask=None, l1_places=None))
+
+        penalties = tuple(map(plain, self.penalties))
+        return replace(self, data=tuple(map(plain, self.data)), penalties=penalties)
+
+    @property
+    def may_have_atoms(self) -> bool:
+        formulas = [*self.program.likelihoods, *filter(None, [self.program.prior])]
+        return any(formula.atoms for formula in formulas)
+
+    @property
+    def has_rules(self) -> bool:
+        """Whether some x are ruled out though the loss there may be finite."""
+        return bool(self.rules or self.program.layout.closed)
+
+    @property
+    def rules(self) -> list[tuple[RuleForm, Floats | float]]:
+        """Each with what is to be taken from its arguments."""
+        return [(form, 0.0) for form in self.program.rules]
 
     @property
     def terms(self) -> tuple[Term, ...]:
@@ -427,6 +459,8 @@ def _facts(program: Program, context: Context, section: int, rows: Rows) -> Fact
     linear = program.linear_likelihoods[section]
     latent = bool(program.layout.latent_leaves)
     cost = program.likelihoods[section].cost
+    atoms = program.likelihoods[section].atoms
+    has_rules = bool(program.rules or program.layout.closed)
     return Facts(
         likelihood=cost._replace(width=cost.width + rows.table.nonzeros),
         parameters=program.layout.size,
@@ -444,6 +478,7 @@ def _facts(program: Program, context: Context, section: int, rows: Rows) -> Fact
         sharded=team.size > 1,
         devices_chosen=team.devices is not None and (team.size > 1 or not team.on_cpu),
         latent=latent,
-        piecewise=(kinks := program.likelihoods[section].kinks) is not None and kinks.are_terms,
+        piecewise=has_rules or bool(context.has_other_kinks) or bool(atoms and atoms.are_terms),
         sparse=bool(rows.table.sparse),
+        sorts=program.sorts,
     )

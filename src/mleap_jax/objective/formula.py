@@ -9,6 +9,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ..common import Array, T
 from ..execution.kernels import Kernels, NotDifferentiable
@@ -28,6 +29,8 @@ class Context(NamedTuple):
     anchor: Array | None = None  # flat parameters, for the values of those that are fixed
     l1_mask: Array | None = None  # the coordinates with an L1 term
     matrices: Mapping[str, Compressed] | None = None  # the sparse data, which rows refer to
+    l1_places: Array | None = None  # for each number of the prior's atoms: its L1 term's coordinate
+    has_other_kinks: np.bool_ | None = None  # the prior has
 
 
 @dataclass(eq=False)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..atoms.search import Found
 from ..common import Array, Shape, T, power_of_two
 from ..execution import xla
 from ..execution.blocks import Block
@@ -17,7 +18,6 @@ from ..execution.processes import Team
 from ..plan import Cost, rows_within_memory
 from ..tracing.float32 import has_lookups, wide_scatter
 from ..tracing.jaxprs import aval, dependants, rewritten
-from ..tracing.kinks import Kinks
 from ..tracing.sparse import reading
 from ..tracing.traced import Traced
 from . import queries
@@ -54,8 +54,8 @@ class Likelihood(Formula[Block]):
         return FreeReads(self.nll, self.layout)
 
     @cached_property
-    def kinks(self) -> Kinks | None:
-        return Kinks.of(self.nll.dense or self.nll, len(self.layout.leaves))
+    def atoms(self) -> Found | None:
+        return Found.of(self.nll.dense or self.nll)
 
     @property
     def shape(self) -> Shape:

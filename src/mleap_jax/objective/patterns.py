@@ -1,7 +1,8 @@
 """Walking the terms of an objective, to see which coordinates each of their numbers reads."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -23,6 +24,8 @@ from .formula import Context, Formula
 from .likelihood import Likelihood
 from .terms import DataTerm, Penalty
 
+Kernel = tuple[Any, ...]  # a function, and its first arguments
+
 _NUMBERS_AT_ONCE = 2**21  # in the largest array of the rows that are walked together
 
 
@@ -37,7 +40,7 @@ def links_of(term: DataTerm | Penalty, limits: Limits) -> tuple[Pattern, np.ndar
     coordinates = np.arange(size)
     if isinstance(term, Penalty):
         operand = list(map(Known.of_value, jax.tree.leaves(term.numbers)))
-        _reads(term, _loss, term.numbers, operand, coordinates, links)
+        _reads(term, (_loss, term.formula), term.numbers, operand, coordinates, links)
         return links.pattern(), links.border
 
     team = term.rows.team
@@ -86,12 +89,28 @@ def sparse_scores(term: DataTerm, x: Floats, wanted: Mask) -> "scipy.sparse.csr_
     return scipy.sparse.vstack([compression.jacobian(reads[k], each) for k, each in by_row], "csr")
 
 
-def _reads_by_row(term: DataTerm, marks: Indices, links: Links | None = None) -> Iterator[Indices]:
+def reads_by_unit(
+    term: DataTerm | Penalty, kernel: Kernel, block: Block | None
+) -> Iterator[Indices]:
+    """The coordinates that each result of a kernel reads. A penalty is given its `block`."""
+    coordinates = np.arange(term.formula.layout.size)
+    if isinstance(term, DataTerm):
+        return _reads_by_row(term, coordinates, kernel=kernel)
+    assert block is not None
+    return iter(
+        [_reads(term, kernel, block, list(map(Known.of_value, block.columns)), coordinates)]
+    )
+
+
+def _reads_by_row(
+    term: DataTerm, marks: Indices, links: Links | None = None, kernel: Kernel | None = None
+) -> Iterator[Indices]:
     """The `marks` of the coordinates that each row's `nll` reads, in stretches of rows."""
+    kernel = kernel or (_terms, term.formula)
     rows = term.rows
     if rows.indivisible:
         ((_, block),) = rows.chunks(1)
-        yield _reads(term, _terms, block, list(map(Known.of_value, block.columns)), marks, links)
+        yield _reads(term, kernel, block, list(map(Known.of_value, block.columns)), marks, links)
         return
     count = rows.table.rows
     step = max(_NUMBERS_AT_ONCE // (term.formula.cost.depth + rows.table.nonzeros), 1)
@@ -104,23 +123,22 @@ def _reads_by_row(term: DataTerm, marks: Indices, links: Links | None = None) ->
         columns = [
             Known(partial(rows.column, k, slice(start, stop), step)) for k in range(len(row))
         ]
-        yield _reads(term, _terms, block, columns, marks, links, step)[: stop - start]
+        yield _reads(term, kernel, block, columns, marks, links, step)[: stop - start]
 
 
 def _reads(
     term: DataTerm | Penalty,
-    function: Callable[..., jax.Array],
+    kernel: Kernel,
     operand: PyTree,
     known: Sequence[Known],
     marks: Indices,
-    links: Links | None,
+    links: Links | None = None,
     rows: int | None = None,
 ) -> Indices:
-    """Those of each result of `function(formula, context, operand, x)`."""
-    formula = term.formula
+    """Those of each result of the kernel, given `(context, operand, x)`."""
     context = term.context._replace(l1_mask=None)
     x = jax.ShapeDtypeStruct(marks.shape, float)
-    closed = formula.kernels.jaxpr(function, (formula,), context, operand, x)
+    closed = term.formula.kernels.jaxpr(kernel[0], kernel[1:], context, operand, x)
     inputs = [*map(Known.of_value, jax.tree.leaves(context)), *known, Known.of_entries(marks)]
     return walked(closed, inputs, links, rows).in_full(aval(closed.jaxpr.outvars[0]).shape)
 

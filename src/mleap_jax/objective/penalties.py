@@ -1,24 +1,38 @@
 """The terms of the loss that do not depend on the rows."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from ..common import Array
+from ..atoms.search import Found
+from ..atoms.sites import Given, Kind
+from ..common import Array, Floats
+from ..plan import Engine
 from ..tracing.traced import Traced
-from . import l1
 from .formula import Context, Formula, differentiating
+from .generic import generic
 from .queries import Evaluation, Focus, Query
+
+_SAME = 1e-9  # relative; a multiple of one coordinate differs from that by rounding alone
 
 
 @dataclass(eq=False)
 class Prior(Formula[Array]):
-    """−strength × log_prior. Its L1 terms are reported apart from its smooth gradient."""
+    """−strength × log_prior. Its L1 terms are reported apart from its smooth gradient.
+
+    They are the kinks whose argument is a multiple of one coordinate, so that zeros need no algebra.
+    """
 
     log_prior: Traced
+
+    @cached_property
+    def atoms(self) -> Found | None:
+        return Found.of(self.log_prior)
 
     def loss(
         self, context: Context, strength: Array, x: jax.Array, focus: Focus | None = None
@@ -30,17 +44,65 @@ class Prior(Formula[Array]):
         x = args[0]
         if context.l1_mask is None or not isinstance(answer, Evaluation):
             return answer
-        plain = Context(context.anchor)
-        weights = l1.weights(lambda x: self.loss(plain, strength, x)[0], x, context.l1_mask)
+        weights = strength * self._l1_weights(context, x)
         smooth = answer.gradient - jnp.where(x < 0, -weights, weights)
         return answer._replace(gradient=smooth, l1=weights)
 
-    def find_l1(self, context: Context, x: jax.Array) -> jax.Array:
-        """A mask of the coordinates that have an L1 term."""
+    def _arguments(self, context: Context, x: jax.Array) -> jax.Array:
+        assert self.atoms is not None
+        return jnp.concatenate(self.atoms.evaluated(self.leaves(context, x), None)[1])
+
+    def _l1_weights(self, context: Context, x: jax.Array) -> jax.Array:
+        """As they are at `x`: a scale that is itself a parameter moves them, as concavity does."""
+        atoms = self.atoms
+        assert atoms is not None and context.l1_places is not None
+        zeros = np.zeros(len(atoms.kinds))
+        direction = 1.0 * ~self.layout.constrained
         with differentiating():
-            return l1.find(
-                lambda x: self.loss(context, jnp.ones(()), x)[0], x, ~self.layout.constrained
+            arguments, slopes = jax.jvp(lambda x: self._arguments(context, x), (x,), (direction,))
+            signs = jnp.where(atoms.kinds == Kind.ABS, jnp.sign(arguments), 0)
+            leaves = self.leaves(context, x)
+            weights = jax.grad(lambda s: atoms.evaluated(leaves, Given(signs, zeros, s))[0][0])(
+                zeros
             )
+        return jnp.zeros(len(x) + 1).at[context.l1_places].add(-weights * jnp.abs(slopes))[:-1]
+
+    def with_its_kinks(self, context: Context, x: Floats, engine: Engine) -> Context:
+        """The `context`, with the L1 terms and with whether there are other kinks."""
+        atoms = self.atoms
+        if atoms is None or not atoms.has_kinks or not len(x) or not len(atoms.kinds):
+            return context
+        is_plain = ~self.layout.constrained
+
+        def run(
+            function: Any, context: Context, plain: Floats | float, moved: Floats = x
+        ) -> Floats:
+            point = np.where(is_plain, plain, moved)
+            return np.asarray(self.kernels.run(engine, function, (), context, point))
+
+        spread = generic(len(x))
+        points = 0, 1, np.arange(1, len(x) + 1), spread, -spread
+        at_zero, slopes, numbered, ahead, behind = (
+            run(self._arguments, context, p) for p in points
+        )
+        places = np.nan_to_num(np.rint(numbered / slopes) - 1).clip(0, len(x) - 1).astype(int)
+        misses = np.abs(ahead - slopes * spread[places]) + np.abs(ahead + behind)
+        is_l1 = (atoms.kinds == Kind.ABS) & (at_zero == 0) & (misses < _SAME * np.abs(slopes))
+        is_l1 &= not np.isin(atoms.kinds, (Kind.NORM, Kind.MAX)).any()
+        elsewhere = run(self._arguments, context, spread, x + spread)
+        is_still = (elsewhere == at_zero) & (behind == at_zero)
+        mask = np.zeros(len(x), bool)
+        if is_l1.any():
+            marked = context._replace(l1_places=np.where(is_l1, places, len(x)))
+            weights = run(self._l1_weights, marked, 0)
+            mask = (weights > 0) & (weights < np.inf)
+            is_unused = (weights == 0) & (run(self._l1_weights, marked, spread) == 0)
+            is_l1 &= (mask | is_unused)[places]
+        if mask.any():
+            l1_places = np.where(is_l1 & mask[places], places, len(x))
+            context = context._replace(l1_mask=mask, l1_places=l1_places)
+        has_others = ((atoms.kinds <= Kind.MAX) & ~is_l1 & ~is_still).any()
+        return context._replace(has_other_kinks=np.True_ if has_others else None)
 
 
 class Targets(NamedTuple):
@@ -63,23 +125,6 @@ class QuadraticPenalty(Formula[Targets]):
         theta = jnp.concatenate([leaf.ravel() for leaf in self.leaves(context, x, focus)])
         held = (theta if self.derived is None else self.derived(theta))[targets.entry]
         return _with_magnitude(jnp.sum((held - targets.centre) ** 2 * targets.stiffness) / 2)
-
-
-class Pin(NamedTuple):
-    """½ |normals (x − centre)|²."""
-
-    centre: Array
-    normals: Array
-
-
-class Pinning(Formula[Pin]):
-    """What stands for the kinks that hold x, while the verdict looks along them."""
-
-    def loss(
-        self, context: Context, pin: Pin, x: jax.Array, focus: Focus | None = None
-    ) -> tuple[jax.Array, jax.Array]:
-        x = x if focus is None else x.at[focus.coordinates].add(focus.move, mode="drop")
-        return _with_magnitude(jnp.sum((pin.normals @ (x - pin.centre)) ** 2) / 2)
 
 
 def _with_magnitude(value: jax.Array) -> tuple[jax.Array, jax.Array]:

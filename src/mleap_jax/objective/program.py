@@ -10,6 +10,8 @@ import jax
 import numpy as np
 import scipy
 
+from ..atoms.sites import Kind
+from ..atoms.unsolved import ORDERING, unsolved
 from ..common import Floats, Mask, PyTree, T, refuse_traced
 from ..datasets import Dataset, Section
 from ..execution.kernels import Kernels
@@ -22,11 +24,13 @@ from ..names import Labels, Names, as_tuple
 from ..parameters import Layout, joined
 from ..plan import Engine, engine_for
 from ..tracing.cost import cost_of
+from ..tracing.jaxprs import aval
 from ..tracing.traced import Traced
 from ..trees import flatten
 from .formula import Context
 from .likelihood import JointLikelihood, Likelihood, LinearLikelihood
-from .penalties import Pinning, Prior, QuadraticPenalty
+from .penalties import Prior, QuadraticPenalty
+from .signed import RuleForm
 
 _FLOAT = np.dtype(float)
 _PUSHED_AT_ONCE = 64  # directions; a few widths only, so that little is traced
@@ -35,8 +39,6 @@ _PUSHED_NUMBERS = 2**18  # beyond which padding would cost more than tracing doe
 
 class Program:
     """The formulas of a model's terms, and the map from free coordinates to its parameters."""
-
-    may_be_sparse = True  # its Hessian
 
     def __init__(
         self,
@@ -65,7 +67,11 @@ class Program:
             self.prior = Prior(layout, log_prior)
             self.prior_cost = cost_of(self.prior.log_prior.jaxpr, len(layout.shapes))
         self.quadratic_penalty = QuadraticPenalty(layout)
-        self.pinning = Pinning(layout)
+        self.rule_shapes = [aval(each.jaxpr.outvars[0]).shape for _, each in functions.rules]
+        kinds = (Kind.EQUAL if rule.is_equality else Kind.AT_MOST for rule in model._rules)
+        forms = (RuleForm(excess, kind) for (_, excess), kind in zip(functions.rules, kinds))
+        self.rules = [form for form in forms if len(form.kinds)]
+        self.rule_sides = [rule.side for rule in model._rules]
 
     def _take(self, nlls: Sequence[tuple[Traced, bool]]) -> None:
         self.likelihoods: list[Likelihood] = []
@@ -79,10 +85,9 @@ class Program:
         ]
 
     def with_nlls(self, nlls: Sequence[tuple[Traced, bool]]) -> "Program":
-        """For other likelihoods of the same parameters, whose Hessian is to be held whole."""
+        """For other likelihoods of the same parameters."""
         other = copy(self)
         other._take(nlls)
-        other.may_be_sparse = False
         other._derived = {}
         return other
 
@@ -109,6 +114,7 @@ class Program:
         dtype: np.dtype,
         team: Team,
         axes: Labels = (),
+        closed: tuple[str, ...] = (),
     ) -> tuple["Program", Floats]:
         """The model's program for these shapes, built only if it is new; and `init`, flat.
 
@@ -124,10 +130,12 @@ class Program:
         refuse_traced(functions.consts, "A value that the model closes over")
 
         def build() -> Program:
-            layout = Layout(form, model.constraints, held, model._latent_names, functions.axes)
+            layout = Layout(
+                form, model.constraints, held, model._latent_names, functions.axes, closed
+            )
             return cls(model, layout, functions, [s.joint for s in sections], dtype, team)
 
-        key = functions, held, team.size, team.on_cpu
+        key = functions, held, closed, team.size, team.on_cpu
         return model._programs.get(key, build), joined(leaves)
 
     def context_at(self, theta: Floats, x: Floats) -> Context:
@@ -136,8 +144,7 @@ class Program:
         if self.prior is None or self.prior_cost is None:
             return context
         engine = engine_for(self.prior_cost, rows=0, directions=1)
-        l1_mask = np.asarray(self.kernels.run(engine, self.prior.find_l1, (), context, x))
-        return context._replace(l1_mask=l1_mask if l1_mask.any() else None)
+        return self.prior.with_its_kinks(context, x, engine)
 
     def push(self, context: Context, x: Floats, directions: Floats) -> tuple[Floats, Floats]:
         """The user's flat parameters at `x`, and the free `directions` on their scale."""
@@ -182,6 +189,12 @@ class Program:
 
     def _pulled(self, context: Context, x: jax.Array, gradient: jax.Array) -> jax.Array:
         return jax.grad(lambda x: self.layout.theta(x, context.anchor) @ gradient)(x)
+
+    @cached_property
+    def sorts(self) -> bool:
+        """Whether the loss has kinks of order, which no solver here can land on."""
+        functions = (*self.functions.nlls, *dict(self.functions.of_params).values())
+        return any(ORDERING & unsolved(each).keys() for each in functions)
 
     @cached_property
     def _is_identity(self) -> bool:

@@ -1,8 +1,8 @@
 """Newton's method on the host: one loop that accepts a step or damps it, around any subproblem.
 
 A `Subproblem` is the quadratic model about one point, with any L1 terms. `factored` solves it with
-a sparse factor, `truncated` by conjugate gradients, `proximal` on a dense working set, and
-`latent/modes` in the latent variables. The damping is Levenberg's, and is eased with growing
+a sparse factor, `truncated` by conjugate gradients, `proximal` on a dense working set,
+`sequential` with any atoms, and `latent/modes` in the latent variables. The damping is Levenberg's, and is eased with growing
 confidence, as in Nielsen (1999).
 """
 
@@ -34,6 +34,8 @@ class Step(NamedTuple):
     restraint: float = FIRST_RESTRAINT  # a damping that would begin to shorten it
     resolution: float = 0.0  # how far rounding moves x, in standard errors
     is_convex: bool = True
+    # The point at each share of the way, where that is not straight or has kinks on it.
+    path: Callable[[float], Floats] | None = None
 
 
 class Subproblem(Protocol):
@@ -122,12 +124,22 @@ def _searched(
     for trial in range(_TRIALS if step.gain > 0 else 0):
         share = 1 / _SHORTENING**trial
         length = share * longest
-        candidate = step.candidate if length == 1 else x + length * move
-        if trial and not loss(candidate) < here.value + margin:
-            continue
-        new = problem.at(candidate)
-        change = float(loop.loss_change(here, new.here, x, candidate, margin))
-        agreement = -change / (length * step.gain)
+        expected = length * step.gain
+        if step.path is None:
+            candidate = step.candidate if length == 1 else x + length * move
+            if trial and not loss(candidate) < here.value + margin:
+                continue
+            new = problem.at(candidate)
+            change = float(loop.loss_change(here, new.here, x, candidate, margin))
+        else:
+            candidate = step.path(length)
+            change = loss(candidate) - here.value
+            is_unseen = step.gain < margin and change < margin
+            change = -expected if is_unseen else change
+            if not -change > newton.ACCEPTED * expected:
+                continue
+            new = problem.at(candidate)
+        agreement = -change / expected
         if agreement > newton.ACCEPTED and new.is_finite:
             return new, share, agreement
     return problem, share, 0.0

@@ -1,221 +1,338 @@
-"""A loss with kinks near one point: a quadratic, plus |a| for each kink that is a valley.
+"""A loss with atoms near one point: a quadratic, plus each atom with its argument made linear.
 
-A ridge never holds a minimum, so it keeps its present side. An L1 prior's terms are more valleys.
+A ridge never holds a minimum, so it keeps its present side. The quadratic is the Lagrangian's, so
+it has the curvature of a concave penalty and of the constraints.
 """
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import scipy
 
+from ..atoms.sites import Kind
 from ..common import Floats, Indices, Mask
-from ..matrices import Matrix, gram, row_norms, scaled, singular_axes, stacked
-from ..objective import scaling
-from ..objective.active_set import l1_of
-from ..objective.generic import TINY, generic
-from ..objective.piecewise import Linearised, Piecewise
-from .absolute import FLAT, NOT_ZERO, Normals, Quadratic
+from ..linalg.symmetric import convexified
+from ..matrices import Matrix, dense, in_units, is_finite, row_norms, scaled, with_diagonal
+from ..objective import matrices
+from ..objective.atoms import Atoms
+from ..plan import MATRIX_LIMIT
+from . import working_set
+from .convex.problem import ROUNDING, Minimum, Problem, Rows, sizes
+from .duplicates import Duplicates
 
-_ROUNDING = 30  # epsilons, in a kink's argument beside the terms that make it up
-_NO_DIRECTION = 1e3  # epsilons of the largest singular value or eigenvalue
-_CANCELLED = 1e-9  # of the weights that meet on one kink
-
-
-class _Distinct(NamedTuple):
-    """Rows with one covariate share a broken stick's kink, and only their sum is a valley or not.
-
-    So each kink is a multiple of one of some `leaders`, which has the weight of them all.
-    """
-
-    leaders: Indices
-    weights: Floats  # 0 for one that no parameter moves
-    sides: Floats  # the sign of each leader's argument, or 0 if that is rounding error
-    errors: Floats
-    resolution: Floats  # the error in each coordinate of x that would account for those
-    leader: Indices  # for each kink, a place among them
-    orientation: Floats  # and the sign of its multiple
-
-    @classmethod
-    def of(cls, kinks: Linearised, x: Floats, epsilon: float) -> "_Distinct":
-        arguments, weights, slopes = kinks
-        unit = scaling.units_of(row_norms(slopes.T) ** 2)
-        lengths = row_norms(slopes, unit)
-        # Zeros are evaluated a tiny way off zero.
-        rounded = _ROUNDING * np.linalg.norm((epsilon * np.abs(x) + TINY) / unit)
-        errors = lengths * rounded + _ROUNDING * epsilon * np.abs(arguments)
-        arguments = arguments * (np.abs(arguments) > errors)
-        weights = weights * (lengths != 0)
-        if not (weights < 0).any():
-            every = np.arange(len(weights))
-            return cls(
-                every,
-                weights,
-                np.sign(arguments),
-                errors,
-                rounded * unit,
-                every,
-                np.ones(len(every)),
-            )
-        size, shape = (slopes @ (unit * generic(len(x)) ** power) for power in (1, -np.e))
-        size = np.where(size == 0, 1, size)
-        keys = (arguments / size + 1j * (shape / size)).astype(np.complex64)
-        _, leaders, leader = np.unique(keys, return_index=True, return_inverse=True)
-        ratio = size / size[leaders][leader]
-        net, total = (np.bincount(leader, each * abs(ratio)) for each in (weights, abs(weights)))
-        net = net * (np.abs(net) > _CANCELLED * total)
-        sides = np.sign(arguments[leaders])
-        return cls(
-            leaders,
-            net.astype(float),
-            sides,
-            errors[leaders],
-            rounded * unit,
-            leader,
-            np.sign(ratio),
-        )
-
-    def by_kink(self, signs: np.ndarray) -> Floats:
-        return signs[self.leader] * self.orientation
+_ROUNDING = 30  # epsilons, in an argument beside the terms that make it up
 
 
-class Signs(NamedTuple):
-    """One between ±1 is the multiplier of a kink that holds x."""
+class Multipliers(NamedTuple):
+    """For every number of every atom."""
 
-    of_kinks: Floats
-    of_l1: Floats  # for each coordinate
+    signs: Floats  # as the Lagrangian takes them
+    held: Mask
+    gap: float = 0.0  # that of the minimum that they came from
 
 
 class LocalModel:
-    """Its `offsets` and `slopes` are the likelihood's valleys, and then the prior's.
+    """Its problem is in the `columns` of x and the maxima that may move, each in its own `unit`."""
 
-    `by_valley` stands for signs in that order, and `guess` is those that were given.
-    """
-
-    def __init__(self, piecewise: Piecewise, x: Floats, signs: Signs | None = None) -> None:
-        kinks = piecewise.linearised(x)
+    def __init__(
+        self, atoms: Atoms, x: Floats, before: Multipliers | None = None, free: Mask | None = None
+    ) -> None:
+        self.atoms = atoms
         self.x = x
-        self._epsilon = piecewise.objective.epsilon
-        signs = signs or Signs(np.ones(len(kinks.weights)), np.ones(len(x)))
-        self._distinct = distinct = _Distinct.of(kinks, x, self._epsilon)
-        before = signs.of_kinks[distinct.leaders]
-        is_valley = distinct.weights > 0
-        held = (np.abs(before) < 1) & is_valley
-        touching = distinct.sides == 0
-        # What lies on a kink stays as it was, unless it was held by what is a valley no longer.
-        stays = np.where(held | (np.abs(before) == 1), before, 1)
-        self._sides = np.where(touching, stays, distinct.sides)
-        self.touching: Mask = distinct.by_kink(touching & (distinct.weights != 0)) != 0
-        self.on_ridges: Mask = distinct.by_kink(touching & (distinct.weights < 0)) != 0
+        self._free = np.ones(len(x), bool) if free is None else free
+        self._is_warm = before is not None
+        self.arguments = atoms.arguments(x)
+        kinds = atoms.kinds
+        self._before = before or Multipliers(np.zeros(len(kinds)), kinds == Kind.EQUAL)
+        self._expand(self._present_signs())
+        revised = self._revised_signs()
+        if not np.array_equal(revised, self.signs):
+            self._expand(revised)
 
-        guess = np.where(held, before, self._sides)
-        self.here = piecewise.lagrangian(distinct.by_kink(guess)).hessian(x)
-        if not np.array_equal(guess, self._sides):  # the multipliers are for the curvature alone
-            true = piecewise.lagrangian(distinct.by_kink(self._sides)).gradient(x)
-            self.here = true._replace(hessian=self.here.hessian)
+    def _present_signs(self) -> Floats:
+        """Those of the arguments; and where an atom is met, the multipliers that it had."""
+        kinds = self.atoms.kinds
+        owners = self.atoms.owners
+        signs, held, _ = self._before
+        lengths = sizes(self.arguments, kinds, owners)
+        directions = np.where(kinds == Kind.ABS, np.sign(self.arguments), self.arguments / lengths)
+        found = np.where(held | (lengths == 0), signs, directions * (kinds <= Kind.NORM))
+        contends = kinds == Kind.MAX
+        if contends.any():
+            own = owners[contends]
+            shares = found[contends]
+            shares += (np.bincount(own, shares)[own] <= 0) & (self.arguments[contends] == 0)
+            found[contends] = shares / np.bincount(own, shares)[own]
+        return np.nan_to_num(found)
 
-        l1 = l1_of(self.here)
-        self._valleys = np.flatnonzero(is_valley)
-        self._l1 = np.flatnonzero(l1 > 0)
-        self._rows = distinct.leaders[is_valley]
-        self._weights = distinct.weights[is_valley]
-        self._l1_signs = np.where(np.abs(x) <= distinct.resolution, signs.of_l1, np.sign(x))
-        self.guess = np.append(guess[is_valley], self._l1_signs[self._l1])
-        self.offsets = np.append(self._offsets(kinks), (l1 * x)[self._l1])
-        every = np.array_equal(self._rows, np.arange(len(kinks.weights)))
-        self.slopes = scaled(kinks.slopes if every else kinks.slopes[self._rows], self._weights)
-        del kinks  # whose slopes are as large as the data
-        gradient = self.here.gradient - self._sides[is_valley] @ self.slopes
-        if len(self._l1):
-            self.slopes = stacked([self.slopes, scipy.sparse.diags_array(l1).tocsr()[self._l1]])
-        errors = np.append(
-            distinct.errors[is_valley] * self._weights, (l1 * distinct.resolution)[self._l1]
+    def _revised_signs(self) -> Floats:
+        """A ridge must be on one side, and the root of a rounding error need not be real."""
+        if not self._has_finite_slopes:
+            return np.where(self.is_met & (self.atoms.kinds <= Kind.NORM), 0, self.signs)
+        leader, orientation = self._duplicates[1:]
+        is_undecided = self.on_ridges & (np.abs(self.signs[leader]) != 1)
+        return np.where(is_undecided, orientation, self.signs)
+
+    def _expand(self, signs: Floats) -> None:
+        atoms = self.atoms
+        x = self.x
+        kinds = atoms.kinds
+        self.signs = signs
+        self.lagrangian = atoms.lagrangian(signs)
+        self.here, self._hessian = matrices.expansion(self.lagrangian, x)
+        weights = atoms.weights(self.lagrangian, x)
+        slopes = atoms.slopes(self.lagrangian, x)
+        is_real = np.isfinite(self.arguments) & (weights != 0)
+        # An edge that is passed at a finite loss is not in force.
+        is_real &= ~(atoms.are_edges & (self.arguments > 0) & ~self._before.held)
+        self.slopes = slopes = _without(slopes, ~is_real)
+        self._weights = np.where(is_real, weights, 0)
+
+        own = _ROUNDING * atoms.objective.epsilon * np.abs(np.where(is_real, self.arguments, 0))
+        self.errors = self.rounding(slopes, x) + own
+        lengths, allowed = (
+            sizes(each, kinds, atoms.owners) for each in (self.arguments, self.errors)
         )
-        parts = self.here.hessian, gradient, errors, distinct.weights
-        self.finite = all(np.isfinite(part).all() for part in parts)
-        if self.finite:
-            self._whiten(gradient, errors)
-
-    def _offsets(self, kinks: Linearised) -> Floats:
-        return kinks.arguments[self._rows] * self._weights
-
-    def _whiten(self, gradient: Floats, errors: Floats) -> None:
-        """Find a `basis` in which valleys and curvature together are alike in every direction."""
-        hessian = self.here.hessian
-        least = _NO_DIRECTION * self._epsilon
-        spread = (np.abs(self.offsets) + errors).mean() if len(errors) else 1.0
-        square = gram(self.slopes) / spread
-        unit = np.nan_to_num((square.diagonal() + np.abs(hessian.diagonal())) ** -0.5, posinf=1.0)
-        curvature, axes = np.linalg.eigh(hessian * unit * unit[:, None])
-        root = (axes * np.sqrt(abs(curvature) * (abs(curvature) > least * abs(curvature).max()))).T
-        parts = (self.slopes, root / unit * spread**0.5)
-        square = square * unit * unit[:, None]
-        values, axes = singular_axes(*parts, unit=unit / spread**0.5, square=square + gram(root))
-        null = values <= least * values.max()
-        slopes: Matrix
-        if isinstance(self.slopes, np.ndarray):
-            turn = axes / np.where(null, 1, values)
-            slopes = self.slopes @ (unit[:, None] * turn * ~null)
-        else:  # turning them would fill them in
-            turn = np.eye(len(unit))
-            slopes = self.slopes @ scipy.sparse.diags_array(unit)
-        self.basis = unit[:, None] * turn
-        self.unit = unit
-        # Directions that the loss knows nothing of are given curvature, so that they stay put.
-        idle = gram(axes[:, null].T @ turn)
-        self._exact = self.basis.T @ hessian @ self.basis + idle
-        convex = gram(root @ turn) + idle
-        lengths = row_norms(slopes) + NOT_ZERO
-        self._convex = Quadratic(
-            gradient @ self.basis, convex, self.offsets, slopes, lengths, errors
+        self.is_met: Mask = is_real & ((lengths <= allowed) | self._before.held)
+        self._has_finite_slopes = (
+            np.isfinite(self.here.value + self.here.gradient.sum() + self.errors.sum())
+            and not np.isnan(self._weights).any()
+            and (self._hessian is None or is_finite(self._hessian))
         )
+        self._lengths = row_norms(slopes)
+        is_moved = sizes(self._lengths, kinds, atoms.owners) > 0
+        given = np.where(self.is_met, 0, self.arguments), self._weights * is_moved, slopes
+        is_simple = (kinds == Kind.ABS) & is_real & np.isfinite(self._weights)
+        self._duplicates = Duplicates.of(*given, is_simple)
+        is_ridge = (self._duplicates.weights < 0) & (kinds == Kind.ABS)
+        self.on_ridges: Mask = (is_ridge & self.is_met)[self._duplicates.leader]
 
-    def problem(self, damping: float, convex: bool) -> Quadratic:
-        """If it is to be `convex`, negative curvature counts as positive."""
-        hessian = self._convex.hessian if convex else self._exact
-        return self._convex._replace(hessian=hessian + damping * np.eye(len(hessian)))
-
-    def signs(self, by_valley: Floats) -> Signs:
-        sides = self._sides.copy()
-        of_l1 = self._l1_signs.copy()
-        sides[self._valleys], of_l1[self._l1] = np.split(by_valley, [len(self._valleys)])
-        return Signs(self._distinct.by_kink(sides), of_l1)
-
-    def moved(self, step: Floats, by_valley: Floats) -> Floats:
-        """x after a step, with exact zeros where the L1 terms hold it."""
-        x = self.x + self.basis @ step
-        held = np.abs(by_valley[len(self._valleys) :]) < 1
-        x[self._l1[held | (np.abs(x) <= self._distinct.resolution)[self._l1]]] = 0
-        return x
-
-    def correction(self, there: Linearised, by_valley: Floats) -> Floats:
-        """The step from `there` back on to the kinks, which curve away from their tangents."""
-        held = np.abs(by_valley) < 1
-        misses = np.pad(self._offsets(there), (0, len(self._l1)))
-        return -Normals(self._convex.among(held)).move(misses[held])
-
-    def error(self, by_valley: Floats) -> float:
-        """What rounding in the kinks that hold x can add to the loss."""
-        return float(self._convex.errors[np.abs(by_valley) < 1].sum())
-
-    def holding(self, by_valley: Floats) -> Mask:
-        """The likelihood's valleys that hold x."""
-        return (np.abs(by_valley) < 1) & (np.arange(len(by_valley)) < len(self._valleys))
-
-    def pins(self, by_valley: Floats) -> tuple[Floats, Floats]:
-        """The directions along which only other kinks could stop x, as columns, after the normals.
-
-        Those are rows about one over a standard error long, which would hold x in such directions
-        and on the likelihood's kinks.
-        """
-        across = Normals(self._convex.among(self.holding(by_valley))).across
-        along = Normals(self._convex.among(np.abs(by_valley) < 1)).along
-        curvature, axes = np.linalg.eigh(along.T @ self._exact @ along)
-        level = along @ axes[:, np.abs(curvature) <= FLAT]
-        normals = np.linalg.solve((self.basis / self.unit[:, None]).T, np.hstack([across, level]))
-        return normals.T / self.unit, self.basis @ level
+    def rounding(self, slopes: Matrix, x: Floats) -> Floats:
+        """What that of `x` does to arguments with these slopes."""
+        objective = self.atoms.objective
+        extent = np.pad(np.abs(x) + objective.logarithmic, (0, slopes.shape[1] - len(x)))
+        return _ROUNDING * objective.epsilon * row_norms(slopes, extent)
 
     @property
-    def is_rounding_error(self) -> bool:
-        """Whether that is all that the likelihood's valleys add to the loss."""
-        own = slice(len(self._valleys))
-        return bool(own.stop > 0 and np.abs(self.offsets[own]).sum() <= self._convex.errors.sum())
+    def is_free(self) -> Mask:
+        return np.pad(self._free, (0, self.slopes.shape[1] - len(self.x)), constant_values=True)
+
+    @cached_property
+    def is_finite(self) -> bool:
+        return bool(self._has_finite_slopes and is_finite(self._exact.hessian))
+
+    @property
+    def has_cusps(self) -> bool:
+        """Whether x is on a ridge of a norm or a maximum, which has too many sides to try."""
+        kinds = self.atoms.kinds
+        is_met = self.is_met & (self._weights < 0)
+        ties = np.bincount(self.atoms.owners[is_met & (kinds == Kind.MAX)])
+        return bool((is_met & (kinds == Kind.NORM)).any() or (ties > 1).any())
+
+    @cached_property
+    def _modelled(self) -> tuple[Indices, Rows, Floats]:
+        """The numbers of the valleys and constraints, their rows, and the weight of each row."""
+        atoms = self.atoms
+        weights = self._duplicates.weights
+        numbers = np.flatnonzero((weights > 0) | ((atoms.kinds >= Kind.AT_MOST) & (weights != 0)))
+        weights = weights[numbers]
+        kinds = atoms.kinds[numbers]
+        kinds[kinds == Kind.MAX] = Kind.AT_MOST
+        kinds[np.isinf(weights)] = Kind.EQUAL  # as at the cusp of √|b|
+        factors = np.where(kinds <= Kind.NORM, weights, 1)
+        slopes = self.slopes if len(numbers) == len(atoms.kinds) else self.slopes[numbers]
+        slopes = scaled(slopes, factors)
+        given = (
+            kinds,
+            atoms.owners[numbers],
+            self._lengths[numbers] * factors,
+            self.errors[numbers] * factors,
+        )
+        return numbers, Rows(self.arguments[numbers] * factors, slopes, *given), weights / factors
+
+    @cached_property
+    def _multipliers(self) -> Floats:
+        numbers, _, weights = self._modelled
+        signs = self.signs[numbers]
+        return np.where(signs == 0, 0, signs * weights)
+
+    @cached_property
+    def gradient(self) -> Floats:
+        """That of the smooth part."""
+        numbers, rows, _ = self._modelled
+        in_lagrangian = self._multipliers * (numbers < self.atoms.of_limits.start)
+        gradient = -(in_lagrangian @ rows.slopes)
+        gradient[: len(self.x)] += self.here.gradient
+        return gradient
+
+    @cached_property
+    def _working_set(self) -> tuple[Indices, Indices]:
+        """The columns that may move, and those that are next in line."""
+        numbers, rows, _ = self._modelled
+        free = self.is_free
+        if self._hessian is not None:
+            return np.flatnonzero(free), np.empty(0, int)
+        is_zero = np.pad(self.x == 0, (0, len(free) - len(self.x)))
+        given = self.gradient, self._multipliers, self.is_met[numbers], is_zero
+        columns, likely = working_set.of_atoms(rows, *given)
+        return columns[free[columns]], likely
+
+    @property
+    def columns(self) -> Indices:
+        return self._working_set[0]
+
+    @cached_property
+    def _unscaled(self) -> tuple[Matrix, Rows, Indices]:
+        """The Hessian and the rows in the working set, with the rows' places among all."""
+        columns, likely = self._working_set
+        own = columns[columns < len(self.x)]
+        hessian = self._hessian
+        if hessian is None:
+            hessian = matrices.among(self.lagrangian, self.x, own, likely)
+        elif len(own) < len(self.x):
+            hessian = hessian[own][:, own]
+        rows = self._modelled[1]
+        if len(columns) < len(self.gradient):
+            slopes = rows.slopes[:, columns]
+            rows = rows._replace(slopes=slopes, lengths=row_norms(slopes))
+        is_moved = rows.sizes(rows.lengths) > 0
+        hessian, slopes = _in_one_form(hessian, rows.among(is_moved).slopes)
+        return hessian, rows.among(is_moved)._replace(slopes=slopes), np.flatnonzero(is_moved)
+
+    @cached_property
+    def unit(self) -> Floats:
+        """In which curvature, and the kinks that stand for it, are about 1."""
+        hessian, rows, _ = self._unscaled
+        curvature = np.abs(hessian.diagonal())
+        kinks = rows.are_kinks
+        steepness = row_norms(rows.among(kinks).slopes.T) ** 2
+        is_off = kinks & (np.abs(rows.offsets) > rows.errors)
+        spread = np.abs(rows.offsets[is_off]).mean() if is_off.any() else 1.0
+        curvature += steepness / spread * ((curvature == 0) | is_off.any())
+        extent = np.pad(1 + np.abs(self.x), (0, len(self.gradient) - len(self.x)), "maximum")
+        straight = np.abs(self.gradient / extent)[self.columns]
+        unit = np.where(curvature > 0, curvature, straight) ** -0.5
+        # A maximum moves as its contenders do, and so does what only a constraint reads.
+        is_own = np.isfinite(unit) & (self.columns < len(self.x))
+        if is_own.all():
+            return unit
+        lengths = row_norms(rows.slopes, np.where(is_own, unit, 0))
+        relative = scaled(rows.slopes, np.where(lengths > 0, 1 / lengths, 0))
+        borrowed = dense(abs(relative).max(axis=0)) if len(lengths) else 0 * unit
+        return np.where(is_own, unit, np.where(borrowed > 0, 1 / borrowed, 1))
+
+    @cached_property
+    def _scales(self) -> Floats:
+        """Constraints have no weight, so each is given a length of 1."""
+        rows = self._unscaled[1]
+        scales = np.ones(len(rows.kinds))
+        scales[~rows.are_kinks] = 1 / row_norms(rows.slopes[~rows.are_kinks], self.unit)
+        return scales
+
+    @cached_property
+    def _exact(self) -> Problem:
+        hessian, rows, _ = self._unscaled
+        unit = self.unit
+        scales = self._scales
+        slopes = in_units(rows.slopes, unit)
+        slopes = slopes if rows.are_kinks.all() else scaled(slopes, scales)
+        given = rows.kinds, rows.owners, row_norms(slopes), rows.errors * scales
+        rows = Rows(rows.offsets * scales, slopes, *given)
+        hessian = in_units(scaled(hessian, unit), unit)
+        return Problem(self.gradient[self.columns] * unit, hessian, rows, self.lagrangian.sparsity)
+
+    @cached_property
+    def _convex(self) -> Matrix:
+        return convexified(self._exact.hessian)
+
+    def problem(self, damping: float, convex: bool) -> Problem:
+        hessian = self._convex if convex else self._exact.hessian
+        if damping:
+            hessian = with_diagonal(hessian, damping * (self.columns < len(self.x)))
+        return self._exact._replace(hessian=hessian)
+
+    @property
+    def guess(self) -> Minimum | None:
+        """That the same atoms hold as do now. A start that is on them all is no guide."""
+        places = self._unscaled[2]
+        rows = self._exact.rows
+        multipliers = self._multipliers[places] / self._scales
+        held = self._before.held if self._is_warm else self.is_met
+        held = held[self._modelled[0][places]] | (rows.kinds == Kind.EQUAL)
+        held |= rows.are_kinks & (rows.sizes(multipliers) == 0)
+        has_nothing_to_go_by = not (held.any() or self._exact.hessian.diagonal().any())
+        if (held.all() or has_nothing_to_go_by) and not self._is_warm:
+            return None
+        return Minimum(np.zeros(len(self.columns)), multipliers, held, gap=self._before.gap)
+
+    def multipliers(self, found: Minimum) -> Multipliers:
+        """Atoms that are met hold too, unless they bound a flat direction."""
+        numbers, _, weights = self._modelled
+        places = self._unscaled[2]
+        rows = self._exact.rows
+        is_met = rows.sizes(rows.at(found.step)) <= rows.allowance(found.step)
+        signs = self.signs.copy()
+        signs[numbers[places]] = found.multipliers * self._scales / weights[places]
+        held = np.zeros(len(signs), bool)
+        held[numbers] = self.is_met[numbers]
+        held[numbers[places]] = found.held | (is_met & (not found.cornered))
+        _, leader, orientation = self._duplicates
+        return Multipliers(signs[leader] * orientation, held[leader], found.gap)
+
+    def move(self, step: Floats) -> Floats:
+        """In x."""
+        move = np.zeros(len(self.gradient))
+        move[self.columns] = self.unit * step
+        return move[: len(self.x)]
+
+    @cached_property
+    def units(self) -> Floats:
+        """Those of all the columns, with a typical one outside the working set."""
+        units = np.full(len(self.gradient), np.median(self.unit) if len(self.unit) else 1.0)
+        units[self.columns] = self.unit
+        return units
+
+    def is_borne_out(self, x: Floats, multipliers: Multipliers) -> bool:
+        """Whether the Lagrangian is stationary at its minimum `x`, as it is if the model is exact."""
+        atoms = self.atoms
+        if (self._weights < 0).any() or atoms.objective.logarithmic.any() or atoms.are_knots.any():
+            return False
+        here = atoms.lagrangian(multipliers.signs).gradient(x)
+        limits = atoms.limits
+        pushes = limits.sides * multipliers.signs[atoms.of_limits]
+        slope = here.gradient + np.bincount(limits.coordinates, pushes, len(x))
+        distance = np.linalg.norm(slope * self.units[: len(x)] * self._free)
+        return bool(distance <= ROUNDING * np.sqrt(here.magnitude))
+
+    def error(self, found: Minimum) -> float:
+        """What rounding in the atoms that hold can add to the loss."""
+        rows = self._exact.rows
+        weights = np.where(rows.are_kinks, 1, np.abs(found.multipliers))
+        return float((rows.errors * weights)[found.held].sum())
+
+    @property
+    def weights(self) -> Floats:
+        return self._duplicates.weights
+
+
+def _without(slopes: Matrix, rows: Mask) -> Matrix:
+    """With zeros in these rows, whatever they held."""
+    if isinstance(slopes, np.ndarray):
+        slopes[rows] = 0
+    elif rows.any():
+        slopes.data[rows.repeat(np.diff(slopes.indptr))] = 0
+        slopes.eliminate_zeros()
+    return slopes
+
+
+def _in_one_form(hessian: Matrix, slopes: Matrix) -> tuple[Matrix, Matrix]:
+    """With the Hessian padded for the maxima. It is sparse only if the slopes are."""
+    size = slopes.shape[1]
+    is_dense = isinstance(slopes, np.ndarray) and size <= MATRIX_LIMIT
+    added = size - hessian.shape[0]
+    if is_dense or (isinstance(hessian, np.ndarray) and added <= len(hessian)):
+        return np.pad(dense(hessian), (0, added)) if added else dense(hessian), slopes
+    hessian = scipy.sparse.csr_array(hessian, copy=bool(added))
+    hessian.resize(size, size)
+    return hessian, scipy.sparse.csr_array(slopes)

@@ -5,14 +5,14 @@ one such source, and the row's term is a small function of its reads. However a 
 the Hessian is Σ AᵢᵀHᵢAᵢ in the sources, where Hᵢ is small and Aᵢ comes from the data.
 """
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from ..common import Array, Indices
 from ..linalg.pattern import NONE
@@ -25,8 +25,8 @@ from ..tracing.jaxprs import (
     dependants,
     is_float,
     leading_to,
-    live_equations,
     variables,
+    without_repeats,
 )
 from ..tracing.sparse import product_p, reading
 from ..tracing.traced import Traced
@@ -74,7 +74,7 @@ class Reads:
 
     def __init__(self, nll: Traced, varying: Collection[int], picks: bool = True) -> None:
         self._nll = nll
-        self.jaxpr = jaxpr = _without_repeats(nll.jaxpr)
+        self.jaxpr = jaxpr = without_repeats(nll.jaxpr)
         self._inputs = [jaxpr.invars[k] for k in varying if aval(jaxpr.invars[k]).size]
         self._varying = dependants(jaxpr, self._inputs)
         self._of_params = dependants(jaxpr, jaxpr.invars[: nll.parameters])
@@ -198,27 +198,3 @@ class Reads:
         inputs = [places, *self.values(read.operands, args)]
         (found,) = bind(read.eqn, inputs, read.eqn.params)
         return jnp.nan_to_num(found, nan=NONE).astype(np.int64).ravel()
-
-
-def _without_repeats(jaxpr: Jaxpr) -> Jaxpr:
-    """A user may write `x @ b` several times, and it is still one read."""
-    first: dict[Hashable, JaxprEqn] = {}
-    same: dict[Var, Var] = {}
-    for eqn in live_equations(jaxpr):
-        inputs = [same.get(atom, atom) if isinstance(atom, Var) else atom for atom in eqn.invars]
-        is_result = not set(eqn.outvars).isdisjoint(variables(jaxpr.outvars))
-        key = eqn.primitive, is_result, *map(_identity, inputs), _parameters(eqn)
-        known = first.setdefault(key, eqn.replace(invars=inputs))
-        same.update(zip(eqn.outvars, known.outvars))
-    return jaxpr.replace(eqns=list(first.values()))
-
-
-def _parameters(eqn: JaxprEqn) -> Hashable:
-    try:
-        return frozenset(eqn.params.items())
-    except TypeError:  # those of a `custom_vjp`, which is then like no other
-        return id(eqn)
-
-
-def _identity(atom: Var | Literal) -> Hashable:
-    return atom if isinstance(atom, Var) else (aval(atom), np.asarray(atom.val).tobytes())

@@ -1,11 +1,12 @@
 """Walking a jaxpr, and evaluating it under a trace with some operations replaced."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from ..common import Array, T
@@ -96,7 +97,8 @@ def inlined(call: JaxprEqn, inputs: Sequence[Array], rule: Rule) -> list[jax.Arr
 def throughout(rule: Rule, opened: Collection[str] = CALLS) -> Rule:
     """`rule`, applied within loops, branches and checkpoints, and within the calls to be `opened`.
 
-    Those lose any custom derivative. `one_hot` stays whole, so that its labels can be checked.
+    Those lose any custom derivative. `one_hot` stays whole, so that its labels can be checked, and
+    `hypot` so that it is known for a norm.
     """
 
     def within(body: object) -> object:
@@ -113,7 +115,7 @@ def throughout(rule: Rule, opened: Collection[str] = CALLS) -> Rule:
         outputs = rule(eqn, inputs)
         if outputs is not None:
             return outputs
-        if name in opened and not is_one_hot(eqn):
+        if name in opened and not (is_one_hot(eqn) or is_hypot(eqn)):
             return inlined(eqn, inputs, everywhere)
         if name in CHECKPOINTS:
             return checkpointed(eqn, run)(inputs)
@@ -152,6 +154,18 @@ def is_elementwise(eqn: JaxprEqn) -> bool:
 
 def is_one_hot(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name == "jit" and eqn.params["name"] == "_one_hot"
+
+
+def is_hypot(eqn: JaxprEqn) -> bool:
+    """JAX's own, and not a function of the user's that has its name."""
+    if eqn.primitive.name != "jit" or eqn.params["name"] != "hypot":
+        return False
+    own = jax.make_jaxpr(jnp.hypot)(1.0, 1.0).eqns[0]
+    return _origin(eqn) == _origin(own)
+
+
+def _origin(call: JaxprEqn) -> str | None:
+    return call.params["jaxpr"].jaxpr.debug_info.func_src_info
 
 
 def _is_inexact(atom: Var | Literal) -> bool:
@@ -355,3 +369,27 @@ def is_float(*atoms: Var | Literal) -> bool:
 def aval(atom: Var | Literal) -> jax.core.ShapedArray:
     """The shape and dtype of a variable. Only arrays pass between the equations that we read."""
     return atom.aval  # type: ignore[return-value]
+
+
+def without_repeats(jaxpr: Jaxpr, equal: Mapping[Var, Var] | None = None) -> Jaxpr:
+    """A user may write `x @ b` several times, and it is then computed once."""
+    first: dict[Hashable, JaxprEqn] = {}
+    same = dict(equal or {})
+    for eqn in live_equations(jaxpr):
+        inputs = [same.get(atom, atom) if isinstance(atom, Var) else atom for atom in eqn.invars]
+        is_result = not set(eqn.outvars).isdisjoint(variables(jaxpr.outvars))
+        key = eqn.primitive, is_result, *map(_identity, inputs), _parameters(eqn)
+        known = first.setdefault(key, eqn.replace(invars=inputs))
+        same.update(zip(eqn.outvars, known.outvars))
+    return jaxpr.replace(eqns=list(first.values()))
+
+
+def _parameters(eqn: JaxprEqn) -> Hashable:
+    try:
+        return frozenset(eqn.params.items())
+    except TypeError:  # those of a `custom_vjp`, which is then like no other
+        return id(eqn)
+
+
+def _identity(atom: Var | Literal) -> Hashable:
+    return atom if isinstance(atom, Var) else (aval(atom), np.asarray(atom.val).tobytes())

@@ -15,10 +15,10 @@ def without_roots(jaxpr: Jaxpr) -> Rule | None:
     makers = Makers(jaxpr)
 
     def root_in(eqn: JaxprEqn) -> JaxprEqn | None:
-        norm = _squared(eqn)
+        norm = squared(eqn)
         terms = norm and makers.follow(norm, ["sqrt", "reduce_sum"])
         squaring = terms and makers.of(terms)
-        return makers.of(norm) if norm and squaring and _squared(squaring) else None
+        return makers.of(norm) if norm and squaring and squared(squaring) else None
 
     roots = {id(eqn): root for eqn in equations(jaxpr) if (root := root_in(eqn))}
     sums: dict[int, jax.Array] = {}
@@ -33,7 +33,7 @@ def without_roots(jaxpr: Jaxpr) -> Rule | None:
     return rule if roots else None
 
 
-def _squared(eqn: JaxprEqn) -> Var | None:
+def squared(eqn: JaxprEqn) -> Var | None:
     """What it squares, if that is what it does."""
     name = eqn.primitive.name
     if name == "pow":

@@ -24,7 +24,6 @@ from .plain import tolerance
 from .probes import Probe
 from .screening import Screening, screen
 from .status import Cause, Restart, Verdict
-from .walls import Walls, find_walls
 
 # A component of a direction below this share of the largest is error: for a straight flat
 # direction, which is found exactly, and for one that escapes or bends, which is not.
@@ -57,15 +56,9 @@ def diagnose(
     if blamed is not None:
         return Verdict(x, curvature.here.value, {Cause.COLLAPSES: blamed})
 
-    walls = find_walls(objective, x, start, curvature, scan.free)
-    if isinstance(walls, Verdict):
-        return walls
-    if walls.met.any():
-        x = walls.resting
-        curvature = curvature_at(objective, walls.resting)
-    free = (
-        scan.free & ~walls.met & ~(scan.vanished(curvature.jacobi_scale) & objective.by_differences)
-    )
+    if falls.is_against_an_edge(objective, x, start, curvature, scan.free):
+        return falls.at_edge(objective, x, start, curvature.here.value)
+    free = scan.free & ~(scan.vanished(curvature.jacobi_scale) & objective.by_differences)
     if not free.all():
         screening = screen(objective, x, start, curvature, free)
     probe = Probe(objective, x, curvature, free & (screening.escape == 0))
@@ -77,7 +70,7 @@ def diagnose(
         # With those set aside, flat and sound directions come out unmixed with them.
         screening = screening._replace(escape=screening.escape + alone)
         survey = _survey(probe, screening, free & (alone == 0), start, scan.uphill)
-    return _Evidence(probe, screening, survey, scan, walls, allowed).verdict(start)
+    return _Evidence(probe, screening, survey, scan, allowed).verdict(start)
 
 
 class _Survey(NamedTuple):
@@ -130,7 +123,6 @@ class _Evidence:
     screening: Screening
     survey: _Survey
     scan: Scan
-    walls: Walls
     allowed: float
 
     def verdict(self, start: Floats) -> Verdict:
@@ -220,6 +212,7 @@ class _Evidence:
             interior=remainder.interior,
             undetermined=self._undetermined(),
             held=self.scan.held,
+            limits=tuple(limit.exit for limit in self.scan.limits),
             curved=self.survey.curved,
             complete=remainder.complete,
             margin=probe.margin,
@@ -254,8 +247,6 @@ class _Evidence:
                 verdict = verdict.also(Cause.STEPS, jumping[:, None] * 1.0)
         if self.scan.limits:
             verdict = verdict.also(Cause.AT_LIMIT)
-        if self.walls.met.any():
-            verdict = verdict.also(Cause.AT_WALL, self.walls.met[:, None] * 1.0)
         return verdict
 
     def _falling_short(self, verdict: Verdict) -> Verdict:
@@ -272,19 +263,17 @@ class _Evidence:
     def _way_on(self) -> Restart:
         survey = self.survey
         lowest = self.probe.lowest
-        # From a lower point anything may move but what is against a wall, and would stop each step.
-        unwalled = ~self.walls.met if self.walls.met.any() else None
         if self.scan.lower is not None:
-            return Restart(self.scan.lower, free=unwalled)
+            return Restart(self.scan.lower)
         is_doubted = self._is_escaping or survey.frame.null.size or not survey.sound.all()
         if self._found_lower and is_doubted:
-            return Restart(lowest, free=unwalled)
+            return Restart(lowest)
         if survey.escape.any():
             return self._restart(lowest, self._factor)
         return self._restart(lowest, np.hstack([self._rising, survey.frame.falling]))
 
     def _restart(self, x: Floats, basis: Floats) -> Restart:
-        free = self.scan.free & ~self.walls.met
+        free = self.scan.free
         if self.survey.remainder.spanned is not None:
             free &= ~self.survey.remainder.spanned
         return Restart(x, basis, self.probe.margin, free)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..common import Floats
+from ..common import Floats, Mask
 from ..curvature.interface import Blocks, Curvature
 from ..objective.active_set import Smooth
 from ..objective.queries import HostEvaluation
@@ -15,6 +15,9 @@ _FEWEST_POINTS, _ROUNDING = 3, 1e-9  # of finite losses on that way, and what co
 _MISFIT, _SUNK = 0.5, 0.9
 _CLEARLY_HIGHER = 0.1  # than twice the loss, with one coordinate's travel undone
 _MOST_UNDONE = 2000  # coordinates tried one by one; beyond that, all that travelled are named
+# A solver that an edge has stopped is much nearer than so many standard errors, or roundings.
+_NEAR, _NEAR_ROUNDINGS = 1e-6, 256
+_PRESSING = 1e-6  # a slope per standard error; overflow far out on a level stretch is no edge
 _PINNED = 0.03  # rounding of a parameter, in the standard errors that one row would give
 _SHARPEST = 1e40  # no units make a standard error smaller than one over this
 _PUSH = 1e3  # standard errors, or roundings, by which a pinned coordinate is moved
@@ -68,3 +71,15 @@ def collapsing(
     growth = (ahead + behind - 2 * here) / length**2 * (x - start)
     blamed = (growth > _E_FOLDS) & (rounded < _UNPINNED)
     return blamed[:, None] * 1.0 if blamed.any() else None
+
+
+def is_against_an_edge(
+    objective: Smooth, x: Floats, start: Floats, curvature: Curvature, free: Mask
+) -> bool:
+    """Whether the loss is not finite just downhill, as at the end of a uniform's support."""
+    gradient = curvature.here.gradient
+    unit = np.minimum(1 / curvature.jacobi_scale, 1 + np.abs(x))
+    size = np.max([np.abs(x), np.abs(x - start), unit], axis=0)
+    near = np.maximum(_NEAR * unit, _NEAR_ROUNDINGS * objective.epsilon * size)
+    move = -np.sign(gradient) * near * (free & (np.abs(gradient * unit) > _PRESSING))
+    return bool(move.any()) and not np.isfinite(objective.values(x + move, x - move)).all()

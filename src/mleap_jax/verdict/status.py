@@ -85,23 +85,23 @@ class Cause(Enum):
         "the density is infinite. Add a prior, hold it with `fixed=`, or try `starts=`. If `nll` "
         "returns the log-likelihood, change its sign.",
     )
+    POLE = (
+        Status.UNBOUNDED,
+        "The prior's density is infinite where {names} is zero, as the horseshoe's is, so the "
+        "posterior has no mode. Use a prior with a finite peak, such as a logarithmic penalty "
+        "log(1 + |θ|/ε), or hold it at zero with `fixed=`.",
+    )
     RECEDES = (
         Status.UNBOUNDED,
         "There is no finite optimum: the loss keeps falling as {names} go to their limits "
         "together, where the model turns into a simpler one. Fit that one, hold a parameter with "
         "`fixed=`, or add a prior.",
     )
-    OBLIQUE_WALL = (
-        Status.NOT_CONVERGED,
-        "The solver stopped at the edge of the likelihood's support{row}, which bounds a "
-        "combination of {names}. Such an edge cannot be followed. Make that combination a "
-        "parameter of its own, as the upper end is for a uniform or the greatest risk for a "
-        "log-binomial model, or use a link that has no edge.",
-    )
     EDGE = (
         Status.NOT_CONVERGED,
         "The solver stopped at the edge of a region where the loss or its derivatives are not "
-        "finite. Give each parameter its constraint, and use stable forms such as "
+        "finite. Give each parameter its constraint, state any other limit in `subject_to`, and use "
+        "stable forms such as "
         "`jnp.logaddexp`, which also lets separated data be recognised.",
     )
     IMPRECISE = (
@@ -111,15 +111,14 @@ class Cause(Enum):
     )
     KINK = (
         Status.NOT_CONVERGED,
-        "The loss has a kink here that is not handled, so optimality cannot be confirmed. Write a "
-        "kink in `nll` with `jnp.abs` or `jnp.maximum`, outside any loop: "
-        "`jnp.where(r > 0, tau * r, (tau - 1) * r)` is `jnp.maximum(tau * r, (tau - 1) * r)`. In "
-        "the prior only separable |θ| terms are handled, not fused or group penalties. Smooth any "
-        "other kink, for example with sqrt(r² + ε²).",
+        "The loss has a kink or a jump here that is not handled, so optimality cannot be "
+        "confirmed. Write a kink with `jnp.abs`, `jnp.maximum`, `jnp.linalg.norm` or a `jnp.where` "
+        "whose branches meet, outside any `while_loop` or custom derivative. Smooth any other, for "
+        "example with sqrt(r² + ε²).",
     )
     ZIGZAG = (
         Status.NOT_CONVERGED,
-        "Gradient steps zigzag across the kinks in `nll`, and stopped {distance} short of an "
+        "Gradient steps zigzag across the kinks and edges of the loss, and stopped {distance} short of an "
         "optimum. The default solver lands on kinks exactly.",
     )
     WRONG_DERIVATIVES = (
@@ -165,8 +164,13 @@ class Cause(Enum):
     )
     AT_WALL = (
         Status.BOUNDARY,
-        "The optimum is at the edge of the likelihood's support in {names}, where no standard "
-        "error exists; the others are computed with it held there.",
+        "The optimum is at the edge of the support in {names}. Standard errors are computed with it "
+        "held there, and what the edge sets has none.",
+    )
+    AT_RULE = (
+        Status.BOUNDARY,
+        "The optimum is on the boundary that `subject_to` sets for {names}. Standard errors are "
+        "computed with it held there, and `fit.multipliers` says what each inequality costs.",
     )
     AT_LIMIT = (
         Status.BOUNDARY,
@@ -205,6 +209,17 @@ class BlockRoots(NamedTuple):
     of_coordinate: Indices
 
 
+class Surface(NamedTuple):
+    """What the atoms that hold a point mean for each of x's coordinates."""
+
+    still: Mask  # they hold it constant
+    on_kinks: Mask  # kinks in the rows bear on it, or confine it to an interval
+    binding: Mask  # an inequality that binds reads it
+    multipliers: Floats  # of the rules
+    restrictions: int  # the rank of the equalities
+    ends: Floats | None = None  # of an interval of optima, as two rows, if it is a line
+
+
 class Verdict(NamedTuple):
     """The evidence about one point."""
 
@@ -219,15 +234,13 @@ class Verdict(NamedTuple):
     solvable: Mask | None = None  # with no factor, the coordinates among which H can be inverted
     undetermined: Undetermined | None = None
     held: Indices | None = None  # the user's entries that are at a limit
+    limits: tuple[Exit, ...] = ()  # the ways out on which they are
     restart: Restart | None = None
     curved: bool = False  # a flat direction bends, so a nudge along it might lead lower
     complete: bool = True  # no check was skipped
     margin: float = 0.0  # a difference in the loss that is more than rounding error
     unstable: tuple[Exit, ...] = ()  # along these, rounding error takes over
-    outside: Floats | None = None  # a point just beyond the likelihood's support
-    # Where the likelihood has kinks; of all the coordinates, whatever set is active.
-    on_kinks: Mask | None = None  # those that the kinks hold, or confine to an interval
-    ends: Floats | None = None  # of that interval, as two rows, if it is a line
+    surface: Surface | None = None
 
     @property
     def cause(self) -> Cause:

@@ -39,9 +39,9 @@ def with_sandwich(fit: Fit, problem: Problem, scheme: Scheme) -> Fit:
     if isinstance(bread, Implicit) and is_plain and draws.sampling:
         covariance = Sampled(*bread.fields)
     else:
-        covariance = _factored(
-            problem.objective, solution.x, bread.factored, draws, solution.distance
-        )
+        factored = bread.factored
+        factored = factored if factored.in_coordinates else factored.densified(solution.layout)
+        covariance = _factored(problem.objective, solution.x, factored, draws, solution.distance)
     kind = _kind(draws, problem.given.groups is not None)
     if covariance.unmeasured is not None:
         lost = listing(solution.layout.labelled(covariance.unmeasured))

@@ -1,5 +1,7 @@
 """A covariance, and other records of numbers, as named arrays."""
 
+from collections.abc import Sequence
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -17,10 +19,14 @@ from ..summary import shown_entries
 Arrays = dict[str, np.ndarray]
 
 
+def _fields(record: Any) -> Sequence[str]:
+    return [field.name for field in fields(record)] if is_dataclass(record) else record._fields
+
+
 def as_arrays(prefix: str, record: Any) -> Arrays:
     """The fields of a record of arrays, dense or sparse."""
     arrays: Arrays = {}
-    for name in () if record is None else record.__match_args__:
+    for name in () if record is None else _fields(record):
         value = getattr(record, name)
         if hasattr(value, "indptr"):
             parts = "data", "indices", "indptr", "shape"
@@ -43,7 +49,7 @@ def from_arrays(kind: Any, prefix: str, arrays: Arrays) -> Any:
             return matrix
         return arrays[name][()] if name in arrays else None
 
-    found = {field: value(f"{prefix} {field}") for field in kind.__match_args__}
+    found = {field: value(f"{prefix} {field}") for field in _fields(kind)}
     found = {field: each for field, each in found.items() if each is not None}
     return kind(**found) if found else None
 

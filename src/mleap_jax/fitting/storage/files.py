@@ -32,7 +32,7 @@ from ..subjects import Subject
 from .arrays import Arrays, as_arrays, covariance_arrays, covariance_from, from_arrays, without_data
 from .trees import described, rebuilt
 
-FORMAT, VERSION = "mleap_jax fit", 2
+FORMAT, VERSION = "mleap_jax fit", 3
 
 
 _CONSTRAINTS = {
@@ -81,6 +81,8 @@ def write(fit: Any, path: str | os.PathLike[str]) -> None:
         "outline": fit._outline,
         "checksums": sums,
         "subject": subject,
+        "rules": len(solution.multipliers),
+        "restrictions": solution.restrictions,
         "orders": layout.orders,
         "sampling": solution.scheme.sampling,
         "degrees": solution.scheme.degrees,
@@ -92,6 +94,7 @@ def write(fit: Any, path: str | os.PathLike[str]) -> None:
     if solution.validation_history is not None:
         arrays["validation history"] = solution.validation_history
     arrays |= as_arrays("misfit", misfit)
+    arrays |= {f"multipliers {k}": each for k, each in enumerate(solution.multipliers)}
     for name, by_part in by_row.items():
         arrays |= {f"{name} {number}": each for number, each in enumerate(by_part.values())}
     text = json.dumps(header, default=_as_json)
@@ -144,7 +147,12 @@ def _fields(header: dict[str, Any], arrays: Arrays) -> dict[str, Any]:
     solution = Solution(
         layout=layout,
         **{name: stored[name] for name in (*_ARRAYS, *_PLAIN)},
-        options={"fixed": tuple(header["fixed"]), "dtype": header["dtype"], "devices": None},
+        options={
+            "fixed": tuple(header["fixed"]),
+            "dtype": header["dtype"],
+            "devices": None,
+            "closed": layout.closed,
+        },
         covariance=covariance,
         fingerprint=fingerprint and Fingerprint(*fingerprint),
         flat_leaves=tuple(header["flat"]),
@@ -162,6 +170,8 @@ def _fields(header: dict[str, Any], arrays: Arrays) -> dict[str, Any]:
         ),
         subject=subject and Subject.of_plain(*subject),
         misfit=from_arrays(Misfit, "misfit", arrays),
+        multipliers=tuple(arrays[f"multipliers {k}"] for k in range(header.get("rules", 0))),
+        restrictions=header.get("restrictions", 0),
     )
     for name in arrays.keys() & {"history", "validation history"}:
         arrays[name].flags.writeable = False
@@ -194,6 +204,10 @@ def _layout(header: dict[str, Any]) -> Layout:
 
 
 def _described_constraint(constraint: constraints.Constraint) -> Any:
+    if isinstance(constraint, constraints.Closed):
+        return {"closed": _described_constraint(constraint.interval)}
+    if isinstance(constraint, constraints.Box):
+        return {"lo": constraint.lo, "hi": constraint.hi}
     if not isinstance(constraint, constraints.Interval):
         return repr(constraint)
     is_wide = isinstance(constraint, constraints.WideInterval)
@@ -203,6 +217,10 @@ def _described_constraint(constraint: constraints.Constraint) -> Any:
 def _constraint(description: Any) -> constraints.Constraint:
     if isinstance(description, str):
         return _CONSTRAINTS[description]
+    if isinstance(description, dict) and "closed" in description:
+        return constraints.Closed(_constraint(description["closed"]))
+    if isinstance(description, dict):
+        return constraints.interval(description["lo"], description["hi"])
     lo, hi, *wide = description
     return (constraints.WideInterval if wide else constraints.Interval)(lo, hi)
 

@@ -67,7 +67,7 @@ def _checked_model(fit: Fit, model: Model) -> Model:
     outline = Outline.of(model)
     try:
         given = model.constraints, tuple(fit._solution.options["fixed"] or ()), model._latent_names
-        other = Layout(layout.form, *given, layout.axes)
+        other = Layout(layout.form, *given, layout.axes, layout.closed)
     except ValueError as error:
         raise ValueError(f"This is not the model that was fitted. {error}") from None
     differences = {
@@ -75,6 +75,7 @@ def _checked_model(fit: Fit, model: Model) -> Model:
             repr(a.constraint) != repr(b.constraint) for a, b in zip(layout.leaves, other.leaves)
         ),
         "limits": not np.array_equal(layout.limits, other.limits),
+        "`subject_to`": len(model._rules) != len(fit._solution.multipliers),
         "prior": outline.has_prior != fit._outline.has_prior,
         "latent variables": (outline.nodes, other.latent_leaves)
         != (fit._outline.nodes, layout.latent_leaves),
@@ -82,9 +83,9 @@ def _checked_model(fit: Fit, model: Model) -> Model:
     found = [what for what, differs in differences.items() if differs]
     if found:
         raise ValueError(f"This is not the model that was fitted: it differs in its {found[0]}.")
-    stored = [leaf.constraint for leaf in layout.leaves]
-    if stored == [leaf.constraint for leaf in other.leaves]:
+    if all(type(a.constraint) is type(b.constraint) for a, b in zip(layout.leaves, other.leaves)):
         return model
+    stored = [getattr(leaf.constraint, "interval", leaf.constraint) for leaf in layout.leaves]
     return replace(model, constraints=layout.structure.unflatten(stored))
 
 
