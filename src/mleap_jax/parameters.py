@@ -59,6 +59,12 @@ class ClosedLimits(NamedTuple):
     sides: Floats
     values: Floats
 
+    def clipped(self, x: Floats) -> Floats:
+        is_beyond = self.sides * (x[self.coordinates] - self.values) > 0
+        x = x.copy()
+        x[self.coordinates[is_beyond]] = self.values[is_beyond]
+        return x
+
 
 def joined(arrays: Sequence[Array]) -> Any:
     """End to end, as floats: NumPy's, unless some are traced."""

@@ -47,7 +47,7 @@ def solved(
 ) -> Outcome:
     """From a feasible `x`, for a search that began at `start`."""
     steps = steps_with_atoms(atoms.objective.facts, len(atoms.kinds)) if steps is None else steps
-    run, ending = sequential.solve(atoms, x, steps, progress)
+    run, ending = sequential.solve(atoms, _narrowed(atoms, x), steps, progress)
     outcome = _judged(atoms.objective, run, ending, start)
     for _ in range(_RESTARTS):
         onward = None if run.steps >= steps or ending is None else _onward(outcome, ending, start)
@@ -57,6 +57,18 @@ def solved(
         run = later._replace(history=np.append(run.history, later.history))
         outcome = _judged(atoms.objective, run, ending, start)
     return outcome
+
+
+def _narrowed(atoms: Atoms, x: Floats) -> Floats:
+    """All that is not zero would enter the first working set. If that is too much, begin at zero."""
+    objective = atoms.objective
+    if objective.sparsity is not None or np.count_nonzero(x) <= objective.plan.dense_limit:
+        return x
+    zeros = x * objective.logarithmic
+    arguments = atoms.arguments(zeros)
+    is_broken = np.where(atoms.kinds == Kind.EQUAL, arguments != 0, arguments > 0)
+    is_feasible = not (is_broken & (atoms.kinds >= Kind.AT_MOST)).any()
+    return zeros if is_feasible and objective.value(zeros) < objective.value(x) else x
 
 
 def _onward(outcome: Outcome, ending: Ending, start: Floats) -> Floats | None:
@@ -73,9 +85,9 @@ def _onward(outcome: Outcome, ending: Ending, start: Floats) -> Floats | None:
         ).run.x
     for share in _SHARES:
         target = run.x + share * (face.point(end) - run.x)
-        found = restored(ending.model, target, ending.multipliers.held, exactly=True)
-        if found is not None and objective.value(found[0]) < verdict.value - verdict.margin:
-            return found[0]
+        found = restored(ending.model, target, ending.multipliers.held)
+        if found is not None and found.value < verdict.value - verdict.margin:
+            return found.x
     return None
 
 
@@ -146,7 +158,7 @@ def _judged(objective: Objective, run: Run, ending: Ending | None, start: Floats
     face = face_of(ending, x)
     # Terms that vanish on their kinks still have slopes to round, so the tolerance may not shrink.
     error = rounding.SAFETY * ending.error
-    negligible = max(NEGLIGIBLE, error**0.5)
+    negligible = max(NEGLIGIBLE, (error + rounding.SAFETY * ending.multipliers.gap) ** 0.5)
     verdict = judge(face, face.origin, face.coordinates(start), allowed=negligible)
     rounded = rounding.margin(ending.model.here.magnitude, objective.epsilon)
     allowed = max(verdict.margin, rounded) + error
@@ -217,8 +229,8 @@ def _on_its_surface(outcome: Outcome, ending: Ending, start: Floats) -> Outcome:
     signs, held, _ = ending.multipliers
     x = run.x
     if verdict.held is not None:  # it has been moved to rest beside a limit
-        rested = restored(model, face.point(verdict.x), held, exactly=True)
-        x = x if rested is None else rested[0]
+        rested = restored(model, face.point(verdict.x), held)
+        x = x if rested is None else rested.x
     is_binding = held & (atoms.kinds == Kind.AT_MOST)
     numbers = np.arange(len(held))
     causes = {

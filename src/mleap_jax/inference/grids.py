@@ -119,7 +119,8 @@ def _alone(held: Held, target: Floats, start: Floats) -> tuple[float, Floats]:
     reach = np.minimum(held.scale, np.abs(target - held.limits).min(axis=0))
     for coordinate, (value,) in _own_coordinates(held, target[None]).items():
         moved[coordinate] = value
-    start = moved if np.isfinite(held.problem.objective.value(moved)) else start
+    objective = held.problem.objective
+    start = moved if not objective.has_rules and np.isfinite(objective.value(moved)) else start
     for factor in _STIFFENINGS:
         stiffness = factor * _STIFFNESS / reach**2
         start, values, rise, failed, walled = held.rest(target, stiffness, start)

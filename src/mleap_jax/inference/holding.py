@@ -15,7 +15,6 @@ from ..fitting.result import Fit
 from ..fitting.retries import Retries
 from ..fitting.search import Search
 from ..fitting.solving import problem_behind
-from ..objective.atoms import Atoms
 from ..objective.generic import off_zero
 from ..objective.penalties import QuadraticPenalty, Targets
 from ..objective.rounding import N
@@ -104,7 +103,7 @@ class Held:
         held = objective.with_targets(
             Targets(self.entries, centre, stiffness * self.design_effect), self.formula
         )
-        kinked = objective.facts.piecewise or Atoms.of(objective) is not None
+        kinked = objective.facts.piecewise or objective.may_have_atoms
         if objective.plan.method is Method.LBFGS or objective.facts.latent or kinked:
             run, verdict, _ = Search(held, start, held.value(start), Progress()).by(None)
         else:

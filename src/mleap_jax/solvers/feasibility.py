@@ -18,7 +18,8 @@ from .convex.minimum import minimise
 from .convex.problem import ROUNDING, Problem, Rows
 
 _STEPS = 200
-_PROXIMITY = 1e-3  # the weight of a step's square, so that it goes no further than it must
+# The weight of a step's square, so that it goes no further than it must: at first, and at least.
+_PROXIMITY, _LEAST_PROXIMITY = 1e-3, 1e-11
 _STUCK = 1e-9  # of the violation, a gain that is none
 _NUDGES = 0.0, 0.1, -1.0  # of each coordinate's size; a rule may have no slope at the start
 
@@ -33,9 +34,9 @@ def nearest_feasible(atoms: Atoms, x: Floats, inset: float = 0.0) -> tuple[Float
     for nudge in _NUDGES:
         start = x + nudge * (1 + np.abs(x)) * (generic(len(x)) - 1.4)
         problem = _Violation.at_start(atoms, start, inset)
-        last, _ = damped.solve(problem.loss, problem, _STEPS, Progress(), settings)
+        last, _ = damped.solve(problem.loss, problem, _STEPS, Progress(), settings, _PROXIMITY)
         if last.is_feasible:
-            return last.x, np.zeros(len(atoms.kinds))
+            return atoms.limits.clipped(last.x), np.zeros(len(atoms.kinds))
         first = first or last
     assert first is not None
     return first.x, first.blame
@@ -109,7 +110,7 @@ class _Violation:
         if not np.isfinite(self.here.value):
             return False
         present, rows = self._rows
-        errors = np.nan_to_num(rows.errors) + ROUNDING * self.inset
+        errors = np.nan_to_num(rows.errors) + ROUNDING * (self.inset + rows.lengths)
         return bool((self._distances(self._excess(self.x))[present] <= errors).all())
 
     @property
@@ -133,7 +134,7 @@ class _Violation:
         identity = np.eye(size) if is_dense else scipy.sparse.eye_array(size, format="csr")
         rows = rows if is_dense else rows._replace(slopes=scipy.sparse.csr_array(rows.slopes))
         farthest = self._distances(self._excess(self.x)).max()
-        hessian = identity * ((_PROXIMITY + damping) / farthest)
+        hessian = identity * (max(damping, _LEAST_PROXIMITY) / farthest)
         problem = Problem(1.0 * is_inequality @ rows.slopes, hessian, rows)
         found = minimise(problem)
         if found is None:
@@ -145,5 +146,5 @@ class _Violation:
         after[present] = rows.at(found.step)
         gain = self.here.value - self._distances(after).sum()
         if gain <= _STUCK * self.here.value:
-            return None
+            return self.step(_LEAST_PROXIMITY) if _LEAST_PROXIMITY < damping <= _PROXIMITY else None
         return damped.Step(self.x + move, gain, damping, path=lambda share: self.x + share * move)

@@ -18,7 +18,7 @@ from ..objective import matrices
 from ..objective.atoms import Atoms
 from ..plan import MATRIX_LIMIT
 from . import working_set
-from .convex.problem import ROUNDING, Minimum, Problem, Rows, sizes
+from .convex.problem import ROUNDING, Minimum, Problem, Rows, inner, sizes
 from .duplicates import Duplicates
 
 _ROUNDING = 30  # epsilons, in an argument beside the terms that make it up
@@ -54,10 +54,16 @@ class LocalModel:
         """Those of the arguments; and where an atom is met, the multipliers that it had."""
         kinds = self.atoms.kinds
         owners = self.atoms.owners
-        signs, held, _ = self._before
+        signs, held, gap = self._before
         lengths = sizes(self.arguments, kinds, owners)
         directions = np.where(kinds == Kind.ABS, np.sign(self.arguments), self.arguments / lengths)
-        found = np.where(held | (lengths == 0), signs, directions * (kinds <= Kind.NORM))
+        # The direction of a norm that is within a gap of zero is less certain than its multiplier.
+        is_kept = held | (lengths == 0)
+        if gap:
+            is_kept |= (kinds == Kind.NORM) & (
+                lengths - inner(self.arguments, signs, kinds, owners) <= gap
+            )
+        found = np.where(is_kept, signs, directions * (kinds <= Kind.NORM))
         contends = kinds == Kind.MAX
         if contends.any():
             own = owners[contends]
@@ -87,6 +93,7 @@ class LocalModel:
         # An edge that is passed at a finite loss is not in force.
         is_real &= ~(atoms.are_edges & (self.arguments > 0) & ~self._before.held)
         self.slopes = slopes = _without(slopes, ~is_real)
+        self.in_force = is_real
         self._weights = np.where(is_real, weights, 0)
 
         own = _ROUNDING * atoms.objective.epsilon * np.abs(np.where(is_real, self.arguments, 0))
@@ -303,7 +310,7 @@ class LocalModel:
         pushes = limits.sides * multipliers.signs[atoms.of_limits]
         slope = here.gradient + np.bincount(limits.coordinates, pushes, len(x))
         distance = np.linalg.norm(slope * self.units[: len(x)] * self._free)
-        return bool(distance <= ROUNDING * np.sqrt(here.magnitude))
+        return bool(distance <= ROUNDING * np.sqrt(here.magnitude) + np.sqrt(multipliers.gap))
 
     def error(self, found: Minimum) -> float:
         """What rounding in the atoms that hold can add to the loss."""

@@ -191,20 +191,12 @@ class _Sequential:
         multipliers = proposal.multipliers
         target = self.x + share * model.move(proposal.found.step)
         held = multipliers.held & (model.is_met | (share == 1))
-        self.tried[:] = [(target, np.inf, multipliers)]
-        for exactly in (True, False):
-            found = restored(model, target, held, exactly)
-            if found is None:
-                break
-            x, met = found
-            value = self.atoms.objective.value(x)
-            self.tried[:] = [(x, value, multipliers._replace(held=met))]
-            suspects = met & (~model.is_met | self.atoms.are_edges)
-            if value == -np.inf and suspects.any():
-                self.poles.append(suspects)
-            if value < np.inf or not (met & (self.atoms.kinds == Kind.AT_MOST)).any():
-                break
-        return self.tried[0][0]
+        x, met, value = restored(model, target, held) or (target, held, np.inf)
+        self.tried[:] = [(x, value, multipliers._replace(held=met))]
+        suspects = met & (~model.is_met | self.atoms.are_edges)
+        if value == -np.inf and suspects.any():
+            self.poles.append(suspects)
+        return x
 
     def finished(self) -> tuple[Floats, Ending]:
         """After the last step, which is too short to count, and makes zeros and ties exact."""
@@ -219,7 +211,7 @@ class _Sequential:
             return self.x, Ending(model, present, np.inf, 0.0)
         error = model.error(proposal.found)
         margin = rounding.margin(model.here.magnitude, self.atoms.objective.epsilon)
-        gain = max(proposal.gain, 0) + proposal.found.gap
+        gain = abs(proposal.gain) + proposal.found.gap
         if proposal.gain <= proposal.least + margin:
             x = self._toward(proposal, 1.0)
             _, value, multipliers = self.tried[0]

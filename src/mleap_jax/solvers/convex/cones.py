@@ -44,7 +44,8 @@ class Scalars:
             parts = np.maximum(sides * values, 0) + product
             return cls(sides, parts, np.ones_like(parts))
         parts = np.maximum(-values, 0)[None] + max(product**0.5, values.max(initial=0))
-        return cls(sides, parts, product / parts)
+        # A chain of constraints passes on the sum of all that pull on it.
+        return cls(sides, parts, product * len(values) ** 0.5 / parts)
 
     @property
     def multipliers(self) -> Floats:
@@ -202,7 +203,5 @@ class Norms:
         return Norms(self.owners, primal, self._dual + lengths[1] * change.dual)
 
     def guess(self, predicted: Change) -> tuple[Mask, Floats]:
-        bounds, values = self._split(self._primal)
-        held = (predicted.primal[: self.degree] < _VANISHING * bounds)[self.owners]
-        directions = values / np.sqrt(self._dot(values, values))[self.owners]
-        return held, np.where(held | np.isnan(directions), self.multipliers, directions)
+        held = predicted.primal[: self.degree] < _VANISHING * self._primal[: self.degree]
+        return held[self.owners], self.multipliers

@@ -40,8 +40,9 @@ def polished(problem: Problem, guess: Minimum) -> Minimum | None:
     was_released = is_firm.copy()
     wrong = _FEW_WRONG + _WRONG_SHARE * len(held)
     for _ in range(_GUESSES):
-        space = NullSpace(rows.slopes[held], _room(rows, multipliers)[held])
-        step = step - space.move(rows.at(step)[held])
+        face = rows.among(held)
+        space = NullSpace(face.slopes, _room(face, multipliers[held]))
+        step = step - space.move(face.at(step))
         found = _on_face(problem, space, Minimum(step, multipliers, held))
         if found is None:
             return None
@@ -51,7 +52,8 @@ def polished(problem: Problem, guess: Minimum) -> Minimum | None:
         allowed = rows.allowance(step)
         is_met = rows.sizes(values) <= allowed
         crossed = ~held & _are_crossed(rows, values, multipliers, allowed)
-        released = held & (_room(rows, multipliers) < np.where(is_firm, -INSIDE, INSIDE))
+        released = held.copy()
+        released[held] = _room(face, multipliers[held]) < np.where(is_firm[held], -INSIDE, INSIDE)
         changes = np.count_nonzero(crossed | released)
         if not changes and is_stationary and is_met[held].all():
             return Minimum(step, multipliers, held, is_flat and bool((is_met & ~held).any()))
@@ -78,16 +80,8 @@ def _at_the_edge(rows: Rows, multipliers: Floats) -> Floats:
 
 
 def _are_crossed(rows: Rows, values: Floats, multipliers: Floats, allowed: Floats) -> Mask:
-    along = _along(rows, values, multipliers)
+    along = rows.inner(values, multipliers)
     return np.where(rows.are_kinks, along < -allowed, values > allowed)
-
-
-def _along(rows: Rows, values: Floats, directions: Floats) -> Floats:
-    products = values * directions
-    in_norms = rows.kinds == Kind.NORM
-    owners = rows.owners[in_norms]
-    products[in_norms] = np.bincount(owners, products[in_norms])[owners]
-    return products
 
 
 def _on_face(problem: Problem, space: NullSpace, start: Minimum) -> _OnFace | None:
@@ -123,7 +117,7 @@ def _on_face(problem: Problem, space: NullSpace, start: Minimum) -> _OnFace | No
         gain = float(slope @ move)
         if not is_curved.any() or not _LEVEL**2 < gain < last:
             break
-        if (_along(norms, norms.at(step), multipliers[is_curved]) < 0).any():
+        if (norms.inner(norms.at(step), multipliers[is_curved]) < 0).any():
             return _OnFace(step, multipliers, is_flat, False)
         last = gain
     else:
@@ -159,4 +153,8 @@ def is_within_gap(problem: Problem, guess: Minimum) -> bool:
     slope = problem.slope(guess.step, guess.multipliers)
     curvature = problem.hessian.diagonal()
     distance = slope @ (slope / np.where(curvature > 0, curvature, 1))
-    return bool(distance / 2 <= guess.gap and (_room(rows, guess.multipliers) > -INSIDE).all())
+    slack = rows.sizes(rows.offsets) - rows.inner(rows.offsets, guess.multipliers)
+    slack = slack[rows.are_kinks].max(initial=0)
+    return bool(
+        distance / 2 + slack <= guess.gap and (_room(rows, guess.multipliers) > -INSIDE).all()
+    )

@@ -34,6 +34,9 @@ class Rows(NamedTuple):
     def sizes(self, numbers: Floats) -> Floats:
         return sizes(numbers, self.kinds, self.owners)
 
+    def inner(self, first: Floats, second: Floats) -> Floats:
+        return inner(first, second, self.kinds, self.owners)
+
     def at(self, step: Floats) -> Floats:
         return self.offsets + self.slopes @ step
 
@@ -42,14 +45,21 @@ class Rows(NamedTuple):
         return self.sizes(self.errors + ROUNDING * self.lengths * np.abs(step).max(initial=0))
 
 
-def sizes(numbers: Floats, kinds: Indices, owners: Indices) -> Floats:
-    """For each number, the length of those of its norm, or else its own."""
-    found = np.abs(numbers)
+def inner(first: Floats, second: Floats, kinds: Indices, owners: Indices) -> Floats:
+    """For each number, the sum of these products over its norm, or else its own product."""
+    products = first * second
     in_norms = kinds == Kind.NORM
     if in_norms.any():
         own = owners[in_norms]
-        found[in_norms] = np.sqrt(np.bincount(own, numbers[in_norms] ** 2))[own]
-    return found
+        products[in_norms] = np.bincount(own, products[in_norms])[own]
+    return products
+
+
+def sizes(numbers: Floats, kinds: Indices, owners: Indices) -> Floats:
+    """For each number, the length of those of its norm, or else its own."""
+    if not (kinds == Kind.NORM).any():
+        return np.abs(numbers)
+    return np.sqrt(inner(numbers, numbers, kinds, owners))
 
 
 class Problem(NamedTuple):
