@@ -97,7 +97,7 @@ def is_finite(matrix: Matrix) -> bool:
 
 
 def largest_in_rows(matrix: Matrix) -> tuple[Indices, Floats]:
-    """The column and the value of each one's entry of greatest size. An empty row has 0 for both."""
+    """The column and the value of each one's entry of greatest size; both 0 if it has none."""
     if isinstance(matrix, np.ndarray):
         columns = np.abs(matrix).argmax(axis=1)
         return columns, matrix[np.arange(len(matrix)), columns]

@@ -203,7 +203,7 @@ def _places(eqn: JaxprEqn, operand: int, graph: Graph) -> Indices:
     """Where in that operand each number of the result comes from, or −1."""
     moved = REARRANGING[eqn.primitive.name] or len(eqn.invars)
     inputs = [np.zeros(aval(atom).shape) for atom in eqn.invars[:moved]]
-    inputs[operand].flat = np.arange(1, inputs[operand].size + 1)
+    inputs[operand] += np.arange(1, inputs[operand].size + 1).reshape(inputs[operand].shape)
     inputs += map(graph.value, eqn.invars[moved:])
     with jax.ensure_compile_time_eval():
         (numbers,) = bind(eqn, inputs, eqn.params)

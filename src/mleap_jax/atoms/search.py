@@ -15,6 +15,7 @@ from ..common import Array, Indices, Mask
 from ..tracing.jaxprs import aval, dependants, equations, is_float, live_equations, scan_counts
 from ..tracing.traced import Traced
 from . import spellings
+from .branches import Branches
 from .edges import Edge
 from .graph import KINKS, Graph
 from .norms import Norm
@@ -72,7 +73,7 @@ class Found:
         return _sites(self.graph)
 
     @cached_property
-    def _branches(self) -> list[Any]:
+    def _branches(self) -> list[Branches]:
         return spellings.branches_in(self.graph)
 
     @cached_property

@@ -24,9 +24,9 @@ class Step:
         if eqn.primitive.name != "mul" or not is_float(eqn.outvars[0]):
             return None
         for operand in range(2 * all(map(graph.varies, eqn.invars))):
-            test, *between = _way_from_a_test(eqn.invars[operand], graph) or [None]
-            if test is not None:
-                return cls(eqn, operand, test, between, graph)  # type: ignore[arg-type]
+            way = _way_from_a_test(eqn.invars[operand], graph)
+            if way:
+                return cls(eqn, operand, way[0], way[1:], graph)
         return None
 
     def as_where(self, read: Read) -> jax.Array:

@@ -60,7 +60,7 @@ def solved(
 
 
 def _narrowed(atoms: Atoms, x: Floats) -> Floats:
-    """All that is not zero would enter the first working set. If that is too much, begin at zero."""
+    """All that is not zero would enter the first working set. If it is too much, begin at 0."""
     objective = atoms.objective
     if objective.sparsity is not None or np.count_nonzero(x) <= objective.plan.dense_limit:
         return x
@@ -148,12 +148,12 @@ def _judged(objective: Objective, run: Run, ending: Ending | None, start: Floats
         return Outcome(run, Verdict(x, value, {Cause.RUNS_AWAY: blamed}))
     if ending is None:
         return Outcome(run, Verdict(x, value, {Cause.EDGE: None}))
-    blamed = _collapsed(ending, x, start)
-    if blamed.any():
+    collapsed = _collapsed(ending, x, start)
+    if collapsed.any():
         atoms = ending.model.atoms
         in_prior = ending.poles is not None and not (atoms.in_likelihood & ending.poles).any()
         cause = Cause.POLE if in_prior else Cause.COLLAPSES
-        return Outcome(run, Verdict(x, value, {cause: blamed[:, None] * 1.0}))
+        return Outcome(run, Verdict(x, value, {cause: collapsed[:, None] * 1.0}))
 
     face = face_of(ending, x)
     # Terms that vanish on their kinks still have slopes to round, so the tolerance may not shrink.

@@ -211,7 +211,7 @@ def report(
 
 
 def _exact(objective: Objective, outcome: Outcome, scale: _UserScale, theta: Floats) -> Floats:
-    """With zero for what is held within rounding of it, and on any limit where the loss is finite."""
+    """On any limit where the loss is finite, and with 0 for what is held within rounding of it."""
     run, verdict, _ = outcome
     layout = objective.program.layout
     if verdict.limits and verdict.status.proper:
@@ -298,8 +298,8 @@ def _left_unsolved(objective: Objective) -> Iterator[str]:
         found = Found.of(excess)
         if found and found.has_plain_kinks:
             yield (
-                f"`{name}` has a kink, and a rule must be smooth. Write `abs(b) <= t` as two rules, "
-                "or make the kink a prior."
+                f"`{name}` has a kink, and a rule must be smooth. Write `abs(b) <= t` as two "
+                "rules, or make the kink a prior."
             )
     in_rows = any(term.formula.atoms and term.formula.atoms.are_terms for term in objective.data)
     if in_rows and (objective.facts.latent or objective.lockstep):

@@ -176,7 +176,8 @@ class Retries:
         outcome = judged(objective, run, self.start)
         for _ in range(_RESTARTS):
             run, verdict, active = outcome
-            if not (active and is_dense(active) and verdict.restart and run.steps < steps):
+            assert isinstance(active, ActiveSet)
+            if not (is_dense(active) and verdict.restart and run.steps < steps):
                 break
             x = self._within_orthant(active, run.x, verdict.restart, steps - run.steps)
             value = objective.value(x)

@@ -186,7 +186,7 @@ def _by_pivots(matrix: Matrix, candidates: Mask, preference: Floats) -> _Stage:
 
 
 def _by_rotations(matrix: Matrix) -> _Stage:
-    """The first row, by Givens' rotations of its entries in pairs. For a sum that is Haar's basis."""
+    """The first row, by Givens' rotations of its entries in pairs. A sum gets Haar's basis."""
     count, size = matrix.shape
     identity = _identity(size)
     columns = matrix.indices[: matrix.indptr[1]]

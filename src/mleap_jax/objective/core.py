@@ -36,7 +36,6 @@ from .operators import Operator
 from .penalties import QuadraticPenalty, Targets
 from .program import Program
 from .queries import HostEvaluation, Query
-from .signed import RuleForm
 from .sparse import SparseTerm
 from .terms import DataTerm, OneKernelTerm, Penalty, Term
 
@@ -223,18 +222,13 @@ class Objective:
 
     @property
     def may_have_atoms(self) -> bool:
-        formulas = [*self.program.likelihoods, *filter(None, [self.program.prior])]
-        return any(formula.atoms for formula in formulas)
+        prior = self.program.prior
+        return bool(prior and prior.atoms) or any(each.atoms for each in self.program.likelihoods)
 
     @property
     def has_rules(self) -> bool:
         """Whether some x are ruled out though the loss there may be finite."""
-        return bool(self.rules or self.program.layout.closed)
-
-    @property
-    def rules(self) -> list[tuple[RuleForm, Floats | float]]:
-        """Each with what is to be taken from its arguments."""
-        return [(form, 0.0) for form in self.program.rules]
+        return bool(self.program.rules or self.program.layout.closed)
 
     @property
     def terms(self) -> tuple[Term, ...]:

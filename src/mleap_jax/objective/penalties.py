@@ -25,7 +25,7 @@ _SAME = 1e-9  # relative; a multiple of one coordinate differs from that by roun
 class Prior(Formula[Array]):
     """−strength × log_prior. Its L1 terms are reported apart from its smooth gradient.
 
-    They are the kinks whose argument is a multiple of one coordinate, so that zeros need no algebra.
+    They are the kinks whose argument is a multiple of one coordinate. Any solver can hold those.
     """
 
     log_prior: Traced
@@ -81,7 +81,7 @@ class Prior(Formula[Array]):
             return np.asarray(self.kernels.run(engine, function, (), context, point))
 
         spread = generic(len(x))
-        points = 0, 1, np.arange(1, len(x) + 1), spread, -spread
+        points: tuple[Any, ...] = 0, 1, np.arange(1, len(x) + 1), spread, -spread
         at_zero, slopes, numbered, ahead, behind = (
             run(self._arguments, context, p) for p in points
         )

@@ -2,8 +2,8 @@
 
 A `Subproblem` is the quadratic model about one point, with any L1 terms. `factored` solves it with
 a sparse factor, `truncated` by conjugate gradients, `proximal` on a dense working set,
-`sequential` with any atoms, and `latent/modes` in the latent variables. The damping is Levenberg's, and is eased with growing
-confidence, as in Nielsen (1999).
+`sequential` with any atoms, and `latent/modes` in the latent variables. The damping is
+Levenberg's, and is eased with growing confidence, as in Nielsen (1999).
 """
 
 from collections.abc import Callable

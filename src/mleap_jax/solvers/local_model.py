@@ -301,7 +301,7 @@ class LocalModel:
         return units
 
     def is_borne_out(self, x: Floats, multipliers: Multipliers) -> bool:
-        """Whether the Lagrangian is stationary at its minimum `x`, as it is if the model is exact."""
+        """Whether the Lagrangian is stationary at its minimum `x`, as for an exact model."""
         atoms = self.atoms
         if (self._weights < 0).any() or atoms.objective.logarithmic.any() or atoms.are_knots.any():
             return False

@@ -100,9 +100,8 @@ class Cause(Enum):
     EDGE = (
         Status.NOT_CONVERGED,
         "The solver stopped at the edge of a region where the loss or its derivatives are not "
-        "finite. Give each parameter its constraint, state any other limit in `subject_to`, and use "
-        "stable forms such as "
-        "`jnp.logaddexp`, which also lets separated data be recognised.",
+        "finite. Give each parameter its constraint, state any other limit in `subject_to`, and "
+        "use stable forms such as `jnp.logaddexp`, which also lets separated data be recognised.",
     )
     IMPRECISE = (
         Status.NOT_CONVERGED,
@@ -118,8 +117,8 @@ class Cause(Enum):
     )
     ZIGZAG = (
         Status.NOT_CONVERGED,
-        "Gradient steps zigzag across the kinks and edges of the loss, and stopped {distance} short of an "
-        "optimum. The default solver lands on kinks exactly.",
+        "Gradient steps zigzag across the kinks and edges of the loss, and stopped {distance} "
+        "short of an optimum. The default solver lands on them exactly.",
     )
     WRONG_DERIVATIVES = (
         Status.NOT_CONVERGED,
@@ -164,8 +163,8 @@ class Cause(Enum):
     )
     AT_WALL = (
         Status.BOUNDARY,
-        "The optimum is at the edge of the support in {names}. Standard errors are computed with it "
-        "held there, and what the edge sets has none.",
+        "The optimum is at the edge of the support in {names}. Standard errors are computed with "
+        "it held there, and what the edge sets has none.",
     )
     AT_RULE = (
         Status.BOUNDARY,

@@ -89,7 +89,7 @@ class Scalars:
 
     def guess(self, predicted: Change) -> tuple[Mask, Floats]:
         """Which atoms will hold, by Tapia's indicators, and the multipliers then."""
-        held = (predicted.primal < _VANISHING * self._parts).all(axis=0)
+        held = np.asarray((predicted.primal < _VANISHING * self._parts).all(axis=0))
         if len(self._sides) == 1:
             return held, self.multipliers * held
         landing = self._parts + predicted.primal
@@ -120,7 +120,7 @@ class Norms:
         return vector[: self.degree], vector[self.degree :]
 
     def _dot(self, first: Floats, second: Floats) -> Floats:
-        return np.bincount(self.owners, first * second, self.degree)
+        return np.asarray(np.bincount(self.owners, first * second, self.degree), float)
 
     def _hyperbolic(self, first: Floats, second: Floats) -> Floats:
         (a, u), (b, v) = self._split(first), self._split(second)

@@ -54,7 +54,7 @@ def polished(problem: Problem, guess: Minimum) -> Minimum | None:
         crossed = ~held & _are_crossed(rows, values, multipliers, allowed)
         released = held.copy()
         released[held] = _room(face, multipliers[held]) < np.where(is_firm[held], -INSIDE, INSIDE)
-        changes = np.count_nonzero(crossed | released)
+        changes = int(np.count_nonzero(crossed | released))
         if not changes and is_stationary and is_met[held].all():
             return Minimum(step, multipliers, held, is_flat and bool((is_met & ~held).any()))
         if not 0 < changes <= wrong or (is_flat and crossed.any()):
@@ -85,7 +85,7 @@ def _are_crossed(rows: Rows, values: Floats, multipliers: Floats, allowed: Float
 
 
 def _on_face(problem: Problem, space: NullSpace, start: Minimum) -> _OnFace | None:
-    """By Newton's method, which stops where a norm passes through zero. None if it is not convex."""
+    """By Newton's method, which stops if a norm passes through 0. None if it is not convex."""
     rows = problem.rows
     step = start.step
     multipliers = start.multipliers.copy()

@@ -33,7 +33,7 @@ class Reduced(NamedTuple):
     def of(cls, whole: Problem) -> "Reduced":
         gradient, hessian, rows, sparsity = whole
         is_equality = rows.kinds == Kind.EQUAL
-        origin = np.zeros(len(gradient))
+        origin: Floats = np.zeros(len(gradient))
         basis = None
         chosen = ~is_equality
         if is_equality.any():
@@ -85,7 +85,7 @@ def _with_short_rows(problem: Problem) -> tuple[Problem, Matrix | None]:
     """With a variable of its own for each of a few long rows, which would link all the others."""
     slopes = problem.rows.slopes
     is_long = np.diff(slopes.indptr) > LONG_ROW
-    count = np.count_nonzero(is_long)
+    count = int(is_long.sum())
     is_sparse = not isinstance(problem.hessian, np.ndarray)
     if not (count and is_sparse and are_few_long_rows(count, slopes.shape[1])):
         return problem, None
