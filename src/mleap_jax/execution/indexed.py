@@ -128,8 +128,7 @@ def _gather(
             outside = outside | (starts[axis] != wanted)
         for axis, along in zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims):
             starts[axis] = np.indices(batch, sparse=True)[along]
-        windows = x if prod(sizes) == 1 else sliding_window_view(x, tuple(sizes))
-        result = np.asarray(windows[tuple(starts)]).reshape((*batch, *window))
+        result = _windows(x, starts, sizes).reshape((*batch, *window))
         if fill is not None and outside.any():
             outside = outside.reshape(batch + (1,) * len(window))
             result = np.where(outside, np.array(fill, x.dtype), result)
@@ -137,3 +136,12 @@ def _gather(
         return np.asarray(result, order="C")  # NumPy is slow on operands of mixed layouts
 
     return read
+
+
+def _windows(x: np.ndarray, starts: Sequence[Indices], sizes: Sequence[int]) -> np.ndarray:
+    """Those that begin at `starts`, whose axes come first."""
+    if sizes[-1:] == (1,) and sizes[:-1] == x.shape[:-1]:  # whole columns, read in memory's order
+        columns = np.broadcast_arrays(*starts)[-1].ravel()
+        return np.moveaxis(x.take(columns, -1), -1, 0)
+    windows = x if prod(sizes) == 1 else sliding_window_view(x, tuple(sizes))
+    return np.asarray(windows[tuple(starts)])

@@ -37,11 +37,10 @@ from .penalties import QuadraticPenalty, Targets
 from .program import Program
 from .queries import HostEvaluation, Query
 from .sparse import SparseTerm
-from .terms import DataTerm, OneKernelTerm, Penalty, Term
+from .terms import LEAST_SUBMATRIX, DataTerm, OneKernelTerm, Penalty, Term
 
 Ask = Callable[..., Any]  # answers a query, given its arguments
 
-_LEAST_SUBMATRIX = 128  # a smaller one would cost as much, the time going on reading the rows
 _LEAST_SHARE = 4  # a short section gets this part of an equal share, or one row would speak for it
 
 
@@ -397,17 +396,17 @@ class Objective:
         """
         if self.size <= self.plan.cheap_hessian:
             return self.hessian(x).hessian[np.ix_(index, index)]
-        (_, fetched), _ = self.data[0].latest.get(queries.submatrix, ((x, index[:0]), None))
-        needed = self._padded(index)
-        if len(fetched) != len(needed) or not np.isin(index, fetched).all():
-            spare = index[:0] if likely is None else likely[~np.isin(likely, index)]
-            fetched = self._padded(np.union1d(index, spare[: len(needed) - len(index)]))
+        first = self.data[0]
+        length = len(self._padded(index))
+        likely = index[:0] if likely is None else likely
+        spare = first.known_submatrix(x).spare(index, likely, first.stride(length))
+        fetched = self._padded(np.union1d(index, spare[: length - len(index)]))
         place = np.searchsorted(fetched, index)
         return _total(term.submatrix(x, fetched) for term in self.terms)[np.ix_(place, place)]
 
     def _padded(self, index: Indices) -> Indices:
         """To one of a few lengths, so that there are few kernels."""
-        length = max(power_of_two(len(index)), _LEAST_SUBMATRIX)
+        length = max(power_of_two(len(index)), LEAST_SUBMATRIX)
         return np.append(index, np.full(length - len(index), self.size))
 
 

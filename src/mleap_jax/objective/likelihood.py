@@ -14,6 +14,7 @@ from ..atoms.search import Found
 from ..common import Array, Shape, T, power_of_two
 from ..execution import xla
 from ..execution.blocks import Block
+from ..execution.kernels import NotDifferentiable
 from ..execution.processes import Team
 from ..plan import Cost, rows_within_memory
 from ..tracing.float32 import has_lookups, wide_scatter
@@ -187,7 +188,11 @@ class Likelihood(Formula[Block]):
         x = np.zeros(self.layout.size)
         anchor = np.zeros(len(self.layout.fixed))
         row = map(aval, self.nll.jaxpr.invars[len(self.layout.leaves) :])
-        jaxpr = jax.make_jaxpr(hvp)(x, x, anchor, *row).jaxpr
+        try:
+            with differentiating():
+                jaxpr = jax.make_jaxpr(hvp)(x, x, anchor, *row).jaxpr
+        except NotDifferentiable:
+            return False
         return all(v is not jaxpr.outvars[0] for v in dependants(jaxpr, jaxpr.invars[:1]))
 
 

@@ -121,9 +121,16 @@ def hessian(loss: Loss, x: jax.Array) -> ArrayEvaluation[jax.Array]:
     return products(loss, x, jnp.eye(len(x)))
 
 
-def submatrix(loss: Loss, x: jax.Array, index: jax.Array) -> jax.Array:
-    """The Hessian among the coordinates at `index`, outside which `x` is zero."""
-    return jax.hessian(lambda move: loss(x, Focus(index, move))[0])(jnp.zeros(len(index)))
+def submatrix(loss: Loss, x: jax.Array, index: jax.Array, places: jax.Array) -> jax.Array:
+    """Some columns of the Hessian among the coordinates at `index`, outside which `x` is zero."""
+
+    slope = jax.grad(lambda move: loss(x, Focus(index, move))[0])
+
+    def column(place: jax.Array) -> jax.Array:
+        direction = (jnp.arange(len(index)) == place).astype(float)
+        return jax.jvp(slope, (jnp.zeros(len(index)),), (direction,))[1]
+
+    return jax.vmap(column, out_axes=1)(places)
 
 
 def directions(query: Query, *args: Array) -> int:

@@ -173,6 +173,9 @@ class SparseTerm(DataTerm):
             return super().ask_each(query, arguments)
         return [self._answer(query, np.array(x), *more) for x, *more in arguments]
 
+    def stride(self, length: int) -> int:
+        return length
+
     def _answer(self, query: Query, x: Floats, *more: np.ndarray) -> Any:
         if query in (queries.value, queries.value_within):
             return sum(self._by_piece(x, 0, lambda _, found, __: found.value))
@@ -180,7 +183,7 @@ class SparseTerm(DataTerm):
             here = self._in_sources(x)
             return here._replace(gradient=here.gradient * self._sources_at(x).slopes)
         if query is queries.submatrix:
-            return self._hessian(x, self._whole.among(more[0], self._each))
+            return self._hessian(x, self._whole.among(more[0], self._each))[:, more[1]]
         if query is queries.hessian:
             return self.gradient(x)._replace(hessian=self._hessian(x, self._whole))
         if self._curved is None or not np.array_equal(self._curved.x, x):

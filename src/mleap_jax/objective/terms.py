@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import partial, reduce
 from operator import itemgetter
 from typing import Any, Protocol
 
@@ -21,6 +21,10 @@ from . import differences, queries
 from .formula import Context, Formula
 from .likelihood import Likelihood
 from .queries import HostEvaluation, Query
+from .submatrices import Submatrix
+
+LEAST_SUBMATRIX = 128  # a smaller one would cost as much, the time going on reading the rows
+_PASSES = 4  # over the rows for a whole submatrix, at most
 
 Arguments = tuple[np.ndarray, ...]
 
@@ -75,11 +79,14 @@ class FormulaTerm(ABC):
         return self._if_differentiable(queries.hessian, x) or self.products(x, np.eye(len(x)))
 
     def submatrix(self, x: Floats, index: Indices) -> Floats:
-        exact = self._if_differentiable(queries.submatrix, x, index)
+        return self._columns(x, index, np.arange(len(index)))
+
+    def _columns(self, x: Floats, index: Indices, places: Indices) -> Floats:
+        exact = self._if_differentiable(queries.submatrix, x, index, places)
         if exact is not None:
             return exact
         directions = (np.arange(len(x))[:, None] == index) * 1.0
-        return directions.T @ self.products(x, directions).hessian
+        return directions.T @ self.products(x, directions[:, places]).hessian
 
     def _if_differentiable(self, query: Query, *args: np.ndarray) -> Any:
         """The answer to a second-order query, or None once JAX has proved unable to give one."""
@@ -121,7 +128,8 @@ class DataTerm(FormulaTerm):
     rows: Rows
     plan: Plan
     # The last gradient and submatrix, with which the next fit on a path begins.
-    latest: dict[Query, tuple[Arguments, Any]] = field(default_factory=dict, init=False)
+    _gradient: tuple[Floats, HostEvaluation] | None = field(default=None, init=False)
+    _submatrix: Submatrix = field(default_factory=Submatrix.empty, init=False)
 
     @property
     def operand(self) -> Block:
@@ -133,16 +141,26 @@ class DataTerm(FormulaTerm):
         return self.rows.count * self.section.rows_a_unit
 
     def ask(self, query: Query, *args: np.ndarray) -> Any:
-        if query is not queries.gradient and query is not queries.submatrix:
+        if query is not queries.gradient:
             return super().ask(query, *args)
-        if query in self.latest:
-            asked, answer = self.latest[query]
-            anywhere = query is queries.submatrix and self.formula.is_quadratic
-            if all(map(np.array_equal, args[anywhere:], asked[anywhere:])):
-                return answer
-        answer = super().ask(query, *args)
-        self.latest[query] = tuple(map(np.array, args)), answer
-        return answer
+        (x,) = args
+        if self._gradient is None or not np.array_equal(x, self._gradient[0]):
+            self._gradient = np.array(x), super().ask(query, x)
+        return self._gradient[1]
+
+    def known_submatrix(self, x: Floats) -> Submatrix:
+        holds = np.array_equal(x, self._submatrix.x) or self.formula.is_quadratic
+        return self._submatrix if holds else Submatrix.empty()
+
+    def stride(self, length: int) -> int:
+        """The columns of a submatrix to find in one pass: fewer where they can be kept."""
+        return max(length // _PASSES, LEAST_SUBMATRIX) if self.formula.is_quadratic else length
+
+    def submatrix(self, x: Floats, index: Indices) -> Floats:
+        columns = partial(self._columns, x, index)
+        known = self.known_submatrix(x)
+        self._submatrix = known.extended(x, index, self.stride(len(index)), columns)
+        return self._submatrix.hessian
 
     def ask_each(self, query: Query, arguments: Sequence[Arguments]) -> list[Any]:
         """In one pass over the rows."""

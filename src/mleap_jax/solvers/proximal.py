@@ -7,14 +7,15 @@ import numpy as np
 import scipy
 
 from ..common import Floats, Indices
+from ..linalg.threads import threads_for
 from ..objective import rounding
 from ..objective.active_set import l1_of
 from ..objective.core import Objective
 from ..objective.queries import HostEvaluation
 from ..progress import Progress
 from . import damped, loop, newton
+from .working_set import ranked
 
-_ENTERING = 128  # zeros that may join the working set in one step, or else as many as are in it
 _SETTLED = 1e3  # times the rounding error in a squared gradient
 # In units of rounding: what is always added to the diagonal, and the least that mends a matrix.
 _JITTER, _MENDING, _MENDING_FACTOR = 100, 1e3, 4
@@ -52,7 +53,8 @@ class _Proximal:
     @cached_property
     def working_set(self) -> tuple[Indices, Floats]:
         """Its coordinates, and the Hessian among them."""
-        index, likely = _working_set(self.x, self.here)
+        l1 = l1_of(self.here)
+        index, likely = ranked((self.x != 0) | (l1 == 0), (np.abs(self.here.gradient) - l1) / l1)
         return index, self.objective.submatrix(self.x, index, likely)
 
     def step(self, damping: float) -> damped.Step | None:
@@ -60,23 +62,13 @@ class _Proximal:
         epsilon = self.objective.epsilon
         if not np.isfinite(hessian).all():
             return None
-        step = _proposal(self.objective, self.x, self.here, index, hessian, damping)
+        with threads_for(len(index)):
+            step = _proposal(self.objective, self.x, self.here, index, hessian, damping)
         resolution = rounding.resolution(self.x[index], np.sqrt(np.abs(np.diag(hessian))), epsilon)
         resolution = min(resolution, rounding.COARSEST_RESOLUTION)
         if step.gain <= max(_SETTLED * epsilon**2 * self.here.magnitude, resolution**2):
             return None
         return step._replace(resolution=resolution)
-
-
-def _working_set(x: Floats, here: HostEvaluation) -> tuple[Indices, Indices]:
-    """What is not zero with the zeros that most want to leave, and the zeros next in line."""
-    l1 = l1_of(here)
-    wanted = (x != 0) | (l1 == 0)
-    urge = np.where(wanted, -np.inf, (np.abs(here.gradient) - l1) / l1)
-    entering = min(np.sum(urge > 0), max(wanted.sum(), _ENTERING))
-    queue = np.argsort(-urge)
-    wanted[queue[:entering]] = True
-    return np.flatnonzero(wanted), queue[entering:][: max(wanted.sum(), _ENTERING)]
 
 
 def _proposal(
