@@ -7,6 +7,8 @@ from convex import LOSSES, PENALTIES, RULES, SIZE, clarabel, regression
 from likelihoods import quietly
 
 import mleap_jax as ml
+from mleap_jax import plan
+from mleap_jax.objective.atoms import Atoms
 
 pytestmark = pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
 
@@ -19,6 +21,19 @@ def some(table, count, rng):
     "seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 48))]
 )
 def test_the_fit_is_feasible_and_as_low_as_clarabels(seed):
+    check_a_composition(seed)
+
+
+@pytest.mark.parametrize(
+    "seed", [0, 26, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 9))]
+)
+def test_so_it_is_by_products_alone(seed, monkeypatch):
+    monkeypatch.setattr(Atoms, "largest_dense", 0)
+    with plan.forced(cheap_hessian=0):
+        check_a_composition(seed)
+
+
+def check_a_composition(seed):
     rng = np.random.default_rng(seed)
     X, y = regression(rng.choice([8, 40]), seed)
     if rng.random() < 0.3:  # with ties

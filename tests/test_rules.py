@@ -16,6 +16,7 @@ from likelihoods import SQUARES, quietly, squares_nll
 from numpy.testing import assert_allclose
 
 import mleap_jax as ml
+from mleap_jax import plan
 
 X, Y = regression()
 ZEROS = np.zeros(SIZE)
@@ -231,3 +232,26 @@ def test_more_that_cannot_be_done():
         ml.equal(jnp.sum, np.nan)
     with pytest.raises(TypeError, match="takes a function"):
         ml.at_most(MIXING, 1)
+
+
+@pytest.mark.slow
+def test_wide_sparse_rows_are_solved_on_the_surface_by_products(tmp_path):
+    """With a ridge, the estimate and its variance follow from the small dual problem."""
+    rng = np.random.default_rng(0)
+    rows, size = 400, plan.MATRIX_LIMIT + 500
+    design = sp.random_array((rows, size), density=0.03, rng=rng, format="csr")
+    y = 1 + rng.normal(size=rows)
+    model = ml.Model(squares_nll, ml.priors.normal(1.0), subject_to=ml.equal(jnp.sum))
+    fit = ml.fit(model, np.zeros(size), (design, y))
+
+    def solved(right):
+        dual = np.eye(rows) + (design @ design.T).toarray()
+        free = [v - design.T @ np.linalg.solve(dual, design @ v) for v in (right, np.ones(size))]
+        return free[0] - free[1] * free[0].sum() / free[1].sum()
+
+    assert fit.status == "converged"
+    assert_allclose(fit.params, solved(design.T @ y), atol=1e-8)
+    half = 1.0 * (np.arange(size) < size // 2)
+    fit.save(tmp_path / "fit.npz")
+    for each in fit, ml.load(tmp_path / "fit.npz", model, (design, y)):
+        assert_allclose(ml.delta(each, lambda b: b @ half)[1] ** 2, half @ solved(half), rtol=1e-5)

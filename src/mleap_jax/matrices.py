@@ -86,12 +86,6 @@ def with_diagonal(matrix: Matrix, added: Floats) -> Matrix:
     return matrix + scipy.sparse.diags_array(added, format="csr")
 
 
-def congruent(matrix: Matrix, basis: Matrix) -> Matrix:
-    """BᵀMB, which is sparse if both are."""
-    product = basis.T @ (matrix @ basis)
-    return product if isinstance(product, np.ndarray) else product.tocsr()
-
-
 def is_finite(matrix: Matrix) -> bool:
     return bool(np.isfinite(matrix.sum()))
 

@@ -1,4 +1,4 @@
-"""Conjugate gradients: Nocedal and Wright, Numerical Optimization, algorithm 5.3."""
+"""Conjugate gradients with a Hessian, preconditioned by what is known of its structure."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..common import Floats, Indices
+from ..linalg.iterative import inner, iterates
 from ..objective.operators import Operator
 
 _SINGULAR = 1e-12  # an eigenvalue of the full columns' correlations that is only rounding
@@ -31,24 +32,15 @@ def conjugate_gradients(
     def precondition(residual: Floats) -> Floats:
         return sum((each.solved(residual) for each in shifts), centring(residual))
 
-    solution = np.zeros_like(right)
-    residual = right
-    direction = precondition(right)
-    first = left = inner(right, right)
-    size = inner(right, direction)
-    for _ in range(steps):
-        if left <= target * first:
+    def times(direction: Floats) -> Floats:
+        return unit * operator.times(unit * direction) + damping * direction
+
+    first = inner(right, right)
+    for number, latest in enumerate(iterates(times, precondition, right)):
+        left = inner(latest.residual, latest.residual)
+        if left <= target * first or number == steps:
             break
-        image = unit * operator.times(unit * direction) + damping * direction
-        curvature = inner(direction, image)
-        if not curvature > 0:
-            return Solved(solution, left / first, direction)
-        solution = solution + size / curvature * direction
-        residual = residual - size / curvature * image
-        onward = precondition(residual)
-        left, size, previous = inner(residual, residual), inner(residual, onward), size
-        direction = onward + size / previous * direction
-    return Solved(solution, left and left / first)
+    return Solved(latest.solution, left and left / first, latest.downhill)
 
 
 def _centring(operator: Operator, unit: Floats, damping: float) -> Callable[[Floats], Floats]:
@@ -98,8 +90,3 @@ class _Shifts(NamedTuple):
         lengths = np.vecdot(residual[self.coordinates], self.directions)
         result[self.coordinates] = lengths[:, None] * self.directions
         return result
-
-
-def inner(first: Floats, second: Floats) -> float:
-    """Not by BLAS, whose threads go on spinning, on cores that the next product needs."""
-    return float(np.einsum("i,i", first, second))

@@ -137,7 +137,17 @@ def face_of(ending: Ending, x: Floats, held: Mask | None = None) -> Face:
         model.slopes[held],
         model.units,
         curvatures is not None,
+        atoms.largest_dense,
     )
+
+
+def face_at(objective: Objective, optimum: Floats) -> Face:
+    """That which a fit has ended on."""
+    atoms = Atoms(objective)
+    steps = steps_with_atoms(objective.facts, len(atoms.kinds))
+    run, ending = sequential.solve(atoms, optimum, steps, Progress())
+    assert ending is not None
+    return face_of(ending, run.x)
 
 
 def _judged(objective: Objective, run: Run, ending: Ending | None, start: Floats) -> Outcome:

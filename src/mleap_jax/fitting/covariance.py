@@ -1,12 +1,13 @@
 """The covariance of the estimates on the user's scale."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
+import scipy
 
 from ..common import Floats, Indices, Mask, TooLargeError
 from ..curvature.products import Products
@@ -21,6 +22,7 @@ from ..objective.core import Objective
 from ..parameters import Layout
 from ..plan import MATRIX_LIMIT
 from . import precision  # the name `Precision` here belongs to `migrations`
+from .atoms import face_at
 from .blocks import BlockRoot
 from .problem import Fingerprint, Recipe
 
@@ -196,11 +198,12 @@ class Implicit(_Covariance):
     solvable: Mask | None = None  # the free coordinates that are not held; None for all
     estimability: Estimability | None = None
     fingerprint: Fingerprint | None = None
+    on_a_face: bool = False  # of atoms, which is found again from x
     is_robust = False
 
     @property
     def fields(self) -> tuple[Any, ...]:
-        return self.recipe, self.x, self.missing, self.solvable, self.estimability, self.fingerprint
+        return tuple(getattr(self, field.name) for field in fields(self))
 
     @property
     def model_based(self) -> "Implicit":
@@ -212,28 +215,36 @@ class Implicit(_Covariance):
         moving = len(self.missing) if self.solvable is None else self.solvable.sum()
         return int(np.ceil(np.sqrt(len(self.missing) * moving)))
 
-    def _restored(self) -> tuple[Objective, Smooth, Indices, Mask]:
-        """The objective, its smooth part, the coordinates of that, and which of them may move."""
+    def _restored(self) -> tuple[Objective, Products, Matrix, Mask]:
+        """The objective; its smooth part's Hessian and directions, and which of those may move."""
         whole = self.recipe.problem().objective
         if self.fingerprint is not None:
             self.fingerprint.check(whole, self.x)
         free = np.ones(whole.size, bool) if self.solvable is None else self.solvable
-        if whole.l1_mask is None:
-            return whole, whole, np.arange(whole.size), free
-        active = ActiveSet(whole, self.x, whole.gradient(self.x))
-        return whole, active, active.index, free[active.index]
+        smooth: Smooth
+        if self.on_a_face:
+            smooth = face = face_at(whole, self.x)
+            z, basis, free = face.origin, face.basis, np.append(free, True)[face.index]
+        else:
+            smooth, index = whole, np.arange(whole.size)
+            if whole.l1_mask is not None:
+                smooth = ActiveSet(whole, self.x, whole.gradient(self.x))
+                index = smooth.index
+            z, free = self.x[index], free[index]
+            basis = scipy.sparse.eye_array(whole.size, format="csr")[:, index]
+        return whole, Products(smooth.gradient(z), smooth, z), basis, free
 
     @cached_property
     def factored(self) -> Factored:
         refuse_if_huge(self.order, "The covariance, or every standard error,")
         with working_on(self.recipe.options["devices"]):
-            whole, smooth, index, free = self._restored()
-            units = (np.eye(1, len(index), k)[0] for k in np.flatnonzero(free).tolist())
-            hessian = np.array([smooth.product(self.x[index], unit)[free] for unit in units])
+            whole, curvature, basis, free = self._restored()
+            units = (np.eye(1, len(free), k)[0] for k in np.flatnonzero(free).tolist())
+            product = partial(curvature.objective.product, curvature.x)
+            hessian = np.array([product(unit)[free] for unit in units])
             factor, curved = scaling.whitening(hessian.reshape(2 * (free.sum(),)), whole.epsilon)
-            free_root = np.zeros((whole.size, curved.sum()))
             known = curved.all() or self.estimability is not None
-            free_root[index[free]] = factor[:, curved] if known else np.nan
+            free_root = basis[:, free] @ (factor[:, curved] * (1 if known else np.nan))
             root = whole.program.push(whole.context, self.x, free_root)[1]
         return Factored(root, self.missing, free_root, estimability=self.estimability)
 
@@ -266,14 +277,11 @@ class Implicit(_Covariance):
 
     def _solved(self, jacobian: Floats) -> Iterator[tuple[Floats, Floats]]:
         """Each gradient in the free coordinates, and H⁻¹ times that."""
-        whole, smooth, index, free = self._restored()
-        hessian = Products(smooth.gradient(self.x[index]), smooth, self.x[index])
+        whole, hessian, basis, free = self._restored()
         for gradient in jacobian:
-            slope, solution = np.zeros((2, whole.size))
-            slope[index] = whole.program.pull(whole.context, self.x, gradient)[index]
-            found = hessian.solve(slope[index], free)
-            solution[index] = np.nan if found is None else found
-            yield slope, solution
+            slope = whole.program.pull(whole.context, self.x, gradient)
+            found = hessian.solve(slope @ basis, free)
+            yield slope, slope + np.nan if found is None else basis @ found
 
 
 @dataclass(frozen=True, eq=False)
@@ -285,6 +293,7 @@ class Recorded(_Covariance):
     solvable: Mask | None
     estimability: Estimability | None
     is_robust: bool = False
+    on_a_face: bool = False
 
     def stderr(self, entries: Indices | slice = slice(None)) -> Floats:
         if isinstance(entries, slice) or not self.known.keys() >= set(entries.tolist()):

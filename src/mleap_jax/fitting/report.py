@@ -81,6 +81,12 @@ class _UserScale:
             return np.empty((self._objective.size, 0))
         return directions if self._active is None else self._active.embed(directions)
 
+    def movable(self, solvable: Mask) -> Mask:
+        """The free coordinates that these move."""
+        if isinstance(self._active, Face):
+            return row_norms(self._active.basis, 1.0 * solvable) > 0
+        return self.in_full(solvable)
+
     def push(self, directions: Floats | None) -> tuple[Floats, Floats]:
         return self._objective.push(self._x, self.in_full(directions))
 
@@ -161,8 +167,9 @@ def report(
     fingerprint = Fingerprint.of(verdict)
     covariance: Factored | Implicit
     if verdict.solvable is not None and verdict.status is not Status.NOT_CONVERGED:
-        solvable = scale.in_full(verdict.solvable)
-        covariance = Implicit(problem.recipe, run.x, missing, solvable, estimability, fingerprint)
+        gaps = missing, scale.movable(verdict.solvable), estimability
+        on_a_face = isinstance(outcome.active, Face)
+        covariance = Implicit(problem.recipe, run.x, *gaps, fingerprint, on_a_face)
     elif verdict.factor is None:
         covariance = Factored(root, ~layout.fixed, scale.in_full(None))
     else:

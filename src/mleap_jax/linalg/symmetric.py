@@ -1,13 +1,15 @@
 """A symmetric matrix, dense or sparse, that is factored once and has no pattern to reuse."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import scipy
 
 from ..common import Floats
-from ..matrices import Matrix, with_diagonal
+from ..matrices import Matrix, in_units, scaled, with_diagonal
+from .matrix_free import MatrixFree
 
 _SEMIDEFINITE = 1e-11  # of its diagonal, by which rounding may leave a matrix short of being so
 _FIRST_SHIFT, _SHIFT_FACTOR = 1e-4, 4
@@ -19,7 +21,10 @@ class Solver(NamedTuple):
 
 
 def definite_solver(matrix: Matrix) -> Solver | None:
-    """None unless it is positive definite."""
+    """None unless it is positive definite. Of a `MatrixFree` one, only a solution shows that."""
+    if isinstance(matrix, MatrixFree):
+        rough = definite_solver(matrix.likeness)
+        return rough and rough._replace(solve=partial(matrix.solve, rough.solve))
     if isinstance(matrix, np.ndarray):
         lapack = scipy.linalg.lapack
         root, failed = lapack.dpotrf(matrix.T, lower=True)
@@ -45,6 +50,8 @@ def convexified(matrix: Matrix) -> Matrix:
 
     Otherwise a dense one has its negative curvature reversed, and a sparse one is shifted.
     """
+    if isinstance(matrix, MatrixFree):
+        return matrix  # which is damped if a solution fails
     diagonal = matrix.diagonal()
     if not len(diagonal) or (2 * diagonal >= abs(matrix).sum(axis=1)).all():  # by Gershgorin
         return matrix
@@ -59,3 +66,18 @@ def convexified(matrix: Matrix) -> Matrix:
     while not definite_solver(with_diagonal(matrix, slack + shift)):
         shift *= _SHIFT_FACTOR
     return with_diagonal(matrix, slack + shift)
+
+
+def congruent(matrix: Matrix, basis: Matrix) -> Matrix:
+    """BᵀMB, which is sparse if both are."""
+    if isinstance(matrix, MatrixFree):
+        return matrix.congruent(basis)
+    product = basis.T @ (matrix @ basis)
+    return product if isinstance(product, np.ndarray) else product.tocsr()
+
+
+def rescaled(matrix: Matrix, unit: Floats) -> Matrix:
+    """With each row and each column times its `unit`."""
+    if isinstance(matrix, MatrixFree):
+        return matrix.congruent(scipy.sparse.diags_array(unit))
+    return in_units(scaled(matrix, unit), unit)

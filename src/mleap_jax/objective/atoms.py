@@ -12,7 +12,14 @@ from ..atoms.sites import Kind
 from ..common import Floats, Indices, Mask
 from ..datasets import Dataset
 from ..matrices import Matrix, stacked
-from ..plan import are_few_long_rows, limits_beside_kinks, wants_sparse_slopes
+from ..plan import (
+    DENSE_LIMIT,
+    MATRIX_LIMIT,
+    Method,
+    are_few_long_rows,
+    limits_beside_kinks,
+    wants_sparse_slopes,
+)
 from .core import Objective
 from .sources import OfParameters, OfRows
 from .terms import DataTerm, Penalty
@@ -87,6 +94,12 @@ class Atoms:
     def in_rows(self) -> Mask:
         """Those that independent units have, and that a resample would therefore move."""
         return self._by_number(lambda each: not each.signed.joint, False)
+
+    @property
+    def largest_dense(self) -> int:
+        """A larger Hessian that is not sparse is known by its products."""
+        is_cheap = self.objective.plan.method is Method.TRUNCATED_NEWTON
+        return DENSE_LIMIT if is_cheap and not self.in_rows.any() else MATRIX_LIMIT
 
     @property
     def has_kinks(self) -> bool:

@@ -11,11 +11,13 @@ from ..constraints import Exit
 from ..linalg.nullspace import NullSpace
 from ..linalg.pattern import NONE, Pattern
 from ..linalg.sparsity import Sparsity
-from ..matrices import Matrix, congruent, dense, in_units, row_norms, scaled
+from ..linalg.symmetric import congruent
+from ..matrices import Matrix, dense, in_units, row_norms, scaled
 from ..plan import FACE_LIMITS, MATRIX_LIMIT, is_a_dense_face
 from . import matrices
 from .assembly import SparseHessian
 from .core import Objective
+from .operators import Operator
 from .queries import HostEvaluation
 
 _STILL = 1e-9  # of a coordinate's unit; one that no direction moves further is held
@@ -25,7 +27,13 @@ class Face:
     """The Lagrangian on the tangent space, in coordinates z, most of which are some of x's own."""
 
     def __init__(
-        self, lagrangian: Objective, x: Floats, normals: Matrix, units: Floats, is_curved: bool
+        self,
+        lagrangian: Objective,
+        x: Floats,
+        normals: Matrix,
+        units: Floats,
+        is_curved: bool,
+        largest_dense: int,
     ) -> None:
         """The `normals` and `units` have a column for each maximum too."""
         self.is_curved = is_curved  # by norms, which it has only to second order
@@ -44,7 +52,9 @@ class Face:
         self.is_still: Mask = row_norms(space.basis)[: len(x)] < _STILL
         self.size = len(self.index)
         self.origin = self.coordinates(x)
-        self.plan = lagrangian.plan._replace(dense_limit=MATRIX_LIMIT)
+        needed = np.count_nonzero(~self.is_still | (x != 0))
+        fits = lagrangian.sparsity is not None or needed <= largest_dense
+        self.plan = lagrangian.plan._replace(dense_limit=MATRIX_LIMIT if fits else 0)
         self.epsilon = lagrangian.epsilon
         self.count = lagrangian.count
 
@@ -119,8 +129,13 @@ class Face:
     def gradient(self, z: Floats) -> HostEvaluation:
         return self._restricted(self.whole.gradient(self.point(z)))
 
-    def operator(self, z: Floats) -> None:
-        return None
+    def operator(self, z: Floats) -> Operator | None:
+        """Its diagonal leaves out what links the coordinates of one direction."""
+        whole = self.whole.operator(self.point(z))
+        if whole is None:
+            return None
+        diagonal = row_norms(self.basis.T, np.sqrt(np.abs(whole.diagonal))) ** 2
+        return Operator(lambda direction: whole.times(self.embed(direction)) @ self.basis, diagonal)
 
     def product(self, z: Floats, direction: Floats) -> Floats:
         return self.whole.product(self.point(z), self.embed(direction)) @ self.basis

@@ -64,4 +64,5 @@ class Operator(NamedTuple):
         floor = None if self.floor is None else self.floor[index]
         place = positions(index, len(self.diagonal))
         shifts = tuple(place[each] for each in self.shifts)
-        return Operator(times, self.diagonal[index], floor, self.full[index], shifts=shifts)
+        full = np.broadcast_to(self.full, self.diagonal.shape)[index]
+        return Operator(times, self.diagonal[index], floor, full, shifts=shifts)

@@ -4,9 +4,12 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
+import scipy
 
-from ..common import Floats, Mask, X, namespace
+from ..common import Floats, Indices, Mask, X, namespace
+from ..linalg.matrix_free import MatrixFree
 from .active_set import Smooth
+from .core import Objective
 from .generic import generic
 from .operators import Operator
 
@@ -35,6 +38,12 @@ def operator(objective: Smooth, x: Floats) -> Operator:
     unit = _measured(objective, x)
     image = times(unit * generic(len(unit)))
     return Operator(times, np.where(image == 0, 0, unit**-2 + 0 * image))
+
+
+def matrix_free(objective: Objective, x: Floats, index: Indices) -> MatrixFree:
+    """The Hessian in some coordinates, whose likeness is its diagonal."""
+    found = objective.operator(x, index) or operator(objective, x).among(index)
+    return MatrixFree(found.times, scipy.sparse.diags_array(np.abs(found.diagonal), format="csr"))
 
 
 def _measured(objective: Smooth, x: Floats) -> Floats:

@@ -12,9 +12,10 @@ import scipy
 
 from ..atoms.sites import Kind
 from ..common import Floats, Indices, Mask
-from ..linalg.symmetric import convexified
+from ..linalg.matrix_free import MatrixFree
+from ..linalg.symmetric import convexified, rescaled
 from ..matrices import Matrix, dense, in_units, is_finite, row_norms, scaled, with_diagonal
-from ..objective import matrices
+from ..objective import matrices, scaling
 from ..objective.atoms import Atoms
 from ..plan import MATRIX_LIMIT
 from . import working_set
@@ -195,7 +196,9 @@ class LocalModel:
         columns, likely = self._working_set
         own = columns[columns < len(self.x)]
         hessian = self._hessian
-        if hessian is None:
+        if hessian is None and len(own) > self.atoms.largest_dense:
+            hessian = scaling.matrix_free(self.lagrangian, self.x, own)
+        elif hessian is None:
             hessian = matrices.among(self.lagrangian, self.x, own, likely)
         elif len(own) < len(self.x):
             hessian = hessian[own][:, own]
@@ -246,7 +249,7 @@ class LocalModel:
         slopes = slopes if rows.are_kinks.all() else scaled(slopes, scales)
         given = rows.kinds, rows.owners, row_norms(slopes), rows.errors * scales
         rows = Rows(rows.offsets * scales, slopes, *given)
-        hessian = in_units(scaled(hessian, unit), unit)
+        hessian = rescaled(hessian, unit)
         return Problem(self.gradient[self.columns] * unit, hessian, rows, self.lagrangian.sparsity)
 
     @cached_property
@@ -338,6 +341,9 @@ def _in_one_form(hessian: Matrix, slopes: Matrix) -> tuple[Matrix, Matrix]:
     size = slopes.shape[1]
     is_dense = isinstance(slopes, np.ndarray) and size <= MATRIX_LIMIT
     added = size - hessian.shape[0]
+    if isinstance(hessian, MatrixFree):
+        padding = scipy.sparse.eye_array(hessian.shape[0], size)
+        return hessian.congruent(padding) if added else hessian, scipy.sparse.csr_array(slopes)
     if is_dense or (isinstance(hessian, np.ndarray) and added <= len(hessian)):
         return np.pad(dense(hessian), (0, added)) if added else dense(hessian), slopes
     hessian = scipy.sparse.csr_array(hessian, copy=bool(added))

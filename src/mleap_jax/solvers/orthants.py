@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..common import Floats, Mask
-from ..curvature.gradients import inner
+from ..linalg.iterative import inner
 from ..objective.active_set import l1_of, least_subgradient
 from ..objective.queries import HostEvaluation
 

@@ -138,8 +138,8 @@ class _Sequential:
     def _looked_at(self, damping: float) -> _Proposal | None:
         """If it gains nothing, that must hold with its own multipliers and across any ridge."""
         has_crossed = False
+        proposal = self._proposed(damping)
         for _ in range(_SECOND_LOOKS):
-            proposal = self._proposed(damping)
             if proposal is None or proposal.gain > proposal.least:
                 break
             multipliers = proposal.multipliers
@@ -155,6 +155,7 @@ class _Sequential:
             del self.model
             if not self.model.is_finite:
                 return None
+            proposal = self._proposed(damping)
         return proposal
 
     def _is_steady(self, multipliers: Multipliers) -> bool:

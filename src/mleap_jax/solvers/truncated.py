@@ -9,7 +9,8 @@ from functools import cached_property, partial
 import numpy as np
 
 from ..common import Floats, Mask
-from ..curvature.gradients import conjugate_gradients, inner
+from ..curvature.gradients import conjugate_gradients
+from ..linalg.iterative import inner
 from ..objective import rounding, scaling
 from ..objective.active_set import ActiveSet, least_subgradient
 from ..objective.core import Objective

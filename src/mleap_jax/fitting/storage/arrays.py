@@ -17,6 +17,7 @@ from ..record import Solution
 from ..summary import shown_entries
 
 Arrays = dict[str, np.ndarray]
+ON_A_FACE = "on a face"  # an array that is there only if so
 
 
 def _fields(record: Any) -> Sequence[str]:
@@ -65,6 +66,7 @@ def covariance_arrays(covariance: Covariance) -> Arrays:
         arrays["shown"] = np.array(list(covariance.known), int)
         arrays["shown stderr"] = np.array(list(covariance.known.values()))
     if not isinstance(covariance, Factored):
+        arrays |= {ON_A_FACE: np.ones((), bool)} if covariance.on_a_face else {}
         return arrays if covariance.solvable is None else arrays | {"solvable": covariance.solvable}
     arrays["root"] = covariance.root
     if not np.array_equal(covariance.free_root, covariance.root):
@@ -84,7 +86,8 @@ def without_data(solution: Solution) -> Covariance:
         return covariance.factored
     shown = shown_entries(solution)
     known = dict(zip(shown.tolist(), covariance.stderr(shown).tolist()))
-    return Recorded(known, covariance.missing, covariance.solvable, covariance.estimability)
+    gaps = covariance.missing, covariance.solvable, covariance.estimability
+    return Recorded(known, *gaps, on_a_face=covariance.on_a_face)
 
 
 def gaps_from(arrays: Arrays) -> tuple[Mask, Mask | None, Estimability | None]:
@@ -98,7 +101,7 @@ def covariance_from(arrays: Arrays, sampling: bool) -> Covariance:
     missing, solvable, estimability = gaps_from(arrays)
     if "shown" in arrays:
         shown = dict(zip(arrays["shown"].tolist(), arrays["shown stderr"].tolist()))
-        return Recorded(shown, missing, solvable, estimability, sampling)
+        return Recorded(shown, missing, solvable, estimability, sampling, ON_A_FACE in arrays)
     root = arrays["root"]
     if len(root) != len(missing):
         raise ValueError("the arrays do not match each other")

@@ -56,7 +56,8 @@ def load(
     if isinstance(known, Recorded):
         given = known.missing, known.solvable, known.estimability, solution.fingerprint
         kind = Sampled if known.is_robust else Implicit
-        solution = solution._replace(covariance=kind(problem.recipe, solution.x, *given))
+        covariance = kind(problem.recipe, solution.x, *given, known.on_a_face)
+        solution = solution._replace(covariance=covariance)
     return replace(fit, _solution=solution)
 
 

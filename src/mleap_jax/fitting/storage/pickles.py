@@ -17,7 +17,7 @@ from ..record import Misfit, Outline, Solution
 from ..robust.sandwich import Sampled
 from ..scheme import Scheme
 from ..subjects import Subject
-from .arrays import Arrays, covariance_arrays, covariance_from, gaps_from
+from .arrays import ON_A_FACE, Arrays, covariance_arrays, covariance_from, gaps_from
 
 _RECORDS: dict[str, Any] = {
     "fingerprint": Fingerprint,
@@ -82,4 +82,4 @@ def _covariance(
     how = solution.options, solution.strength, layout.axes
     recipe = Recipe(model, layout.tree(solution.init), dataset, *how, given=Given(*given))
     kind = Sampled if is_robust else Implicit
-    return kind(recipe, solution.x, *gaps_from(arrays), solution.fingerprint)
+    return kind(recipe, solution.x, *gaps_from(arrays), solution.fingerprint, ON_A_FACE in arrays)

@@ -11,8 +11,8 @@ import numpy as np
 from ...atoms.sites import Kind
 from ...common import Floats, Mask
 from ...linalg.nullspace import NullSpace
-from ...linalg.symmetric import definite_solver
-from ...matrices import Matrix, congruent, row_norms, with_diagonal
+from ...linalg.symmetric import congruent, definite_solver
+from ...matrices import Matrix, row_norms, with_diagonal
 from .normal import Stiffness, normal_matrix
 from .problem import INSIDE, Minimum, Problem, Rows
 
@@ -111,6 +111,8 @@ def _on_face(problem: Problem, space: NullSpace, start: Minimum) -> _OnFace | No
         is_flat = bool((solver.pivots < jitter / _JITTER**0.25).any())
         slope = problem.slope(step, multipliers) @ basis
         move = solver.solve(slope)
+        if not np.isfinite(move).all():
+            return None
         move += solver.solve(slope - matrix @ move)
         step = step - basis @ move
         left = np.abs(slope - matrix @ move).max()

@@ -1,6 +1,7 @@
 """The normal equations H + JᵀDJ, where D is the atoms' stiffness in their own arguments."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import scipy
 
 from ...common import Floats, Indices
 from ...linalg.factor import Factor
+from ...linalg.matrix_free import MatrixFree
 from ...linalg.ordering import order
 from ...linalg.pattern import NONE, Pattern, refuse_if_many
 from ...linalg.symmetric import definite_solver
@@ -60,13 +62,16 @@ class Normal:
         if isinstance(hessian, np.ndarray):
             return
         size = hessian.shape[0]
+        is_matrix_free = isinstance(hessian, MatrixFree)
+        hessian = hessian.likeness if is_matrix_free else hessian
         atoms = [abs(slopes)]
         if len(owners):
             atoms.append(
                 Stiffness(np.empty(0), np.ones(len(owners)), owners).along_vectors(atoms[0])
             )
         widths = np.diff(atoms[-1].indptr).astype(float)
-        if size <= DENSE_LIMIT and hessian.nnz + widths @ widths > SPARSE_SHARE * size**2:
+        is_full = hessian.nnz + widths @ widths > SPARSE_SHARE * size**2
+        if is_full and size <= DENSE_LIMIT and not is_matrix_free:
             self._hessian = dense(hessian)
             return
         refuse_if_many(min(widths @ widths, size**2) / 2)
@@ -82,15 +87,21 @@ class Normal:
 
     def solver(self, stiffness: Stiffness) -> Callable[[Floats], Floats] | None:
         matrix = normal_matrix(self._hessian, self._slopes, stiffness)
+        if isinstance(matrix, MatrixFree):
+            roughly = self._factored(matrix.likeness)
+            return roughly and partial(matrix.solve, roughly)
         if not isinstance(matrix, np.ndarray):
-            values = self._by_slot(matrix)
-            return Factor(self._ordering, values).solve if np.isfinite(values.sum()) else None
+            return self._factored(matrix)
         diagonal = matrix.diagonal()
         for jitter in _JITTERS:
             found = definite_solver(with_diagonal(matrix, np.where(diagonal, jitter * diagonal, 1)))
             if found is not None:
                 return found.solve
         return None
+
+    def _factored(self, matrix: Matrix) -> Callable[[Floats], Floats] | None:
+        values = self._by_slot(matrix)
+        return Factor(self._ordering, values).solve if np.isfinite(values.sum()) else None
 
     def _by_slot(self, matrix: Matrix) -> Floats:
         """SciPy puts the entries in the same places each time, unless some are exactly zero."""

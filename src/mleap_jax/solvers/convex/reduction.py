@@ -8,7 +8,8 @@ import scipy
 from ...atoms.sites import Kind
 from ...common import Floats
 from ...linalg.nullspace import LONG_ROW, NullSpace
-from ...matrices import Matrix, congruent, gram, row_norms, singular_axes
+from ...linalg.symmetric import congruent
+from ...matrices import Matrix, gram, row_norms, singular_axes
 from ...plan import are_few_long_rows
 from .problem import Minimum, Problem
 
