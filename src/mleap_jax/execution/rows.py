@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache, cached_property
 from math import prod
+from typing import Self
 
 import jax
 import numpy as np
@@ -76,6 +77,14 @@ class Rows:
         self._room = 0 if self.on_disk else KEPT_COPY_BYTES
         self._loads: dict[int, Block] = {}
         self._chunks: dict[tuple[int, int], Block] = {}
+        self._leading: Rows | None = None  # which has all the columns but the last
+
+    def with_column(self, column: np.ndarray) -> Self:
+        """With one more. The copies that padding has made of the others are shared."""
+        table = replace(self.table, columns=(*self.table.columns, column))
+        wider = type(self)(table, self.team, self.dtype)
+        wider._leading = self
+        return wider
 
     @property
     def bytes_to_place(self) -> int:
@@ -110,6 +119,10 @@ class Rows:
         return target
 
     def _chunk(self, rows: slice, size: int) -> Block:
+        if self._leading is not None:
+            leading = self._leading._chunk(rows, size)
+            last = self.column(len(leading.columns), rows, size)
+            return leading._replace(columns=(*leading.columns, last))
         block = self._chunks.get((rows.start, size))
         if block is None:
             block = Block(*self.table.read(rows, size, self.dtype))

@@ -89,11 +89,8 @@ class OfRows(Source[DataTerm]):
     def with_signs(self, term: DataTerm, signs: Floats, curvatures: Floats) -> DataTerm:
         """They are one more column of the data."""
         column = self._column(signs, curvatures)
-        rows = self.written.rows
-        columns = *rows.table.columns, column[0] if self.signed.joint else column
-        table = replace(rows.table, columns=columns)
-        section = replace(self.written.section, table=table)
-        return replace(term, section=section, rows=type(rows)(table, rows.team, rows.dtype))
+        rows = self.written.rows.with_column(column[0] if self.signed.joint else column)
+        return replace(term, section=replace(self.written.section, table=rows.table), rows=rows)
 
 
 class OfParameters(Source[Penalty]):

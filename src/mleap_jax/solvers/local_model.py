@@ -150,7 +150,7 @@ class LocalModel:
         kinds[np.isinf(weights)] = Kind.EQUAL  # as at the cusp of √|b|
         factors = np.where(kinds <= Kind.NORM, weights, 1)
         slopes = self.slopes if len(numbers) == len(atoms.kinds) else self.slopes[numbers]
-        slopes = scaled(slopes, factors)
+        slopes = slopes if (factors == 1).all() else scaled(slopes, factors)
         given = (
             kinds,
             atoms.owners[numbers],
