@@ -1,139 +1,36 @@
 """From a verdict on the free vector to estimates, errors and words on the user's scale."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
-import scipy
 
 from ..atoms.search import Found
 from ..atoms.unsolved import unsolved
-from ..common import Floats, Mask, listing
+from ..common import Floats, listing
 from ..constraints import AT_A_LIMIT
-from ..curvature.interface import Interior
-from ..curvature.undetermined import Undetermined
 from ..latent.marginal import Marginal
-from ..matrices import Matrix, in_units, row_norms
 from ..objective.core import Objective
 from ..objective.faces import Face
-from ..objective.generic import generic
 from ..objective.terms import DataTerm
 from ..solvers.loop import Run, Stop
 from ..solvers.options import Solver
-from ..verdict.status import BlockRoots, Cause, Status, Verdict
+from ..verdict.status import Cause, Status, Verdict
 from . import inner
-from .blocks import BlockRoot, by_blocks
 from .covariance import Estimability, Factored, Implicit
 from .optima import Optima
 from .outcome import Outcome
-from .precision import Precision
 from .problem import Fingerprint, Problem
 from .record import Solution
 from .result import Fit
+from .user_scale import UserScale
 
 _AT_REST = 1e-6  # in the loss, between a limit and a point of rest beside it
-_STILL = 1e-7  # of what an entry would move by with no atom to hold it
 _ROUNDINGS = 1e3  # of the largest entry of its leaf, within which one that is held is zero
 _REASONS = {
     Stop.IMPATIENT: "the held-out loss had ceased to fall",
     Stop.CALLED_OFF: "the callback said so",
     Stop.OUT_OF_STEPS: "that was the last",
 }
-
-
-class _UserScale:
-    """Carries directions from the coordinates that the verdict saw to the user's entries."""
-
-    def __init__(self, objective: Objective, outcome: Outcome) -> None:
-        self._objective = objective
-        self._x = outcome.run.x
-        self._active = outcome.active
-        verdict = outcome.verdict
-        layout = objective.program.layout
-        self.held, self.on_kinks, self.still, binding = np.zeros((4, len(layout.fixed)), bool)
-        if verdict.held is not None:
-            self.held[verdict.held] = True
-        if verdict.surface is not None:
-            self.still = self._still_entries(verdict.surface.still)
-            self.on_kinks = layout.entries_of(verdict.surface.on_kinks)
-            binding = layout.entries_of(verdict.surface.binding)
-            self.held |= binding & self.still
-        blamed = verdict.findings.get(verdict.cause)
-        self.flagged = self.held | binding
-        if blamed is not None and not verdict.status.proper:
-            self.flagged = self.moved(blamed)
-
-    def _still_entries(self, still: Mask) -> Mask:
-        """Where a constraint ties entries together, one may be constant though no coordinate is."""
-        layout = self._objective.program.layout
-        face = self._active
-        entries = ~layout.entries_of(~still) & layout.entries_of(still)
-        if isinstance(face, Face) and not all(
-            leaf.constraint.elementwise for leaf in layout.leaves
-        ):
-            jacobian = self._jacobian(np.ones(len(still), bool))
-            moves = row_norms(jacobian @ face.in_units)
-            entries |= moves < _STILL * row_norms(jacobian, face.unit)
-        return entries
-
-    def in_full(self, directions: np.ndarray | None) -> np.ndarray:
-        if directions is None:
-            return np.empty((self._objective.size, 0))
-        return directions if self._active is None else self._active.embed(directions)
-
-    def movable(self, solvable: Mask) -> Mask:
-        """The free coordinates that these move."""
-        if isinstance(self._active, Face):
-            return row_norms(self._active.basis, 1.0 * solvable) > 0
-        return self.in_full(solvable)
-
-    def push(self, directions: Floats | None) -> tuple[Floats, Floats]:
-        return self._objective.push(self._x, self.in_full(directions))
-
-    def moved(self, directions: Floats) -> Mask:
-        coordinates = np.any(self.in_full(directions), axis=1)
-        layout = self._objective.program.layout
-        return layout.entries_of(coordinates, lambda: self.push(directions)[1])
-
-    def sparse_part(self, verdict: Verdict) -> BlockRoot | Precision | None:
-        if verdict.local is not None:
-            return self._block_root(verdict.local)
-        return verdict.interior and self._precision(verdict.interior)
-
-    def _block_root(self, roots: BlockRoots) -> BlockRoot:
-        free_root = self.in_full(roots.root)
-        in_blocks = by_blocks(free_root, self.in_full(roots.of_coordinate))
-        root = self._jacobian(np.asarray(free_root.any(axis=1))) @ in_blocks
-        return BlockRoot(root, root, free_root)
-
-    def _precision(self, interior: Interior) -> Precision:
-        sparsity = interior.sparsity
-        values = sparsity.holding(interior.values, interior.solved)
-        if isinstance(self._active, Face):
-            basis = in_units(scipy.sparse.csr_array(self._active.basis), 1.0 * interior.solved)
-            jacobian = self._jacobian(~self._active.is_still) @ basis
-            on_face = Precision(
-                sparsity.pattern.keys, values, sparsity.kinds, jacobian, interior.solved
-            )
-            return replace(on_face, basis=basis).factored_as(interior.factor)
-        solved = self.in_full(interior.solved)
-        if self._active is None:
-            given = sparsity.pattern.keys, values, sparsity.kinds, self._jacobian(solved), solved
-            return Precision(*given).factored_as(interior.factor)
-        whole = self._objective.sparsity
-        assert whole is not None
-        in_whole = np.zeros(whole.pattern.length)
-        in_whole[whole.among(self._active.index)[1]] = values
-        values = whole.holding(in_whole, solved)
-        return Precision(whole.pattern.keys, values, whole.kinds, self._jacobian(solved), solved)
-
-    def _jacobian(self, moving: Mask) -> Matrix:
-        objective = self._objective
-        return objective.program.jacobian(objective.context, self._x, moving)
-
-    def undetermined(self, free: Undetermined) -> Undetermined:
-        unit = self.push((free.unit * generic(len(free.unit)))[:, None])[1][:, 0]
-        return Undetermined(self.push(free.directions)[1], np.abs(unit), free.tolerance)
 
 
 def report(
@@ -143,7 +40,7 @@ def report(
     objective = problem.objective
     run, verdict, _ = outcome
     layout = objective.program.layout
-    scale = _UserScale(objective, outcome)
+    scale = UserScale(objective, outcome)
 
     held = scale.held
     flagged = scale.flagged
@@ -217,7 +114,7 @@ def report(
     )
 
 
-def _exact(objective: Objective, outcome: Outcome, scale: _UserScale, theta: Floats) -> Floats:
+def _exact(objective: Objective, outcome: Outcome, scale: UserScale, theta: Floats) -> Floats:
     """On any limit where the loss is finite, and with 0 for what is held within rounding of it."""
     run, verdict, _ = outcome
     layout = objective.program.layout
@@ -248,10 +145,10 @@ def _multipliers(objective: Objective, verdict: Verdict) -> tuple[Floats, ...]:
 
 def explanation(objective: Objective, outcome: Outcome) -> str:
     """The message that a fit with this outcome has."""
-    return _message(objective, outcome, _UserScale(objective, outcome))
+    return _message(objective, outcome, UserScale(objective, outcome))
 
 
-def _message(objective: Objective, outcome: Outcome, scale: _UserScale) -> str:
+def _message(objective: Objective, outcome: Outcome, scale: UserScale) -> str:
     run, verdict, _ = outcome
     if verdict.cause is Cause.STOPPED:
         return verdict.cause.explanation.format(account=_account(run))
@@ -275,7 +172,7 @@ def _message(objective: Objective, outcome: Outcome, scale: _UserScale) -> str:
     return message
 
 
-def _remarks(objective: Objective, verdict: Verdict, scale: _UserScale) -> Iterator[str]:
+def _remarks(objective: Objective, verdict: Verdict, scale: UserScale) -> Iterator[str]:
     """What else the user should know, beyond the verdict's cause."""
     if scale.on_kinks.any() and (verdict.status.proper or verdict.cause is Cause.INTERVAL):
         yield (

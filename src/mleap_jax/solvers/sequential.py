@@ -21,7 +21,8 @@ from . import damped, loop, newton
 from .convex.faces import is_within_gap, polished
 from .convex.minimum import minimise
 from .convex.problem import Minimum
-from .local_model import LocalModel, Multipliers
+from .expansion import Multipliers
+from .local_model import LocalModel
 from .restoration import restored
 
 # Levenberg's damping: the least that is kept, its factor where the model has no minimum, its limit.
