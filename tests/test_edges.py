@@ -253,3 +253,12 @@ def test_a_threshold_where_the_density_is_infinite():
     y = 3 + np.random.default_rng(0).gamma(0.6, size=500)
     fit = quietly(ml.fit, model, {"shape": 1.5, "loc": 0, "scale": 1}, y)
     assert (fit.status, fit.flagged) == ("unbounded", ("loc",))
+
+
+def test_an_edge_in_a_select_whose_test_has_no_gradient():
+    def nll(top, y):
+        is_above = y > jax.lax.stop_gradient(top)
+        return jnp.select([y < 0, is_above], [jnp.inf, jnp.inf], jnp.log(top))
+
+    fit = ml.fit(ml.Model(nll), 5.0, [0.5, 1.0, 2.0])
+    assert (fit.status, fit.params) == ("boundary", pytest.approx(2, rel=1e-12))

@@ -20,11 +20,13 @@ from ..tracing.jaxprs import (
     is_hypot,
     open_jaxpr,
     transformed,
+    variables,
     without_repeats,
 )
 from .branches import Branches
 from .edges import Edge, reaches_a_logarithm
 from .graph import KINKS, Graph
+from .selects import Select
 from .sites import Read
 from .steps import Step
 
@@ -57,13 +59,33 @@ def opened(graph: Graph) -> Graph:
                 _open(eqn, list(map(read, eqn.invars))) if id(eqn) in closed else None
             ),
         )
-    steps = {id(eqn): step for eqn in graph.sloping if (step := Step.of(eqn, graph))}
-    if steps:
-        graph = _rewritten(
-            graph, lambda eqn, read: [steps[id(eqn)].as_where(read)] if id(eqn) in steps else None
-        )
+    graph = _with_wheres(_with_wheres(_with_moving_tests(graph), Select), Step)
     once = without_repeats(graph.jaxpr, _equal_indices(graph.closed))
     return Graph(ClosedJaxpr(once, graph.closed.consts), graph.positions)
+
+
+def _with_moving_tests(graph: Graph) -> Graph:
+    """Without any `stop_gradient` that only comparisons read, which would hide an edge's slope."""
+    stops = {id(eqn) for eqn in graph.jaxpr.eqns if eqn.primitive.name == "stop_gradient"}
+    in_result = set(variables(graph.jaxpr.outvars))
+    for eqn in reversed(graph.jaxpr.eqns if stops else []):
+        if any(each in in_result and is_float(each) for each in eqn.outvars):
+            in_result.update(variables(eqn.invars))
+            stops.discard(id(eqn))
+
+    def rewrite(eqn: JaxprEqn, read: Read) -> list[jax.Array] | None:
+        return [read(eqn.invars[0])] if id(eqn) in stops else None
+
+    return _rewritten(graph, rewrite) if stops else graph
+
+
+def _with_wheres(graph: Graph, spelling: type[Select] | type[Step]) -> Graph:
+    found = {id(eqn): each for eqn in graph.sloping if (each := spelling.of(eqn, graph))}
+
+    def rewrite(eqn: JaxprEqn, read: Read) -> list[jax.Array] | None:
+        return [found[id(eqn)].as_where(read)] if id(eqn) in found else None
+
+    return _rewritten(graph, rewrite) if found else graph
 
 
 def _equal_indices(closed: ClosedJaxpr) -> dict[Var, Var]:

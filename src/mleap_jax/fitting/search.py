@@ -56,6 +56,9 @@ class Search:
             outcome = self._as_if_smooth(solver)
         if outcome.verdict.status.proper:
             return outcome
+        if self.objective.facts.sorts and outcome.verdict.status is Status.NOT_IDENTIFIED:
+            # Across such a kink the curvature has no bound, and beside that all the rest is none.
+            outcome = outcome._replace(verdict=outcome.verdict.also(Cause.KINK))
         return at_a_pole(self.objective, outcome.run.x, outcome.run) or outcome
 
     def _after_knots(self, solver: Newton | None) -> Outcome:
