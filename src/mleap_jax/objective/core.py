@@ -226,8 +226,7 @@ class Objective:
 
     @property
     def has_rules(self) -> bool:
-        """Whether some x are ruled out though the loss there may be finite."""
-        return bool(self.program.rules or self.program.layout.closed)
+        return self.program.has_rules
 
     @property
     def terms(self) -> tuple[Term, ...]:
@@ -453,7 +452,7 @@ def _facts(program: Program, context: Context, section: int, rows: Rows) -> Fact
     latent = bool(program.layout.latent_leaves)
     cost = program.likelihoods[section].cost
     atoms = program.likelihoods[section].atoms
-    has_rules = bool(program.rules or program.layout.closed)
+    has_kinks = bool(context.has_other_kinks) or bool(atoms and atoms.are_terms)
     return Facts(
         likelihood=cost._replace(width=cost.width + rows.table.nonzeros),
         parameters=program.layout.size,
@@ -471,7 +470,7 @@ def _facts(program: Program, context: Context, section: int, rows: Rows) -> Fact
         sharded=team.size > 1,
         devices_chosen=team.devices is not None and (team.size > 1 or not team.on_cpu),
         latent=latent,
-        piecewise=has_rules or bool(context.has_other_kinks) or bool(atoms and atoms.are_terms),
+        piecewise=program.has_rules or has_kinks,
         sparse=bool(rows.table.sparse),
         sorts=program.sorts,
     )

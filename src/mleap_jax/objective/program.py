@@ -190,6 +190,11 @@ class Program:
     def _pulled(self, context: Context, x: jax.Array, gradient: jax.Array) -> jax.Array:
         return jax.grad(lambda x: self.layout.theta(x, context.anchor) @ gradient)(x)
 
+    @property
+    def has_rules(self) -> bool:
+        """Whether some x are ruled out though the loss there may be finite."""
+        return bool(self.rules or self.layout.closed)
+
     @cached_property
     def sorts(self) -> bool:
         """Whether the loss has kinks of order, which no solver here can land on."""
