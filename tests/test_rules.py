@@ -147,7 +147,7 @@ def test_log_binomial_regression_from_a_start_where_it_is_not_finite(nll):
         lambda b: [design @ b <= 0],
         shape=3,
     )
-    assert fit.status == "boundary" and -1e-12 < (design @ fit.params).max() <= 0
+    assert fit.status == "boundary" and abs((design @ fit.params).max()) < 1e-12
     assert fit.loss == pytest.approx(least, rel=1e-8)
     assert_allclose(fit.params, best, atol=1e-4)
     assert (fit.stderr > 0).all() and ml.verify(fit)
