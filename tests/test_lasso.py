@@ -116,6 +116,40 @@ def test_active_columns_agree_with_the_general_path():
     assert_allclose([fast.params, fast.stderr], [general.params, general.stderr], atol=1e-12)
 
 
+def three_classes(p, x, y):
+    scores = x @ p["slopes"] + p["base"]
+    return jnp.logaddexp.reduce(jnp.append(scores, 0)) - jnp.append(scores, 0)[y.astype(int) % 3]
+
+
+def spread_too(p, x, y):
+    return -stats.norm.logpdf(y, x @ p["slopes"][:, 0], jnp.exp(x @ p["slopes"][:, 1] + p["base"]))
+
+
+@pytest.mark.parametrize(
+    ("nll", "base", "l1"), [(three_classes, np.zeros(2), 10), (spread_too, 0.0, 40)]
+)
+def test_columns_of_several_predictors_agree_with_autodiff(nll, base, l1):
+    X, y = sparse(200, 150)
+    model = ml.Model(nll, lambda p: -l1 * jnp.abs(p["slopes"]).sum())
+    init = {"base": base, "slopes": np.zeros((150, 2))}
+    weights = np.arange(200) % 3
+    fit = ml.fit(model, init, (np.asfortranarray(X), y), weights=weights)
+    with plan.forced(by_design=False):
+        expected = ml.fit(model, init, (X, y), weights=weights)
+    assert fit.converged
+    assert_same(fit.params["slopes"], expected.params["slopes"])
+    assert_allclose(fit.stderr["slopes"], expected.stderr["slopes"], rtol=1e-6)
+
+
+def test_neighbours_that_are_nearly_alike():
+    X, y = sparse(150, 400)
+    X = X.cumsum(axis=1) / np.sqrt(np.arange(1, 401))
+    beta = ml.fit(ml.Model(squares_nll, ml.priors.laplace(2.0)), np.zeros(400), (X, y)).params
+    score = X.T @ (y - X @ beta)
+    assert 0 < np.count_nonzero(beta) < 150
+    assert_allclose(score, np.where(beta, np.sign(beta) / 2, score.clip(-0.5, 0.5)), atol=1e-9)
+
+
 @pytest.mark.parametrize("bend", [np.inf, 1.0], ids=["squares", "huber"])
 @pytest.mark.parametrize("route", ["host", "streamed"])
 def test_a_path_reuses_only_a_constant_hessian(bend, route):

@@ -190,6 +190,7 @@ class Plan(NamedTuple):
     one_kernel: bool  # compiling is dear and running cheap, so one kernel answers every query
     streamed: bool  # XLA sees the rows a load at a time
     linear: bool  # the Hessian is XᵀWX, from the linear predictors
+    by_design: bool  # if so, and on the host, X is multiplied outside the kernels
     sparse_hessian: bool  # it is held as a pattern and a border, and factored
     method: Method
     cheap_hessian: int  # up to this many parameters, the Hessian stands in for estimates of it
@@ -398,6 +399,7 @@ def choose(facts: Facts) -> Plan:
     only_for_loops = engine is Engine.XLA and without_loops is Engine.HOST
     streamed = _streamed(facts)
     must_go_alone = facts.l1_terms or facts.piecewise or streamed or facts.sharded
+    has_working_set = (facts.l1_terms > 0 or facts.piecewise) and size > CHEAP_HESSIAN
     affordable_steps = NEWTON_WORK / max(hessian.work + EIGENVALUE_WORK * hessian.order**3, 1)
     affordable_steps = 0 if facts.sorts else affordable_steps
     prior_engine = engine_for(facts.prior, 0, hessian.directions) if facts.prior else Engine.HOST
@@ -409,6 +411,7 @@ def choose(facts: Facts) -> Plan:
         one_kernel=only_for_loops and 0 < size <= CHEAP_HESSIAN,
         streamed=streamed,
         linear=hessian.is_linear,
+        by_design=has_working_set and not (facts.on_disk or facts.on_device),
         sparse_hessian=hessian.is_sparse,
         method=hessian.method,
         cheap_hessian=CHEAP_HESSIAN,
@@ -457,6 +460,7 @@ def _sparse(plan: Plan, facts: Facts) -> Plan:
         prior_engine=Engine.HOST,
         one_kernel=False,
         linear=small and engine is Engine.HOST and not facts.on_disk,
+        by_design=True,
         steps_before_compiling=math.inf,
         traceable=plan.traceable and engine is Engine.XLA,
     )

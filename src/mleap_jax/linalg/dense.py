@@ -8,6 +8,8 @@ from jax import lax
 
 from ..common import Array
 
+_LEAF = 64  # the order at which splitting a matrix costs as much as it saves
+
 
 def dot(first: Array, second: Array) -> Array:
     """Along the last axis. XLA fuses a sum of products, and not a stack of tiny matrix products."""
@@ -39,9 +41,21 @@ def cholesky(matrix: Any) -> Any:
 def inverse_root(matrix: Array) -> Array:
     """An upper-triangular R with R Rᵀ = matrix⁻¹."""
     if isinstance(matrix, np.ndarray):
-        return np.linalg.inv(cholesky(matrix).mT)
+        return _upper_inverse(cholesky(matrix).mT)
     identity = jnp.broadcast_to(jnp.eye(matrix.shape[-1]), matrix.shape)
     return lax.linalg.triangular_solve(jnp.linalg.cholesky(matrix).mT, identity)
+
+
+def _upper_inverse(upper: np.ndarray) -> np.ndarray:
+    """By halves. NumPy takes a triangle for a full matrix, and SciPy is slow to import."""
+    if upper.shape[-1] <= _LEAF:
+        return np.linalg.inv(upper)
+    half = upper.shape[-1] // 2
+    inverse = np.zeros(upper.shape, upper.dtype)
+    first = inverse[..., :half, :half] = _upper_inverse(upper[..., :half, :half])
+    last = inverse[..., half:, half:] = _upper_inverse(upper[..., half:, half:])
+    inverse[..., :half, half:] = -first @ upper[..., :half, half:] @ last
+    return inverse
 
 
 def eigh(matrix: Array) -> tuple[Array, Array]:

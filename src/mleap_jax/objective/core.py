@@ -30,13 +30,13 @@ from ..plan import (
 )
 from . import queries
 from .assembly import Assembly, SparseHessian
+from .design_term import DesignTerm
 from .formula import Context, Formula
 from .likelihood import Likelihood
 from .operators import Operator
 from .penalties import QuadraticPenalty, Targets
 from .program import Program
 from .queries import HostEvaluation, Query
-from .sparse import SparseTerm
 from .terms import LEAST_SUBMATRIX, DataTerm, OneKernelTerm, Penalty, Term
 
 Ask = Callable[..., Any]  # answers a query, given its arguments
@@ -362,10 +362,10 @@ class Objective:
 
     def operator(self, x: Floats, index: Indices | None = None) -> Operator | None:
         """The Hessian, or that at `index`, if every term can prepare for many products."""
-        if not any(isinstance(term, SparseTerm) for term in self.data):
+        if not any(isinstance(term, DesignTerm) for term in self.data):
             return None
         parts = [
-            t.operator(x, index) if isinstance(t, SparseTerm) else Operator.if_diagonal(t, x, index)
+            t.operator(x, index) if isinstance(t, DesignTerm) else Operator.if_diagonal(t, x, index)
             for t in self.terms
         ]
         return None if None in parts else Operator.sum(list(filter(None, parts)))
@@ -401,7 +401,8 @@ class Objective:
         spare = first.known_submatrix(x).spare(index, likely, first.stride(length))
         fetched = self._padded(np.union1d(index, spare[: length - len(index)]))
         place = np.searchsorted(fetched, index)
-        return _total(term.submatrix(x, fetched) for term in self.terms)[np.ix_(place, place)]
+        total = _total(term.submatrix(x, fetched) for term in self.terms)
+        return total.take(place, 0).take(place, 1)
 
     def _padded(self, index: Indices) -> Indices:
         """To one of a few lengths, so that there are few kernels."""
@@ -439,9 +440,12 @@ def _planned(
     for k, own in enumerate(map(for_one_pass, plans, wholes) if wholes else plans):
         formula = (program.linear_likelihoods[k] if own.linear else None) or program.likelihoods[k]
         kind = OneKernelTerm if own.one_kernel else DataTerm
+        by_design = own.by_design and own.linear and own.engine is Engine.HOST
+        linear = program.likelihoods[k].linear if by_design else None
+        if linear is not None and linear.coordinates is not None:
+            kind = DesignTerm
         if facts[k].sparse:
             formula = program.likelihoods[k]
-            kind = SparseTerm if own.linear else DataTerm
         terms.append(kind(formula, context, sections[k], rows[k], own))
     return combined(facts), plan, tuple(terms)
 

@@ -157,10 +157,14 @@ class DataTerm(FormulaTerm):
         return max(length // _PASSES, LEAST_SUBMATRIX) if self.formula.is_quadratic else length
 
     def submatrix(self, x: Floats, index: Indices) -> Floats:
-        columns = partial(self._columns, x, index)
-        known = self.known_submatrix(x)
-        self._submatrix = known.extended(x, index, self.stride(len(index)), columns)
+        columns = partial(self._new_columns, x, index)
+        self._submatrix = self.known_submatrix(x).extended(x, index, columns)
         return self._submatrix.hessian
+
+    def _new_columns(self, x: Floats, index: Indices, places: Indices) -> Floats:
+        stride = self.stride(len(index))
+        passes = np.resize(places, (-(-len(places) // stride), stride))
+        return np.hstack([self._columns(x, index, each) for each in passes])[:, : len(places)]
 
     def ask_each(self, query: Query, arguments: Sequence[Arguments]) -> list[Any]:
         """In one pass over the rows."""

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..common import Array, Floats, PyTree
+from ..common import Array, Floats, PyTree, X, namespace
 from ..objective import queries, rounding, scaling
 from ..objective.active_set import least_subgradient
 from ..objective.core import Ask, Objective
@@ -113,9 +113,9 @@ class Accelerated(NamedTuple):
         return self.here.value
 
 
-def shrink(x: Array, amount: Array) -> Array:
+def shrink(x: X, amount: Array) -> X:
     """The proximal step of an L1 term."""
-    return x - jnp.clip(x, -amount, amount)
+    return x - namespace(x).clip(x, -amount, amount)
 
 
 def _tell(state: Accelerated, new: ArrayEvaluation[Array], _: Evaluate) -> Accelerated:

@@ -1,12 +1,12 @@
-"""A likelihood whose sparse rows meet the parameters in linear predictors alone.
+"""A likelihood whose rows meet the parameters in linear predictors alone, and are long or sparse.
 
-SciPy multiplies by X, and kernels see only the predictors. The Hessian is XᵀWX, so its diagonal is
-known, and a product with it costs two passes over the non-zeros.
+SciPy or BLAS multiplies by X, and kernels see only the predictors. The Hessian is XᵀWX, so its
+diagonal is known, a product with it costs two passes, and a part of it needs only those columns.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial, reduce
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -19,13 +19,15 @@ from ..execution.blocks import Block
 from ..execution.kernels import NotDifferentiable
 from ..execution.rows import in_parallel
 from ..linalg.pattern import NONE, spared
+from ..matrices import Matrix
 from ..plan import Engine
 from ..structure.reads import Kind
 from . import queries
-from .designs import Design, Parts, Piece, Predictor
+from .designs import Design
 from .formula import Context, differentiating
 from .linear import Inner, Linear
 from .operators import Operator
+from .pieces import DensePiece, Parts, Piece, Predictor, SparsePiece
 from .queries import Evaluation, Query
 from .terms import Arguments, DataTerm
 
@@ -55,7 +57,7 @@ class _Curved(NamedTuple):
 
 
 @dataclass(eq=False)
-class SparseTerm(DataTerm):
+class DesignTerm(DataTerm):
     """Strong zeros, and the questions that are asked of each row, go the general way."""
 
     _narrowed: Design | None = field(default=None, init=False)  # an L1 prior's latest
@@ -70,6 +72,7 @@ class SparseTerm(DataTerm):
     @cached_property
     def _blocks(self) -> list[Block]:
         rows = np.clip(_PIECE_NUMBERS // self._linear.inner_size**2, *_PIECE_ROWS)
+        rows = rows if self._linear.is_sparse else self.formula.host_chunk(1)
         return [block for _, block in self.rows.chunks(int(rows))]
 
     @cached_property
@@ -83,18 +86,23 @@ class SparseTerm(DataTerm):
             )
             for inner, own, first in zip(linear.inner, linear.coordinates, linear.edges.tolist())
         ]
-        pieces = [Piece(predictors, list(self._features(block))) for block in self._blocks]
+        kind = SparsePiece if linear.is_sparse else DensePiece
+        pieces: list[Piece] = [
+            kind(predictors, list(self._features(block))) for block in self._blocks
+        ]
         return Design(np.arange(size), predictors, pieces)
 
-    def _features(self, block: Block) -> Iterator["scipy.sparse.csr_array"]:
+    def _features(self, block: Block) -> Iterator[Matrix]:
         found = self.formula.kernels.run(Engine.HOST, self._linear.features, (), block)
         for inner, features in zip(self._linear.inner, found):
             eqn = inner.reads[0].eqn
             if eqn is not None and inner.kind is Kind.SPARSE:
                 matrix = self.rows.table.compressed[eqn.params["label"]]
                 yield matrix.rows(features.ravel(), eqn.params["width"])
-            else:
+            elif self._linear.is_sparse:
                 yield scipy.sparse.csr_array(np.asarray(features, float))
+            else:
+                yield features
 
     def _sources_at(self, x: Floats) -> _Sources:
         if self._sources is None or not np.array_equal(self._sources.x, x):
@@ -116,7 +124,7 @@ class SparseTerm(DataTerm):
 
     @cached_property
     def _full(self) -> Mask:
-        return self._whole.fill() >= _NEARLY_ALL
+        return self._whole.total([self._whole.pieces[0].fill()]) >= _NEARLY_ALL
 
     def _design(self, index: Indices | None) -> Design:
         """For the coordinates at `index`, and perhaps some more."""
@@ -126,8 +134,13 @@ class SparseTerm(DataTerm):
         near = known and len(known.chosen) <= _SPARE_COLUMNS * len(index)
         if known and near and np.isin(index, known.chosen, kind="table").all():
             return known
-        known = self._narrowed = None  # so that two copies are never held
-        self._narrowed = self._whole.among(index, self._each)
+        return self._narrowed_to(index)
+
+    def _narrowed_to(self, index: Indices) -> Design:
+        # Sparse columns are read no faster from a copy, so two copies of those are never held.
+        earlier = None if self._linear.is_sparse else self._narrowed
+        self._narrowed = None
+        self._narrowed = self._whole.among(index, self._each, earlier)
         return self._narrowed
 
     def _kernel(self, method: Callable[..., Any], *args: Any, static: tuple[int, ...] = ()) -> Any:
@@ -138,7 +151,9 @@ class SparseTerm(DataTerm):
 
     def _each(self, task: Callable[[int], T]) -> Iterator[T]:
         count = len(self._blocks)
-        return in_parallel(task, count, self.rows.team) if count > 1 else map(task, range(count))
+        if count > 1 and self._linear.is_sparse:  # BLAS has threads of its own
+            return in_parallel(task, count, self.rows.team)
+        return map(task, range(count))
 
     def _by_piece(self, x: Floats, order: int, then: Callable[[int, Any, Hvp], T]) -> Iterator[T]:
         """`then` of each piece's number, its `RowDerivatives` and its W."""
@@ -174,7 +189,10 @@ class SparseTerm(DataTerm):
         return [self._answer(query, np.array(x), *more) for x, *more in arguments]
 
     def stride(self, length: int) -> int:
-        return length
+        return 1
+
+    def _new_columns(self, x: Floats, index: Indices, places: Indices) -> Floats:
+        return self._columns(x, index, places)
 
     def _answer(self, query: Query, x: Floats, *more: np.ndarray) -> Any:
         if query in (queries.value, queries.value_within):
@@ -183,9 +201,12 @@ class SparseTerm(DataTerm):
             here = self._in_sources(x)
             return here._replace(gradient=here.gradient * self._sources_at(x).slopes)
         if query is queries.submatrix:
-            return self._hessian(x, self._whole.among(more[0], self._each))[:, more[1]]
+            design = self._narrowed_to(more[0])
+            return self._hessian(x, design, more[1])
         if query is queries.hessian:
-            return self.gradient(x)._replace(hessian=self._hessian(x, self._whole))
+            return self.gradient(x)._replace(
+                hessian=self._hessian(x, self._whole, self._whole.chosen)
+            )
         if self._curved is None or not np.array_equal(self._curved.x, x):
             self._curved = _Curved(x, list(self._by_piece(x, 2, lambda *given: given[-1])))
         given = self._whole, self._curved.hvps, self._sources_at(x).slopes, self._turning(x)
@@ -205,13 +226,19 @@ class SparseTerm(DataTerm):
         value, magnitude = sums.sum(axis=0)
         return Evaluation(value, magnitude, gradient, np.empty((len(x), 0)))
 
-    def _hessian(self, x: Floats, design: Design) -> Floats:
-        pieces = design.pieces
-        size = len(design.chosen)
-        each = self._by_piece(x, 2, lambda k, found, _: pieces[k].hessian(found.curvatures, size))
+    def _hessian(self, x: Floats, design: Design, places: Indices) -> Floats:
+        """Its columns at these `places` among the design's coordinates."""
+        size = len(places)
+        right = design if size == len(design.chosen) else design.among(places, self._each)
+
+        def blocks(k: int, found: Any, _: Hvp) -> list[Floats]:
+            return design.pieces[k].blocks(found.curvatures, right.pieces[k], size)
+
+        hessian = design.hessian(right, self._by_piece(x, 2, blocks))
         slopes = spared(self._sources_at(x).slopes)[design.chosen]
-        turning = spared(self._turning(x))[design.chosen]
-        return reduce(np.add, each) * slopes * slopes[:, None] + np.diag(turning)
+        hessian *= np.outer(slopes, slopes[places])
+        hessian[places, np.arange(size)] += spared(self._turning(x))[design.chosen[places]]
+        return hessian
 
     def operator(self, x: Floats, index: Indices | None) -> Operator | None:
         """None if the second derivatives cannot be had plainly."""
