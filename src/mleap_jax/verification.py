@@ -13,10 +13,10 @@ from .fitting.result import Fit
 from .fitting.search import SGD_DISTANCE, Search
 from .fitting.solving import problem_behind
 from .objective import rounding, scaling
-from .objective.active_set import ActiveSet, Smooth
+from .objective.active_set import ActiveSet
 from .objective.atoms import Atoms
 from .objective.core import Objective
-from .objective.faces import Face
+from .objective.faces import Face, Smooth
 from .objective.generic import generic
 from .plan import DENSE_LIMIT
 from .progress import Progress
@@ -104,7 +104,7 @@ def _smooth_part(fit: Fit, whole: Objective, x: Floats) -> tuple[Smooth, Floats]
     if whole.l1_mask is None:
         return whole, x
     active = ActiveSet(whole, x, whole.gradient(x))
-    return active, x[active.index]
+    return active, active.origin
 
 
 def _flat_reference(fit: Fit, reference: PyTree) -> Floats:

@@ -1,7 +1,7 @@
 """Choosing the form of the Hessian."""
 
 from ..common import Floats
-from ..objective.active_set import Smooth
+from ..objective.faces import Smooth
 from .dense import Dense
 from .interface import Curvature
 from .products import Products

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..common import Floats, Mask
 from ..objective import scaling
-from ..objective.active_set import Smooth
+from ..objective.faces import Smooth
 from ..objective.operators import Operator
 from ..objective.queries import HostEvaluation
 from .gradients import conjugate_gradients

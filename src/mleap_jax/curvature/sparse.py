@@ -16,8 +16,8 @@ from ..common import Floats, Mask
 from ..linalg.factor import Factor
 from ..linalg.pattern import NONE, members, ranks_within
 from ..linalg.sparsity import Sparsity, unit_columns
-from ..objective.active_set import Smooth
 from ..objective.assembly import SparseHessian
+from ..objective.faces import Smooth
 from ..objective.generic import generic
 from .interface import (
     LEAST_JACOBI_SCALE,

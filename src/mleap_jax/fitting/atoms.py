@@ -4,6 +4,8 @@ With multipliers for signs the loss is smooth, and its gradient is a subgradient
 hold, it has a proper minimum just where the real loss has, so the usual verdict serves.
 """
 
+from functools import partial
+
 import numpy as np
 
 from ..atoms.sites import Kind
@@ -13,8 +15,8 @@ from ..matrices import in_units, row_norms
 from ..objective import rounding, scaling
 from ..objective.atoms import Atoms
 from ..objective.core import Objective
-from ..objective.faces import Face
 from ..objective.generic import generic
+from ..objective.tangents import Tangents
 from ..plan import steps_with_atoms
 from ..progress import Progress
 from ..solvers import sequential
@@ -27,16 +29,14 @@ from ..verdict.falls import running_away
 from ..verdict.judgement import judge
 from ..verdict.limits import TRAVELLED
 from ..verdict.plain import NEGLIGIBLE
-from ..verdict.status import Cause, Status, Surface, Verdict
+from ..verdict.status import Cause, Restart, Status, Surface, Verdict
 from . import intervals
 from .outcome import Outcome, explained
-from .retries import Retries
+from .retries import Retries, Toward
 
 _SAMPLE = 2000  # rows, for a fit that only has to come near
 _INVOLVED = 1e-7  # relative; a smaller part of a slope is rounding
-_RESTARTS = 8
 _SHARES = 4.0 ** -np.arange(4)  # of the way to a point that the verdict has proposed
-_STEPS_ON_A_FACE = 100
 _ASIDE = 1e-7  # standard errors, to either side of the kinks that hold
 _SAME_WEIGHT = 1e-3  # relative
 _POLE = 1e-3  # in the loss; the last few roundings before an edge are worth so much only at a pole
@@ -47,16 +47,14 @@ def solved(
 ) -> Outcome:
     """From a feasible `x`, for a search that began at `start`."""
     steps = steps_with_atoms(atoms.objective.facts, len(atoms.kinds)) if steps is None else steps
-    run, ending = sequential.solve(atoms, _narrowed(atoms, x), steps, progress)
-    outcome = _judged(atoms.objective, run, ending, start)
-    for _ in range(_RESTARTS):
-        onward = None if run.steps >= steps or ending is None else _onward(outcome, ending, start)
-        if onward is None:
-            break
-        later, ending = sequential.solve(atoms, onward, steps - run.steps - 1, progress)
-        run = later._replace(history=np.append(run.history, later.history))
+    retries = Retries(atoms.objective, start, Progress())
+
+    def descend(x: Floats, steps: int) -> tuple[Outcome, Toward]:
+        run, ending = sequential.solve(atoms, x, steps, progress)
         outcome = _judged(atoms.objective, run, ending, start)
-    return outcome
+        return outcome, partial(_toward, outcome, ending)
+
+    return retries.across_faces(descend, _narrowed(atoms, x), steps)
 
 
 def _narrowed(atoms: Atoms, x: Floats) -> Floats:
@@ -71,24 +69,19 @@ def _narrowed(atoms: Atoms, x: Floats) -> Floats:
     return zeros if is_feasible and objective.value(zeros) < objective.value(x) else x
 
 
-def _onward(outcome: Outcome, ending: Ending, start: Floats) -> Floats | None:
-    """A lower point, by way of the smooth problem on the face, if the verdict says how."""
+def _toward(outcome: Outcome, ending: Ending | None, z: Floats) -> Floats:
+    """The face runs straight through other kinks, so only a part of the way may be lower."""
     run, verdict, face = outcome
-    if not isinstance(face, Face) or verdict.restart is None or verdict.status.proper:
-        return None
-    objective = ending.model.atoms.objective
-    end = verdict.restart.x
-    if verdict.cause is not Cause.SADDLE and face.sparsity is None:
-        retries = Retries(objective, start, Progress())
-        end = retries.settled(
-            face, verdict.restart, face.coordinates(start), _STEPS_ON_A_FACE
-        ).run.x
+    assert face is not None and ending is not None
+    furthest = run.x
     for share in _SHARES:
-        target = run.x + share * (face.point(end) - run.x)
+        target = run.x + share * (face.point(z) - run.x)
         found = restored(ending.model, target, ending.multipliers.held)
-        if found is not None and found.value < verdict.value - verdict.margin:
+        if found is not None and found.value < verdict.value + verdict.margin:
             return found.x
-    return None
+        if share == 1 and found is not None and found.value < np.inf:
+            furthest = found.x
+    return furthest
 
 
 def may_have_knots(objective: Objective) -> bool:
@@ -118,7 +111,7 @@ def with_knots_held(objective: Objective, x: Floats) -> Floats | None:
     return sequential.solve(atoms, x, steps, Progress(), free=~knots)[0].x
 
 
-def face_of(ending: Ending, x: Floats, held: Mask | None = None) -> Face:
+def face_of(ending: Ending, x: Floats, held: Mask | None = None) -> Tangents:
     """That of the atoms which hold, or of those that are `held`."""
     model = ending.model
     atoms = model.atoms
@@ -131,7 +124,7 @@ def face_of(ending: Ending, x: Floats, held: Mask | None = None) -> Face:
         )
         curvatures = np.nan_to_num(curvatures, posinf=0)
     held = ending.multipliers.held if held is None else held
-    return Face(
+    return Tangents(
         atoms.lagrangian(signs, curvatures),
         x,
         model.slopes[held],
@@ -141,7 +134,7 @@ def face_of(ending: Ending, x: Floats, held: Mask | None = None) -> Face:
     )
 
 
-def face_at(objective: Objective, optimum: Floats) -> Face:
+def face_at(objective: Objective, optimum: Floats) -> Tangents:
     """That which a fit has ended on."""
     atoms = Atoms(objective)
     steps = steps_with_atoms(objective.facts, len(atoms.kinds))
@@ -179,6 +172,8 @@ def _judged(objective: Objective, run: Run, ending: Ending | None, start: Floats
     is_faithful = abs(value - face.value(face.origin)) <= allowed + ending.gain
     if not is_faithful or _is_doubtful(ending, face, x):
         verdict = verdict.also(Cause.KINK)
+    if verdict.held is not None:
+        run, verdict = _at_rest(run, verdict, face, ending)
     if verdict.status is Status.NOT_CONVERGED:
         is_stalled = verdict.cause is Cause.SHORT and run.stop is not Stop.OUT_OF_STEPS
         verdict = (
@@ -186,6 +181,16 @@ def _judged(objective: Objective, run: Run, ending: Ending | None, start: Floats
         )
         return Outcome(run, explained(verdict, run), face)
     return _on_its_surface(Outcome(run, verdict, face), ending, start)
+
+
+def _at_rest(run: Run, verdict: Verdict, face: Tangents, ending: Ending) -> tuple[Run, Verdict]:
+    """Beside a limit. Further out the loss, and any gain that is left, may be rounding error."""
+    rested = restored(ending.model, face.point(verdict.x), ending.multipliers.held)
+    if rested is None:
+        return run, verdict
+    if verdict.status is Status.NOT_CONVERGED and verdict.restart is None:
+        verdict = verdict._replace(restart=Restart(verdict.x))
+    return run._replace(x=rested.x), verdict._replace(value=rested.value)
 
 
 def _collapsed(ending: Ending, x: Floats, start: Floats) -> Mask:
@@ -206,7 +211,7 @@ def _collapsed(ending: Ending, x: Floats, start: Floats) -> Mask:
     return shrunk & bool(kinks.any() and total <= error)
 
 
-def _is_doubtful(ending: Ending, face: Face, x: Floats) -> bool:
+def _is_doubtful(ending: Ending, face: Tangents, x: Floats) -> bool:
     """Whether x is on a ridge, or on a kink whose weight jumps just there."""
     model = ending.model
     atoms = model.atoms
@@ -233,14 +238,11 @@ def _involved(model: LocalModel, chosen: Mask) -> Mask:
 def _on_its_surface(outcome: Outcome, ending: Ending, start: Floats) -> Outcome:
     """With what the atoms that hold mean for the status and the errors."""
     run, verdict, face = outcome
-    assert isinstance(face, Face)
+    assert isinstance(face, Tangents)
     model = ending.model
     atoms = model.atoms
     signs, held, _ = ending.multipliers
     x = run.x
-    if verdict.held is not None:  # it has been moved to rest beside a limit
-        rested = restored(model, face.point(verdict.x), held)
-        x = x if rested is None else rested.x
     is_binding = held & (atoms.kinds == Kind.AT_MOST)
     numbers = np.arange(len(held))
     causes = {
@@ -269,7 +271,7 @@ def _on_its_surface(outcome: Outcome, ending: Ending, start: Floats) -> Outcome:
     return Outcome(run._replace(x=x), verdict, face)
 
 
-def _with_knots_free(verdict: Verdict, face: Face, wider: Face) -> tuple[Verdict, Face]:
+def _with_knots_free(verdict: Verdict, face: Tangents, wider: Tangents) -> tuple[Verdict, Tangents]:
     """A knot lands on a row's value by chance, and is no better known for that."""
     if wider.sparsity is None:
         hessian = wider.hessian(wider.origin).hessian

@@ -17,7 +17,7 @@ from ..linalg.dense import norm
 from ..matrices import Matrix, row_norms
 from ..migrations import former_names
 from ..objective import scaling
-from ..objective.active_set import ActiveSet, Smooth
+from ..objective.active_set import ActiveSet
 from ..objective.core import Objective
 from ..parameters import Layout
 from ..plan import MATRIX_LIMIT
@@ -221,18 +221,13 @@ class Implicit(_Covariance):
         if self.fingerprint is not None:
             self.fingerprint.check(whole, self.x)
         free = np.ones(whole.size, bool) if self.solvable is None else self.solvable
-        smooth: Smooth
-        if self.on_a_face:
-            smooth = face = face_at(whole, self.x)
-            z, basis, free = face.origin, face.basis, np.append(free, True)[face.index]
-        else:
-            smooth, index = whole, np.arange(whole.size)
-            if whole.l1_mask is not None:
-                smooth = ActiveSet(whole, self.x, whole.gradient(self.x))
-                index = smooth.index
-            z, free = self.x[index], free[index]
-            basis = scipy.sparse.eye_array(whole.size, format="csr")[:, index]
-        return whole, Products(smooth.gradient(z), smooth, z), basis, free
+        if not self.on_a_face and whole.l1_mask is None:
+            identity = scipy.sparse.eye_array(whole.size, format="csr")
+            return whole, Products(whole.gradient(self.x), whole, self.x), identity, free
+        x = self.x
+        face = face_at(whole, x) if self.on_a_face else ActiveSet(whole, x, whole.gradient(x))
+        curvature = Products(face.gradient(face.origin), face, face.origin)
+        return whole, curvature, face.basis, np.append(free, True)[face.index]
 
     @cached_property
     def factored(self) -> Factored:

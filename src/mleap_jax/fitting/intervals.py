@@ -7,7 +7,7 @@ import numpy as np
 from ..atoms.sites import Kind
 from ..common import Floats
 from ..matrices import row_norms
-from ..objective.faces import Face
+from ..objective.tangents import Tangents
 from ..solvers.sequential import Ending
 from ..verdict.status import Cause, Surface, Verdict
 
@@ -22,7 +22,7 @@ class Middle(NamedTuple):
 
 
 def between_atoms(
-    x: Floats, verdict: Verdict, surface: Surface, face: Face, ending: Ending, start: Floats
+    x: Floats, verdict: Verdict, surface: Surface, face: Tangents, ending: Ending, start: Floats
 ) -> Middle:
     """Given a verdict that the `face` is flat. It stands if some way along it is open."""
     assert verdict.undetermined is not None

@@ -21,8 +21,8 @@ _SAME_DESCENT = 1e-6  # with no optimum, how far each run went down the slope is
 
 class Outcome(NamedTuple):
     run: Run
-    verdict: Verdict  # on the active set, if there is one
-    active: ActiveSet | Face | None = None
+    verdict: Verdict  # on the face, if there is one
+    face: Face | None = None
 
     @property
     def is_exactly_flat(self) -> bool:
@@ -88,13 +88,13 @@ def judged(
         return Outcome(run, explained(verdict, run))
     whole = run.evaluation or objective.gradient(run.x)
     active = ActiveSet(objective, run.x, whole)
-    z = run.x[active.index]
+    z = active.origin
     here = None
     if active.size and is_dense(active):
         known = run.basis is not None and np.array_equal(run.basis, active.index)
         hessian = whole.hessian if known else objective.submatrix(run.x, active.index)
-        here = active.restrict(z, whole._replace(hessian=hessian))
-    verdict = judge(active, z, start[active.index], here, allowed=allowed, thorough=thorough)
+        here = active.restricted(z, whole._replace(hessian=hessian))
+    verdict = judge(active, z, active.coordinates(start), here, allowed=allowed, thorough=thorough)
     return Outcome(run, explained(verdict, run), active)
 
 

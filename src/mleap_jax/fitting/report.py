@@ -10,7 +10,7 @@ from ..common import Floats, listing
 from ..constraints import AT_A_LIMIT
 from ..latent.marginal import Marginal
 from ..objective.core import Objective
-from ..objective.faces import Face
+from ..objective.tangents import Tangents
 from ..objective.terms import DataTerm
 from ..solvers.loop import Run, Stop
 from ..solvers.options import Solver
@@ -65,7 +65,7 @@ def report(
     covariance: Factored | Implicit
     if verdict.solvable is not None and verdict.status is not Status.NOT_CONVERGED:
         gaps = missing, scale.movable(verdict.solvable), estimability
-        on_a_face = isinstance(outcome.active, Face)
+        on_a_face = isinstance(outcome.face, Tangents)
         covariance = Implicit(problem.recipe, run.x, *gaps, fingerprint, on_a_face)
     elif verdict.factor is None:
         covariance = Factored(root, ~layout.fixed, scale.in_full(None))

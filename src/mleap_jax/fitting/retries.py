@@ -8,14 +8,15 @@ import numpy as np
 from ..common import Floats
 from ..curvature.forms import curvature_at, is_dense
 from ..objective import scaling
-from ..objective.active_set import ActiveSet, Smooth
+from ..objective.active_set import ActiveSet
 from ..objective.core import Objective
+from ..objective.faces import Smooth
 from ..plan import Method
 from ..progress import Progress
 from ..solvers import factored, newton, proximal, truncated
 from ..solvers.loop import Run, Stop
 from ..verdict.judgement import judge
-from ..verdict.status import Cause, Restart, Status
+from ..verdict.status import Cause, Restart, Status, Verdict
 from .outcome import Outcome, explained, judged
 from .valleys import receding
 
@@ -23,13 +24,15 @@ FEW_NONCONVEX_STEPS = 12  # after more, another way over the same ground may lea
 ROUGH = Cause.KINK, Cause.EDGE
 _RESTARTS = 16
 _FIRST_STAGE = 200  # steps before a slow run is given a fresh basis
-_SMOOTH_STAGE = 100  # steps on an active set before its signs are checked
+_SMOOTH_STAGE = 100  # steps on a face before its atoms are checked
 _NUDGES = (3, 10, 30)  # in standard errors, when the plan is thorough
 _ONE_NUDGE = (10,)
 _LOG_NUDGE = 0.03  # the most that one standard error counts for on a log scale
 _STRAYED = 12  # a constrained coordinate that has moved so far on its log scale is at a limit
 
 Budget = Callable[[Outcome], int]  # the steps that a further try may take, given the best so far
+Toward = Callable[[Floats], Floats]  # a feasible x on the way to a point of a face
+Descend = Callable[[Floats, int], tuple[Outcome, Toward]]  # from x, in at most so many steps
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Retries:
             return steps if max_steps is None else steps - best.run.steps
 
         best = self.locally(x, steps, basis)
-        if best.active or (self.stops_at_atoms and best.verdict.cause in ROUGH):
+        if best.face or (self.stops_at_atoms and best.verdict.cause in ROUGH):
             return best
         if _is_in_doubt(best):
             best = self._with_other_rules(best, x, steps_left)
@@ -93,7 +96,7 @@ class Retries:
         if self.objective.plan.method is Method.TRUNCATED_NEWTON:
             return self._matrix_free(x, steps)
         if self.objective.l1_mask is not None:
-            return self._with_l1(x, steps)
+            return self.across_faces(self._among_zeros, x, steps)
         return self.settled(self.objective, Restart(x, basis), self.start, steps)
 
     def _run(self, objective: Smooth, restart: Restart, steps: int, rule: newton.StepRule) -> Run:
@@ -133,8 +136,7 @@ class Retries:
             if before.cause is Cause.KINK and verdict.cause is Cause.SHORT:
                 # Steps zigzag across a kink, and may well end just beside it.
                 verdict = verdict.also(Cause.KINK)
-            lower = verdict.value < before.value - restart.noise
-            if not (lower or verdict.distance < before.distance / 2):
+            if not _has_advanced(verdict, before, restart.noise):
                 break
         history = np.array([*run.history[:-1], verdict.value]) if run.steps else run.history
         return Outcome(run._replace(x=verdict.x, history=history), explained(verdict, run))
@@ -167,40 +169,46 @@ class Retries:
         onward = truncated.solve(objective, run.x, steps - run.steps, progress, enough=0.0)
         return judged(objective, onward.after(run), self.start)
 
-    def _with_l1(self, x: Floats, steps: int) -> Outcome:
+    def across_faces(self, descend: Descend, x: Floats, steps: int) -> Outcome:
+        """With atoms. Where the verdict advises going on, that is `settled` on their face."""
+        best, toward = descend(x, min(steps, _FIRST_STAGE))
+        for _ in range(_RESTARTS):
+            run, verdict, face = best
+            is_cut_off = run.stop is Stop.OUT_OF_STEPS and not best.is_settled
+            if face is None or run.steps >= steps or not (verdict.restart or is_cut_off):
+                break
+            left = steps - run.steps - 1
+            end = (verdict.restart or verdict).x
+            if verdict.restart and verdict.cause is not Cause.SADDLE and is_dense(face):
+                start = face.coordinates(self.start)
+                end = self.settled(face, verdict.restart, start, min(left, _SMOOTH_STAGE)).run.x
+            onward = toward(end)
+            # The verdict's steps allow for noise and a poor basis, and others might undo them.
+            later, toward = descend(onward, 0)
+            if not later.is_settled:
+                later, toward = descend(onward, left)
+            if best.improves_on(later, self.start):
+                break
+            history = np.append(run.history, later.run.history)
+            best = later._replace(run=later.run._replace(history=history))
+            if not _has_advanced(later.verdict, verdict, verdict.margin):
+                break
+        return best
+
+    def _among_zeros(self, x: Floats, steps: int) -> tuple[Outcome, Toward]:
+        """A `Descend` where each atom reads one coordinate."""
         objective = self.objective
         if objective.sparsity is None:
             run = proximal.solve(objective, x, steps, self.progress)
         else:
             run = self._run(objective, Restart(x), steps, newton.STEP_RULES[0])
-        outcome = judged(objective, run, self.start)
-        for _ in range(_RESTARTS):
-            run, verdict, active = outcome
-            assert isinstance(active, ActiveSet)
-            if not (is_dense(active) and verdict.restart and run.steps < steps):
-                break
-            x = self._within_orthant(active, run.x, verdict.restart, steps - run.steps)
-            value = objective.value(x)
-            if not value <= verdict.value + verdict.restart.noise or np.array_equal(x, run.x):
-                break
-            outcome = judged(
-                objective, Run(x, np.append(run.history, value), Stop.FINISHED), self.start
-            )
-        assert outcome.active is not None
-        return outcome._replace(run=outcome.run._replace(x=outcome.active.embed(outcome.verdict.x)))
+        _, verdict, face = judged(objective, run, self.start)
+        assert isinstance(face, ActiveSet)
+        return Outcome(run._replace(x=face.point(verdict.x)), verdict, face), face.toward
 
-    def _within_orthant(self, active: ActiveSet, x: Floats, restart: Restart, steps: int) -> Floats:
-        """On as a smooth problem, in a better basis, as far as the first coordinate to reach 0."""
-        steps = min(steps, _SMOOTH_STAGE)
-        start = x[active.index]
-        end = self.settled(active, restart, self.start[active.index], steps).run.x
-        crossing = (active.l1 > 0) & (end * active.signs < 0)
-        shares = np.where(crossing, start / (start - end), 1.0)
-        share = shares.min()
-        if share > 0:
-            onward = start + share * (end - start)
-            return active.embed(np.where(crossing & (shares == share), 0, onward))
-        return proximal.solve(self.objective, active.embed(end * ~crossing), steps, self.progress).x
+
+def _has_advanced(verdict: Verdict, before: Verdict, noise: float) -> bool:
+    return verdict.value < before.value - noise or verdict.distance < before.distance / 2
 
 
 def _is_in_doubt(outcome: Outcome) -> bool:

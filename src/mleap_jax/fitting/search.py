@@ -236,7 +236,7 @@ class Search:
         gap = _gap(last, ahead.verdict)
         if gap > max(allowed, _NEAR):
             return Outcome(run, Verdict(run.x, last, {Cause.ZIGZAG: None}, gap))
-        return Outcome(run, ahead.verdict._replace(value=last), ahead.active)
+        return Outcome(run, ahead.verdict._replace(value=last), ahead.face)
 
     def _beside_newton(self, outcome: Outcome, allowed: float) -> Outcome:
         run, verdict, _ = outcome
@@ -245,21 +245,21 @@ class Search:
         last = run.history[run.chosen]
         x = off_zero(run.x) if self.objective.l1_mask is None else run.x
         onward = Retries(self.objective, self.start, Progress())
-        _, found, active = onward.locally(x, _LOOK_AHEAD_STEPS)
+        _, found, face = onward.locally(x, _LOOK_AHEAD_STEPS)
         gap = _gap(last, found)
         if found.status is Status.UNBOUNDED or found.cause in _FAULTS_OF_THE_LOSS:
             if gap > max(allowed, _NEAR_A_LIMIT):  # errors hold only where they were worked out
                 found = found._replace(factor=None)
-            return Outcome(run, found._replace(value=last), active)
+            return Outcome(run, found._replace(value=last), face)
         if found.status in _DEGENERATE:
-            outcome = Outcome(run, found, active)
+            outcome = Outcome(run, found, face)
         elif verdict.status is not Status.NOT_CONVERGED:
             outcome = outcome._replace(verdict=_short(verdict, gap))
         return _as_reached(outcome, allowed)
 
     def _can_look_ahead(self, outcome: Outcome) -> bool:
         objective = self.objective
-        if (outcome.active or objective).size > LOOK_AHEAD_LIMIT and objective.sparsity is None:
+        if (outcome.face or objective).size > LOOK_AHEAD_LIMIT and objective.sparsity is None:
             return False
         is_plainly_far = 1 < outcome.verdict.distance < np.inf
         return objective.plan.thorough or not is_plainly_far

@@ -17,7 +17,7 @@ def feasible(objective: Objective, x: Floats) -> Floats:
     """`x` itself if it will do. Raises a `ValueError` that names any rules which cannot be met."""
     if not objective.has_rules:
         return x
-    atoms = Atoms(objective, of_loss=False)
+    atoms = Atoms(objective, of_rows=False, of_prior=False)
     nearest, blame = nearest_feasible(atoms, x)
     if blame.any():
         raise ValueError(_impossible(atoms, blame))

@@ -1,7 +1,5 @@
 """From the coordinates that a verdict saw to the user's entries."""
 
-from dataclasses import replace
-
 import numpy as np
 import scipy
 
@@ -10,8 +8,8 @@ from ..curvature.interface import Interior
 from ..curvature.undetermined import Undetermined
 from ..matrices import Matrix, in_units, row_norms
 from ..objective.core import Objective
-from ..objective.faces import Face
 from ..objective.generic import generic
+from ..objective.tangents import Tangents
 from ..verdict.status import BlockRoots, Verdict
 from .blocks import BlockRoot, by_blocks
 from .outcome import Outcome
@@ -26,7 +24,7 @@ class UserScale:
     def __init__(self, objective: Objective, outcome: Outcome) -> None:
         self._objective = objective
         self._x = outcome.run.x
-        self._active = outcome.active
+        self._face = outcome.face
         verdict = outcome.verdict
         layout = objective.program.layout
         self.held, self.on_kinks, self.still, binding = np.zeros((4, len(layout.fixed)), bool)
@@ -45,9 +43,9 @@ class UserScale:
     def _still_entries(self, still: Mask) -> Mask:
         """Where a constraint ties entries together, one may be constant though no coordinate is."""
         layout = self._objective.program.layout
-        face = self._active
+        face = self._face
         entries = ~layout.entries_of(~still) & layout.entries_of(still)
-        if isinstance(face, Face) and not all(
+        if isinstance(face, Tangents) and not all(
             leaf.constraint.elementwise for leaf in layout.leaves
         ):
             jacobian = self._jacobian(np.ones(len(still), bool))
@@ -58,13 +56,11 @@ class UserScale:
     def in_full(self, directions: np.ndarray | None) -> np.ndarray:
         if directions is None:
             return np.empty((self._objective.size, 0))
-        return directions if self._active is None else self._active.embed(directions)
+        return directions if self._face is None else self._face.embed(directions)
 
     def movable(self, solvable: Mask) -> Mask:
         """The free coordinates that these move."""
-        if isinstance(self._active, Face):
-            return row_norms(self._active.basis, 1.0 * solvable) > 0
-        return self.in_full(solvable)
+        return solvable if self._face is None else row_norms(self._face.basis, 1.0 * solvable) > 0
 
     def push(self, directions: Floats | None) -> tuple[Floats, Floats]:
         return self._objective.push(self._x, self.in_full(directions))
@@ -88,23 +84,15 @@ class UserScale:
     def _precision(self, interior: Interior) -> Precision:
         sparsity = interior.sparsity
         values = sparsity.holding(interior.values, interior.solved)
-        if isinstance(self._active, Face):
-            basis = in_units(scipy.sparse.csr_array(self._active.basis), 1.0 * interior.solved)
-            jacobian = self._jacobian(~self._active.is_still) @ basis
-            on_face = Precision(
-                sparsity.pattern.keys, values, sparsity.kinds, jacobian, interior.solved
-            )
-            return replace(on_face, basis=basis).factored_as(interior.factor)
-        solved = self.in_full(interior.solved)
-        if self._active is None:
-            given = sparsity.pattern.keys, values, sparsity.kinds, self._jacobian(solved), solved
-            return Precision(*given).factored_as(interior.factor)
-        whole = self._objective.sparsity
-        assert whole is not None
-        in_whole = np.zeros(whole.pattern.length)
-        in_whole[whole.among(self._active.index)[1]] = values
-        values = whole.holding(in_whole, solved)
-        return Precision(whole.pattern.keys, values, whole.kinds, self._jacobian(solved), solved)
+        solved = interior.solved
+        basis = None
+        if self._face is None:
+            jacobian = self._jacobian(solved)
+        else:
+            basis = in_units(scipy.sparse.csr_array(self._face.basis), 1.0 * solved)
+            jacobian = self._jacobian(~self._face.is_still) @ basis
+        given = sparsity.pattern.keys, values, sparsity.kinds, jacobian, solved
+        return Precision(*given, basis=basis).factored_as(interior.factor)
 
     def _jacobian(self, moving: Mask) -> Matrix:
         objective = self._objective

@@ -17,10 +17,6 @@ from ..verdict.status import Status
 from .guards import require_estimates
 from .holding import Held, one_entry, warn_of_better
 
-# A penalty's, in units of the loss's curvature. The result errs by about the inverse of its square.
-_STIFFNESS = 1e6
-_STIFFENINGS = 1, 1e2, 1e4  # where the loss is far steeper than at the estimate
-_CLOSE, _ROUNDING = 1e-4, 4e-15  # the most by which a target is missed: of its reach and size
 # A point on a limit stands for one so near it: in standard errors, and relative to the limit.
 _INSIDE, _DISTINCT = 1e-8, 1e-9
 # In standard errors: how far a quadratic is trusted, and a start's offset from what it predicts.
@@ -82,7 +78,9 @@ def _rises(held: Held, targets: Floats, bar: Progress) -> Floats:
     for k in sorted(np.flatnonzero(np.isnan(rise)), key=lambda k: places[k] @ places[k]):
         distances = np.where(np.isfinite(rise), np.sum((places - places[k]) ** 2, axis=1), np.inf)
         start = solutions[distances.argmin()] if distances.min() < places[k] @ places[k] else centre
-        rise[k], solutions[k] = _alone(held, targets[k], start)
+        rest = held.rest(targets[k], start)
+        rise[k] = np.nan if rest.failed else rest.rise if rest.reached else np.inf
+        solutions[k] = rest.x
         bar.advance(1)
     lowest = np.argmin(np.nan_to_num(rise, nan=np.inf))
     held.note(rise[lowest], targets[lowest])
@@ -94,7 +92,7 @@ def _side_by_side(held: Held, targets: Floats) -> Iterable[tuple[Indices, Floats
     fit = held.fit
     objective = held.problem.objective
     centre = held.problem.start
-    own = _own_coordinates(held, targets)
+    own = held.own_coordinates(targets)
     regular = fit.status is Status.CONVERGED and objective.plan.stacked
     if not regular or len(own) < len(held.entries):
         return ()
@@ -108,34 +106,3 @@ def _side_by_side(held: Held, targets: Floats) -> Iterable[tuple[Indices, Floats
     starts = centre + (moves + _NUDGE * generic(len(centre))) @ free_root.T
     starts[:, list(own)] = np.column_stack(list(own.values()))
     return solve_held(objective, starts, kept, hessian, held.design_effect)
-
-
-def _alone(held: Held, target: Floats, start: Floats) -> tuple[float, Floats]:
-    """Infinite if no penalty can bring the parameters to `target`.
-
-    That is missed by slope / stiffness, and across the gap the loss rises by twice the penalty.
-    """
-    moved = start.copy()
-    reach = np.minimum(held.scale, np.abs(target - held.limits).min(axis=0))
-    for coordinate, (value,) in _own_coordinates(held, target[None]).items():
-        moved[coordinate] = value
-    objective = held.problem.objective
-    start = moved if not objective.has_rules and np.isfinite(objective.value(moved)) else start
-    for factor in _STIFFENINGS:
-        stiffness = factor * _STIFFNESS / reach**2
-        start, values, rise, failed, walled = held.rest(target, stiffness, start)
-        if (np.abs(values - target) <= _CLOSE * reach + _ROUNDING * np.abs(target)).all():
-            return (np.nan if failed else rise + float(stiffness @ (values - target) ** 2)), start
-    return (np.nan if failed and not walled else np.inf), start
-
-
-def _own_coordinates(held: Held, targets: Floats) -> dict[int, Floats]:
-    """For each entry that has a free coordinate to itself, that and its values at the targets."""
-    found = {}
-    for entry, values in zip(held.entries, targets.T):
-        for leaf in held.fit._solution.layout.leaves:
-            if leaf.constraint.elementwise and entry in leaf.free_entries:
-                place = leaf.coordinates.start + leaf.free_entries.ravel().searchsorted(entry)
-                own = leaf.constraint.among(leaf.shape, np.array([entry - leaf.entries.start]))
-                found[int(place)] = np.asarray(own.unconstrain(values))
-    return found

@@ -1,24 +1,23 @@
-"""Holding a quantity near a chosen value while the rest are fitted.
-
-A quadratic penalty draws it there. The penalised optimum is exactly on the profile, under any
-constraint and for any function of the parameters, with no change of coordinates.
-"""
+"""Holding a quantity at a chosen value while the rest are fitted."""
 
 import warnings
 from collections.abc import Callable
+from functools import cached_property
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
 from ..common import ConvergenceWarning, Floats, Indices, PyTree, listing
+from ..fitting.atoms import solved
+from ..fitting.outcome import Outcome
 from ..fitting.result import Fit
-from ..fitting.retries import Retries
-from ..fitting.search import Search
 from ..fitting.solving import problem_behind
-from ..objective.generic import off_zero
-from ..objective.penalties import QuadraticPenalty, Targets
+from ..objective.atoms import Atoms
+from ..objective.core import Objective
+from ..objective.holds import Hold, Targets
 from ..objective.rounding import N
-from ..plan import Engine, Method
+from ..plan import Engine
 from ..progress import Progress
 from ..verdict.status import Cause, Status
 from .derived import Derived, jacobian
@@ -26,19 +25,24 @@ from .design_effects import design_effects
 
 ROUGH = 1e-2  # in standard errors: near enough to a limit, an optimum or a height to count
 _GUESSED_SCALE = 1e-2  # of the estimate's size, where there is no standard error
-_STEPS = 1000  # Newton's, for one point
+# A hold's weight in each try, times its reach. The rounding in what is held counts as many times
+# over, so the lightest that will do is the best.
+_WEIGHTS = 1e2 * 1e3 ** np.arange(6)
+_UNSEEN = 1e-7  # in the loss: what a missed target may cost, and what a heavier hold may change
+_ROUNDING = 1e-13  # of a target's size, by which it may be missed at any cost
 _WALLS = {Cause.AT_WALL, Cause.AT_RULE, Cause.EDGE}
 _BETTER = 1e-3  # a loss lower by this much is another optimum
 
 
 class Rest(NamedTuple):
-    """The optimum under one such penalty."""
+    """The optimum at the targets, or as near to them as it can be."""
 
     x: Floats
-    values: Floats  # of what it holds
-    rise: float  # in the loss without it, which is negative in a better basin
+    values: Floats  # of what is held
+    rise: float  # in the loss, which is negative in a better basin
+    slopes: Floats  # of the rise in each target, if they are known
+    reached: bool
     failed: bool
-    walled: bool  # the edge of the likelihood's support is in the way
 
 
 class Held:
@@ -48,7 +52,7 @@ class Held:
         self.fit = fit
         solution = fit._solution
         layout = fit._solution.layout
-        self.formula: QuadraticPenalty | None = None
+        self._derived: Derived | None = None
         self.determined = True  # by the data
         if callable(what):
             self._derived = derived = Derived(fit, what, "of")
@@ -59,7 +63,6 @@ class Held:
             self.labels = ["the function `of`"]
             self.limits = np.array([[-np.inf], [np.inf]])
             self.flagged = np.zeros(1, bool)
-            self.formula = QuadraticPenalty(layout, derived.traced)
             read = gradient[0] != 0
             self.stderr = solution.covariance.stderr_of(gradient)
             self.determined = fit.converged or bool(solution.covariance.estimable(gradient)[0])
@@ -77,13 +80,21 @@ class Held:
             read = np.isin(np.arange(len(solution.theta)), what)
             gradient = (what[:, None] == np.arange(len(read))) * 1.0
         refuse_latent(fit, read)
-        # The rise in the loss that counts as 1. All rises and stiffnesses here are in that unit.
+        # The rise in the loss that counts as 1. All rises here are in that unit.
         self.design_effect = float(design_effects(solution.covariance, gradient).mean())
         self.determined &= self.design_effect > 0
         guess = _GUESSED_SCALE * np.fmax(np.fmax(np.abs(self.estimate), size), _GUESSED_SCALE)
         self.scale = np.where(self.stderr > 0, self.stderr, guess)
         self.problem = problem_behind(fit, interior=True)
         self._lowest = 0.0, self.estimate
+
+    @cached_property
+    def _hold(self) -> Hold:
+        program = self.problem.objective.program
+        count = len(self.entries)
+        if self._derived is not None:
+            return Hold.of(program.layout, count, self._derived.traced)
+        return program.derived((Hold, count), lambda: Hold.of(program.layout, count))
 
     def require_scale(self) -> None:
         if not self.design_effect > 0:
@@ -93,26 +104,67 @@ class Held:
             )
 
     def _values(self, theta: Floats) -> Floats:
-        if self.formula is None:
-            return theta[self.entries]
         derived = self._derived
+        if derived is None:
+            return theta[self.entries]
         return derived.kernels.run(Engine.HOST, jacobian, (derived.traced,), theta, np.eye(1))[0]
 
-    def rest(self, centre: Floats, stiffness: Floats, start: Floats) -> Rest:
+    def rest(self, targets: Floats, start: Floats, ceiling: float = np.inf) -> Rest:
+        """It may stop short once the rise is above the `ceiling`."""
+        reach = np.minimum(self.scale, np.abs(targets - self.limits).min(axis=0))
+        rest = None
+        for weights in _WEIGHTS[:, None] / reach:
+            before = rest
+            rest = self._rest(targets, weights, start if before is None else before.x)
+            if before is not None and rest.failed and not before.failed:
+                return before
+            is_steady = before is not None and abs(rest.rise - before.rise) < _UNSEEN
+            if rest.reached or rest.rise > ceiling or is_steady:
+                break
+        assert rest is not None
+        return rest
+
+    def _rest(self, targets: Floats, weights: Floats, start: Floats) -> Rest:
         objective = self.problem.objective
-        held = objective.with_targets(
-            Targets(self.entries, centre, stiffness * self.design_effect), self.formula
-        )
-        kinked = objective.facts.piecewise or objective.may_have_atoms
-        if objective.plan.method is Method.LBFGS or objective.facts.latent or kinked:
-            run, verdict, _ = Search(held, start, held.value(start), Progress()).by(None)
-        else:
-            start = off_zero(start) if objective.l1_mask is None else start
-            run, verdict, _ = Retries(held, self.problem.start, Progress()).locally(start, _STEPS)
+        given = Targets(self.entries, targets, weights * self.design_effect)
+        held = self._hold.added(objective, given)
+        moved = start.copy()
+        for coordinate, (value,) in self.own_coordinates(targets[None]).items():
+            moved[coordinate] = value
+        is_better = not objective.has_rules and np.less(*held.values(moved, start))
+        run, verdict, _ = self._solved(held, moved if is_better else start)
+
         values = self._values(objective.push(run.x, np.empty((len(run.x), 0)))[0])
         self.note(rise := self.rise_to(objective.value(run.x)), values)
+        allowed = _UNSEEN / weights + _ROUNDING * np.abs(targets)
+        reached = bool((np.abs(values - targets) <= allowed).all())
+        slopes = np.full(len(targets), np.nan)
+        if verdict.surface is not None:
+            signs = verdict.surface.multipliers[-len(targets) :]
+            slopes = weights * (-signs if reached else np.sign(targets - values))
         failed = verdict.status is Status.NOT_CONVERGED and verdict.distance > ROUGH
-        return Rest(run.x, values, rise, failed, not _WALLS.isdisjoint(verdict.findings))
+        is_walled = not reached and not _WALLS.isdisjoint(verdict.findings)
+        return Rest(run.x, values, rise, slopes, reached, failed and not is_walled)
+
+    def own_coordinates(self, targets: Floats) -> dict[int, Floats]:
+        """For each entry with a free coordinate to itself, that and its values at the targets."""
+        found = {}
+        leaves = self.fit._solution.layout.leaves if self._derived is None else ()
+        for (entry, values), leaf in product(zip(self.entries, targets.T), leaves):
+            if leaf.constraint.elementwise and entry in leaf.free_entries:
+                place = leaf.coordinates.start + leaf.free_entries.ravel().searchsorted(entry)
+                own = leaf.constraint.among(leaf.shape, np.array([entry - leaf.entries.start]))
+                found[int(place)] = np.asarray(own.unconstrain(values))
+        return found
+
+    def _solved(self, objective: Objective, x: Floats) -> Outcome:
+        """As in a fit, atoms in the rows that seldom hold an optimum wait until they are needed."""
+        start = self.problem.start
+        first = Atoms(objective, of_rows=objective.facts.piecewise)
+        outcome = solved(first, x, start, None, Progress())
+        if outcome.is_settled or len((atoms := Atoms(objective)).kinds) == len(first.kinds):
+            return outcome
+        return solved(atoms, outcome.run.x, start, None, Progress())
 
     def rise_to(self, loss: N) -> N:
         return (loss - self.fit.loss) / self.design_effect  # type: ignore[return-value]

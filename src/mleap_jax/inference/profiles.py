@@ -19,18 +19,15 @@ from ..fitting.result import Fit
 from ..names import Names
 from ..progress import Progress
 from .guards import inestimable, require_estimates
-from .holding import ROUGH, Held, refuse_latent, warn_of_better
+from .holding import ROUGH, Held, Rest, refuse_latent, warn_of_better
 
-_STIFFNESS = 400.0  # the penalty at a distance of its whole reach from the target
-_POINTS = 60  # at most, to pass a height and again to find where
-_CROSSED, _NARROWEST = 1e-7, 1e-10  # in standard errors: the miss in height, and the bracket
-_INSIDE = 1e-9  # of the bracket, by which a trial stays off its ends
+_POINTS = 100  # at most, to pass a height and to find where
+# In standard errors: a miss in height from which to extrapolate, and the narrowest bracket.
+_CROSSED, _NARROWEST = 1e-5, 1e-10
 _TOWARDS_A_LIMIT = 8  # the factor by which one step may close the gap
-_CLOSING_IN = 30  # the factor by which steps shrink near the end of a function's range
 _LEVEL = 1e-4  # of the rise still needed; a step that gains less has met a plateau
-# In standard errors: where a missed target means a wall, where steps grow faster, and infinity.
-_WALL, _FAR, _ENDLESS = 10, 30, 1e4
-_OVERSHOOT, _LEAST_GROWTH, _NEAR_GROWTH, _FAR_GROWTH = 1.1, 1.5, 2, 4  # of the step outwards
+_FAR, _ENDLESS = 30, 1e4  # in standard errors: where steps grow faster, and infinity
+_NEAR_GROWTH, _FAR_GROWTH = 2, 4  # of the distance from the estimate, at most, in one step
 _PLOTTED_REACH = 5  # standard errors, if the profile never closes
 
 
@@ -40,7 +37,14 @@ class Point(NamedTuple):
     theta: float
     root: float  # √(2 × the rise in the loss), which is linear in θ for a quadratic loss
     x: Floats
-    walled: bool = False
+    rate: float = np.nan  # the slope of θ in the root
+
+    def predicted(self, height: float, other: "Point") -> float:
+        """θ at that root, on the parabola that has this tangent and passes through the `other`."""
+        miss = height - self.root
+        gap = other.root - self.root
+        bend = np.divide(other.theta - self.theta - self.rate * gap, gap**2)
+        return float(self.theta + self.rate * miss + bend * miss**2)
 
 
 class Profile:
@@ -51,79 +55,63 @@ class Profile:
         self.centre = Point(float(held.estimate[0]), 0.0, held.problem.start)
         self.limits = held.limits[:, 0]
         self.scale = float(held.scale[0])
-        self.failed = False
-
-    def near(self, target: float, origin: float, start: Floats) -> Point:
-        """A point of the profile close to `target`, as seen from `origin`."""
-        reach = min(abs(target - origin) or self.scale, *np.abs(self.limits - target))
-        stiffness = 2 * _STIFFNESS / np.square([reach])
-        x, (theta,), rise, self.failed, walled = self.held.rest(
-            np.array([target]), stiffness, start
-        )
-        return Point(float(theta), float(np.sqrt(2 * max(rise, 0))), x, walled)
 
     def end(self, side: int, height: float) -> float:
         """Where the profile's root reaches `height`, on one side (±1) of the estimate."""
         limit = self.limits[(side + 1) // 2]
         origin = self.centre.theta
         inner = self.centre
-        inner_target = origin
-        step = height * self.scale / 2
+        step = height * self.scale
         if self.held.flagged[0] and abs(limit - origin) < ROUGH * self.scale:
             return float(limit)
         for _ in range(_POINTS):
             target = origin + side * step
-            if side * (limit - target) < abs(limit - inner_target) / _TOWARDS_A_LIMIT:
-                target = limit + (inner_target - limit) / _TOWARDS_A_LIMIT
-            point = self.near(target, origin, inner.x)
-            if point.root >= height:
-                return self._crossing(origin, inner_target, inner, target, point, height)
+            if side * (limit - target) < abs(limit - inner.theta) / _TOWARDS_A_LIMIT:
+                target = limit + (inner.theta - limit) / _TOWARDS_A_LIMIT
+            rest = self.held.rest(np.array([target]), inner.x, height**2 / 2)
+            point = _point(rest)
+            if point.root > height - _CROSSED:
+                return self._crossing(inner, rest, height)
+            if not rest.reached:  # it is a wall, or the end of a function's range
+                return np.nan if rest.failed else point.theta
             level = abs(point.root**2 - inner.root**2) < _LEVEL * (height**2 - point.root**2)
             pressed = abs(target - limit) < ROUGH * abs(origin - limit)
-            lagging = abs(point.theta - target) > abs(target - origin) / 2
-            if lagging and self.held.formula is not None:
-                # A function's range is not known. Its end is near, so go on in shorter steps.
-                origin = inner_target = point.theta
-                inner = point
-                step = step / _CLOSING_IN
-                if step < _NARROWEST * max(self.scale, abs(origin)):
-                    return origin
-                continue
-            if lagging and point.walled and abs(target - origin) / 2 > _WALL * self.scale:
-                return point.theta  # a wall in the likelihood holds it back
             if level and (pressed or (step > _ENDLESS * max(self.scale, abs(origin)))):
                 return float(limit)
+            longest = step * (_NEAR_GROWTH if step < _FAR * self.scale else _FAR_GROWTH)
+            step = side * (point.predicted(height, inner) - origin)
+            step = step if abs(target - origin) < step < longest else longest
             inner = point
-            inner_target = target
-            step *= np.clip(
-                _OVERSHOOT * height / max(point.root, _INSIDE),
-                _LEAST_GROWTH,
-                _NEAR_GROWTH if step < _FAR * self.scale else _FAR_GROWTH,
-            )
         return float(limit)
 
-    def _crossing(
-        self, origin: float, low: float, below: Point, high: float, above: Point, height: float
-    ) -> float:
-        """The Illinois method on the penalty's target."""
-        weights = [1.0, 1.0]
-        last = None
+    def _crossing(self, below: Point, rest: Rest, height: float) -> float:
+        """Newton's method on the root, which bisects wherever that does not halve the miss."""
+        before = below
+        above = point = _point(rest)
+        width = abs(above.theta - below.theta)
         for _ in range(_POINTS):
-            short = weights[0] * (height - below.root)
-            over = weights[1] * (above.root - height)
-            target = low + (high - low) * np.clip(short / (short + over), _INSIDE, 1 - _INSIDE)
-            point = self.near(target, origin, below.x)
-            side = int(point.root >= height)
-            (low, below), (high, above) = (
-                ((low, below), (target, point)) if side else ((target, point), (high, above))
-            )
-            weights[side], weights[1 - side] = 1.0, weights[1 - side] / (2 if side == last else 1)
-            last = side
-            if abs(point.root - height) < _CROSSED or abs(high - low) < _NARROWEST * self.scale:
+            miss = abs(point.root - height)
+            target = point.predicted(height, before)
+            if miss < _CROSSED or width < _NARROWEST * self.scale:
                 break
-        if self.failed or abs(point.root - height) > ROUGH:
+            is_within = (target - below.theta) * (above.theta - target) > 0
+            if not (is_within and miss < abs(before.root - height) / 2):
+                target = (below.theta + above.theta) / 2
+            nearest = above if above.root - height < ROUGH else below
+            rest = self.held.rest(np.array([target]), nearest.x)
+            before, point = point, _point(rest)
+            below, above = (below, point) if point.root >= height else (point, above)
+            narrower = abs(above.theta - below.theta)
+            width = narrower if narrower < width else 0  # or else rounding has closed it
+        if rest.failed or miss > ROUGH:
             return np.nan
-        return point.theta
+        is_nearer = abs(target - point.theta) < abs(before.theta - point.theta)
+        return target if is_nearer else point.theta
+
+
+def _point(rest: Rest) -> Point:
+    root = np.sqrt(2 * max(rest.rise, 0))
+    return Point(float(rest.values[0]), float(root), rest.x, float(root / rest.slopes[0]))
 
 
 def profile_interval(

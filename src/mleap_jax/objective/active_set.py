@@ -1,13 +1,14 @@
-"""The smooth problem that is left when an L1 prior's zeros and signs are settled."""
+"""The face of atoms that each hold one coordinate at zero, as an L1 prior's do."""
 
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import scipy
 
 from ..common import Floats, Indices, X
-from ..constraints import Exit
 from ..linalg.sparsity import Sparsity
+from ..matrices import Matrix
 from .assembly import SparseHessian
 from .core import Objective
 from .faces import Face
@@ -29,7 +30,7 @@ def l1_of(evaluation: HostEvaluation) -> Floats:
     return np.zeros_like(evaluation.gradient) if evaluation.l1 is None else evaluation.l1
 
 
-class ActiveSet:
+class ActiveSet(Face):
     """An objective on the coordinates that are not zero, or that want to leave zero.
 
     Each |x_j| is continued straight through zero, so that probes find no kink.
@@ -38,29 +39,21 @@ class ActiveSet:
     def __init__(self, whole: Objective, x: Floats, evaluation: HostEvaluation) -> None:
         slope = least_subgradient(x, evaluation)
         l1 = l1_of(evaluation)
-        self.whole = whole
-        self.plan = whole.plan
-        self.index = np.flatnonzero((x != 0) | (slope != 0) | (l1 == 0))
-        self.size = len(self.index)
-        self.epsilon = whole.epsilon
-        self.count = whole.count
-        self.logarithmic = whole.logarithmic[self.index]
+        self.is_still = (x == 0) & (slope == 0) & (l1 != 0)
+        super().__init__(whole, np.flatnonzero(~self.is_still))
+        self.origin = self.coordinates(x)
         self.signs = np.where(x == 0, -np.sign(slope), np.sign(x))[self.index]
         self.l1 = l1[self.index]
 
     @cached_property
-    def exits(self) -> list[Exit]:
-        return [
-            exit._replace(
-                coordinates=self.index.searchsorted(exit.coordinates),
-                shared=tuple(self.index.searchsorted(exit.shared)),
-            )
-            for exit in self.whole.exits
-        ]
+    def basis(self) -> Matrix:
+        return scipy.sparse.eye_array(self.whole.size, format="csr")[:, self.index]
 
-    @property
-    def by_differences(self) -> bool:
-        return self.whole.by_differences
+    def coordinates(self, x: Floats) -> Floats:
+        return x[self.index]
+
+    def _along(self, slopes: Floats) -> Floats:
+        return slopes[self.index]
 
     @property
     def sparsity(self) -> Sparsity | None:
@@ -75,17 +68,17 @@ class ActiveSet:
         here, values = self.whole.sparse_hessian(self.embed(z))
         kept = np.isin(np.flatnonzero(self.whole.sparsity.border), self.index)
         here = here._replace(hessian=here.hessian[np.ix_(self.index, kept)])
-        return SparseHessian(self.restrict(z, here), values[self._within_sparsity[1]])
+        return SparseHessian(self.restricted(z, here), values[self._within_sparsity[1]])
 
-    def embed(self, part: Floats) -> Floats:
-        """A point or some directions, with zeros for the coordinates that are not active."""
-        whole = np.zeros((self.whole.size, *part.shape[1:]), part.dtype)
-        whole[self.index] = part
+    def embed(self, directions: Floats) -> Floats:
+        whole = np.zeros((self.whole.size, *directions.shape[1:]), directions.dtype)
+        whole[self.index] = directions
         return whole
 
-    point = embed
+    def point(self, z: Floats) -> Floats:
+        return self.embed(z)
 
-    def restrict(self, z: Floats, evaluation: HostEvaluation) -> HostEvaluation:
+    def restricted(self, z: Floats, evaluation: HostEvaluation) -> HostEvaluation:
         return evaluation._replace(
             value=evaluation.value + self._straightening(z),
             gradient=evaluation.gradient[self.index] + l1_of(evaluation)[self.index] * self.signs,
@@ -102,20 +95,17 @@ class ActiveSet:
     def value(self, z: Floats) -> float:
         return float(self.values(z, z)[0])
 
-    def gradient(self, z: Floats) -> HostEvaluation:
-        return self.restrict(z, self.whole.gradient(self.embed(z)))
-
     def operator(self, z: Floats) -> Operator | None:
         return self.whole.operator(self.embed(z), self.index)
-
-    def product(self, z: Floats, direction: Floats) -> Floats:
-        return self.whole.product(self.embed(z), self.embed(direction))[self.index]
-
-    def curvature(self, z: Floats, basis: Floats) -> HostEvaluation:
-        return self.restrict(z, self.whole.curvature(self.embed(z), self.embed(basis)))
 
     def hessian(self, z: Floats) -> HostEvaluation:
         return self.curvature(z, np.eye(self.size))
 
-
-Smooth = Objective | ActiveSet | Face
+    def toward(self, z: Floats) -> Floats:
+        """As far as the first coordinate to reach 0; or if that is nowhere, with all those at 0."""
+        crossing = (self.l1 > 0) & (z * self.signs < 0)
+        shares = np.where(crossing, self.origin / (self.origin - z), 1.0)
+        share = shares.min(initial=1)
+        if not 0 < share < 1:
+            return self.embed(z * ~crossing)
+        return self.embed(np.where(shares == share, 0, self.origin + share * (z - self.origin)))

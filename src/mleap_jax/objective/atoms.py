@@ -21,7 +21,7 @@ from ..plan import (
     wants_sparse_slopes,
 )
 from .core import Objective
-from .sources import OfParameters, OfRows
+from .sources import OfHold, OfParameters, OfRows, OfRule
 from .terms import DataTerm, Penalty
 
 Source = OfRows | OfParameters
@@ -33,17 +33,18 @@ class Atoms:
     Kinks in the rows of a model with latent variables, or across processes, are left out.
     """
 
-    def __init__(self, objective: Objective, of_loss: bool = True) -> None:
-        """Without those `of_loss`, they are the rules and the limits alone."""
+    def __init__(self, objective: Objective, of_rows: bool = True, of_prior: bool = True) -> None:
+        """Without either, they are the rules and the limits alone."""
         self.objective = objective = objective.with_l1_by_autodiff()
         self.limits = objective.program.layout.closed_limits
         found: list[Source | None] = []
-        if of_loss and not (objective.facts.latent or objective.lockstep):
+        if of_rows and not (objective.facts.latent or objective.lockstep):
             found += (OfRows.of(objective, place) for place in range(len(objective.data)))
-        if of_loss:
+        if of_prior:
             found.append(OfParameters.of_prior(objective))
         placed = enumerate(objective.program.rules, len(objective.penalties))
-        rules = [OfParameters.of_rule(objective, form, place) for place, form in placed]
+        rules: list[Source] = [OfRule.of(objective, form, place) for place, form in placed]
+        rules += OfHold.all_of(objective)
         self._sources = [*filter(None, found), *rules]
         self._starts = np.cumsum([0, *(each.count for each in self._sources)]).tolist()
         self.of_rules = slice(self._starts[-1 - len(rules)], self._starts[-1])
@@ -83,6 +84,14 @@ class Atoms:
     @cached_property
     def are_edges(self) -> Mask:
         return (self.kinds == Kind.AT_MOST) & (np.arange(len(self.kinds)) < self.of_rules.start)
+
+    @cached_property
+    def are_equalities(self) -> Mask:
+        return self._by_number(lambda each: each.are_equalities, False)
+
+    @cached_property
+    def constants(self) -> Floats:
+        return self._by_number(lambda each: each.constants, 0.0)
 
     @cached_property
     def in_likelihood(self) -> Mask:

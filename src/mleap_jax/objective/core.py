@@ -34,7 +34,6 @@ from .design_term import DesignTerm
 from .formula import Context, Formula
 from .likelihood import Likelihood
 from .operators import Operator
-from .penalties import QuadraticPenalty, Targets
 from .program import Program
 from .queries import HostEvaluation, Query
 from .terms import LEAST_SUBMATRIX, DataTerm, OneKernelTerm, Penalty, Term
@@ -194,12 +193,6 @@ class Objective:
         """With the log-prior multiplied by `strength`."""
         prior, *others = self.penalties
         return replace(self, penalties=(replace(prior, numbers=np.float64(strength)), *others))
-
-    def with_targets(self, targets: Targets, formula: QuadraticPenalty | None = None) -> Self:
-        formula = formula or self.program.quadratic_penalty
-        held = Penalty(formula, self.context, targets, Engine.HOST)
-        more = replace(self, penalties=(*self.penalties, held))
-        return more if self.assembly is None else more._with_sparsity()
 
     def with_penalties(self, penalties: Sequence[Penalty], limits: Limits | None = None) -> Self:
         """In the place of its own, which link no less, and with any more after them."""

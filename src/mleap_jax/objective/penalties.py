@@ -1,8 +1,8 @@
-"""The terms of the loss that do not depend on the rows."""
+"""The prior as a term of the loss."""
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +37,8 @@ class Prior(Formula[Array]):
     def loss(
         self, context: Context, strength: Array, x: jax.Array, focus: Focus | None = None
     ) -> tuple[jax.Array, jax.Array]:
-        return _with_magnitude(-self.log_prior(*self.leaves(context, x, focus)) * strength)
+        value = -self.log_prior(*self.leaves(context, x, focus)) * strength
+        return value, jnp.abs(lax.stop_gradient(value))
 
     def answer(self, query: Query, context: Context, strength: Array, *args: jax.Array) -> Any:
         answer = super().answer(query, context, strength, *args)
@@ -103,29 +104,3 @@ class Prior(Formula[Array]):
             context = context._replace(l1_mask=mask, l1_places=l1_places)
         has_others = ((atoms.kinds <= Kind.MAX) & ~is_l1 & ~is_still).any()
         return context._replace(has_other_kinks=np.True_ if has_others else None)
-
-
-class Targets(NamedTuple):
-    """½ Σ stiffness (θ[entry] − centre)², on a few of the user's parameters."""
-
-    entry: Array
-    centre: Array
-    stiffness: Array
-
-
-@dataclass(eq=False)
-class QuadraticPenalty(Formula[Targets]):
-    """What holds parameters near chosen values while a profile is traced."""
-
-    derived: Traced | None = None  # a vector function of θ, whose entries are held instead
-
-    def loss(
-        self, context: Context, targets: Targets, x: jax.Array, focus: Focus | None = None
-    ) -> tuple[jax.Array, jax.Array]:
-        theta = jnp.concatenate([leaf.ravel() for leaf in self.leaves(context, x, focus)])
-        held = (theta if self.derived is None else self.derived(theta))[targets.entry]
-        return _with_magnitude(jnp.sum((held - targets.centre) ** 2 * targets.stiffness) / 2)
-
-
-def _with_magnitude(value: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return value, jnp.abs(lax.stop_gradient(value))

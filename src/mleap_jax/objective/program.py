@@ -29,7 +29,7 @@ from ..tracing.traced import Traced
 from ..trees import flatten
 from .formula import Context
 from .likelihood import JointLikelihood, Likelihood, LinearLikelihood
-from .penalties import Prior, QuadraticPenalty
+from .penalties import Prior
 from .signed import RuleForm
 
 _FLOAT = np.dtype(float)
@@ -66,7 +66,6 @@ class Program:
         if log_prior:
             self.prior = Prior(layout, log_prior)
             self.prior_cost = cost_of(self.prior.log_prior.jaxpr, len(layout.shapes))
-        self.quadratic_penalty = QuadraticPenalty(layout)
         self.rule_shapes = [aval(each.jaxpr.outvars[0]).shape for _, each in functions.rules]
         kinds = (Kind.EQUAL if rule.is_equality else Kind.AT_MOST for rule in model._rules)
         forms = (RuleForm(excess, kind) for (_, excess), kind in zip(functions.rules, kinds))

@@ -8,8 +8,8 @@ import scipy
 
 from ..common import Floats, Indices, Mask, X, namespace
 from ..linalg.matrix_free import MatrixFree
-from .active_set import Smooth
 from .core import Objective
+from .faces import Smooth
 from .generic import generic
 from .operators import Operator
 

@@ -176,8 +176,8 @@ class Signed:
 
 
 class Scaled(NamedTuple):
-    strength: Array
-    column: Array
+    strength: Array | np.float64
+    columns: tuple[Array, ...] = ()  # what the function takes after the leaves; signs come last
 
 
 @dataclass(eq=False)
@@ -189,5 +189,5 @@ class SignedPrior(Formula[Scaled]):
     def loss(
         self, context: Context, given: Scaled, x: jax.Array, focus: Focus | None = None
     ) -> tuple[jax.Array, jax.Array]:
-        value = -self.function(*self.leaves(context, x, focus), given.column) * given.strength
+        value = -self.function(*self.leaves(context, x, focus), *given.columns) * given.strength
         return value, jnp.abs(jax.lax.stop_gradient(value))

@@ -34,8 +34,7 @@ def by_unit(
 
 
 def block_of(penalty: Penalty) -> Block:
-    """Its signs, if it takes any."""
-    return Block(penalty.numbers[1:] if isinstance(penalty.numbers, tuple) else ())
+    return Block(penalty.numbers.columns)
 
 
 class _Group(NamedTuple):

@@ -1,15 +1,18 @@
 """The terms of a loss that have atoms: a likelihood's rows, the prior, or a rule."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 import numpy as np
 
-from ..common import Floats
+from ..atoms.sites import Kind
+from ..common import Floats, Mask
 from ..matrices import Matrix
 from ..plan import Engine
 from .core import Objective
+from .holds import Hold
 from .signed import RuleForm, Scaled, Signed, SignedPrior
 from .slopes import Slopes, by_unit
 from .terms import DataTerm, Penalty
@@ -33,6 +36,16 @@ class Source(ABC, Generic[T]):
     @property
     def count(self) -> int:
         return self.units * self.signed.count
+
+    @property
+    def are_equalities(self) -> Mask | bool:
+        """With those in elastic form, which are kinks that are expected to hold."""
+        return False
+
+    @property
+    def constants(self) -> Floats | float:
+        """The size of what is known to be subtracted in each argument, which may be rounded."""
+        return 0.0
 
     @abstractmethod
     def within(self, lagrangian: Objective) -> T: ...
@@ -96,33 +109,60 @@ class OfRows(Source[DataTerm]):
 class OfParameters(Source[Penalty]):
     @classmethod
     def of_prior(cls, objective: Objective) -> "OfParameters | None":
-        prior = objective.program.prior
+        program = objective.program
+        prior = program.prior
         form = None if prior is None else prior.atoms
         if prior is None or form is None or not len(form.kinds):
             return None
-        signed = objective.program.derived(prior, lambda: Signed(form, prior.log_prior, True))
-        return cls._of(objective, signed, objective.strength, objective.penalties[0].engine, 0)
-
-    @classmethod
-    def of_rule(cls, objective: Objective, form: RuleForm, place: int) -> "OfParameters":
-        signed = objective.program.derived(form, lambda: Signed(form, form.excess, True))
-        return cls._of(objective, signed, 1.0, Engine.HOST, place)
-
-    @classmethod
-    def _of(
-        cls, objective: Objective, signed: Signed, strength: float, engine: Engine, place: int
-    ) -> "OfParameters":
-        program = objective.program
-        formula = program.derived(signed, lambda: SignedPrior(program.layout, signed.function))
-        context = objective.context._replace(matrices=None)
-        return cls(signed, Penalty(formula, context, np.float64(strength), engine), place)
+        signed = program.derived(prior, lambda: Signed(form, prior.log_prior, True))
+        term = _term(objective, signed, objective.strength, objective.penalties[0].engine)
+        return cls(signed, term, 0)
 
     def within(self, lagrangian: Objective) -> Penalty:
         return lagrangian.penalties[self.place]
 
     def _factors(self) -> float:
-        return -float(self.written.numbers)
+        return -float(self.written.numbers.strength)
 
     def with_signs(self, term: Penalty, signs: Floats, curvatures: Floats) -> Penalty:
+        strength, columns = self.written.numbers
         column = self._column(signs, curvatures)[0]
-        return replace(term, numbers=Scaled(self.written.numbers, column))
+        return replace(term, numbers=Scaled(strength, (*columns, column)))
+
+
+class OfRule(OfParameters):
+    @classmethod
+    def of(cls, objective: Objective, form: RuleForm, place: int) -> "OfRule":
+        signed = objective.program.derived(form, lambda: Signed(form, form.excess, True))
+        return cls(signed, _term(objective, signed, 1.0, Engine.HOST), place)
+
+    @property
+    def are_equalities(self) -> Mask:
+        return self.signed.form.kinds == Kind.EQUAL
+
+    def weights(self, lagrangian: Objective, x: Floats) -> Floats:
+        return np.ones(self.count)
+
+
+class OfHold(OfParameters):
+    @classmethod
+    def all_of(cls, objective: Objective) -> Iterator["OfHold"]:
+        for place, term in enumerate(objective.penalties):
+            if isinstance(hold := term.formula, Hold):
+                yield cls(hold.signed, replace(term, formula=hold.with_signs), place)
+
+    @property
+    def are_equalities(self) -> Mask:
+        return np.arange(self.count) >= self.signed.form.starts[-2]
+
+    @property
+    def constants(self) -> Floats:
+        _, values, weights = self.written.numbers.columns
+        return np.append(np.zeros(self.count - len(values)), np.abs(weights * values))
+
+
+def _term(objective: Objective, signed: Signed, strength: float, engine: Engine) -> Penalty:
+    program = objective.program
+    formula = program.derived(signed, lambda: SignedPrior(program.layout, signed.function))
+    context = objective.context._replace(matrices=None)
+    return Penalty(formula, context, Scaled(np.float64(strength)), engine)

@@ -32,6 +32,7 @@ class Expansion:
         self.arguments = atoms.arguments(x)
         kinds = atoms.kinds
         self._before = before or Multipliers(np.zeros(len(kinds)), kinds == Kind.EQUAL)
+        self._is_warm = before is not None
         self._expand(self._present_signs())
         revised = self._revised_signs()
         if not np.array_equal(revised, self.signs):
@@ -45,7 +46,7 @@ class Expansion:
         lengths = sizes(self.arguments, kinds, owners)
         directions = np.where(kinds == Kind.ABS, np.sign(self.arguments), self.arguments / lengths)
         # The direction of a norm that is within a gap of zero is less certain than its multiplier.
-        is_kept = held | (lengths == 0)
+        is_kept = held | (lengths == 0) | (self.atoms.are_equalities & (not self._is_warm))
         if gap:
             is_kept |= (kinds == Kind.NORM) & (
                 lengths - inner(self.arguments, signs, kinds, owners) <= gap
@@ -83,7 +84,8 @@ class Expansion:
         self.in_force = is_real
         self._weights = np.where(is_real, weights, 0)
 
-        own = _ROUNDING * atoms.objective.epsilon * np.abs(np.where(is_real, self.arguments, 0))
+        own = np.where(is_real, np.abs(self.arguments) + atoms.constants, 0)
+        own *= _ROUNDING * atoms.objective.epsilon
         self.errors = self.rounding(slopes, x) + own
         lengths, allowed = (
             sizes(each, kinds, atoms.owners) for each in (self.arguments, self.errors)

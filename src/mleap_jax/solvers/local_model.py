@@ -14,10 +14,10 @@ from ..common import Floats, Indices, Mask
 from ..linalg.matrix_free import MatrixFree
 from ..linalg.symmetric import convexified, rescaled
 from ..matrices import Matrix, dense, in_units, is_finite, row_norms, scaled, with_diagonal
-from ..objective import matrices, scaling
+from ..objective import matrices, rounding, scaling
 from ..objective.atoms import Atoms
 from ..plan import MATRIX_LIMIT
-from . import working_set
+from . import newton, working_set
 from .convex.problem import ROUNDING, Minimum, Problem, Rows
 from .expansion import Expansion, Multipliers
 
@@ -30,7 +30,6 @@ class LocalModel(Expansion):
     ) -> None:
         super().__init__(atoms, x, before)
         self._free = np.ones(len(x), bool) if free is None else free
-        self._is_warm = before is not None
 
     @property
     def is_free(self) -> Mask:
@@ -38,7 +37,9 @@ class LocalModel(Expansion):
 
     @cached_property
     def is_finite(self) -> bool:
-        return bool(self._has_finite_slopes and is_finite(self._exact.hessian))
+        if not self._has_finite_slopes:
+            return False
+        return is_finite(self._exact.hessian) and is_finite(self._exact.rows.lengths)
 
     @cached_property
     def _modelled(self) -> tuple[Indices, Rows, Floats]:
@@ -84,7 +85,10 @@ class LocalModel(Expansion):
         if self._hessian is not None:
             return np.flatnonzero(free), np.empty(0, int)
         is_zero = np.pad(self.x == 0, (0, len(free) - len(self.x)))
-        given = self.gradient, self._multipliers, self.is_met[numbers], is_zero
+        is_met = self.is_met[numbers]
+        is_off = (rows.kinds == Kind.ABS) & ~is_met
+        pulls = np.where(is_off, np.sign(rows.offsets), self._multipliers)
+        given = self.gradient, pulls, is_met, is_zero
         columns, likely = working_set.of_atoms(rows, *given)
         return columns[free[columns]], likely
 
@@ -170,11 +174,12 @@ class LocalModel(Expansion):
         places = self._unscaled[2]
         rows = self._exact.rows
         multipliers = self._multipliers[places] / self._scales
-        held = self._before.held if self._is_warm else self.is_met
-        held = held[self._modelled[0][places]] | (rows.kinds == Kind.EQUAL)
-        held |= rows.are_kinks & (rows.sizes(multipliers) == 0)
-        has_nothing_to_go_by = not (held.any() or self._exact.hessian.diagonal().any())
-        if (held.all() or has_nothing_to_go_by) and not self._is_warm:
+        numbers = self._modelled[0][places]
+        held = (self._before.held if self._is_warm else self.is_met)[numbers]
+        held |= (rows.kinds == Kind.EQUAL) | (rows.are_kinks & (rows.sizes(multipliers) == 0))
+        in_doubt = held[~self.atoms.are_equalities[numbers]]
+        has_nothing_to_go_by = not (in_doubt.any() or self._exact.hessian.diagonal().any())
+        if ((len(in_doubt) and in_doubt.all()) or has_nothing_to_go_by) and not self._is_warm:
             return None
         return Minimum(np.zeros(len(self.columns)), multipliers, held, gap=self._before.gap)
 
@@ -217,11 +222,23 @@ class LocalModel(Expansion):
         distance = np.linalg.norm(slope * self.units[: len(x)] * self._free)
         return bool(distance <= ROUNDING * np.sqrt(here.magnitude) + np.sqrt(multipliers.gap))
 
+    @property
+    def least_gain(self) -> float:
+        """One that rounding could account for, in the loss or in x itself."""
+        epsilon = self.atoms.objective.epsilon
+        resolution = rounding.resolution(self.x, 1 / self.units[: len(self.x)], epsilon)
+        of_x = min(resolution, rounding.COARSEST_RESOLUTION) ** 2
+        return float(newton.STALL_ROUNDING * epsilon * self.here.magnitude + of_x)
+
     def error(self, found: Minimum) -> float:
         """What rounding in the atoms that hold can add to the loss."""
         rows = self._exact.rows
         weights = np.where(rows.are_kinks, 1, np.abs(found.multipliers))
-        return float((rows.errors * weights)[found.held].sum())
+        errors = rows.errors * weights * found.held
+        # One that is met exactly, and reads one coordinate alone, is never rounded again.
+        exact = np.flatnonzero((rows.offsets == 0) & (errors > 0))
+        errors[exact] *= np.asarray((rows.slopes[exact] != 0).sum(axis=1)) > 1
+        return float(errors[found.held].sum())
 
 
 def _in_one_form(hessian: Matrix, slopes: Matrix) -> tuple[Matrix, Matrix]:

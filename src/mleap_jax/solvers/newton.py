@@ -13,8 +13,8 @@ import numpy as np
 from ..common import Array, Floats, namespace
 from ..linalg.dense import dot, eigh, norm, times
 from ..objective import queries, rounding
-from ..objective.active_set import Smooth
 from ..objective.core import Ask, Objective
+from ..objective.faces import Smooth
 from ..objective.queries import ArrayEvaluation, Evaluation
 from ..progress import Progress
 from . import compiled, loop

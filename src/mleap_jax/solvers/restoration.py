@@ -99,9 +99,13 @@ class _Restoration:
         """Exactly on the atoms that read one coordinate alone; and the arguments there."""
         x = self._tidied(self._x)
         arguments = self._arguments(x)
-        if not np.abs(arguments[self._is_single]).sum() > 0:
+        misses = arguments[self._is_single]
+        if not np.abs(misses).sum() > 0:
             return x, arguments
-        x[self._columns] = x[self._columns] - arguments[self._is_single] / self._own_slopes
+        # A correction that is longer than the step could lead to another root.
+        longest = self._lengths * self._reach + self._slight(self._errors(x))
+        misses *= np.abs(misses) <= longest[self._is_single]
+        x[self._columns] = x[self._columns] - misses / self._own_slopes
         x = self._tidied(x)
         return x, self._arguments(x)
 
@@ -109,6 +113,9 @@ class _Restoration:
         model = self._model
         of_move = ROUNDING * self._lengths * max(self._reach, self._rest is Rest.WITHIN_ALL)
         return np.maximum(model.errors[self._watched], model.rounding(self._slopes, x)) + of_move
+
+    def _slight(self, errors: Floats) -> Floats:
+        return _SLIGHT * (errors + ROUNDING * self._lengths)
 
     def is_finite_around(self, x: Floats) -> bool:
         """In any coordinates but those that are held exactly."""
@@ -134,7 +141,7 @@ class _Restoration:
                 errors = errors * np.maximum(gaps, _WIDENING)
             misses = arguments + errors * (gaps > 0)
             allowed = errors * np.where(gaps > 0, 0.5, 1)
-            is_near = np.abs(misses) <= _SLIGHT * (errors + ROUNDING * self._lengths)
+            is_near = np.abs(misses) <= self._slight(errors)
             is_done = not (is_broken | (held & ~(np.abs(misses) <= allowed))).any()
             if is_done or correction == _CORRECTIONS:
                 break

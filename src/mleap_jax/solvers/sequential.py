@@ -167,7 +167,7 @@ class _Sequential:
 
     def _proposed(self, damping: float) -> _Proposal | None:
         model = self.model
-        least = newton.STALL_ROUNDING * self.atoms.objective.epsilon * model.here.magnitude
+        least = model.least_gain
         while damping < _MOST_DAMPING:
             problem = model.problem(damping, convex=False)
             found = model.guess

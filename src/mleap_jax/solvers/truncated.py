@@ -55,7 +55,7 @@ class _Truncated:
 
     def step(self, damping: float) -> damped.Step | None:
         active = ActiveSet(self.objective, self.x, self.here)
-        start = self.x[active.index]
+        start = active.origin
         here = self.here._replace(gradient=self.here.gradient[active.index], l1=active.l1)
         operator = scaling.operator(active, start)
         unit = scaling.units_of(operator.diagonal)

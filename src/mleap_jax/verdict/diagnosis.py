@@ -14,7 +14,7 @@ from ..curvature.forms import curvature_at
 from ..curvature.interface import Curvature, Remainder
 from ..curvature.undetermined import Undetermined
 from ..objective import rounding
-from ..objective.active_set import Smooth
+from ..objective.faces import Smooth
 from ..objective.generic import generic
 from . import escapes, falls
 from .frames import Frame, whiten

@@ -4,7 +4,7 @@ import numpy as np
 
 from ..common import Floats, Mask
 from ..curvature.interface import Blocks, Curvature
-from ..objective.active_set import Smooth
+from ..objective.faces import Smooth
 from ..objective.queries import HostEvaluation
 from .status import Cause, Verdict
 

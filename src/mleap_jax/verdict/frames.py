@@ -7,7 +7,7 @@ import numpy as np
 from ..common import Floats
 from ..curvature.interface import Remainder
 from ..objective import differences
-from ..objective.active_set import Smooth
+from ..objective.faces import Smooth
 
 _LOOKS = 5  # each gains at least five digits of curvature, and a float has sixteen
 _CONDITIONED = 1e-3  # the least eigenvalue over the largest, at which all are trusted

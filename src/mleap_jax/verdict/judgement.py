@@ -5,7 +5,7 @@ import numpy as np
 from ..common import Floats
 from ..curvature.dense import Dense
 from ..curvature.forms import curvature_at, is_dense
-from ..objective.active_set import Smooth
+from ..objective.faces import Smooth
 from ..objective.queries import HostEvaluation
 from .diagnosis import diagnose
 from .plain import plain_minimum

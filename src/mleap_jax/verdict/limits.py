@@ -14,7 +14,7 @@ from ..common import Floats, Indices, Mask
 from ..constraints import Exit
 from ..curvature.interface import Curvature
 from ..objective import rounding
-from ..objective.active_set import Smooth
+from ..objective.faces import Smooth
 from .probes import LOG_STEP, noise, values_at
 from .screening import Screening
 

@@ -8,7 +8,7 @@ import numpy as np
 from ..common import Floats, Mask
 from ..curvature.interface import Curvature
 from ..objective import rounding
-from ..objective.active_set import Smooth
+from ..objective.faces import Smooth
 from ..objective.generic import generic
 from .plain import LEAST_MARGIN, PROBE_DISTANCES, PROBE_MARGINS, rises_as_predicted
 from .status import Cause

@@ -11,7 +11,7 @@ import numpy as np
 from ..common import Floats, Mask
 from ..curvature.interface import Blocks, Curvature
 from ..objective import rounding
-from ..objective.active_set import Smooth
+from ..objective.faces import Smooth
 from ..objective.generic import TINY, generic
 from .escapes import NEWTON_STEPS, SHARES, least_share
 from .plain import PROBE_DISTANCES
