@@ -29,7 +29,7 @@ from ..verdict.falls import running_away
 from ..verdict.judgement import judge
 from ..verdict.limits import TRAVELLED
 from ..verdict.plain import NEGLIGIBLE
-from ..verdict.status import Cause, Restart, Status, Surface, Verdict
+from ..verdict.status import Cause, Status, Surface, Verdict
 from . import intervals
 from .outcome import Outcome, explained
 from .retries import Retries, Toward
@@ -166,14 +166,17 @@ def _judged(objective: Objective, run: Run, ending: Ending | None, start: Floats
     rounded = rounding.margin(ending.model.here.magnitude, objective.epsilon)
     allowed = max(verdict.margin, rounded) + error
     verdict = verdict._replace(value=value, margin=allowed)
-    if ending.gain > allowed + negligible**2 / 2:
-        verdict = verdict.also(Cause.SHORT)._replace(distance=float(np.sqrt(2 * ending.gain)))
     # The two losses differ only if some sign is not that of its argument.
     is_faithful = abs(value - face.value(face.origin)) <= allowed + ending.gain
     if not is_faithful or _is_doubtful(ending, face, x):
         verdict = verdict.also(Cause.KINK)
+    least = allowed + negligible**2 / 2
+    gain = ending.gain
     if verdict.held is not None:
         run, verdict = _at_rest(run, verdict, face, ending)
+        gain = _gain_at_rest(run.x, verdict, face, ending) if gain > least else gain
+    if gain > least:
+        verdict = verdict.also(Cause.SHORT)._replace(distance=float(np.sqrt(2 * gain)))
     if verdict.status is Status.NOT_CONVERGED:
         is_stalled = verdict.cause is Cause.SHORT and run.stop is not Stop.OUT_OF_STEPS
         verdict = (
@@ -184,13 +187,19 @@ def _judged(objective: Objective, run: Run, ending: Ending | None, start: Floats
 
 
 def _at_rest(run: Run, verdict: Verdict, face: Tangents, ending: Ending) -> tuple[Run, Verdict]:
-    """Beside a limit. Further out the loss, and any gain that is left, may be rounding error."""
+    """Beside its limits, where the verdict has moved it. Further out rounding may take over."""
     rested = restored(ending.model, face.point(verdict.x), ending.multipliers.held)
     if rested is None:
         return run, verdict
-    if verdict.status is Status.NOT_CONVERGED and verdict.restart is None:
-        verdict = verdict._replace(restart=Restart(verdict.x))
     return run._replace(x=rested.x), verdict._replace(value=rested.value)
+
+
+def _gain_at_rest(x: Floats, verdict: Verdict, face: Tangents, ending: Ending) -> float:
+    """With those held, as a slope towards one may be nothing but rounding error."""
+    held = [k for exit in verdict.limits for k in face.index[exit.coordinates]]
+    free = ~np.isin(np.arange(len(x)), held)
+    rested = sequential.solve(ending.model.atoms, x, 0, Progress(), free)[1]
+    return np.inf if rested is None else rested.gain
 
 
 def _collapsed(ending: Ending, x: Floats, start: Floats) -> Mask:

@@ -134,9 +134,11 @@ def _by_qr(matrix: Floats) -> _Stage:
     by_place = np.argsort(others)
     kept = others[by_place]
     inverse = np.zeros((size, count))
-    inverse[pivots] = scipy.linalg.solve_triangular(r[:rank, :rank], q[:, :rank].T / lengths)
+    right = np.hstack([q[:, :rank].T / lengths, r[:rank, rank:][:, by_place]])
+    solved = scipy.linalg.blas.dtrsm(1, r[:rank, :rank], right)
+    inverse[pivots] = solved[:, :count]
+    ratios = solved[:, count:]
     basis = np.eye(size)[:, kept]
-    ratios = scipy.linalg.solve_triangular(r[:rank, :rank], r[:rank, rank:][:, by_place])
     basis[pivots] = np.where(np.abs(ratios) > _RANK, -ratios, 0)
     return _Stage(np.arange(count), inverse, basis, kept, np.empty(0, int), matrix[:0])
 
