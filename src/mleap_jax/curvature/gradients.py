@@ -12,6 +12,8 @@ from ..objective.operators import Operator
 _SINGULAR = 1e-12  # an eigenvalue of the full columns' correlations that is only rounding
 _LEAST_LEFT = 1e-3  # of another column's curvature, once they have been taken out of it
 
+Until = Callable[[Floats], bool]
+
 
 class Solved(NamedTuple):
     solution: Floats
@@ -20,11 +22,18 @@ class Solved(NamedTuple):
 
 
 def conjugate_gradients(
-    operator: Operator, unit: Floats, damping: float, right: Floats, target: float, steps: int
+    operator: Operator,
+    unit: Floats,
+    damping: float,
+    right: Floats,
+    target: float,
+    steps: int,
+    until: Until | None = None,
 ) -> Solved:
     """Solve with H + `damping` in these units. A coordinate whose unit is 0 is held.
 
-    They stop when only the `target` share of the squared residual is left.
+    They stop when only the `target` share of the squared residual is left, or at a solution that
+    satisfies `until`.
     """
     centring = _centring(operator, unit, damping)
     shifts = [_Shifts.of(operator, each, unit, damping) for each in operator.shifts]
@@ -38,7 +47,7 @@ def conjugate_gradients(
     first = inner(right, right)
     for number, latest in enumerate(iterates(times, precondition, right)):
         left = inner(latest.residual, latest.residual)
-        if left <= target * first or number == steps:
+        if left <= target * first or number == steps or (until and until(latest.solution)):
             break
     return Solved(latest.solution, left and left / first, latest.downhill)
 

@@ -9,11 +9,12 @@ from functools import cached_property
 import numpy as np
 
 from ..common import Floats, Mask
+from ..linalg.iterative import inner
 from ..objective import scaling
 from ..objective.faces import Smooth
 from ..objective.operators import Operator
 from ..objective.queries import HostEvaluation
-from .gradients import conjugate_gradients
+from .gradients import Until, conjugate_gradients
 from .interface import SOLVED_ACCURACY, Blocks, Curvature, Remainder
 
 _DAMPING = 0.75  # of epsilon: added to the scaled diagonal, so that a flat direction stalls nothing
@@ -70,7 +71,8 @@ class Products(Curvature):
                 break
         _extend(found, step, np.linalg.norm(step))
         basis = unit[:, None] * np.reshape(found, (len(found), len(unit))).T
-        return Remainder(basis, None, accuracy, complete)
+        images = np.reshape([self.times(each) for each in basis.T], basis.T.shape)
+        return Remainder(basis, images @ basis, accuracy, complete)
 
     def solve(self, right: Floats, free: Mask) -> Floats | None:
         """H⁻¹ `right` among the `free` coordinates, or None if it cannot be found."""
@@ -80,20 +82,31 @@ class Products(Curvature):
 
     def _without_curvature(self, vector: Floats, unit: Floats) -> tuple[Floats, bool]:
         """v − H⁺Hv, which is inverse iteration."""
-        length = np.linalg.norm(vector)
+        nothing = _NOTHING_LEFT * np.linalg.norm(vector)
+
+        def is_all_curved(curved: Floats) -> bool:
+            left = vector - curved
+            return bool(inner(left, left) <= nothing**2)
+
         for _ in range(_FILTERINGS):
-            curved, solved = self._solve(unit * self.times(unit * vector), unit)
+            curved, solved = self._solve(
+                unit * self.times(unit * vector), unit, until=is_all_curved
+            )
+            if is_all_curved(curved):
+                return vector - curved, True
             vector = vector - curved
-            if not solved or np.linalg.norm(vector) <= _NOTHING_LEFT * length:
+            if not solved:
                 break
         return vector, solved
 
-    def _solve(self, right: Floats, unit: Floats, target: float = _TARGET) -> tuple[Floats, bool]:
+    def _solve(
+        self, right: Floats, unit: Floats, target: float = _TARGET, until: Until | None = None
+    ) -> tuple[Floats, bool]:
         """Conjugate gradients in these units. They fail with any way down that they meet."""
         damping = self.objective.epsilon**_DAMPING
         target = max(target, damping**2)
         solution, left, downhill = conjugate_gradients(
-            self._operator, unit, damping, right, target, _MOST_STEPS
+            self._operator, unit, damping, right, target, _MOST_STEPS, until
         )
         return (solution, left <= max(target, _ACCEPTED)) if downhill is None else (downhill, False)
 

@@ -56,11 +56,20 @@ class _Curved(NamedTuple):
     hvps: Sequence[Hvp]
 
 
+class _Prepared(NamedTuple):
+    """The latest operator, with which a verdict begins where a solver has ended."""
+
+    x: Floats
+    design: Design
+    operator: Operator | None
+
+
 @dataclass(eq=False)
 class DesignTerm(DataTerm):
     """Strong zeros, and the questions that are asked of each row, go the general way."""
 
     _narrowed: Design | None = field(default=None, init=False)  # an L1 prior's latest
+    _prepared: _Prepared | None = field(default=None, init=False)
     _curved: _Curved | None = field(default=None, init=False)
     _sources: _Sources | None = field(default=None, init=False)
 
@@ -134,12 +143,13 @@ class DesignTerm(DataTerm):
         near = known and len(known.chosen) <= _SPARE_COLUMNS * len(index)
         if known and near and np.isin(index, known.chosen, kind="table").all():
             return known
+        del known
         return self._narrowed_to(index)
 
     def _narrowed_to(self, index: Indices) -> Design:
         # Sparse columns are read no faster from a copy, so two copies of those are never held.
         earlier = None if self._linear.is_sparse else self._narrowed
-        self._narrowed = None
+        self._narrowed = self._prepared = None
         self._narrowed = self._whole.among(index, self._each, earlier)
         return self._narrowed
 
@@ -243,6 +253,14 @@ class DesignTerm(DataTerm):
     def operator(self, x: Floats, index: Indices | None) -> Operator | None:
         """None if the second derivatives cannot be had plainly."""
         design = self._design(index)
+        known = self._prepared
+        if known is None or known.design is not design or not np.array_equal(known.x, x):
+            known = self._prepared = None  # before the next takes as much memory again
+            known = self._prepared = _Prepared(np.array(x), design, self._operator(x, design))
+        places = None if index is None else design.chosen.searchsorted(index)
+        return known.operator and known.operator.among(places)
+
+    def _operator(self, x: Floats, design: Design) -> Operator | None:
         epsilon = np.finfo(self.formula.dtype).eps
         x = np.array(x)
         hvps: list[Any] = [None] * len(self._blocks)
@@ -267,7 +285,7 @@ class DesignTerm(DataTerm):
         if not np.isfinite(total).all():
             return None
         self._curved = _Curved(x, hvps)
-        found = Operator(
+        return Operator(
             times=partial(self._times, design, hvps, slopes, turning),
             diagonal=total,
             floor=turning if convex.all() else None,
@@ -278,7 +296,6 @@ class DesignTerm(DataTerm):
                 if by_piece.all() and np.isin(spared(slopes)[predictor.coordinates], (0, 1)).all()
             ),
         )
-        return found.among(None if index is None else design.chosen.searchsorted(index))
 
 
 def _with_two_derivatives(linear: Linear, context: Context, x: jax.Array) -> tuple[Any, ...]:
