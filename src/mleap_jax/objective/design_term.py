@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from ..common import Floats, Indices, Mask, T
+from ..common import Floats, Indices, Mask, T, power_of_two
 from ..execution.blocks import Block
 from ..execution.kernels import NotDifferentiable
 from ..execution.rows import in_parallel
@@ -31,9 +31,11 @@ from .pieces import DensePiece, Parts, Piece, Predictor, SparsePiece
 from .queries import Evaluation, Query
 from .terms import Arguments, DataTerm
 
-# Rows in a piece: enough to repay a thread and few enough to share out evenly; and fewer, within
-# these bounds, if W would have more than so many numbers.
+# Rows in a piece, within a factor of two: enough to repay a thread and few enough to share out; and
+# fewer, within these bounds, if W would have more than so many numbers.
 _PIECE_ROWS, _PIECE_NUMBERS = (2**11, 2**14), 2**20
+_FEWEST_PIECES = 4  # if there are several
+_PIECE_STEP = 2**9  # rows; data of nearly one length then share their kernels
 _KEPT = 16  # numbers of W for a row, or its non-zeros if more; a larger one is applied afresh
 _SPARE_COLUMNS = 2  # a copy of some columns serves until it has so many times those that are wanted
 _NEARLY_ALL = 0.99  # of the rows; the commonest words gain less as a border than they cost
@@ -49,6 +51,7 @@ class _Sources(NamedTuple):
     parts: Parts
     slopes: Floats  # by coordinate, as is the next
     curvatures: Floats
+    variables: dict[int, Floats]  # of each piece, from a gradient for the Hessian that follows
 
 
 class _Curved(NamedTuple):
@@ -80,9 +83,16 @@ class DesignTerm(DataTerm):
 
     @cached_property
     def _blocks(self) -> list[Block]:
-        rows = np.clip(_PIECE_NUMBERS // self._linear.inner_size**2, *_PIECE_ROWS)
-        rows = rows if self._linear.is_sparse else self.formula.host_chunk(1)
-        return [block for _, block in self.rows.chunks(int(rows))]
+        rows = self._rows_a_piece if self._linear.is_sparse else self.formula.host_chunk(1)
+        return [block for _, block in self.rows.chunks(rows)]
+
+    @property
+    def _rows_a_piece(self) -> int:
+        """So that they are a power of two in number and about equal, and no thread is left idle."""
+        total = self.rows.table.rows
+        least = int(np.clip(_PIECE_NUMBERS // self._linear.inner_size**2, *_PIECE_ROWS))
+        count = max(power_of_two(total / least / 2), _FEWEST_PIECES)
+        return least if total <= 2 * least else -(-total // (count * _PIECE_STEP)) * _PIECE_STEP
 
     @cached_property
     def _whole(self) -> Design:
@@ -123,7 +133,8 @@ class DesignTerm(DataTerm):
             for row, derivative in zip(by_coordinate, derivatives):
                 for predictor, part in zip(self._whole.predictors, derivative):
                     row[predictor.coordinates] = part
-            self._sources = _Sources(x, parts, *by_coordinate[:, :-1])
+            slopes, curvatures = by_coordinate[:, :-1]
+            self._sources = _Sources(x, parts, slopes, curvatures, {})
         return self._sources
 
     def _turning(self, x: Floats) -> Floats:
@@ -170,13 +181,17 @@ class DesignTerm(DataTerm):
         linear = self._linear
         design = self._whole
         parts = self._sources_at(x).parts
+        known = self._sources_at(x).variables
         if self._narrowed is not None and (few := self._narrowed.narrowed(parts)) is not None:
             design = self._narrowed
             parts = few
         kept = order == 2 and linear.inner_size**2 <= max(_KEPT, self.rows.table.nonzeros)
 
         def task(k: int) -> T:
-            given = self._blocks[k], x, design.pieces[k].pushed(parts)
+            variables = known.pop(k) if k in known else design.pieces[k].pushed(parts)
+            if order == 1:
+                known[k] = variables
+            given = self._blocks[k], x, variables
             found = self._kernel(Linear.by_row, *given, static=(order,))
             afresh = partial(self._kernel, Linear.slope_changes, *given)
             return then(
