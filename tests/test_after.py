@@ -238,6 +238,28 @@ def test_a_profile_does_not_depend_on_the_scale(scale):
     assert_allclose(ends, np.exp([-Z * scale, Z * scale]), rtol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("of", "expected"),
+    [
+        (lambda b: jnp.abs(b[0]), [0, 0.64 + Z / 2]),
+        (lambda b: jnp.sin(2 * b[0]), [np.sin(1.28 - Z), 1]),
+        (lambda b: jnp.exp(20 * b[0]), np.exp(12.8 + 10 * Z * np.array([-1, 1]))),
+    ],
+    ids=["kink", "fold", "steep"],
+)
+def test_the_profile_of_a_function_spans_its_values_on_the_interval(of, expected):
+    fit = ml.fit(SQUARES, np.zeros(1), (np.ones((4, 1)), np.full(4, 0.64)))
+    assert_allclose(ml.profile_interval(fit, of=of), expected, rtol=1e-7, atol=1e-12)
+
+
+def test_a_profile_of_a_zero_in_a_wide_lasso():
+    z = np.linspace(-3, 3, 300)
+    fit = ml.fit(ml.Model(squares_nll, ml.priors.laplace(1.0)), 0 * z, (np.eye(300), z))
+    lower, upper = ml.profile_interval(fit, names="theta[160]")
+    slopes = 1 + z[160] * np.array([1, -1])  # of the loss on each side of zero
+    assert_allclose([-lower[160], upper[160]], np.hypot(slopes, Z) - slopes, rtol=1e-8)
+
+
 def test_a_profile_up_to_a_limit():
     fit = ml.fit(BERNOULLI, 0.5, np.ones(20))
     assert_allclose(ml.profile(fit, {"theta": [0.9, 1]}), [-20 * np.log(0.9), 0], atol=1e-6)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.linalg
 import scipy.sparse
 from jax.scipy import stats
 from likelihoods import quietly
@@ -32,6 +33,7 @@ FEATURES = [
     "float32",
     "devices",
     "validation",
+    "rule",
 ]
 RULED_OUT = {
     ("latent", "validation"): "sum over rows",
@@ -39,6 +41,7 @@ RULED_OUT = {
     ("groups", "joint"): "Leave out `joint`",
     ("joint", "devices"): "no independent rows",
     ("joint", "validation"): "independent rows",
+    ("validation", "rule"): "cannot honour",
 }
 ROWS, LEVELS, STRENGTH, LATENT_SD, FIRST_PART = 120, 5, 15.0, 0.7, 72
 
@@ -49,6 +52,7 @@ SETS = np.arange(ROWS) // 4
 SETS[:2] = 1  # so that there are three sizes
 Y = RNG.poisson(np.exp(X @ [0.5, -0.4, 0, 0.3] + np.sin(G) / 2 + T / 8 + np.cos(2 * H)))
 WEIGHTS = 1 + SETS % 3
+CONTRAST = np.array([1.0, 1, 0, 0])
 
 
 def leaves(on):
@@ -95,6 +99,7 @@ def fitted(on, folder):
         constraints={"rate": ml.positive} if "positive" in on else None,
         latent=density if "latent" in on else None,
         joint="joint" in on,
+        subject_to=[ml.equal(lambda p: CONTRAST @ p["b"])] * ("rule" in on),
     )
     data = by_part(tuple(columns))
     options = {
@@ -162,7 +167,11 @@ def test_each_pair_of_features_agrees_with_the_dense_model(on, tmp_path):
     assert zeros.any() == ("lasso" in on)
     moving = ~zeros & (joined({"b": np.array([0, 0, 0, "fixed" in on])}) == 0)
     gradient = approx_fprime(theta, smooth, centered=True) + l1 * np.sign(theta)
-    covariance = np.linalg.inv(approx_hess3(theta, smooth, 1e-3)[np.ix_(moving, moving)])
+    normal = joined({"b": CONTRAST * ("rule" in on)})[moving]
+    assert abs(normal @ theta[moving]) < 1e-14
+    basis = scipy.linalg.null_space(normal[None])
+    hessian = approx_hess3(theta, smooth, 1e-3)[np.ix_(moving, moving)]
+    covariance = basis @ np.linalg.inv(basis.T @ hessian @ basis) @ basis.T
     assert gradient[moving] @ covariance @ gradient[moving] < digits**2
     assert (np.abs(gradient[zeros]) < STRENGTH).all()
     assert_allclose(joined(stderr)[moving], np.sqrt(covariance.diagonal()), rtol=10 * digits)

@@ -11,6 +11,7 @@ import scipy.optimize
 import scipy.sparse as sp
 import scipy.stats
 from convex import MIXING, SIZE, clarabel, regression
+from jax.scipy import stats
 from jax.scipy.special import xlog1py
 from likelihoods import SQUARES, quietly, squares_nll
 from numpy.testing import assert_allclose
@@ -119,6 +120,36 @@ def test_a_curved_surface_from_where_it_has_no_normal():
     assert_allclose(fit.params, total / length, rtol=1e-12)
     assert_allclose(fit.cov, np.outer(tangent, tangent) / length, rtol=1e-8)
     assert fit.multipliers[0] == pytest.approx((50 - length) / 2)
+
+
+def test_a_profile_ends_where_the_rules_do():
+    rules = [ml.at_most(lambda b: b @ b, 0.3), ml.equal(jnp.sum)]
+    fit = ml.fit(ml.Model(squares_nll, subject_to=rules), np.zeros(4), (np.eye(4), np.zeros(4)))
+    lower, upper = ml.profile_interval(fit, names="theta[0]")
+    assert_allclose([-lower[0], upper[0]], (0.3 * 3 / 4) ** 0.5, rtol=1e-8)
+
+
+def test_a_limit_beyond_which_rounding_takes_over():
+    def nll(p, x, y):
+        return -stats.t.logpdf(y, p["df"], x @ p["b"], p["scale"])
+
+    positive = dict.fromkeys(["df", "scale"], ml.positive)
+    model = ml.Model(nll, constraints=positive, subject_to=ml.equal(lambda p: p["b"].sum()))
+    init = {"df": 5.0, "b": np.zeros(3), "scale": 1.0}
+    for seed in range(6):  # tails that are lighter than any t's
+        x, y = np.split(np.random.default_rng(seed).uniform(-1, 1, (60, 4)), [3], axis=1)
+        fit = quietly(ml.fit, model, init, (x, y.ravel()))
+        assert fit.status == "unbounded" and fit.flagged == ("df",)
+
+
+def test_a_step_too_short_to_move_a_large_location_is_not_taken():
+    y = 1.7e9 + np.random.default_rng(0).normal(0, 0.01, 20)
+    model = ml.Model(
+        lambda p, y: -stats.norm.logpdf(y, p[0], p[1]), subject_to=ml.equal(lambda p: p[1], 0.006)
+    )
+    fit = ml.fit(model, np.array([1.7e9, 1]), y)
+    assert fit.converged and len(fit.history) < 10
+    assert fit.params[0] - 1.7e9 == pytest.approx((y - 1.7e9).mean(), abs=1e-6)
 
 
 def test_what_an_equality_holds_constant_has_no_error():

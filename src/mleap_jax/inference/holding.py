@@ -25,8 +25,8 @@ from .design_effects import design_effects
 
 ROUGH = 1e-2  # in standard errors: near enough to a limit, an optimum or a height to count
 _GUESSED_SCALE = 1e-2  # of the estimate's size, where there is no standard error
-# A hold's weight in each try, times its reach. The rounding in what is held counts as many times
-# over, so the lightest that will do is the best.
+# A hold's weight in each try, over the slope that is expected. The rounding in what is held counts
+# as many times over, so the lightest that will do is the best.
 _WEIGHTS = 1e2 * 1e3 ** np.arange(6)
 _UNSEEN = 1e-7  # in the loss: what a missed target may cost, and what a heavier hold may change
 _ROUNDING = 1e-13  # of a target's size, by which it may be missed at any cost
@@ -109,11 +109,13 @@ class Held:
             return theta[self.entries]
         return derived.kernels.run(Engine.HOST, jacobian, (derived.traced,), theta, np.eye(1))[0]
 
-    def rest(self, targets: Floats, start: Floats, ceiling: float = np.inf) -> Rest:
-        """It may stop short once the rise is above the `ceiling`."""
+    def rest(
+        self, targets: Floats, start: Floats, slope: float = 0.0, ceiling: float = np.inf
+    ) -> Rest:
+        """Given any `slope` at the start. It may stop short once the rise is above a `ceiling`."""
         reach = np.minimum(self.scale, np.abs(targets - self.limits).min(axis=0))
         rest = None
-        for weights in _WEIGHTS[:, None] / reach:
+        for weights in _WEIGHTS[:, None] * np.fmax(1 / reach, abs(slope)):
             before = rest
             rest = self._rest(targets, weights, start if before is None else before.x)
             if before is not None and rest.failed and not before.failed:

@@ -37,14 +37,15 @@ class Point(NamedTuple):
     theta: float
     root: float  # √(2 × the rise in the loss), which is linear in θ for a quadratic loss
     x: Floats
-    rate: float = np.nan  # the slope of θ in the root
+    slope: float = np.nan  # of the rise
 
     def predicted(self, height: float, other: "Point") -> float:
         """θ at that root, on the parabola that has this tangent and passes through the `other`."""
+        rate = np.divide(self.root, self.slope)
         miss = height - self.root
         gap = other.root - self.root
-        bend = np.divide(other.theta - self.theta - self.rate * gap, gap**2)
-        return float(self.theta + self.rate * miss + bend * miss**2)
+        bend = np.divide(other.theta - self.theta - rate * gap, gap**2)
+        return float(self.theta + rate * miss + bend * miss**2)
 
 
 class Profile:
@@ -68,7 +69,7 @@ class Profile:
             target = origin + side * step
             if side * (limit - target) < abs(limit - inner.theta) / _TOWARDS_A_LIMIT:
                 target = limit + (inner.theta - limit) / _TOWARDS_A_LIMIT
-            rest = self.held.rest(np.array([target]), inner.x, height**2 / 2)
+            rest = self.held.rest(np.array([target]), inner.x, inner.slope, height**2 / 2)
             point = _point(rest)
             if point.root > height - _CROSSED:
                 return self._crossing(inner, rest, height)
@@ -98,7 +99,7 @@ class Profile:
             if not (is_within and miss < abs(before.root - height) / 2):
                 target = (below.theta + above.theta) / 2
             nearest = above if above.root - height < ROUGH else below
-            rest = self.held.rest(np.array([target]), nearest.x)
+            rest = self.held.rest(np.array([target]), nearest.x, nearest.slope)
             before, point = point, _point(rest)
             below, above = (below, point) if point.root >= height else (point, above)
             narrower = abs(above.theta - below.theta)
@@ -111,7 +112,7 @@ class Profile:
 
 def _point(rest: Rest) -> Point:
     root = np.sqrt(2 * max(rest.rise, 0))
-    return Point(float(rest.values[0]), float(root), rest.x, float(root / rest.slopes[0]))
+    return Point(float(rest.values[0]), float(root), rest.x, float(rest.slopes[0]))
 
 
 def profile_interval(
