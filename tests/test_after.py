@@ -260,6 +260,13 @@ def test_a_profile_of_a_zero_in_a_wide_lasso():
     assert_allclose([-lower[160], upper[160]], np.hypot(slopes, Z) - slopes, rtol=1e-8)
 
 
+def test_a_steep_prior_is_no_wall():
+    fit = ml.fit(
+        ml.Model(squares_nll, ml.priors.laplace(1e-12)), np.ones(1), (np.ones((1, 1)), [0])
+    )
+    assert_allclose(ml.profile_interval(fit)[1], Z**2 / 2e12)
+
+
 def test_a_profile_up_to_a_limit():
     fit = ml.fit(BERNOULLI, 0.5, np.ones(20))
     assert_allclose(ml.profile(fit, {"theta": [0.9, 1]}), [-20 * np.log(0.9), 0], atol=1e-6)

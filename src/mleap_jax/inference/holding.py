@@ -42,6 +42,7 @@ class Rest(NamedTuple):
     rise: float  # in the loss, which is negative in a better basin
     slopes: Floats  # of the rise in each target, if they are known
     reached: bool
+    may_be_barred: bool  # by a wall, a rule or a range, and not just by a steep loss
     failed: bool
 
 
@@ -121,7 +122,7 @@ class Held:
             if before is not None and rest.failed and not before.failed:
                 return before
             is_steady = before is not None and abs(rest.rise - before.rise) < _UNSEEN
-            if rest.reached or rest.rise > ceiling or is_steady:
+            if rest.reached or rest.rise > ceiling or (is_steady and rest.may_be_barred):
                 break
         assert rest is not None
         return rest
@@ -146,7 +147,8 @@ class Held:
             slopes = weights * (-signs if reached else np.sign(targets - values))
         failed = verdict.status is Status.NOT_CONVERGED and verdict.distance > ROUGH
         is_walled = not reached and not _WALLS.isdisjoint(verdict.findings)
-        return Rest(run.x, values, rise, slopes, reached, failed and not is_walled)
+        may_be_barred = is_walled or objective.has_rules or self._derived is not None
+        return Rest(run.x, values, rise, slopes, reached, may_be_barred, failed and not is_walled)
 
     def own_coordinates(self, targets: Floats) -> dict[int, Floats]:
         """For each entry with a free coordinate to itself, that and its values at the targets."""
