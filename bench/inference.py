@@ -55,8 +55,8 @@ def choice_sets(count):
     return ours, theirs, 0  # the peer takes minutes, and has nothing to warm
 
 
-def profile(events):
-    """A peak on a falling background, extended, with five parameters."""
+def peak(events):
+    """Our fit of a peak on a falling background, extended, and a maker of iminuit's at its end."""
     rng = np.random.default_rng(0)
     x = np.append(rng.normal(3, 0.3, events // 5), rng.exponential(4, events - events // 5))
     start = {"s": events / 4, "b": 0.7 * events, "mass": 3.1, "width": 0.4, "slope": 3.0}
@@ -73,13 +73,33 @@ def profile(events):
         "total": lambda p: p["s"] + p["b"],
     }
     fit = ml.fit(ml.Model(parts, constraints=ml.positive), start, {"events": x, "total": None})
+
+    def at_the_optimum():
+        minuit = Minuit(nll, **fit.params)
+        minuit.errordef, minuit.strategy, minuit.limits = Minuit.LIKELIHOOD, 0, (1e-9, None)
+        minuit.errors = [fit.stderr[name] for name in minuit.parameters]
+        return minuit
+
+    return fit, at_the_optimum
+
+
+def limits(events):
+    fit, at_the_optimum = peak(events)
+
+    def theirs():
+        found = at_the_optimum().migrad().minos(cl=0.95).merrors.values()
+        return [[each.min + getattr(each, side) for each in found] for side in ("lower", "upper")]
+
+    return lambda: [list(side.values()) for side in ml.profile_interval(fit)], theirs, 5
+
+
+def profile(events):
+    fit, at_the_optimum = peak(events)
     grids = {k: fit.params[k] + fit.stderr[k] * np.linspace(-3, 3, 20) for k in ("s", "mass")}
 
     def theirs():
         """Each point starts from the last, with the quickest strategy and no `hesse`."""
-        minuit, rise = Minuit(nll, **fit.params), np.empty((20, 20))
-        minuit.errordef, minuit.strategy, minuit.limits = Minuit.LIKELIHOOD, 0, (1e-9, None)
-        minuit.errors = [fit.stderr[name] for name in minuit.parameters]
+        minuit, rise = at_the_optimum(), np.empty((20, 20))
         for i, j in np.ndindex(rise.shape):
             minuit.fixto("s", grids["s"][i]).fixto("mass", grids["mass"][j])
             rise[i, j] = minuit.migrad().fval - fit.loss
@@ -93,6 +113,8 @@ CASES = {
     "20 × 20 profile, 200 events": (profile, 200),
     "20 × 20 profile, 1,000 events": (profile, 1000),
     "20 × 20 profile, 10,000 events": (profile, 10_000),
+    "profile limits, 1,000 events": (limits, 1000),
+    "profile limits, 100,000 events": (limits, 100_000),
     "100,000 choice sets of 2 to 20": (choice_sets, 100_000),
 }
 
@@ -123,7 +145,7 @@ def measure(name):
         name,
         f"{first['ours']:.2f} s, {warm['ours']:.2f} s",
         f"{warm['theirs']:.2f} s",
-        f"{first['theirs'] / first['ours']:.1f}×, {warm['theirs'] / warm['ours']:.1f}×",
+        f"{first['theirs'] / first['ours']:.3g}×, {warm['theirs'] / warm['ours']:.3g}×",
         f"{memory['ours'].extra:.0f}, {memory['theirs'].extra:.0f}",
         f"{np.abs(np.subtract(results['ours'], results['theirs'])).max():.0e}",
     ]
