@@ -139,7 +139,9 @@ class Held:
 
         values = self._values(objective.push(run.x, np.empty((len(run.x), 0)))[0])
         self.note(rise := self.rise_to(objective.value(run.x)), values)
-        allowed = _UNSEEN / weights + _ROUNDING * np.abs(targets)
+        # A kink at the estimate may be far steeper than the hold, so staying there is never near.
+        allowed = np.minimum(_UNSEEN / weights, np.abs(targets - self.estimate) / 2)
+        allowed += _ROUNDING * np.abs(targets)
         reached = bool((np.abs(values - targets) <= allowed).all())
         slopes = np.full(len(targets), np.nan)
         if verdict.surface is not None:

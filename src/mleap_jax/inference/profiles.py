@@ -86,17 +86,20 @@ class Profile:
         return float(limit)
 
     def _crossing(self, below: Point, rest: Rest, height: float) -> float:
-        """Newton's method on the root, which bisects wherever that does not halve the miss."""
+        """Newton's method on the root. It bisects after a step that has not halved the miss."""
         before = below
         above = point = _point(rest)
         width = abs(above.theta - below.theta)
+        by_newton = False
         for _ in range(_POINTS):
             miss = abs(point.root - height)
             target = point.predicted(height, before)
-            if miss < _CROSSED or width < _NARROWEST * self.scale:
+            scale = min(self.scale, abs(above.theta - self.centre.theta))
+            if miss < _CROSSED or width < _NARROWEST * scale:
                 break
             is_within = (target - below.theta) * (above.theta - target) > 0
-            if not (is_within and miss < abs(before.root - height) / 2):
+            by_newton = is_within and not (by_newton and miss > abs(before.root - height) / 2)
+            if not by_newton:
                 target = (below.theta + above.theta) / 2
             nearest = above if above.root - height < ROUGH else below
             rest = self.held.rest(np.array([target]), nearest.x, nearest.slope)
