@@ -131,11 +131,7 @@ class Held:
         objective = self.problem.objective
         given = Targets(self.entries, targets, weights * self.design_effect)
         held = self._hold.added(objective, given)
-        moved = start.copy()
-        for coordinate, (value,) in self.own_coordinates(targets[None]).items():
-            moved[coordinate] = value
-        is_better = not objective.has_rules and np.less(*held.values(moved, start))
-        run, verdict, _ = self._solved(held, moved if is_better else start)
+        run, verdict, _ = self._solved(held, self._moved(held, targets, start))
 
         values = self._values(objective.push(run.x, np.empty((len(run.x), 0)))[0])
         self.note(rise := self.rise_to(objective.value(run.x)), values)
@@ -151,6 +147,15 @@ class Held:
         is_walled = not reached and not _WALLS.isdisjoint(verdict.findings)
         may_be_barred = is_walled or objective.has_rules or self._derived is not None
         return Rest(run.x, values, rise, slopes, reached, may_be_barred, failed and not is_walled)
+
+    def _moved(self, held: Objective, targets: Floats, start: Floats) -> Floats:
+        """The start with its own coordinates on the targets, if that is allowed and is lower."""
+        own = self.own_coordinates(targets[None])
+        if not own or held.has_rules:
+            return start
+        moved = start.copy()
+        moved[list(own)] = np.concatenate(list(own.values()))
+        return moved if np.less(*held.values(moved, start)) else start
 
     def own_coordinates(self, targets: Floats) -> dict[int, Floats]:
         """For each entry with a free coordinate to itself, that and its values at the targets."""

@@ -180,8 +180,9 @@ class DesignTerm(DataTerm):
         """`then` of each piece's number, its `RowDerivatives` and its W."""
         linear = self._linear
         design = self._whole
-        parts = self._sources_at(x).parts
-        known = self._sources_at(x).variables
+        sources = self._sources_at(x)
+        parts = sources.parts
+        known = sources.variables
         if self._narrowed is not None and (few := self._narrowed.narrowed(parts)) is not None:
             design = self._narrowed
             parts = few
@@ -270,14 +271,13 @@ class DesignTerm(DataTerm):
         design = self._design(index)
         known = self._prepared
         if known is None or known.design is not design or not np.array_equal(known.x, x):
-            known = self._prepared = None  # before the next takes as much memory again
-            known = self._prepared = _Prepared(np.array(x), design, self._operator(x, design))
+            x = np.array(x)
+            known = self._prepared = _Prepared(x, design, self._operator(x, design))
         places = None if index is None else design.chosen.searchsorted(index)
         return known.operator and known.operator.among(places)
 
     def _operator(self, x: Floats, design: Design) -> Operator | None:
         epsilon = np.finfo(self.formula.dtype).eps
-        x = np.array(x)
         hvps: list[Any] = [None] * len(self._blocks)
         convex = np.zeros(len(hvps), bool)
         shifting = np.zeros((len(hvps), len(design.predictors)), bool)

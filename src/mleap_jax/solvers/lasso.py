@@ -6,9 +6,9 @@ Each of its passes takes a factorisation, so gradient steps first find most of t
 from typing import NamedTuple
 
 import numpy as np
-import scipy
 
 from ..common import Floats, Mask
+from ..linalg.symmetric import definite_solver
 from .descent import shrink
 
 _SLACK = 1e-13  # relative; a zero whose slope exceeds its weight by less stays a zero
@@ -72,11 +72,11 @@ def _newton_step(matrix: Floats, slope: Floats, active: Mask) -> Floats | None:
     step = np.zeros(len(slope))
     if not active.any():
         return step
-    block = matrix.compress(active, 0).compress(active, 1).T  # LAPACK's order
-    _, step[active], failure = scipy.linalg.lapack.dposv(
-        block, -slope[active], lower=True, overwrite_a=True
-    )
-    return None if failure else step
+    solver = definite_solver(matrix.compress(active, 0).compress(active, 1))
+    if solver is None:
+        return None
+    step[active] = solver.solve(-slope[active])
+    return step
 
 
 def _rough_minimum(lasso: Lasso) -> Floats:

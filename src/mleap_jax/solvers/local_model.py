@@ -234,9 +234,9 @@ class LocalModel(Expansion):
         """What rounding in the atoms that hold can add to the loss."""
         rows = self._exact.rows
         weights = np.where(rows.are_kinks, 1, np.abs(found.multipliers))
-        errors = rows.errors * weights * found.held
+        errors = rows.errors * weights
         # One that is met exactly, and reads one coordinate alone, is never rounded again.
-        exact = np.flatnonzero((rows.offsets == 0) & (errors > 0))
+        exact = np.flatnonzero(found.held & (rows.offsets == 0) & (errors > 0))
         errors[exact] *= np.asarray((rows.slopes[exact] != 0).sum(axis=1)) > 1
         return float(errors[found.held].sum())
 
