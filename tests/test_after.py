@@ -267,6 +267,22 @@ def test_a_steep_prior_is_no_wall():
     assert_allclose(ml.profile_interval(fit)[1], Z**2 / 2e12)
 
 
+@pytest.mark.parametrize(
+    ("start", "prior", "of", "expected"),
+    [
+        (0, None, lambda b: b[0] ** 2, [0, Z**2]),
+        (1, None, lambda b: b[0] * b[1], [-(Z**2) / 2, Z**2 / 2]),
+        (1, None, lambda b: b[0] ** 3, [-(Z**3), Z**3]),
+        (1, None, lambda b: jnp.maximum(b[0] - 1, 0), [0, Z - 1]),
+        (1, ml.priors.laplace(1.0), lambda b: b[0] ** 2, [0, (np.hypot(1, Z) - 1) ** 2]),
+    ],
+    ids=["square", "product", "cube", "level", "on a kink"],
+)
+def test_a_profile_from_where_its_function_has_no_slope(start, prior, of, expected):
+    fit = ml.fit(ml.Model(squares_nll, prior), np.full(2, start), (np.eye(2), np.zeros(2)))
+    assert_allclose(ml.profile_interval(fit, of=of), expected, atol=1e-8)
+
+
 def test_a_profile_up_to_a_limit():
     fit = ml.fit(BERNOULLI, 0.5, np.ones(20))
     assert_allclose(ml.profile(fit, {"theta": [0.9, 1]}), [-20 * np.log(0.9), 0], atol=1e-6)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from itertools import product
 from typing import NamedTuple
@@ -13,12 +14,15 @@ from ..fitting.atoms import solved
 from ..fitting.outcome import Outcome
 from ..fitting.result import Fit
 from ..fitting.solving import problem_behind
+from ..fitting.starts import feasible
+from ..objective import scaling
 from ..objective.atoms import Atoms
 from ..objective.core import Objective
 from ..objective.holds import Hold, Targets
 from ..objective.rounding import N
 from ..plan import Engine
 from ..progress import Progress
+from ..solvers import loop
 from ..verdict.status import Cause, Status
 from .derived import Derived, jacobian
 from .design_effects import design_effects
@@ -30,6 +34,10 @@ _GUESSED_SCALE = 1e-2  # of the estimate's size, where there is no standard erro
 _WEIGHTS = 1e2 * 1e3 ** np.arange(6)
 _UNSEEN = 1e-7  # in the loss: what a missed target may cost, and what a heavier hold may change
 _ROUNDING = 1e-13  # of a target's size, by which it may be missed at any cost
+# In each coordinate's standard errors: moves that show a function's curvature, or where it begins.
+_ASIDE = 0.1, 1, 10
+_LOOKS = 8  # such moves, of which some will raise a product of two coordinates and some lower it
+_NO_SLOPE = 1e-6  # of the change that they make; a smaller standard error is no guide
 _WALLS = {Cause.AT_WALL, Cause.AT_RULE, Cause.EDGE}
 _BETTER = 1e-3  # a loss lower by this much is another optimum
 
@@ -88,6 +96,34 @@ class Held:
         self.scale = np.where(self.stderr > 0, self.stderr, guess)
         self.problem = problem_behind(fit, interior=True)
         self._lowest = 0.0, self.estimate
+        self._starts = dict.fromkeys((-1, 1), self.problem.start)
+        if self._derived is not None:
+            self._look_aside()
+
+    def _look_aside(self) -> None:
+        """A function with no slope, as b² at 0, gives a hold no scale and nothing to pull on."""
+        objective = self.problem.objective
+        x = self.problem.start
+        moves = np.random.default_rng(0).normal(size=(_LOOKS, len(x)))
+        moves *= np.minimum(scaling.units(objective, x), loop.reach(objective.logarithmic))
+        for length in _ASIDE:
+            points = x + length * np.vstack([moves, -moves])
+            changes = np.concatenate([self._values_at(point) for point in points]) - self.estimate
+            largest = np.abs(changes[np.isfinite(changes)]).max(initial=0)
+            if largest > 0:
+                break
+        if not largest > 0 or self.stderr[0] > _NO_SLOPE * largest:
+            return
+        self.scale = np.array([largest])
+        for side in self._starts:
+            in_order = (feasible(objective, points[k]) for k in np.argsort(-side * changes))
+            possible = (point for point in in_order if np.isfinite(objective.value(point)))
+            with suppress(ValueError):  # no way back onto the rules was found
+                self._starts[side] = next(possible, x)
+
+    def start_towards(self, side: int) -> Floats:
+        """For the first point on that side (±1) of the estimate."""
+        return self._starts[side]
 
     @cached_property
     def _hold(self) -> Hold:
@@ -109,6 +145,9 @@ class Held:
         if derived is None:
             return theta[self.entries]
         return derived.kernels.run(Engine.HOST, jacobian, (derived.traced,), theta, np.eye(1))[0]
+
+    def _values_at(self, x: Floats) -> Floats:
+        return self._values(self.problem.objective.push(x, np.empty((len(x), 0)))[0])
 
     def rest(
         self, targets: Floats, start: Floats, slope: float = 0.0, ceiling: float = np.inf
@@ -133,7 +172,7 @@ class Held:
         held = self._hold.added(objective, given)
         run, verdict, _ = self._solved(held, self._moved(held, targets, start))
 
-        values = self._values(objective.push(run.x, np.empty((len(run.x), 0)))[0])
+        values = self._values_at(run.x)
         self.note(rise := self.rise_to(objective.value(run.x)), values)
         # A kink at the estimate may be far steeper than the hold, so staying there is never near.
         allowed = np.minimum(_UNSEEN / weights, np.abs(targets - self.estimate) / 2)

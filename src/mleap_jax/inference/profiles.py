@@ -61,7 +61,7 @@ class Profile:
         """Where the profile's root reaches `height`, on one side (±1) of the estimate."""
         limit = self.limits[(side + 1) // 2]
         origin = self.centre.theta
-        inner = self.centre
+        inner = self.centre._replace(x=self.held.start_towards(side))
         step = height * self.scale
         if self.held.flagged[0] and abs(limit - origin) < ROUGH * self.scale:
             return float(limit)
