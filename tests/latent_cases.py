@@ -1,6 +1,7 @@
 """The reference cases with latent variables, written as a user would write them."""
 
 import json
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -25,13 +26,13 @@ def normal(*names):
     return log_density
 
 
-def cbpp(d, nodes=1):
+def cbpp(d):
     def nll(p, x, herd, size, y):
         eta = x @ p["beta"] + p["u0"][herd]
         choose = gammaln(size + 1) - gammaln(y + 1) - gammaln(size - y + 1)
         return size * jnp.logaddexp(0, eta) - y * eta - choose
 
-    latent = ml.Latent("u0", normal("u0"), nodes=nodes)
+    latent = ml.Latent("u0", normal("u0"))
     model = ml.Model(nll, latent=latent, constraints={"tau": ml.positive})
     init = {"beta": np.zeros(4), "tau": np.ones(1), "u0": np.zeros(15)}
     return model, init, (d.iloc[:, 2:6], d["herd"], d["size"], d["y"])
@@ -118,7 +119,7 @@ def salamanders(d):
 
 CASES = {
     "binomial_cbpp": cbpp,
-    "quadrature_cbpp": lambda d: cbpp(d, nodes=25),
+    "quadrature_cbpp": cbpp,
     "boundary_dyestuff2": intercepts,
     "crossed_penicillin": intercepts,
     "lmm_sleepstudy": sleepstudy,
@@ -131,11 +132,16 @@ CASES = {
 }
 
 
+def with_nodes(model, nodes):
+    return replace(model, latent=replace(model.latent, nodes=nodes))
+
+
 def load(name):
-    """The known answer, and the arguments of `ml.fit`."""
+    """The known answer, and the arguments of `ml.fit` with the rule of integration that R used."""
     path = FOLDER / "latent" / name
     known = json.loads(path.with_suffix(".json").read_text())
-    return known, CASES[name](pd.read_csv(path.with_suffix(".csv")))
+    model, *others = CASES[name](pd.read_csv(path.with_suffix(".csv")))
+    return known, (with_nodes(model, 25 if name.startswith("quadrature") else 1), *others)
 
 
 def grouped(seed=0, groups=12, rows=5, tau=1.0):
@@ -150,7 +156,7 @@ def mixed_nll(p, x, g, y):
     return -stats.norm.logpdf(y, x @ p["beta"] + p["u"][g], p["sigma"])
 
 
-def mixed(on="u", log_density=None, nll=mixed_nll, log_prior=None, nodes=1, **options):
+def mixed(on="u", log_density=None, nll=mixed_nll, log_prior=None, nodes=None, **options):
     latent = ml.Latent(on, log_density or normal("u"), nodes=nodes)
     return ml.Model(nll, log_prior, latent=latent, **{"constraints": SCALES} | options)
 

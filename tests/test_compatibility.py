@@ -22,6 +22,7 @@ import mleap_jax as ml
 SIGNATURES = json.loads(released.PICKLES.with_name("signatures_dad48dc.json").read_text())
 LATER_SIGNATURES = json.loads((later.FOLDER / "signatures.json").read_text())
 LATER_FITS = [*later.problems(), "clustered"]
+NEW_DEFAULTS = {("Latent", "nodes"): None}  # each has its upgrade step in the changelog
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +43,8 @@ def test_public_names_take_the_same_arguments(name, signature):
     then = inspect.signature(eval(f"lambda {signature[1:-1]}: None", {"inf": np.inf}))
     now = inspect.signature(public).parameters
     for position, old in enumerate(then.parameters.values()):
-        assert (now[old.name].kind, now[old.name].default) == (old.kind, old.default)
+        default = NEW_DEFAULTS.get((name, old.name), old.default)
+        assert (now[old.name].kind, now[old.name].default) == (old.kind, default)
         assert old.kind != old.POSITIONAL_OR_KEYWORD or list(now)[position] == old.name
 
 

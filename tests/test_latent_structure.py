@@ -101,7 +101,9 @@ def problem(name, size=SIZE, rows=ROWS):
         eta = 1 + p["beta"] * x[1] + predictor(p["u"], a, b, x)
         return jnp.exp(eta) - y * eta
 
-    model = ml.Model(nll, latent=ml.Latent("u", log_density), constraints={"tau": ml.positive})
+    model = ml.Model(
+        nll, latent=ml.Latent("u", log_density, nodes=1), constraints={"tau": ml.positive}
+    )
     return model, {"beta": 0.0, "tau": 1.0, "u": np.zeros(size)}, (*row, y)
 
 

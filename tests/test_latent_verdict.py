@@ -1,5 +1,7 @@
 """What is said of a marginal loss with no interior optimum, of u with no mode, and of bad input."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -133,6 +135,67 @@ def test_a_redundant_column_leaves_the_other_errors_right(mix):
         assert fit.stderr[name] == pytest.approx(known.stderr[name], rel=1e-4)
 
 
+def test_a_repeated_column_under_reml_leaves_all_that_is_estimable():
+    reml = mixed(["beta", "u"])
+    fit, known = (
+        failing(reml, start(12, 3), (np.c_[X, X[:, 1]], G, Y)),
+        ml.fit(reml, start(), (X, G, Y)),
+    )
+    assert (fit.status, fit.flagged) == ("not_identified", ("beta[1]", "beta[2]"))
+    assert np.isnan(fit.stderr["beta"][1:]).all()
+
+    def estimable(p):
+        return jnp.hstack([p["beta"][0], p["beta"][1:].sum(), p["tau"], p["sigma"], p["u"]])
+
+    np.testing.assert_allclose(ml.delta(fit, estimable), ml.delta(known, estimable), rtol=1e-5)
+
+
+def test_an_empty_level_with_a_flat_density_is_named():
+    model = mixed(log_density=lambda p: 0.0)
+    fit = failing(model, start(13, 1), (X[:, 1:], G, Y), fixed="tau")
+    assert (fit.status, fit.flagged) == ("not_identified", ("u[12]",))
+    known = np.linalg.lstsq(np.c_[X[:, 1], np.eye(12)[G]], Y)[0]
+    np.testing.assert_allclose([*fit.params["beta"], *fit.params["u"][:12]], known, atol=1e-6)
+
+
+def test_a_response_repeated_within_plots_is_unbounded():
+    plot = np.arange(120) // 3
+    site = plot // 5
+    rng = np.random.default_rng(0)
+    y = rng.normal(size=8)[site] + rng.normal(size=40)[plot]
+
+    def nll(p, site, plot, y):
+        return -stats.norm.logpdf(y, p["beta"][0] + p["u"][site] + p["v"][plot], p["sigma"])
+
+    init = start(8, 1) | {"tau": np.ones(2), "v": np.zeros(40)}
+    fit = failing(mixed(["u", "v"], normal("u", "v"), nll), init, (site, plot, y))
+    assert (fit.status, fit.flagged) == ("unbounded", ("sigma",))
+
+
+def on_days(seed, origin, on=("beta", "u"), slope=0.5):
+    rng = np.random.default_rng(seed)
+    g, day = np.arange(150) // 6, np.tile(np.arange(6) - 2.5, 25)
+    effects = rng.normal(size=(25, 2)) @ [[1, 0.3 * slope], [0, slope]]
+    y = 3 + 0.4 * day + effects[g, 0] + effects[g, 1] * day + rng.normal(size=150)
+    model = SLOPES["matrix"][0]
+    model = replace(model, latent=replace(model.latent, on=on))
+    init = {"beta": np.zeros(2), "cov": np.eye(2), "sigma": 1, "u": np.zeros((25, 2))}
+    return ml.fit(model, init, (np.c_[np.ones(150), origin + day], g, y))
+
+
+@pytest.mark.parametrize("on", ["u", ("beta", "u")])
+@pytest.mark.parametrize(("seed", "slope", "status"), [(0, 0.5, "converged"), (4, 0, "boundary")])
+def test_a_slope_on_raw_dates_is_fitted_as_a_centred_one(on, seed, slope, status):
+    fit, known = (on_days(seed, origin, on, slope) for origin in (19_500, 0))
+    assert fit.status == known.status == status
+    assert fit.steps < 2 * known.steps
+    assert fit.loglik == pytest.approx(known.loglik, abs=1e-3)
+    for each in ("params", "stderr"):
+        found, wanted = (getattr(one, each) for one in (fit, known))
+        assert found["sigma"] == pytest.approx(wanted["sigma"], rel=3e-3)
+        assert found["beta"][1] == pytest.approx(wanted["beta"][1], rel=3e-3)
+
+
 def logit(p, x, g, y):
     eta = x @ p["beta"] + p["u"][g]
     return jnp.logaddexp(0, eta) - y * eta
@@ -173,20 +236,6 @@ def even(p, x, g, y):
             "signs",
         ),
         (
-            mixed(log_density=lambda p: 0.0),
-            start(13),
-            (X, G, Y),
-            "not_identified",
-            r"nothing determines u\[12\]",
-        ),
-        (
-            mixed(["beta", "u"]),
-            start(12, 3),
-            (np.c_[X, X[:, 1]], G, Y),
-            "not_identified",
-            r"beta\[1\].*beta\[2\]",
-        ),
-        (
             mixed(nll=even, log_density=two_wells),
             start(),
             (X, G, Y),
@@ -201,7 +250,7 @@ def even(p, x, g, y):
             "kink",
         ),
     ],
-    ids=["separated", "wrong sign", "empty level", "collinear REML", "saddle", "kink"],
+    ids=["separated", "wrong sign", "saddle", "kink"],
 )
 def test_an_inner_failure_is_reported_with_no_numbers(model, init, data, status, words):
     with pytest.warns(ml.ConvergenceWarning, match=words):

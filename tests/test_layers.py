@@ -15,7 +15,7 @@ LAYERS = [
     "atoms datasets labels rules",
     "functions screening",
     "summation",
-    "model parameters priors",
+    "fields model parameters priors splines",
     "execution",
     "structure",
     "objective",

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .estimators.degrees import error_curve
     from .estimators.naive_bayes import NaiveBayes
     from .estimators.polynomial import PolynomialRegression
+    from .fields import gmrf
     from .fitting.argmin import argmin
     from .fitting.many import fit_many
     from .fitting.path import fit_path
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from .inference.resampling import bootstrap
     from .inference.sandwich import sandwich
     from .inference.wald import delta, wald_test
+    from .splines import spline
     from .verification import verify
 
 __all__ = [
@@ -56,6 +58,7 @@ __all__ = [
     "fit",
     "fit_many",
     "fit_path",
+    "gmrf",
     "interval",
     "load",
     "log_evidence",
@@ -70,6 +73,7 @@ __all__ = [
     "profile_interval",
     "sandwich",
     "simplex",
+    "spline",
     "unit_interval",
     "verify",
     "wald_test",
@@ -87,6 +91,7 @@ _HOMES = {
     "error_curve": "estimators.degrees",
     "fit_many": "fitting.many",
     "fit_path": "fitting.path",
+    "gmrf": "fields",
     "load": "fitting.storage.loading",
     "log_evidence": "inference.comparison",
     "lr_test": "inference.comparison",
@@ -94,6 +99,7 @@ _HOMES = {
     "profile": "inference.grids",
     "profile_interval": "inference.profiles",
     "sandwich": "inference.sandwich",
+    "spline": "splines",
     "verify": "verification",
     "wald_test": "inference.wald",
 }

@@ -36,14 +36,15 @@ class Latent:
         on: the names of those leaves.
         log_density: their joint log-density, from all the parameters. It is flat in a leaf that
             it does not use.
-        nodes: 1 is Laplace's approximation. More is adaptive Gauss–Hermite quadrature with so
+        nodes: by default a fit measures the integral's error, and refines it as need be. 1 is
+            Laplace's approximation, unchecked. More is adaptive Gauss–Hermite quadrature with so
             many in each dimension, for independent blocks of up to three numbers.
     """
 
     on: Names
     log_density: LogPrior
     _: KW_ONLY
-    nodes: int = 1
+    nodes: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.on, Iterable) or not (names := as_tuple(self.on, "on")):
@@ -54,6 +55,8 @@ class Latent:
                 f"`log_density` must be a function of the parameters, not {self.log_density!r}. "
                 "A flat density is `lambda p: 0.0`."
             )
+        if self.nodes is None:
+            return
         object.__setattr__(self, "nodes", whole_number("nodes", self.nodes))
         if self.nodes > _MOST_NODES:
             raise ValueError(f"`nodes` must be at most {_MOST_NODES}, not {self.nodes}.")

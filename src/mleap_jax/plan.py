@@ -86,6 +86,8 @@ NEWTON_WORK, NEWTON_STEPS = 2e10, (300, 20_000)
 LATENT_PASSES, MARGINAL_PASSES = 300, 10
 # Latent variables in one block, under quadrature. The nodes multiply with each.
 QUADRATURE_LIMIT = 3
+# Numbers in one array by block and node, or by equality and latent variable, which is 1 GiB.
+MOST_WEIGHTS = 2**27
 
 # Slopes of atoms, each in every parameter: above the first they are held as a sparse matrix if they
 # can be, and the second is the most that are held densely, a few times over at 2 GB each.

@@ -15,6 +15,7 @@ from jax.extend.core import JaxprEqn
 
 from ..common import Shape
 from ..linalg import dense
+from ..tracing import determinants
 from ..tracing.jaxprs import aval
 from . import indexed
 from .elementwise import Operation
@@ -226,6 +227,7 @@ STRUCTURAL: dict[str, Rule] = {
     "sort": _sort,
     "dot_general": _dot_general,
     "sparse_product": indexed.sparse_product,
+    "log_determinant": lambda eqn: partial(determinants.on_host, **eqn.params),
     "conv_general_dilated": _convolution,
     "cholesky": lambda eqn: dense.cholesky,
     "triangular_solve": _triangular_solve,

@@ -3,15 +3,21 @@
 import numpy as np
 
 from ..common import Floats, Mask, listing
+from ..curvature.undetermined import Undetermined
+from ..latent.charts import Chart
+from ..latent.integrals import Laplace
 from ..latent.marginal import Integrated, Marginal
 from ..latent.modes import Failure, Trouble
-from ..objective import checks
+from ..linalg.pattern import spared
+from ..objective import checks, scaling
 from ..objective.core import Objective
 from ..solvers.loop import Run, Stop
 from ..tracing.jaxprs import used_inputs
+from ..verdict.plain import plain_minimum
 from ..verdict.status import Cause, Verdict
 from .outcome import Outcome
-from .precision import Precision
+from .precision import Precision, precision_of
+from .problem import Options
 
 _CAUSES = {
     Trouble.NO_MODE: Cause.NO_MODE,
@@ -19,6 +25,8 @@ _CAUSES = {
     Trouble.SADDLE: Cause.INNER_SADDLE,
     Trouble.STALLED: Cause.INNER_STALLED,
 }
+_EXACT = 1e-7  # of a flat direction's largest component, below which another is error
+_RISE = 1e-3  # in the loss, at a unit step from a minimum that is plainly inside its range
 _EDGES = {Cause.EDGE, Cause.AT_WALL}
 
 
@@ -32,6 +40,7 @@ def without_a_start(objective: Objective, x: Floats) -> Outcome | None:
     checks.check_start(objective.integral.joint, x, gradient_too=False)
     if failure.trouble is Trouble.NOT_FINITE:
         layout = objective.program.layout
+        checks.check_fields(objective, objective.integral.joint.push(x, np.empty((len(x), 0)))[0])
         raise ValueError(
             f"`log_density`, or a derivative of it or of `nll` in {listing(layout.latent_leaves)}, "
             "is not finite at `init`. Give each scale its constraint and a start above 0, and "
@@ -45,11 +54,48 @@ def explained(objective: Objective, outcome: Outcome) -> Outcome:
     """The marginal loss also ends where u's mode does, and that is no limit of the model's."""
     if not isinstance(objective, Marginal):
         return outcome
+    if len(objective.integral.integrand.undetermined):
+        outcome = outcome._replace(verdict=outcome.verdict.also(Cause.UNDETERMINED))
     at_an_edge = not _EDGES.isdisjoint(outcome.verdict.findings)
     at_an_edge |= isinstance(objective.integral.at(outcome.run.x), Failure)
     if not at_an_edge or (failure := objective.integral.failure) is None:
         return outcome
     return Outcome(outcome.run, _blaming(objective, failure, Cause.INNER_EDGE, outcome.run.x))
+
+
+def interior_minimum(objective: Objective, run: Run, allowed: float) -> Outcome | None:
+    """The plain check, and a last Newton step, in a chart; None if that shows no plain minimum.
+
+    In the free coordinates a strong correlation makes a valley too narrow and curved to measure.
+    """
+    if not isinstance(objective, Marginal):
+        return None
+    x = run.x
+    chart = Chart.at(x, objective.program.layout)
+    if not chart.covariances or _is_near_a_limit(objective, chart):
+        return None
+    basis, is_curved = scaling.whitening(objective.profiled(chart).hessian, objective.epsilon)
+    here = objective.charted(chart, basis)
+
+    def values(*points: Floats) -> Floats:
+        return objective.values(*(chart.point(point - x) for point in points))  # type: ignore[arg-type]
+
+    how = objective.logarithmic, objective.count, objective.epsilon, allowed
+    plain = plain_minimum(values, x, here, basis, *how, noise=objective.noise(x))
+    if not (plain.confirmed and is_curved.all()):
+        return None
+    root = np.asarray(plain.factor)
+    step = -root @ (here.gradient @ root)
+    found = float(plain.distance), chart.frame(step) @ root
+    verdict = Verdict(x, here.value, {}, *found, margin=float(plain.margin))
+    return Outcome(run._replace(x=chart.point(step)), verdict)
+
+
+def _is_near_a_limit(objective: Marginal, chart: Chart) -> bool:
+    """Whether a step towards one costs nothing, which spares a Hessian that would not be used."""
+    level = objective.value(chart.origin) + _RISE
+    rays = (exit.ray(objective.size) for exit in objective.exits if exit.finite)
+    return any(objective.value(chart.origin + ray) < level for ray in rays)
 
 
 def _blaming(objective: Objective, failure: Failure, cause: Cause, x: Floats) -> Verdict:
@@ -58,16 +104,73 @@ def _blaming(objective: Objective, failure: Failure, cause: Cause, x: Floats) ->
 
 
 def conditional(objective: Objective, x: Floats) -> Precision | None:
-    if not isinstance(objective, Marginal):
+    integral = _integral(objective, x)
+    if integral is None:
         return None
-    point = objective.integral.at(x)
-    if not isinstance(point, Integrated):
+    integrand = integral.integrand
+    given = integrand.variables.kinds, objective.program.layout.latent, integral.mode.factor
+    return precision_of(integrand.pattern, integral.mode.here.hessian, *given)
+
+
+def _integral(objective: Objective, x: Floats) -> Laplace | None:
+    point = objective.integral.at(x) if isinstance(objective, Marginal) else None
+    return point.integral if isinstance(point, Integrated) else None
+
+
+def degrees_of_freedom(objective: Objective, x: Floats, given: Precision | None) -> Floats | None:
+    """Of each latent leaf: its share of the trace of H⁻¹ times the likelihood's part of H."""
+    integral = _integral(objective, x)
+    if given is None or integral is None:
         return None
+    integrand = integral.integrand
+    hessian = np.zeros(integrand.pattern.length)
+    for each in integrand.likelihoods:
+        hessian += each.expand(integral.theta, spared(integral.mode.u)).hessian
+    layout = objective.program.layout
+    by_name = {
+        layout.leaves[k].name: edf
+        for k, edf in zip(integrand.variables.latent, given.traces(hessian))
+    }
+    return np.array([by_name[name] for name in layout.latent_leaves])
+
+
+def undetermined(
+    objective: Objective, x: Floats, known: Undetermined | None
+) -> Undetermined | None:
+    """On the user's scale: those `known` of θ, and the directions that the integral leaves out."""
+    integral = _integral(objective, x)
+    if integral is None:
+        return known
     latent = objective.program.layout.latent
-    kinds = objective.program.variables.kinds
-    pattern = point.integral.integrand.pattern
-    mode = point.integral.mode
-    return Precision(pattern.keys, mode.here.hessian, kinds, latent).factored_as(mode.factor)
+    diagonal = np.abs(integral.mode.here.hessian[: latent.sum()])
+    unit = np.zeros(len(latent))
+    unit[latent] = np.where(diagonal > 0, diagonal, 1) ** -0.5
+    left_out = Undetermined.of(integral.integrand.undetermined.T, unit[latent], _EXACT)
+    directions = np.zeros((len(latent), left_out.directions.shape[1]))
+    directions[latent] = left_out.directions
+    if known is None:
+        return Undetermined(directions, unit, _EXACT) if directions.size else None
+    directions = np.hstack([known.directions, directions])
+    return Undetermined(directions, np.hypot(known.unit, unit), known.tolerance)
+
+
+def multipliers(objective: Objective, x: Floats) -> Floats | float:
+    """The slopes of the loss in the values of the equalities that hold latent variables."""
+    integral = _integral(objective, x)
+    if integral is None:
+        return np.nan
+    equalities = integral.integrand.equalities
+    slopes = integral.with_the_mode_held.u
+    hessian = integral.integrand.pattern.matrix(integral.mode.here.hessian)
+    unexplained = slopes - hessian @ integral.mode.factor.solve(slopes)
+    return equalities.normals @ unexplained @ equalities.of_values
+
+
+def options(objective: Objective, given: Options) -> Options:
+    """With the rule that the integral ended on."""
+    if not isinstance(objective, Marginal):
+        return given
+    return {**given, "integration": objective.integral.integration._asdict()}
 
 
 def has_effects_in_prior(objective: Objective, collapsed: Mask) -> bool:

@@ -241,7 +241,7 @@ def collect(
                     or alone._solution.covariance_kind == NO_ERRORS
                 ):
                     messages[fit] = alone.message
-                    intervals += [fit] * (alone._has_estimates and not alone.converged)
+                    intervals += [fit] * (alone._has_estimates and not alone._is_optimum)
             bar.advance(1)
     if len(refusals) == total:
         raise refusals[0]

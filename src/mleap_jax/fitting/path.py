@@ -150,7 +150,7 @@ class _Walk:
         for k in np.argsort(-self.strengths, kind="stable"):
             scaled = replace(problem.with_strength(self.strengths[k]), start=start)
             fit = solve(scaled, self.solver, Progress(), seed=self.seed)
-            start = away_from_limits(problem, fit) if fit.converged else start
+            start = away_from_limits(problem, fit) if fit._is_optimum else start
             self.bar.advance(1)
             yield k, fit
 

@@ -15,7 +15,8 @@ import scipy
 from ..common import Floats, Indices, Mask
 from ..linalg.factor import Factor
 from ..linalg.ordering import order
-from ..linalg.pattern import NONE, Pattern, TooDenseError, links, refuse_if_many
+from ..linalg.pattern import NONE, Pattern, TooDenseError, add_up, links, refuse_if_many
+from ..linalg.restricted import Restricted, Subspace
 from ..linalg.sparsity import unit_columns
 from ..matrices import Matrix
 from ..parameters import Layout
@@ -83,6 +84,13 @@ class Precision:
         variances = np.zeros(len(self.jacobian))  # importing SciPy would outlast a small fit
         variances[self.jacobian] = self._inverse[: len(self.kinds)]
         return variances
+
+    def traces(self, values: Floats) -> Floats:
+        """The diagonal of H⁻¹ times another matrix on the pattern, summed by kind."""
+        pattern = self._pattern
+        products = (self._inverse * values)[:-1]
+        kinds = self.kinds[np.concatenate([np.arange(pattern.size), pattern.rows, pattern.columns])]
+        return add_up(kinds, np.append(products, products[pattern.size :]), kinds.max() + 1)[:-1]
 
     def variances_of(self, jacobian: Matrix) -> Floats:
         """Of some functions of the entries, whose gradients are rows."""
@@ -174,6 +182,37 @@ class Precision:
             return self.widened(absent)._from_inverse(variables, slopes)
         except TooDenseError:
             return variances
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RestrictedPrecision(Precision):
+    """H is inverted within a `Subspace`, which has these fields."""
+
+    normals: Floats
+    pins: Indices
+
+    @cached_property
+    def factor(self) -> Restricted:
+        ordering = order(self._pattern, self.kinds)
+        return Restricted(ordering, self.values, self._pattern, Subspace(self.normals, self.pins))
+
+    @cached_property
+    def _stiffened(self) -> Precision:
+        return Precision(self.links, self.factor.stiffened, self.kinds, self.jacobian)
+
+    def _variances(self, rows: "csr_array") -> Floats:
+        vectors, weights = self.factor.change
+        return self._stiffened._variances(rows) + (rows @ vectors.T) ** 2 @ weights
+
+
+def precision_of(
+    pattern: Pattern, values: Floats, kinds: Indices, entries: Mask, factor: Factor
+) -> Precision:
+    """That of latent variables, which are these `entries`."""
+    given = pattern.keys, values, kinds, entries
+    if isinstance(factor, Restricted):
+        return RestrictedPrecision(*given, **factor.subspace._asdict()).factored_as(factor)
+    return Precision(*given).factored_as(factor)
 
 
 @dataclass(frozen=True, eq=False)

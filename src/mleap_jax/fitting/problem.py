@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, NotRequired, TypedDict, Unpack
+from typing import Any, NamedTuple, NotRequired, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,6 +12,7 @@ from ..constraints import AT_A_LIMIT
 from ..datasets import Dataset, as_tables
 from ..execution.processes import Device, Team
 from ..functions import Snapshot
+from ..latent.integration import Integration
 from ..latent.marginal import Marginal
 from ..latent.program import LatentProgram
 from ..model import Model
@@ -33,6 +34,9 @@ class Options(TypedDict):
     dtype: DTypeLike
     devices: Sequence[Device] | None
     closed: NotRequired[tuple[str, ...]]  # the leaves that keep their own scale, within limits
+    integration: NotRequired[
+        dict[str, Any]
+    ]  # the fields of the `Integration` that a fit settled on
 
 
 class Given(NamedTuple):
@@ -112,7 +116,9 @@ class Problem:
             context = program.context_at(theta, start)
         team.check_agreement(start, sum(section.table.width for section in dataset.sections))
         objective = Objective.of(program, context, dataset, team)
-        objective = objective if model.latent is None else Marginal.around(objective)
+        if model.latent is not None:
+            settled = options.get("integration")
+            objective = Marginal.around(objective, Integration(**settled) if settled else None)
         options["devices"] = team.devices and tuple(team.devices)
         options["fixed"] = as_tuple(options["fixed"], "fixed")
         return cls(model, snapshot, dataset, options, objective, start, theta)

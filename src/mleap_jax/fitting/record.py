@@ -22,11 +22,11 @@ class Outline(NamedTuple):
     """What a table needs to know of the model."""
 
     has_prior: bool
-    nodes: int  # 0 with no latent variables
+    nodes: int  # as asked for; 0 with no latent variables, and 1 if they were left to the fit
 
     @classmethod
     def of(cls, model: Model) -> "Outline":
-        return cls(bool(model._priors), 0 if model.latent is None else model.latent.nodes)
+        return cls(bool(model._priors), 0 if model.latent is None else model.latent.nodes or 1)
 
 
 class Misfit(NamedTuple):
@@ -67,6 +67,7 @@ class Solution(NamedTuple):
     misfit: Misfit | None = None
     multipliers: tuple[Floats, ...] = ()  # for each rule
     restrictions: int = 0  # the degrees of freedom that equalities cost
+    edf: Floats | None = None  # of each latent leaf, in the order of `latent_leaves`
 
     def __reduce__(self) -> tuple[Any, ...]:
         from .storage import pickles  # which a plain fit does not need
@@ -76,6 +77,14 @@ class Solution(NamedTuple):
     @property
     def dimension(self) -> int:
         return self.layout.size - self.restrictions
+
+    @property
+    def predicted(self) -> Mask:
+        """The latent entries that have a density. The others, as REML's are, count as estimates."""
+        predicted = self.layout.latent.copy()
+        for leaf in self.layout.leaves:
+            predicted[leaf.entries] &= leaf.name not in self.flat_leaves
+        return predicted
 
     @property
     def unexplained(self) -> Mask:

@@ -50,13 +50,16 @@ def report(
     missing = held | (flagged & (not verdict.status.proper)) | zeros | scale.on_kinks
     estimability = None
     conditional = None if verdict.factor is None else inner.conditional(objective, run.x)
+    undetermined = verdict.undetermined and scale.undetermined(verdict.undetermined)
     if verdict.undetermined is not None:
         missing |= scale.moved(verdict.undetermined.cleaned)
-        undetermined = scale.undetermined(verdict.undetermined)
-        if conditional is not None:
-            unit = np.hypot(undetermined.unit, np.sqrt(conditional.variances))
-            undetermined = undetermined._replace(unit=unit)
-            missing |= layout.latent & undetermined.cleaned.any(axis=1)
+    if conditional is not None:
+        undetermined = inner.undetermined(objective, run.x, undetermined)
+    if undetermined is not None:
+        in_latent = layout.latent & undetermined.cleaned.any(axis=1)
+        missing |= in_latent
+        if verdict.cause is Cause.UNDETERMINED:
+            flagged = scale.flagged = in_latent
         estimability = Estimability(missing & ~held & ~zeros & ~scale.on_kinks, undetermined)
 
     theta, root = scale.push(verdict.factor)
@@ -93,7 +96,7 @@ def report(
             x=run.x,
             theta=theta,
             init=problem.init,
-            options=problem.options,
+            options=inner.options(objective, problem.options),
             total_weight=observations(objective, sampling=False),
             strength=objective.strength,
             zeros=zeros,
@@ -108,8 +111,9 @@ def report(
             on_kinks=scale.on_kinks if scale.on_kinks.any() else None,
             validation_history=run.validation,
             snapshot=problem.snapshot,
-            multipliers=_multipliers(objective, verdict),
+            multipliers=_multipliers(objective, outcome),
             restrictions=0 if verdict.surface is None else verdict.surface.restrictions,
+            edf=inner.degrees_of_freedom(objective, run.x, conditional),
         ),
     )
 
@@ -134,13 +138,20 @@ def _exact(objective: Objective, outcome: Outcome, scale: UserScale, theta: Floa
     return theta
 
 
-def _multipliers(objective: Objective, verdict: Verdict) -> tuple[Floats, ...]:
+def _multipliers(objective: Objective, outcome: Outcome) -> tuple[Floats, ...]:
     """For each rule, the slope of the least loss in its `value`."""
     program = objective.program
-    sizes = [np.prod(shape, dtype=int) for shape in program.rule_shapes]
-    flat = np.full(sum(sizes), np.nan) if verdict.surface is None else verdict.surface.multipliers
-    parts = zip(np.split(flat, np.cumsum(sizes)), program.rule_shapes, program.rule_sides)
-    return tuple(0.0 - side * part.reshape(shape) for part, shape, side in parts)
+    surface = outcome.verdict.surface
+    on_latent = program.is_on_latent
+    flat = np.full(len(on_latent), np.nan)
+    if surface is not None:
+        flat[~on_latent] = surface.multipliers
+    if on_latent.any():
+        flat[on_latent] = -inner.multipliers(objective, outcome.run.x)
+    rules = enumerate(zip(program.rule_shapes, program.rule_sides))
+    return tuple(
+        0.0 - side * flat[program.rule_of_number == k].reshape(shape) for k, (shape, side) in rules
+    )
 
 
 def explanation(objective: Objective, outcome: Outcome) -> str:

@@ -67,7 +67,7 @@ class Fit:
         """The distinct proper optima that `starts` led to, best first."""
         solution = self._solution
         if solution.optima is None:
-            return (Optimum(self.loss, self.params, 1),) * self.converged
+            return (Optimum(self.loss, self.params, 1),) * self._is_optimum
         return tuple(
             Optimum(float(loss), solution.layout.tree(theta.copy()), int(count))
             for loss, theta, count in zip(*solution.optima)
@@ -77,6 +77,13 @@ class Fit:
     def multipliers(self) -> tuple[Floats, ...]:
         """For each rule of `subject_to`, the derivative of the least loss in its `value`."""
         return tuple(np.array(each)[()] for each in self._solution.multipliers)
+
+    @property
+    def edf(self) -> dict[str, float]:
+        """The effective degrees of freedom of each latent leaf, by name."""
+        names = self._solution.layout.latent_leaves
+        edf = self._solution.edf
+        return dict(zip(names, [np.nan] * len(names) if edf is None else edf.tolist()))
 
     @cached_property
     def cov(self) -> Floats:
@@ -137,11 +144,16 @@ class Fit:
         files.write(self, path)
 
     @property
+    def _is_optimum(self) -> bool:
+        """Of the loss as it was computed, which is all that inference needs."""
+        return self.converged or self.status is Status.APPROXIMATE
+
+    @property
     def _has_estimates(self) -> bool:
         """Whether it converged, or else ended within an interval of optima between kinks."""
         solution = self._solution
         if self.status is not Status.NOT_IDENTIFIED or solution.on_kinks is None:
-            return self.converged
+            return self._is_optimum
         confined = set(self.flagged) <= set(solution.layout.named(solution.on_kinks))
         return confined and solution.covariance.estimability is None
 

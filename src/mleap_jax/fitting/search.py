@@ -21,9 +21,11 @@ from ..solvers.watch import Watch
 from ..verdict.judgement import judge
 from ..verdict.status import Cause, Status, Verdict
 from . import atoms as with_atoms
+from .inner import interior_minimum
 from .outcome import Outcome, explained, judged
 from .poles import at_a_pole
 from .retries import ROUGH, Retries
+from .valleys import growing_without_end
 
 # Distances in standard errors.
 SGD_DISTANCE = 0.1  # what SGD's noise is allowed to leave
@@ -48,6 +50,7 @@ class Search:
     progress: Progress
     seed: int = 0
     stops_at_atoms: bool = False  # smooth steps get no second try from a kink or an edge
+    root: Floats | None = None  # of the inverse Hessian at the start, if that is roughly known
 
     def by(self, solver: Solver | None) -> Outcome:
         if isinstance(solver, Newton | None):
@@ -59,7 +62,17 @@ class Search:
         if self.objective.facts.sorts and outcome.verdict.status is Status.NOT_IDENTIFIED:
             # Across such a kink the curvature has no bound, and beside that all the rest is none.
             outcome = outcome._replace(verdict=outcome.verdict.also(Cause.KINK))
+        if outcome.verdict.status is not Status.UNBOUNDED:
+            outcome = growing_without_end(self.objective, outcome.run, self.start) or outcome
         return at_a_pole(self.objective, outcome.run.x, outcome.run) or outcome
+
+    def after(self, earlier: Outcome) -> Outcome:
+        """The default solver, from the minimum of a loss that was much like this one."""
+        run, verdict, face = earlier
+        value = self.objective.value(run.x)
+        root = None if face else verdict.factor
+        outcome = replace(self, start=run.x, start_value=value, root=root).by(None)
+        return outcome._replace(run=outcome.run.after(run))
 
     def _after_knots(self, solver: Newton | None) -> Outcome:
         objective = self.objective
@@ -166,6 +179,9 @@ class Search:
     def _by_lbfgs(self, x: Floats, steps: int | None, enough: float) -> Run:
         """With no number of `steps`, it gets about the work of a few Hessians."""
         objective = self.objective
+        if self.root is not None:
+            metric = self.root @ self.root.T
+            return lbfgs.descend(objective, x, metric, _LBFGS_STEPS, self.progress, enough)[1]
         if isinstance(objective, Marginal) and objective.l1_mask is None:
             steps = _MARGINAL_STEPS if steps is None else steps
             return barrier.solve(objective, x, steps, self.progress, enough)
@@ -192,13 +208,21 @@ class Search:
                 run, basis = approach.by_sampling(
                     objective, x, self.start_value, _LAST_STEP, self.seed, self.progress
                 )
-        here = objective.hessian(run.x)
         allowed = np.clip(np.sqrt(rounding.SAFETY * objective.noise(run.x)), *_LAST_STEPS)
+        interior = interior_minimum(objective, run, allowed)
+        if interior:
+            return interior
+        here = objective.hessian(run.x)
         verdict = judge(objective, run.x, self.start, here, allowed=allowed, thorough=False)
-        if verdict.cause in (Cause.MINIMUM, Cause.AT_LIMIT) and verdict.factor is not None:
-            at_rest = here if verdict.cause is Cause.MINIMUM else objective.gradient(verdict.x)
+        is_done = verdict.cause in (Cause.MINIMUM, Cause.AT_LIMIT)
+        is_done |= objective.by_differences and Outcome(run, verdict).is_exactly_flat
+        if is_done and verdict.factor is not None:
+            at_rest = objective.gradient(verdict.x) if verdict.limits else here
             step = verdict.factor @ (at_rest.gradient @ verdict.factor)
             return Outcome(run._replace(x=verdict.x - step), verdict)
+        scaling = growing_without_end(objective, run, self.start)
+        if scaling or verdict.cause is Cause.COLLAPSES:
+            return scaling or Outcome(run, verdict)
         outcome = self._newton.exhaustively(run.x, None, basis)
         return outcome._replace(run=outcome.run.after(run))
 

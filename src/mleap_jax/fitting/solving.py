@@ -3,10 +3,13 @@
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from ..common import Floats, TooLargeError, whole_number
+from ..latent.integration import Integration
+from ..latent.marginal import Marginal
 from ..linalg.threads import threads_for
 from ..objective import checks, queries, scaling
 from ..objective.terms import DataTerm
@@ -20,6 +23,7 @@ from .optima import Basins, Optima
 from .outcome import Outcome
 from .poles import at_a_pole
 from .problem import Problem
+from .refining import refined, with_error
 from .report import report
 from .result import Fit
 from .search import Search
@@ -56,6 +60,8 @@ def solve(
         for term in objective.terms:
             if isinstance(term, DataTerm):
                 term.compile((queries.hessian, queries.gradient, queries.value), problem.start)
+    if isinstance(objective, Marginal) and objective.integral.is_refined:
+        objective.integral.use(Integration())  # on a path, the fit before has left its own
     hopeless = inner.without_a_start(objective, problem.start)
     if not np.isfinite(objective.with_l1_by_autodiff().penalty(problem.start)):
         hopeless = at_a_pole(objective, problem.start) or hopeless
@@ -74,14 +80,16 @@ def solve(
     search = Search(objective, problem.start, value, progress, seed)
     sparsity = objective.sparsity
     with nullcontext() if sparsity is None else threads_for(sparsity.widest_dense):
-        best, optima = _best_of_starts(problem, search, solver, starts)
-    return _checked(problem, report(problem, solver, inner.explained(objective, best), optima))
+        searched = partial(_best_of_starts, problem, search, solver, starts)
+        best, optima, error = refined(objective, searched, problem.start)
+    fit = report(problem, solver, inner.explained(objective, best), optima)
+    return _checked(problem, with_error(fit, error))
 
 
 def _best_of_starts(
-    problem: Problem, search: Search, solver: Solver | None, starts: int
+    problem: Problem, search: Search, solver: Solver | None, starts: int, earlier: Outcome | None
 ) -> tuple[Outcome, Optima | None]:
-    best = search.by(solver)
+    best = search.after(earlier) if earlier and solver is None else search.by(solver)
     if not best.run.steps and best.verdict.cause is Cause.EDGE:
         checks.check_gradient(search.objective, problem.start)
     basins = Basins(search.objective)
@@ -145,7 +153,7 @@ def check_solver(problem: Problem, solver: Solver | None, repeated: bool) -> Non
         )
     model = problem.model
     dataset = problem.dataset
-    if model._rules and not isinstance(solver, Newton | None):
+    if problem.objective.program.rules and not isinstance(solver, Newton | None):
         raise ValueError(
             f"ml.{type(solver).__name__}() cannot honour `subject_to`: its steps would leave the "
             "constraints. Use the default solver or ml.Newton()."

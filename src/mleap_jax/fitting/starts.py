@@ -37,8 +37,8 @@ def _has_slopes(objective: Objective, x: Floats) -> bool:
 def _impossible(atoms: Atoms, blame: Floats) -> str:
     layout = atoms.objective.program.layout
     is_blamed = np.abs(blame) > _BLAMED * np.abs(blame).max()
-    shapes = atoms.objective.program.rule_shapes
-    of_rule = np.repeat(np.arange(len(shapes)), [np.prod(shape, dtype=int) for shape in shapes])
+    program = atoms.objective.program
+    of_rule = program.rule_of_number[~program.is_on_latent]
     names = [f"`subject_to[{k}]`" for k in np.unique(of_rule[is_blamed[atoms.of_rules]])]
     limited = np.isin(np.arange(layout.size), atoms.limits.coordinates[is_blamed[atoms.of_limits]])
     if limited.any():

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..common import Indices, listing
+from ..latent.integration import Integration
 from ..tables import Printable
 from .problem import ChangedError
 from .record import Misfit, Solution
@@ -14,7 +15,6 @@ from .scheme import Scheme
 
 _LONGEST = 40  # a longer table shows the first few rows of each leaf
 _SHORTENED, _MODES = 24, 8  # rows of estimates, and of latent variables
-_LAPLACE = "Laplace's approximation"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -32,8 +32,8 @@ class Summary(Printable):
 
         If `nll` is not the data's log-density, `sandwich` follows `stderr`.
         """
-        latent = self._solution.layout.latent
-        return self._columns(np.argsort(latent, kind="stable") if latent.any() else slice(None))
+        later = self._solution.predicted
+        return self._columns(np.argsort(later, kind="stable") if later.any() else slice(None))
 
     def _columns(self, entries: Indices | slice) -> dict[str, Any]:
         solution = self._solution
@@ -42,7 +42,7 @@ class Summary(Printable):
         stderr = solution.covariance.stderr(entries)
         least, most = layout.limits[:, entries]
         # Zero is no null hypothesis for a parameter whose range excludes it, or for a prediction.
-        tested = (least < 0) & (most > 0) & (stderr > 0) & ~layout.latent[entries]
+        tested = (least < 0) & (most > 0) & (stderr > 0) & ~solution.predicted[entries]
         trusted = stderr if self._misfit is None else np.where(stderr == 0, 0, np.nan)
         z = estimate / np.where(tested, trusted, np.nan)
         lower, upper = solution.wald_limits(entries, trusted, self._level, self._constrained)
@@ -126,10 +126,10 @@ def summarise(fit: Any, level: float, constrained: bool) -> Summary:
             f"Equalities: {solution.restrictions:,}, each of which costs a degree of freedom."
         )
     if nodes:
-        method = f"adaptive quadrature with {nodes} nodes" if nodes > 1 else _LAPLACE
+        integration = Integration(**solution.options.get("integration", {"nodes": nodes}))
         notes.append(
-            f"Integrated out by {method}: {listing(solution.layout.latent_leaves)}, shown as "
-            "conditional modes with prediction errors."
+            f"Integrated out by {integration.method}: {listing(solution.layout.latent_leaves)}, "
+            f"shown as conditional modes with prediction errors. {integration.accuracy}"
         )
     notes.append(f"Status: {fit.status}. {fit.message}")
     scheme = Scheme(solution.scheme.sampling, degrees=solution.scheme.degrees)
@@ -159,8 +159,8 @@ def shown_entries(solution: Solution) -> Indices:
     later = solution.zeros | solution.layout.mirrored
     place = np.concatenate([np.cumsum(~later[leaf.entries]) for leaf in layout.leaves])
     place = np.where(later, len(later), place)
-    estimated = np.flatnonzero(~layout.latent & ~layout.mirrored)
-    latent = np.flatnonzero(layout.latent)
+    estimated = np.flatnonzero(~solution.predicted & ~layout.mirrored)
+    latent = np.flatnonzero(solution.predicted)
 
     def shortened(entries: Indices, length: int, most: int) -> Indices:
         if length <= _LONGEST:

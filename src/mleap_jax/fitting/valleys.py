@@ -18,6 +18,8 @@ from ..objective.core import Objective
 from ..progress import Progress
 from ..solvers import lbfgs, loop, newton
 from ..verdict.frames import whiten
+from ..verdict.limits import TRAVELLED, resting_place
+from ..verdict.probes import values_at
 from ..verdict.status import Cause, Status, Verdict
 from .outcome import Outcome
 
@@ -27,6 +29,7 @@ _STEPS_BACK, _FLOOR_STEPS = 3, 50  # along the valley, and to reach its floor at
 _RATIOS, _WOBBLE = (0.05, 0.9), 0.4  # of successive drops, and the most that its logarithm changes
 _UNDIMINISHED = 0.75  # a coordinate with a finite limit moves half as far at each step, or less
 _FASTEST = 8  # a move's growth from step to step, which is that of the pivot's cube
+_POWERS = 1.0, 0.5  # of a scale that coefficients keep up with: it is a deviation, or a variance
 _MOVING = 1e-6  # of its size
 _TOLERANCE = 1e-4  # in the valley's direction, as for a straight escape
 
@@ -79,6 +82,31 @@ def receding(objective: Objective, outcome: Outcome, start: Floats) -> Outcome:
         margin=verdict.margin,
     )
     return outcome._replace(verdict=found)
+
+
+def growing_without_end(objective: Objective, run: loop.Run, start: Floats) -> Outcome | None:
+    """The outcome if the loss falls all the way as some scales grow, with coefficients in step.
+
+    That valley is straight on the user's scale. It is where the effects of groups lead, if each
+    group's rows are all alike.
+    """
+    growing = np.zeros(objective.size)
+    for exit in objective.exits:
+        travel = exit.sign * (run.x - start)[exit.coordinates]
+        if not exit.finite and (travel >= TRAVELLED).all():
+            growing[exit.coordinates] = exit.sign
+    if not growing.any() or objective.has_rules:
+        return None
+    coefficients = ~objective.logarithmic * (run.x - start)
+    depths = np.arange(-np.abs(growing * (run.x - start)).max() // 2 * 2, 0)
+    for power in _POWERS:
+        way = run.x + np.outer(depths, growing) + np.outer(np.expm1(power * depths), coefficients)
+        rest = resting_place(objective, values := values_at(objective, way))
+        if rest is not None:
+            blamed = (growing != 0) | (np.abs(coefficients) > TRAVELLED * (1 + np.abs(start)))
+            verdict = Verdict(way[rest], values[rest], {Cause.RECEDES: blamed[:, None] * 1.0})
+            return Outcome(run._replace(x=way[rest]), verdict)
+    return None
 
 
 def _walk(objective: Objective, here: _Station, start: Floats, pivot: int) -> Iterator[_Station]:

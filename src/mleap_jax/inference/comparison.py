@@ -114,7 +114,7 @@ def _is_robust(fit: Fit) -> bool:
 
 def _dimension(fit: Fit) -> int:
     """The number of parameters, or of their combinations that the data determine."""
-    if fit.converged:
+    if fit._is_optimum:
         return fit._solution.dimension
     return fit._solution.covariance.model_based.factored.rank
 
@@ -225,7 +225,12 @@ def compare(fits: Mapping[str, Fit]) -> Comparison:
     notes += [
         f"{name} is {fit.status}, so k counts only what the data determine."
         for name, fit in fits.items()
-        if not fit.converged
+        if not fit._is_optimum
+    ]
+    notes += [
+        f"{name} is approximate, and so is its log-likelihood."
+        for name, fit in fits.items()
+        if fit.status is Status.APPROXIMATE
     ]
     return Comparison(columns | {"delta": delta, "weight": weight}, tuple(notes))
 
@@ -234,6 +239,8 @@ def log_evidence(fit: Fit) -> float:
     """Laplace's approximation to log P(data). The prior must be smooth and normalised."""
     require_converged(fit, "log_evidence")
     _refuse_sampling(fit, "log_evidence")
+    if fit.status is Status.APPROXIMATE:
+        raise ValueError(f"The evidence needs the integral's value. {fit.message}")
     if fit.flagged:
         raise ValueError(
             f"The evidence needs an interior mode, but {labels_of(fit, fit.flagged)} is at a limit."

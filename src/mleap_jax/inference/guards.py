@@ -10,7 +10,7 @@ from ..verdict.status import Status
 def require_converged(fit: Fit, what: str) -> None:
     if not isinstance(fit, Fit):
         raise TypeError(f"`{what}` takes the result of ml.fit, not {type(fit).__name__}.")
-    if not fit.converged:
+    if not fit._is_optimum:
         raise ValueError(
             f"`{what}` needs a converged fit, but this one is {fit.status}. {fit.message}"
         )

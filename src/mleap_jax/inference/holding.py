@@ -74,7 +74,7 @@ class Held:
             self.flagged = np.zeros(1, bool)
             read = gradient[0] != 0
             self.stderr = solution.covariance.stderr_of(gradient)
-            self.determined = fit.converged or bool(solution.covariance.estimable(gradient)[0])
+            self.determined = fit._is_optimum or bool(solution.covariance.estimable(gradient)[0])
             size = np.abs(self._values(solution.init))
             if not np.isfinite(self.estimate).all():
                 raise ValueError(f"`of` is {self.estimate[0]} at the estimates.")

@@ -32,6 +32,7 @@ from ..tracing.faults import Fault
 from ..tracing.jaxprs import aval
 from ..tracing.sparse import reading
 from ..tracing.traced import Traced
+from .averages import Averages
 from .derived import FLOAT, Derived, jacobian
 from .guards import require_estimates
 from .sparse_gradients import with_errors
@@ -39,6 +40,11 @@ from .sparse_gradients import with_errors
 _NUMBERS_AT_ONCE = 2**17  # in the gradients of a chunk of rows, so that they stay in cache
 _FEWEST_ROWS = 16  # in a chunk, however long the gradients
 _MOST_SOLVES = 10_000  # by conjugate gradients, each a good part of a fit
+_IF_NEW = "For a group that the fit has not seen, pass `marginal=True` to average over its effects."
+_IF_AVERAGED = (
+    "With `marginal=True` a new code may index only exchangeable effects, as in `u[code]`. "
+    "Otherwise pass the code of a level that has the density you want."
+)
 
 
 class Prediction(NamedTuple):
@@ -63,6 +69,7 @@ def predict(
     level: float = 0.95,
     *,
     transform: Callable[[Floats], Floats] | None = None,
+    marginal: bool = False,
 ) -> Prediction:
     """`fn(params, *row)` for each row of `data`, with its standard error and confidence limits.
 
@@ -72,16 +79,20 @@ def predict(
         data: as for `fit`. A frame must have the columns that the fit had, in their order.
         level: of the limits, which are for `fn` itself and leave out the noise in a new row.
         transform: a monotone map for the value and the limits, such as an inverse link.
+        marginal: average `fn` over the latent density, for a new group or the population. Leaves
+            in which that is flat stay at their estimates. `transform` is applied afterwards.
     """
     require_estimates(fit, "predict")
     check_level(level)
     rows = Section(None, _as_rows(fit, data), joint=False)
     with fit._working():
         derived = Derived(fit, fn, "fn", rows)
-        missing = _decided_by_gaps(fit, derived, rows)
-        value, stderr = with_errors(fit, derived, rows.table) or _by_row(fit, derived, rows.table)
+        averages = Averages(fit, derived) if marginal else None
+        missing = _decided_by_gaps(fit, derived, rows, marginal)
+        found = averages.by_row(rows.table) if averages else with_errors(fit, derived, rows.table)
+        value, stderr = found or _by_row(fit, derived, rows.table)
         value[missing] = stderr[missing] = np.nan
-        if not fit.converged:
+        if not fit._is_optimum:
             value[np.isnan(stderr)] = np.nan
         half = fit._solution.scheme.critical_value(level) * stderr
         value, stderr, lower, upper = map(
@@ -95,7 +106,7 @@ def predict(
     return Prediction(value, stderr, lower, upper)
 
 
-def _decided_by_gaps(fit: Fit, derived: Derived, rows: Section) -> Mask:
+def _decided_by_gaps(fit: Fit, derived: Derived, rows: Section, marginal: bool) -> Mask:
     """The results that a missing value decides. A bad index is an error."""
     traced = derived.traced
     missing = np.zeros((rows.table.rows, derived.size), bool)
@@ -105,7 +116,10 @@ def _decided_by_gaps(fit: Fit, derived: Derived, rows: Section) -> Mask:
         bad = np.argwhere(faults > Fault.MISSING)
         if len(bad):
             fault = Fault(int(faults[tuple(bad[0])]))
-            raise row_fault(fault, "fn", rows, int(units[bad[0, 0]]))
+            error = row_fault(fault, "fn", rows, int(units[bad[0, 0]]))
+            if not fit._solution.predicted.any():
+                raise error
+            raise ValueError(f"{error} {_IF_AVERAGED if marginal else _IF_NEW}")
     return missing
 
 

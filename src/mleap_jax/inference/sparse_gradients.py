@@ -53,7 +53,7 @@ def with_errors(fit: Fit, derived: Derived, table: Table) -> tuple[Floats, Float
         given = solution.theta, Block(columns, np.ones(step)), table.compressed
         try:
             compression, reads = _compressed(derived, moving, *given)
-            found, slopes = derived.run(Engine.HOST, _along, compression.seeds, *given)
+            found, slopes = derived.run(Engine.HOST, along, compression.seeds, *given)
         except (TooDenseError, NotDifferentiable):
             return None
         count = rows.stop - start
@@ -71,34 +71,47 @@ def _compressed(
     size = len(theta)
     most = most_jacobian_directions(size)
     links = Links(size, most, min(size * most, MOST_LINKS))
-    closed = derived.kernels.jaxpr(_values, (derived.traced,), theta, block, matrices)
-    inputs = [Known.of_entries(np.where(moving, np.arange(size), NONE))]
-    inputs += map(Known.of_value, jax.tree.leaves((block, matrices)))
-    known = walked(closed, inputs, links, block.rows)
-    if known.reads is not None:
-        links.add(known.reads)
+    entries = np.where(moving, np.arange(size), NONE)
+    reads = entries_read(derived, entries, theta, block, matrices, links)
     compression = Compression.of(links.pattern(), moving, links.border)
 
     results = block.rows * derived.size
     if compression.directions > most or results * compression.directions > PRODUCT_NUMBERS:
         raise TooDenseError("whole gradients cost no more")
-    reads = known.in_full((block.rows, derived.size)).reshape(results, -1)
+    reads = reads.reshape(results, -1)
     own = np.where(links.border[reads], NONE, reads)
     return compression, np.hstack([own, sets.in_full(np.flatnonzero(links.border), (results,))])
 
 
-def _values(fn: Traced, theta: Array, block: Block, matrices: Matrices) -> jax.Array:
+def entries_read(
+    derived: Derived,
+    entries: Indices,
+    theta: Floats,
+    block: Block,
+    matrices: Matrices,
+    links: Links | None = None,
+) -> Indices:
+    """By row and result, a set of these numbers for the entries. `links` learns of the sets."""
+    closed = derived.kernels.jaxpr(on_rows, (derived.traced,), theta, block, matrices)
+    inputs = [Known.of_entries(entries), *map(Known.of_value, jax.tree.leaves((block, matrices)))]
+    known = walked(closed, inputs, links, block.rows)
+    if links is not None and known.reads is not None:
+        links.add(known.reads)
+    return known.in_full((block.rows, derived.size))
+
+
+def on_rows(fn: Traced, theta: Array, block: Block, matrices: Matrices) -> jax.Array:
     of_row = partial(reading(fn, matrices), theta)
     return jax.vmap(of_row, axis_size=block.rows)(*block.columns)
 
 
-def _along(
+def along(
     fn: Traced, seeds: jax.Array, theta: jax.Array, block: Block, matrices: Matrices
 ) -> tuple[jax.Array, jax.Array]:
     """The values, and their slopes along each column of `seeds`."""
 
-    def along(seed: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return jax.jvp(lambda theta: _values(fn, theta, block, matrices), (theta,), (seed,))
+    def along_one(seed: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return jax.jvp(lambda theta: on_rows(fn, theta, block, matrices), (theta,), (seed,))
 
     with differentiating():
-        return jax.vmap(along, 1, (None, -1))(seeds)
+        return jax.vmap(along_one, 1, (None, -1))(seeds)

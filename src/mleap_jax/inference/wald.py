@@ -38,7 +38,7 @@ def delta(fit: Fit, fn: Callable[[PyTree], PyTree]) -> tuple[PyTree, PyTree]:
         # A function of a LASSO's zeros alone has no error, which only whole gradients show.
         sparse = None if fit._solution.zeros.any() else with_errors(fit, derived, NO_ROWS.table)
         value, stderr = map(np.ravel, sparse or _with_errors(fit, derived))
-    value = np.where(np.isnan(stderr) & (not fit.converged), np.nan, value)
+    value = np.where(np.isnan(stderr) & (not fit._is_optimum), np.nan, value)
     return derived.shaped(value), derived.shaped(stderr)
 
 

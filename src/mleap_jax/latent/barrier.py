@@ -4,6 +4,7 @@ A variance that vanishes too early takes the slope in its correlations with it, 
 with the wrong signs. On the central path of an interior-point method none goes before the rest.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -15,12 +16,14 @@ from ..objective import rounding, scaling
 from ..objective.queries import HostEvaluation
 from ..progress import Progress
 from ..solvers import lbfgs, loop
+from .charts import Chart
 from .marginal import Marginal
 
 # The barrier's weight. The first holds a variance about one standard error from zero.
 _FIRST_WEIGHT, _LAST_WEIGHT = 1.0, 1e-9
 _CENTRED, _FADING = 0.3, 0.03  # with less decrement than this share of the weight, it falls to this
 _RANGE = 20  # from the start, on a log scale: the barrier pushes no further
+_LEVEL, _GROWTH = 0.5, 10  # a deviation with less than this share of its slope is scaled so much
 _FIRST_STAGE = 10  # steps before the metric is first measured again, which costs less than a few
 _ROUNDINGS = 3  # by which a loss must be lower, for it to be believed
 
@@ -61,39 +64,94 @@ class _Path:
     weight: float = _FIRST_WEIGHT
     loss: float = np.inf  # at the last point accepted, without the barrier
     doubt: float = 0.0  # its rounding error, beyond what any loss is allowed
+    widened: Floats | None = None  # a point off the plateau on which the stage has ended
 
     def stage(self, x: Floats, steps: int) -> loop.Run:
         objective = self.objective
-        basis, _ = scaling.whitening(objective.profiled(x).hessian, objective.epsilon)
+        chart = Chart.at(x, objective.program.layout)
+        origin = np.zeros(len(x))
+        basis, _ = scaling.whitening(objective.profiled(chart).hessian, objective.epsilon)
         settings = lbfgs.settings_for(objective, basis @ basis.T, self.enough)
-        advance = partial(self._step, settings._replace(noisiest=0.0))  # its rounding is known
-        state = lbfgs.State(x, loop.unevaluated(len(x)), x)
-        return loop.run(advance, state, steps, self.progress)[1]
+        advance = partial(self._step, chart, settings._replace(noisiest=0.0))  # rounding is known
+        self.widened = None
+        run = loop.run(
+            advance, lbfgs.State(origin, loop.unevaluated(len(x)), origin), steps, self.progress
+        )[1]
+        if self.widened is not None:
+            return run._replace(x=self.widened, stop=loop.Stop.OUT_OF_STEPS)
+        return run._replace(x=chart.point(run.x))
 
     def _step(
-        self, settings: lbfgs.Settings, state: lbfgs.State, most: int
+        self, chart: Chart, settings: lbfgs.Settings, state: lbfgs.State, most: int
     ) -> tuple[lbfgs.State, list[float]]:
         """Rounding grows without bound towards a singular covariance, and would lure it there."""
         trial = state.candidate
-        new = self.objective.gradient(trial)
-        noise = self.objective.noise(trial)
+        x = chart.point(trial)
+        new = self.objective.gradient(x)
+        noise = self.objective.noise(x)
         doubt = max(_ROUNDINGS * noise - rounding.margin(float(new.magnitude), settings.epsilon), 0)
-        wary = self.barrier.added(self.weight, trial, new._replace(value=new.value + doubt))
-        state = lbfgs.tell(settings, state, wary)
+        wary = new._replace(value=new.value + doubt, gradient=new.gradient @ chart.frame(trial))
+        state = lbfgs.tell(settings, state, self.barrier.added(self.weight, x, wary))
         if state.x is trial:
             self.loss = float(new.value)
             self.doubt = doubt
+        x = chart.point(state.x)
         lower = max(_FADING * self.weight, _LAST_WEIGHT, self.doubt)
-        if state.decrement < _CENTRED * self.weight and lower < self.weight:
-            here = self.barrier.added(lower - self.weight, state.x, state.here)
+        is_centred = state.decrement < _CENTRED * self.weight and lower < self.weight
+        if is_centred and self.weight == _FIRST_WEIGHT:
+            self.widened = self.off_a_plateau(x)
+        if is_centred and self.widened is None:
+            here = self.barrier.added(lower - self.weight, x, state.here)
             self.weight = lower
             state = lbfgs.proposing(settings, state._replace(here=here))
         lost = state.decrement * min(state.fraction, 1) < self.doubt
-        return state._replace(done=state.done | lost), [self.loss]
+        stuck = np.array_equal(chart.point(state.candidate), x)
+        done = state.done | lost | stuck | (self.widened is not None)
+        return state._replace(done=done), [self.loss]
+
+    def off_a_plateau(self, x: Floats) -> Floats | None:
+        """A combination of effects may have too little variance for the loss to show it.
+
+        The barrier pushes that up, but along a curve that L-BFGS would take for a wall.
+        """
+        wider = self._scaled(x, lambda slopes: _widening(np.abs(slopes)))
+        if wider is None:
+            return None
+        for _ in range(_RANGE):
+            x = wider
+            narrower = self._scaled(x, _narrowing)
+            wider = self._scaled(x if narrower is None else narrower, _widening)
+            wider = narrower if wider is None else wider
+            if wider is None:
+                break
+        return x
+
+    def _scaled(self, x: Floats, growth: Callable[[Floats], Floats]) -> Floats | None:
+        """None unless that is a gain."""
+        chart = Chart.at(x, self.objective.program.layout)
+        if not chart.covariances:
+            return None
+        here = self.objective.gradient(x)
+        step = chart.scaling(here.gradient, growth)
+        if not step.any():
+            return None
+        scaled = chart.point(step)
+        there = self.barrier.added(self.weight, scaled, self.objective.gradient(scaled))
+        return scaled if there.value < self.barrier.added(self.weight, x, here).value else None
+
+
+def _widening(slopes: Floats) -> Floats:
+    return np.where(slopes < _LEVEL * _FIRST_WEIGHT, _GROWTH, 1.0)
+
+
+def _narrowing(slopes: Floats) -> Floats:
+    """Where one is far too wide, in some combination, another is hidden behind it."""
+    return np.where((slopes == slopes[..., -1:]) & (slopes > _FIRST_WEIGHT), 1 / _GROWTH, 1.0)
 
 
 def solve(
     objective: Marginal, x: Floats, steps: int, progress: Progress, enough: float
 ) -> loop.Run:
     path = _Path(objective, _Barrier.of(objective, x), progress, enough)
-    return loop.in_stages(path.stage, x, steps, _FIRST_STAGE)
+    wider = path.off_a_plateau(x) if steps else None
+    return loop.in_stages(path.stage, x if wider is None else wider, steps, _FIRST_STAGE)

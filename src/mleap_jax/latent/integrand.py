@@ -1,27 +1,30 @@
 """f(θ, u) = Σ wᵢ·nll − log_density on one set of rows, with the structure of its Hessian in u."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import TypeVar
 
 import numpy as np
 
-from ..common import Floats, Indices, TooLargeError
+from ..common import Floats, Indices, Mask, TooLargeError
 from ..execution.processes import Team
+from ..linalg.colouring import vertex_colours
 from ..linalg.factor import Factor
 from ..linalg.ordering import order
-from ..linalg.pattern import Pattern, TooDenseError, clique_links, members, spared
+from ..linalg.pattern import NONE, Pattern, TooDenseError, clique_links, members, spared
+from ..linalg.restricted import Subspace, factored
+from ..objective.generic import generic
 from ..objective.terms import DataTerm
 from ..plan import QUADRATURE_LIMIT
 from ..tracing.sparse import reading
+from .partition import Partition
 from .program import LatentProgram
 from .rows import ByRow
-from .summand import Expansion, Slopes, Summand
+from .summand import Expansion, Grouping, Slopes, Summand, total, total_slopes
 from .variables import Theta
 from .whole import Whole
 
-T = TypeVar("T", Expansion, Slopes)
+_GAUSSIAN, _FAR = 1e-11, 3  # the change in H, at so many conditional standard deviations
 
 
 class Integrand:
@@ -30,63 +33,103 @@ class Integrand:
     def __init__(self, program: LatentProgram, data: Sequence[DataTerm], team: Team) -> None:
         self.variables = program.variables
         self.size = program.variables.size
+        self.equalities = program.equalities
+        self.subspace: Subspace | None = None  # that of the integral, which `restrict` finds
         with _explaining_density():
             self.density = Whole(program.density, self.variables, program.kernels, team, -1.0)
             self.likelihoods = [_likelihood(program, term) for term in data]
-            self._summands: tuple[Summand, ...] = *self.likelihoods, self.density
-            self.pattern = Pattern(self.size, [key for s in self._summands for key in s.links()])
-            if program.nodes > 1:
-                self.pattern = Pattern(self.size, [clique_links(self.members, self.size)])
-            self._ordering = order(self.pattern, self.variables.kinds)
-        for each in self._summands:
+            self.summands: tuple[Summand, ...] = *self.likelihoods, self.density
+            self.pattern = Pattern(self.size, [key for s in self.summands for key in s.links()])
+            width = np.bincount(self.pattern.blocks).max()
+            if program.nodes != 1 and 2 < width <= QUADRATURE_LIMIT:
+                cliques = clique_links(members(self.pattern.blocks), self.size)
+                self.pattern = Pattern(self.size, [cliques])
+            self.ordering = order(self.pattern, self.variables.kinds)
+        for each in self.summands:
             each.place(self.pattern)
 
-    @cached_property
-    def members(self) -> Indices:
-        """The entries of each block as a row, for quadrature."""
-        width = np.bincount(self.pattern.blocks).max()
-        if width > QUADRATURE_LIMIT:
-            raise ValueError(
-                f"`nodes` above 1 needs independent blocks of at most {QUADRATURE_LIMIT} latent "
-                f"numbers, but here {width:,} depend on each other, as they do with crossed or "
-                "nested effects, in a series and under REML. Use nodes=1, which is Laplace's "
-                "approximation."
-            )
-        return members(self.pattern.blocks)
-
     def expand(self, theta: Theta, u: Floats) -> Expansion:
-        total = _total(each.expand(theta, spared(u)) for each in self._summands)
-        total.hessian[-1] = 0
-        return total._replace(gradient=total.gradient[:-1])
+        found = total(each.expand(theta, spared(u)) for each in self.summands)
+        found.hessian[-1] = 0
+        return found._replace(gradient=found.gradient[:-1])
 
     def factor(self, hessian: Floats) -> Factor:
-        return Factor(self._ordering, hessian)
+        return factored(self.ordering, hessian, self.pattern, self.subspace)
 
     def pull(self, theta: Theta, u: Floats, inverse: Floats, share: float) -> Slopes:
-        return _slopes(each.pull(theta, spared(u), inverse, share) for each in self._summands)
+        return total_slopes(each.pull(theta, spared(u), inverse, share) for each in self.summands)
 
     def hvp(self, theta: Theta, u: Floats, d_theta: Floats, d_u: Floats) -> Slopes:
         given = theta, spared(u), self.variables.moving_leaves(d_theta), spared(d_u)
-        return _slopes(each.hvp(*given) for each in self._summands)
+        return total_slopes(each.hvp(*given) for each in self.summands)
 
-    def by_block(self, theta: Theta, stack: Floats) -> Floats:
-        """f's terms for each u in a stack, by block; and last, those that read no entry."""
-        parts = sum(each.parts(theta, spared(stack)) for each in self._summands)
-        return self.block_sums(np.asarray(parts))
+    def descents(self, theta: Theta, stack: Floats) -> tuple[Floats, Slopes]:
+        values, slopes = zip(*(each.descents(theta, spared(stack)) for each in self.summands))
+        return np.sum(values, axis=0), total_slopes(slopes)
 
-    def weighted(self, theta: Theta, stack: Floats, weights: Floats) -> Slopes:
-        """The gradient of the sum of those times these `weights`."""
-        given = theta, spared(stack), weights[:, self.owners]
-        return _slopes(each.weighted(*given) for each in self._summands)
+    def is_bent(self, theta: Theta, u: Floats, here: Expansion, factor: Factor) -> Mask:
+        """Whether each entry's part of H differs elsewhere, as it does unless f is quadratic."""
+        pattern = self.pattern
+        roots = np.sqrt(np.abs(here.hessian[: self.size]))
+        signs = (-1) ** np.arange(self.size)
+        move = _FAR * signs * generic(self.size) / np.sqrt(factor.pivots)
+        change = self.expand(theta, u + move).hessian - here.hessian
+        differs = ~(np.abs(change[:-1]) <= _GAUSSIAN * pattern.outer(roots, roots))
+        is_bent = differs[: self.size]
+        is_bent[pattern.rows[differs[self.size :]]] = True
+        return is_bent
 
-    def block_sums(self, by_entry: Floats) -> Floats:
-        """Of each row, with the spare place kept."""
-        return np.array([np.bincount(self.owners, row) for row in by_entry])
+    @property
+    def undetermined(self) -> Floats:
+        """As rows, the directions that the subspace leaves out besides the equalities."""
+        normals = self.equalities.normals
+        return (normals if self.subspace is None else self.subspace.normals)[len(normals) :]
+
+    @property
+    def blocks(self) -> Indices:
+        """The independent block of each entry. A subspace ties them all together."""
+        return self.pattern.blocks * (self.subspace is None)
 
     @cached_property
     def owners(self) -> Indices:
-        """The block of each entry. The spare one has the last to itself."""
-        return np.append(self.pattern.blocks, self.pattern.blocks.max() + 1)
+        """The same, with a last block for the spare entry."""
+        return np.append(self.blocks, self.blocks.max() + 1)
+
+    @cached_property
+    def widest_block(self) -> int:
+        return int(np.bincount(self.blocks).max())
+
+    @property
+    def is_linked(self) -> bool:
+        """Whether the blocks are too wide for quadrature."""
+        return self.widest_block > QUADRATURE_LIMIT or self.subspace is not None
+
+    @cached_property
+    def independent(self) -> Partition:
+        return Partition(self.summands, Grouping(self.blocks, np.zeros(self.owners[-1], int)))
+
+    @cached_property
+    def partition(self) -> Partition:
+        """That for quadrature. Where they are linked, each entry that may move alone is a block."""
+        if not self.is_linked:
+            return self.independent
+        is_free = np.ones(self.size, bool)
+        if self.subspace is not None:
+            is_free &= ~self.subspace.normals.any(axis=0)
+        pattern = self.pattern.without(~is_free)
+        kinds = self.variables.kinds
+        # Each leaf has colours of its own, so that a factor's levels share one.
+        alike = kinds[pattern.rows] == kinds[pattern.columns]
+        within = vertex_colours(pattern.rows[alike], pattern.columns[alike], self.size)
+        colours = np.unique((kinds * self.size + within)[is_free], return_inverse=True)[1]
+        blocks = np.where(is_free, np.cumsum(is_free) - 1, NONE)
+        return Partition(self.summands, Grouping(blocks, colours))
+
+    @cached_property
+    def block_slots(self) -> Indices:
+        """Those of each of its blocks, as a matrix."""
+        entries = self.partition.grouping.members
+        return self.pattern.slots(entries[:, :, None], entries[:, None, :])
 
 
 @contextmanager
@@ -98,19 +141,9 @@ def _explaining_density() -> Iterator[None]:
             f"The latent variables are too entangled: {error}. Independent groups, nested factors, "
             "series and lattices may be of any size, and so may the largest of several crossed "
             "factors. Merge levels or use fewer basis functions; index with `u[code]`, not by a "
-            "product with a dense matrix; and write a series in terms of its states, not as a sum "
-            "of steps."
+            "product with a dense matrix; write a series in terms of its states, not as a sum of "
+            "steps; and hold a sum at zero with `ml.equal`, not with a penalty."
         ) from None
-
-
-def _total(answers: Iterable[T]) -> T:
-    first, *others = answers
-    return type(first)(*(sum(rest, start) for start, *rest in zip(first, *others)))
-
-
-def _slopes(answers: Iterable[Slopes]) -> Slopes:
-    total = _total(answers)
-    return total._replace(u=total.u[..., :-1])
 
 
 def _likelihood(program: LatentProgram, data: DataTerm) -> Summand:

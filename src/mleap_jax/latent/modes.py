@@ -125,7 +125,7 @@ class _Inner:
             return None
         if distance < _CLOSE:  # rounding may hide any change in the loss, but not in its slope
             return damped.Step(self.x + move, distance**2 / 2, damping, resolution=np.inf)
-        blocks = self.integrand.pattern.blocks
+        blocks = self.integrand.blocks
         lengths = np.sqrt(np.abs(np.bincount(blocks, self.here.gradient * move)))
         shares = 1 / np.maximum(damping * lengths, 1)
         gain = float(lengths**2 @ (shares - shares**2 / 2))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import compress
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from ..parameters import Layout
 from ..plan import DENSE_LIMIT
 from ..tracing.jaxprs import transformed, used_inputs
 from ..tracing.traced import Traced
+from .equalities import Equalities
 from .sites import Sites
 from .variables import Variables
 
@@ -49,6 +51,8 @@ class LatentProgram(Program):
         self.flat = tuple(
             name for name in layout.latent_leaves if not self._uses(self.density, name)
         )
+        names = [layout.leaves[k].name for k in self.variables.latent]
+        self.is_flat = np.isin(names, self.flat)[self.variables.kinds]  # by entry of u
         self.in_density = np.zeros(len(layout.fixed), bool)  # by entry
         for k in used_inputs(self.density.jaxpr):
             self.in_density[layout.leaves[k].entries] = True
@@ -59,13 +63,8 @@ class LatentProgram(Program):
                 f"`log_prior` uses {listing(used)}, which is latent. Its density belongs in "
                 "`ml.Latent`'s `log_density`, and `log_prior` is for the other parameters."
             )
-        for rule, excess in functions.rules:
-            used = [name for name in layout.latent_leaves if self._uses(excess, name)]
-            if used:
-                raise ValueError(
-                    f"`{rule}` uses {listing(used)}, which is latent. Rules are for the other "
-                    "parameters."
-                )
+        rules = [(*pair, rule.is_equality) for pair, rule in zip(functions.rules, model._rules)]
+        self.equalities = Equalities.of(list(compress(rules, self.on_latent)), self.variables)
         # By section. One that reads no latent variable stays outside the integral.
         self.inside = [any(self._uses(nll, name) for name in layout.latent_leaves) for nll in nlls]
         self.sites = {

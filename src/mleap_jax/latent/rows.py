@@ -1,7 +1,6 @@
 """The likelihood of independent rows, each of which reads u at a few sites."""
 
-from collections.abc import Callable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,13 +8,13 @@ import numpy as np
 from ..common import Floats, Indices, PyTree
 from ..execution.kernels import Kernels
 from ..linalg.filling import ByRows, upper_triangle
-from ..linalg.pattern import Pattern, add_up
+from ..linalg.pattern import NONE, Pattern
 from ..linalg.readers import Pick
 from ..objective.terms import DataTerm
 from ..plan import LATENT_PASSES, Engine, engine_for
 from . import summand
 from .sites import Operand, Sites
-from .summand import Expansion, Leaves, Runner, Slopes, Summand, theta_slopes
+from .summand import Expansion, Grouping, Leaves, Runner, Slopes, Summand, Terms, theta_slopes
 from .variables import Theta
 
 
@@ -34,7 +33,8 @@ class ByRow(Summand):
         readings = (kernels.run(Engine.HOST, sites.readings, (), b, matrices) for b in blocks)
         found, constants = zip(*readings)
         self._step = blocks[0].rows
-        self._readers = list(sites.readers(found, len(blocks) * self._step))
+        self.length = len(blocks) * self._step
+        self._readers = list(sites.readers(found, self.length))
         operands = [Operand(*each, matrices) for each in zip(blocks, constants)]
         self._filling = ByRows(self._readers)
         engine = engine_for(formula.cost, rows.length, sites.size, LATENT_PASSES)
@@ -45,7 +45,7 @@ class ByRow(Summand):
         self._seeds = np.eye(sites.size)[:, :, None]
 
     def readings(self) -> Indices:
-        return self._owners[:, None]
+        return -self._least(-np.append(np.arange(self._size), NONE))[:, None]
 
     def links(self) -> Iterator[Indices]:
         return self._filling.links(self._size)
@@ -69,23 +69,28 @@ class ByRow(Summand):
         by_row = self._read(u), self._read(d_u)
         return self._slopes(self._ask(summand.hvp, theta, by_row, d_theta))
 
-    def parts(self, theta: Theta, stack: Floats) -> Floats:
-        ones = [np.ones(self._step)]
-        answers = self._ask(summand.parts, theta, (self._read(stack),), ones)
-        return add_up(self._owners, _joined([terms for _, (terms,) in answers]), self._size)
+    def descents(self, theta: Theta, stack: Floats) -> tuple[Floats, Slopes]:
+        values, in_theta, in_z = zip(*self._ask(summand.descents, theta, (self._read(stack),)))
+        return np.sum(values, axis=0), Slopes(np.sum(in_theta, axis=0), self._transpose(in_z))
 
-    def weighted(self, theta: Theta, stack: Floats, weights: Floats) -> Slopes:
-        chunks = zip(
-            self._operands, *map(self._split, (self._read(stack), weights[:, self._owners]))
-        )
-        pieces = [(operand, z, [scales]) for operand, z, scales in chunks]
+    def terms(self, grouping: Grouping) -> Terms:
+        return Terms([grouping.owners(self._least)], self._values, self._weighted, False)
+
+    def _values(self, theta: Theta, stack: Floats) -> tuple[Floats, list[Floats]]:
+        ones = [np.ones(self._step)]
+        totals, terms = zip(*self._ask(summand.parts, theta, (self._read(stack),), ones))
+        return np.sum(totals, axis=0), [_joined([each for (each,) in terms])]
+
+    def _weighted(self, theta: Theta, stack: Floats, scales: Sequence[Floats]) -> Slopes:
+        chunks = zip(self._operands, *map(self._split, (self._read(stack), *scales)))
+        pieces = [(operand, z, [own]) for operand, z, own in chunks]
         return self._slopes(self._runner.ask(summand.weighted, theta, pieces))
 
-    @cached_property
-    def _owners(self) -> Indices:
-        last = (r.entries if isinstance(r, Pick) else r.entries.max() for r in self._readers)
-        length = len(self._operands) * self._step
-        return np.max([np.broadcast_to(each, length) for each in last], axis=0)
+    def _least(self, by_entry: Indices) -> Indices:
+        """Of those at the entries that each row reads."""
+        met = [by_entry[reader.entries] for reader in self._readers]
+        met = [each if isinstance(r, Pick) else each.min() for r, each in zip(self._readers, met)]
+        return np.min([np.broadcast_to(each, self.length) for each in met], axis=0)
 
     def _ask(
         self, query: Callable[..., Any], theta: Theta, by_row: tuple[Floats, ...], *shared: PyTree

@@ -5,12 +5,13 @@ and is read from its products with a few `seeds`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..common import Array, Floats, Indices, PyTree, T
@@ -18,7 +19,7 @@ from ..execution import xla
 from ..execution.kernels import Kernels
 from ..execution.processes import Team
 from ..execution.rows import fetched
-from ..linalg.pattern import Pattern
+from ..linalg.pattern import NONE, Pattern, members
 from ..objective.formula import differentiating
 from ..objective.queries import expansion
 from ..plan import Engine
@@ -46,8 +47,69 @@ class Slopes(NamedTuple):
     u: Floats
 
 
+Answer = TypeVar("Answer", Expansion, Slopes)
+
+
+def total(answers: Iterable[Answer]) -> Answer:
+    first, *others = answers
+    return type(first)(*(sum(rest, start) for start, *rest in zip(first, *others)))
+
+
+def total_slopes(answers: Iterable[Slopes]) -> Slopes:
+    """Without the spare entry."""
+    found = total(answers)
+    return found._replace(u=found.u[..., :-1])
+
+
+@dataclass(frozen=True, eq=False)
+class Grouping:
+    """Blocks of entries, and a colour for each block. Those of one colour are not linked."""
+
+    blocks: Indices  # of each entry, or `NONE`
+    colours: Indices
+
+    @property
+    def count(self) -> int:
+        return len(self.colours)
+
+    @cached_property
+    def members(self) -> Indices:
+        return members(self.blocks)
+
+    @cached_property
+    def colour_of(self) -> Indices:
+        """Each entry's, and the spare one's."""
+        return np.append(self.colours, NONE)[np.append(self.blocks, NONE)]
+
+    def owners(self, read: Callable[[Indices], Indices]) -> Indices:
+        """By colour, the block that each term reads, or `count` if there is none.
+
+        `read` takes a number for each entry, and gives the least that each term meets.
+        """
+        blocks = np.append(self.blocks, NONE)
+        colours = range(self.colours.max(initial=NONE) + 1)
+        return np.array([read(np.where(self.colour_of == k, blocks, self.count)) for k in colours])
+
+
+class InseparableError(ValueError):
+    """A summand's terms cannot be told apart by block."""
+
+
+class Terms(NamedTuple):
+    """A summand as some arrays of terms, none of which reads two blocks of one colour."""
+
+    owners: Sequence[Indices]  # of each array, with a leading axis of colours
+    # For each u in a stack, the summand's value and its terms.
+    values: Callable[[Theta, Floats], tuple[Floats, Sequence[Floats]]]
+    # The gradient with each term times a scale; in θ, for the whole stack.
+    slopes: Callable[[Theta, Floats, Sequence[Floats]], Slopes]
+    has_constants: bool  # it may have other terms, which read no entry and take no scale
+
+
 class Summand(ABC):
     """Vectors in u have a spare last entry, and so do matrices in the slots of their pattern."""
+
+    length: int  # of the longest array in one evaluation
 
     @abstractmethod
     def readings(self) -> Indices:
@@ -74,12 +136,12 @@ class Summand(ABC):
         """The change in the gradient of f along a direction."""
 
     @abstractmethod
-    def parts(self, theta: Theta, stack: Floats) -> Floats:
-        """For each u in a stack, f's terms, each credited to one of the entries that it reads."""
+    def descents(self, theta: Theta, stack: Floats) -> tuple[Floats, Slopes]:
+        """Its value and its gradient for each u in a stack."""
 
     @abstractmethod
-    def weighted(self, theta: Theta, stack: Floats, weights: Floats) -> Slopes:
-        """The gradient of those terms times their entries' `weights`; in θ, for the whole stack."""
+    def terms(self, grouping: Grouping) -> Terms:
+        """Raises an `InseparableError` if they cannot be reached."""
 
 
 @dataclass(eq=False)
@@ -109,7 +171,7 @@ class Runner:
 
 def _is_spoiled(query: Callable[..., Any], answer: Any) -> bool:
     """Whether a derivative is not finite where the value is, as it always is at a mode."""
-    if query is parts or (query is expand and not np.isfinite(answer[0])):
+    if query is parts or (query in (expand, descents) and not np.isfinite(answer[0]).all()):
         return False
     return not np.isfinite(sum(each.sum() for each in jax.tree.leaves(answer)))
 
@@ -130,9 +192,13 @@ def _answer(
         if not strong_zeros:
             return answer()
         strong = with_strong_zeros(answer)
-    if query is not expand:
+    if query not in (expand, descents):
         return strong
-    return local(theta.moving, args[0], None)[0], *strong[1:]  # the value keeps its own zeros
+
+    def value(z: jax.Array) -> jax.Array:
+        return local(theta.moving, z, None)[0]  # which keeps its own zeros
+
+    return (value if query is expand else jax.vmap(value))(args[0]), *strong[1:]
 
 
 # The queries. Those that are asked only at a mode leave out the value, which may be the dear part.
@@ -156,6 +222,13 @@ def hvp(
 ) -> tuple[Any, ...]:
     slope = jax.grad(lambda moving, z: local(moving, z, None)[0], (0, 1))
     return jax.jvp(slope, (moving, z), (d_moving, d_z))[1]
+
+
+def descents(local: Local, moving: Leaves, stack: jax.Array) -> tuple[Any, ...]:
+    slope = jax.value_and_grad(lambda moving, z: local(moving, z, None)[0], (0, 1))
+    values, (in_leaves, in_z) = jax.vmap(slope, (None, 0))(moving, stack)
+    in_theta = [each.reshape(len(stack), each[0].size) for each in in_leaves]
+    return values, jnp.hstack([jnp.empty((len(stack), 0)), *in_theta]), in_z
 
 
 def parts(local: Local, moving: Leaves, stack: jax.Array, ones: Leaves) -> tuple[Any, ...]:

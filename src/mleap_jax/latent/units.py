@@ -7,7 +7,6 @@ import numpy as np
 
 from ..common import Floats, Indices
 from ..datasets import Dataset, Part, Section
-from ..linalg.pattern import spared
 from ..objective import differences, rounding
 from ..objective.generic import generic
 from .marginal import Integrated, Marginal
@@ -33,8 +32,9 @@ class Units:
         if self.count < 2:
             raise ValueError(
                 f"`{what}` needs independent groups, but these latent variables all depend on each "
-                "other, as they do with crossed effects, in a series or spline, and under REML. "
-                "Use the model's own errors or `profile_interval`; in place of REML, fit by ML."
+                "other, as they do with crossed effects, in a series, field or spline, and under "
+                "REML. Use the model's own errors or `profile_interval`; in place of REML, fit by "
+                "ML."
             )
         if any(map(self._has_shared_terms, integrand.likelihoods)) or (
             self._has_shared_terms(integrand.density) and not self._alike()
@@ -47,8 +47,7 @@ class Units:
 
     def _terms(self, summand: Summand, x: Floats, u: Floats) -> Floats:
         """By block, and last those that belong to none."""
-        parts = summand.parts(self._term.theta_at(x)[0], spared(u[None]))
-        return self._integrand.block_sums(parts)[0]
+        return self._integrand.independent.at(self._term.theta_at(x)[0], u, summand)
 
     def _has_shared_terms(self, summand: Summand) -> bool:
         """Whether those that belong to no block depend on θ."""
@@ -61,7 +60,7 @@ class Units:
     def _alike(self) -> bool:
         """Whether all blocks have one density, and so equal shares of a term such as q log τ."""
         kinds = self._integrand.variables.kinds
-        blocks = self._integrand.pattern.blocks
+        blocks = self._integrand.blocks
         terms = self._terms(self._integrand.density, self._x, generic(kinds[-1] + 1)[kinds])[:-1]
         return not np.ptp(np.bincount(blocks)) and np.ptp(terms) <= _SAME * np.abs(terms).max()
 

@@ -17,6 +17,11 @@ class Theta(NamedTuple):
     moving: Sequence[Array]
     held: Sequence[Array]  # wholly fixed, and so never differentiated
 
+    @property
+    def flat(self) -> Floats:
+        """The moving entries."""
+        return np.concatenate([np.empty(0), *map(np.ravel, self.moving)])
+
 
 class Variables:
     """Where each kind lies among the user's leaves. u is flat, in the order of its leaves."""
@@ -50,6 +55,11 @@ class Variables:
         held = (self.layout.leaves[k] for k in self._held)
         shaped = [anchor[leaf.entries].reshape(leaf.shape) for leaf in held]
         return Theta(self.moving_leaves(moving), shaped)
+
+    def theta_of(self, entries: Floats) -> Theta:
+        """From all the user's entries."""
+        leaves = self.layout.shaped(entries)
+        return Theta([leaves[k] for k in self._moving], [leaves[k] for k in self._held])
 
     def moving_leaves(self, flat: Floats) -> list[Array]:
         return self._split(flat, self._moving)

@@ -2,20 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from ..common import Array, Floats, Indices
+from ..common import Array, Floats, Indices, Shape
 from ..execution.kernels import Kernels
 from ..execution.processes import Team
 from ..linalg.filling import ByColours
-from ..linalg.pattern import NONE, Pattern, add_up
+from ..linalg.pattern import NONE, Pattern, spared
 from ..plan import LATENT_PASSES, engine_for
-from ..structure import sets
 from ..structure.known import Known
 from ..structure.links import Links
 from ..structure.walk import Walk
@@ -23,7 +22,17 @@ from ..tracing.cost import cost_of
 from ..tracing.jaxprs import aval, bind, interpret
 from ..tracing.traced import Traced
 from . import summand
-from .summand import Expansion, Leaves, Runner, Slopes, Summand, theta_slopes
+from .summand import (
+    Expansion,
+    Grouping,
+    InseparableError,
+    Leaves,
+    Runner,
+    Slopes,
+    Summand,
+    Terms,
+    theta_slopes,
+)
 from .variables import Theta, Variables
 
 _NUMBERS_AT_ONCE = 2**21  # in one array, over all the seeds of a pass
@@ -84,7 +93,8 @@ class Whole(Summand):
         self._filling = ByColours(self._own)
         self._count = self._filling.colouring.count
         cost = cost_of(traced.jaxpr, len(variables.layout.leaves))
-        passes = -(-self._count * max(cost.depth, size) // _NUMBERS_AT_ONCE)
+        self.length = max(cost.depth, size)
+        passes = -(-self._count * self.length // _NUMBERS_AT_ONCE)
         self._batch = -(-self._count // min(passes, self._count))
         engine = engine_for(cost, 1, self._count, LATENT_PASSES)
         self._runner = Runner(self._formula, kernels, engine, team)
@@ -131,72 +141,77 @@ class Whole(Summand):
         piece = self._data, u[:-1], d_u[:-1], d_theta
         return _slopes(self._runner.ask(summand.hvp, theta, [piece]))
 
-    def parts(self, theta: Theta, stack: Floats) -> Floats:
-        runner, owners = self._by_block
-        piece = self._data, stack[:, :-1], [np.ones(each.shape) for each in owners]
-        ((value, terms),) = runner.ask(summand.parts, theta, [piece])
-        sums = np.zeros(stack.shape)
-        for index, each in zip(owners, terms):
-            sums += add_up(index.ravel(), each.reshape(len(stack), -1), self._size)
-        sums[:, NONE] = value - sums[:, :NONE].sum(axis=1)
-        return sums
+    def descents(self, theta: Theta, stack: Floats) -> tuple[Floats, Slopes]:
+        piece = self._data, stack[:, :-1]
+        ((values, in_theta, in_u),) = self._runner.ask(summand.descents, theta, [piece])
+        return values, Slopes(in_theta, spared(in_u))
 
-    def weighted(self, theta: Theta, stack: Floats, weights: Floats) -> Slopes:
-        """What reads no entry cannot be scaled, so its share is made up afterwards."""
-        runner, owners = self._by_block
-        scales = np.column_stack([weights[:, :NONE], np.ones(len(weights))])
+    def terms(self, grouping: Grouping) -> Terms:
+        """They are the last numbers that each read a single block of a colour."""
+        uses = _last_in_blocks(self._walk(), grouping)
+        runner = replace(self._runner, formula=replace(self._formula, uses=tuple(uses)))
+        ones = [np.ones(each.shape[1:]) for each in uses.values()]
 
-        def slopes(scales: Floats) -> Slopes:
-            piece = self._data, stack[:, :-1], [scales[:, index] for index in owners]
+        def values(theta: Theta, stack: Floats) -> tuple[Floats, Sequence[Floats]]:
+            return runner.ask(summand.parts, theta, [(self._data, stack[:, :-1], ones)])[0]
+
+        def slopes(theta: Theta, stack: Floats, scales: Sequence[Floats]) -> Slopes:
+            piece = self._data, stack[:, :-1], scales
             return _slopes(runner.ask(summand.weighted, theta, [piece]))
 
-        found = slopes(scales)
-        surplus = 1 - weights[:, NONE].mean()
-        if surplus:
-            scales[:, :NONE] = 0
-            return found._replace(theta=found.theta - surplus * slopes(scales).theta)
-        return found
-
-    @cached_property
-    def _by_block(self) -> tuple[Runner, list[Indices]]:
-        """Its terms are the last numbers that each read a single block."""
-        uses = _last_in_blocks(self._walk(), self._own.blocks)
-        formula = replace(self._formula, uses=tuple(uses))
-        return replace(self._runner, formula=formula), list(uses.values())
+        return Terms(list(uses.values()), values, slopes, True)
 
 
 def _slopes(answers: Sequence[tuple[Leaves, Floats]]) -> Slopes:
-    in_u = np.sum([answer[1] for answer in answers], axis=0)
-    return Slopes(theta_slopes(answers), np.concatenate([in_u, in_u[..., :1] * 0], axis=-1))
+    return Slopes(theta_slopes(answers), spared(np.sum([each[1] for each in answers], axis=0)))
 
 
-def _last_in_blocks(walk: Walk, blocks: Indices) -> dict[Use, Indices]:
-    """The uses at which blocks are added together, with an entry that each number there reads."""
+def _last_in_blocks(walk: Walk, grouping: Grouping) -> dict[Use, Indices]:
+    """The uses at which blocks of one colour are added together, with their numbers' owners."""
     uses = {}
     mixed = set()
     eqns = walk.jaxpr.eqns
-
-    def is_mixed(reads: Indices | None) -> bool:
-        if reads is None:
-            return False
-        return bool(((blocks[reads] != blocks[reads.max(-1, keepdims=True)]) & (reads >= 0)).any())
-
     for number, atoms in enumerate([*(eqn.invars for eqn in eqns), walk.jaxpr.outvars]):
         summed = [not isinstance(atom, Literal) and atom in mixed for atom in atoms]
         if number < len(eqns):
             eqn = eqns[number]
-            if not any(summed) and not any(is_mixed(walk.known(v).reads) for v in eqn.outvars):
+            results = (walk.known(variable).reads for variable in eqn.outvars)
+            if not any(summed) and not any(_is_mixed(each, grouping) for each in results):
                 continue
             mixed.update(eqn.outvars)
-            if eqn.primitive.name == "dot_general" and not any(summed) and not walk.linear[number]:
-                atoms = atoms[:1]  # linear in either factor, and each holds the whole term
-            elif not walk.linear[number]:
-                raise ValueError(
-                    "`nodes`, `sandwich` and `bootstrap` need each block's own terms, and here "
-                    f"they are added up inside a `{eqn.primitive.name}`. Compute a term for each "
-                    "block or row, and then take their `.sum()`."
-                )
+            if not walk.linear[number]:
+                if any(summed) or not _is_held_by_a_factor(walk, eqn, grouping):
+                    raise InseparableError(
+                        "`nodes`, `sandwich` and `bootstrap` need each block's own terms, and here "
+                        f"they are added up inside a `{eqn.primitive.name}`. Compute a term for "
+                        "each block or row, and then take their `.sum()`."
+                    )
+                atoms = atoms[:1]
         for k, atom in enumerate(atoms):
-            if not summed[k] and (reads := walk.known(atom).reads) is not None:
-                uses[number, k] = sets.in_full(reads, aval(atom).shape).max(axis=-1)
+            reads = walk.known(atom).reads
+            if reads is not None and not summed[k]:
+                uses[number, k] = grouping.owners(partial(_least, reads, aval(atom).shape))
     return uses
+
+
+def _least(reads: Indices, shape: Shape, by_entry: Indices) -> Indices:
+    return np.broadcast_to(by_entry[reads].min(axis=-1), shape)
+
+
+def _is_mixed(reads: Indices | None, grouping: Grouping) -> bool:
+    """Whether any number reads two blocks of one colour."""
+    if reads is None or reads.shape[-1] < 2:
+        return False
+    colours = grouping.colour_of[reads]
+    keys = np.sort(colours * (grouping.count + 1) + grouping.blocks[reads] * (colours != NONE))
+    colours, blocks = np.divmod(keys, grouping.count + 1)
+    return bool(((np.diff(colours) == 0) & (np.diff(blocks) != 0)).any())
+
+
+def _is_held_by_a_factor(walk: Walk, eqn: JaxprEqn, grouping: Grouping) -> bool:
+    """A product is linear in its first factor, whose numbers may read all that their terms do."""
+    if eqn.primitive.name != "dot_general":
+        return False
+    first, second = (walk.known(atom).reads for atom in eqn.invars)
+    is_whole = not grouping.colours.any() and (grouping.blocks != NONE).all()
+    return bool(is_whole) or np.array_equal(first, second)  # type: ignore[arg-type]

@@ -16,6 +16,7 @@ _ROUNDINGS = 100  # epsilons of its diagonal entry: a smaller pivot is what roun
 _INVOLVED = 1e-3  # of the largest component of a direction with no positive curvature
 _PROBES = 4  # random vectors, which give the lengths of the pivots' directions within a factor of 3
 _FLOAT64 = float(np.finfo(float).eps)
+LOG_ROOT_TWO_PI = float(np.log(2 * np.pi) / 2)
 
 
 class _Panel(NamedTuple):
@@ -51,6 +52,15 @@ class Factor:
     @property
     def definite(self) -> bool:
         return not self.replaced.any()
+
+    @property
+    def log_heights(self) -> Floats:
+        """By entry. Their sum is the greatest log-density of the Normal with this precision."""
+        return np.log(self.pivots) / 2 - LOG_ROOT_TWO_PI
+
+    def within(self, white: Floats) -> Floats:
+        """The part of a white vector, or of each row, that is `coloured` to some effect."""
+        return white
 
     @property
     def cancellation(self) -> Floats:

@@ -73,6 +73,12 @@ class Pattern:
             return self
         return Pattern(self.size, [self.keys[~(entries[self.rows] | entries[self.columns])]])
 
+    def outer(self, first: np.ndarray, second: np.ndarray) -> Floats:
+        """The symmetric part of two vectors' outer product, in all slots but the spare."""
+        below = first[self.rows] * second[self.columns] / 2
+        above = second[self.rows] * first[self.columns] / 2
+        return np.append(first * second, below + above)
+
     def matrix(self, values: Floats) -> "scipy.sparse.coo_array":
         entries = np.arange(self.size)
         rows = np.concatenate([entries, self.rows, self.columns])

@@ -8,6 +8,7 @@ from ..common import Floats, listing
 from ..datasets import named
 from ..execution.audits import refuse_faults
 from ..screening import contents, first_gap, has_gaps, refuse_rounded
+from ..tracing.determinants import refuse_indefinite
 from .core import Objective
 from .generic import off_zero
 from .terms import DataTerm
@@ -34,6 +35,13 @@ def check_priors(objective: Objective, theta: Floats) -> None:
             refuse_faults(audit, name, program.layout.shaped(theta))
 
 
+def check_fields(objective: Objective, theta: Floats) -> None:
+    """Refuse a precision of `ml.gmrf` that is indefinite."""
+    program = objective.program
+    for _, function in program.functions.of_params:
+        refuse_indefinite(function.jaxpr, function.consts, program.layout.shaped(theta))
+
+
 def _check_rows(objective: Objective, term: DataTerm, leaves: list[Floats], at_start: bool) -> None:
     nll = term.formula.nll
     section = term.section
@@ -49,9 +57,8 @@ def _check_rows(objective: Objective, term: DataTerm, leaves: list[Floats], at_s
 
 def check_start(objective: Objective, x: Floats, gradient_too: bool) -> float:
     """The loss at the start, or an error that says why there is none."""
-    check_functions(
-        objective, objective.program.push(objective.context, x, np.empty((len(x), 0)))[0]
-    )
+    theta = objective.program.push(objective.context, x, np.empty((len(x), 0)))[0]
+    check_functions(objective, theta)
     # The proximal solver begins with this gradient, and on a path it is known already.
     is_wanted = gradient_too or objective.l1_mask is not None
     here = objective.gradient(x) if is_wanted and not objective.facts.piecewise else None
@@ -59,6 +66,7 @@ def check_start(objective: Objective, x: Floats, gradient_too: bool) -> float:
     if not np.isfinite(value):
         with objective.team.together():
             if not np.isfinite(objective.penalty(x)):
+                check_fields(objective, theta)
                 raise ValueError(
                     "`log_prior` is not finite at `init`. Start inside the prior's support."
                 )

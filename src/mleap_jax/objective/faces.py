@@ -95,6 +95,9 @@ class Face(ABC):
     def by_differences(self) -> bool:
         return self.whole.by_differences
 
+    def noise(self, z: Floats) -> float:
+        return self.whole.noise(self.point(z))
+
     def gradient(self, z: Floats) -> HostEvaluation:
         return self.restricted(z, self.whole.gradient(self.point(z)))
 

@@ -24,7 +24,7 @@ from ..names import Labels, Names, as_tuple
 from ..parameters import Layout, joined
 from ..plan import Engine, engine_for
 from ..tracing.cost import cost_of
-from ..tracing.jaxprs import aval
+from ..tracing.jaxprs import aval, used_inputs
 from ..tracing.traced import Traced
 from ..trees import flatten
 from .formula import Context
@@ -69,7 +69,14 @@ class Program:
         self.rule_shapes = [aval(each.jaxpr.outvars[0]).shape for _, each in functions.rules]
         kinds = (Kind.EQUAL if rule.is_equality else Kind.AT_MOST for rule in model._rules)
         forms = (RuleForm(excess, kind) for (_, excess), kind in zip(functions.rules, kinds))
-        self.rules = [form for form in forms if len(form.kinds)]
+        # A rule that reads latent variables belongs to their integral, and not to the solver.
+        latent = {k for k, leaf in enumerate(layout.leaves) if leaf.name in layout.latent_leaves}
+        self.on_latent = [bool(latent & {*used_inputs(each.jaxpr)}) for _, each in functions.rules]
+        self.rules = [
+            f for f, is_inner in zip(forms, self.on_latent) if len(f.kinds) and not is_inner
+        ]
+        sizes = [np.prod(shape, dtype=int) for shape in self.rule_shapes]
+        self.rule_of_number = np.repeat(np.arange(len(sizes)), np.array(sizes, int))
         self.rule_sides = [rule.side for rule in model._rules]
 
     def _take(self, nlls: Sequence[tuple[Traced, bool]]) -> None:
@@ -188,6 +195,11 @@ class Program:
 
     def _pulled(self, context: Context, x: jax.Array, gradient: jax.Array) -> jax.Array:
         return jax.grad(lambda x: self.layout.theta(x, context.anchor) @ gradient)(x)
+
+    @property
+    def is_on_latent(self) -> Mask:
+        """For each number of each rule."""
+        return np.array(self.on_latent, bool)[self.rule_of_number]
 
     @property
     def has_rules(self) -> bool:

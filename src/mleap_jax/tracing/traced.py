@@ -18,6 +18,7 @@ from .digests import digest
 from .float32 import with_narrow_rules
 from .jaxprs import CALLS, aval, live_equations, pruned, transformed, used_inputs
 from .mending import mended
+from .scipy_products import scipy_products
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,7 +136,7 @@ class Function(NamedTuple):
         def attempt() -> ClosedJaxpr:
             return jax.make_jaxpr(lambda *args: self.call(*args))(*self.avals)
 
-        with self._settings(), _CACHES.in_use(), _explained(self):
+        with self._settings(), _CACHES.in_use(), scipy_products(), _explained(self):
             closed = precision.traced_afresh(attempt, self.dtype)
             if self.dtype == np.float32:
                 precision.refresh(closed, self.call)

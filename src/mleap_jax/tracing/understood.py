@@ -32,6 +32,7 @@ _READ = {
     "integer_pow": "y",
     "dot_general": "dimension_numbers",
     "sparse_product": "label width transposed",
+    "log_determinant": "pencil order",
     "conv_general_dilated": (
         "dimension_numbers window_strides padding lhs_dilation rhs_dilation "
         "feature_group_count batch_group_count"

@@ -9,6 +9,7 @@ from ..objective.faces import Smooth
 from ..objective.queries import HostEvaluation
 from .diagnosis import diagnose
 from .plain import plain_minimum
+from .ridges import plain_ridge
 from .status import Cause, Verdict
 
 _PLAINLY_SHORT = 0.01  # standard errors; rounding never leaves a solver so far off
@@ -51,6 +52,10 @@ def judge(
     verdict = Verdict(x, here.value, {}, distance, factor, margin=float(plain.margin))
     if plain.confirmed:
         return verdict
+    if objective.by_differences and basis is None:
+        ridge = plain_ridge(objective, x, here, allowed)
+        if ridge is not None:
+            return ridge
     if not thorough and plain.conditioned and distance > max(allowed, _PLAINLY_SHORT):
         return verdict.also(Cause.SHORT)
     here = here if basis is None else objective.hessian(x)

@@ -148,7 +148,8 @@ def _follow(objective: Smooth, scan: Scan, exit: Exit, magnitude: float) -> None
             rest = None
     # A fall may also be cut off by cancellation, long before anything overflows.
     if rest is None and (end := _end_of_steady_fall(values, depths + scan.travelled(exit))):
-        error = noise(objective, scan.resting + depths[end + 1] * ray, LOG_STEP * ray)
+        beyond = scan.resting + depths[end + 1] * ray
+        error = max(noise(objective, beyond, LOG_STEP * ray), objective.noise(beyond))
         if rounding.SAFETY * error > values[end - 1] - values[end]:
             scan.limits.append(Limit(exit, bottomless=True))
             return
@@ -177,6 +178,13 @@ def _together(
         onward = np.cumsum(rises[now:])
         lost = ~np.isfinite(np.append(0, rises))  # the sum behind passes over these
         yield exit, mine, np.where(lost, np.nan, np.concatenate([behind, [0], onward]))
+
+
+def resting_place(objective: Smooth, values: Floats) -> int | None:
+    """Where these losses, at unit steps along some way, have sunk to a finite infimum."""
+    floor, slight = _scales(objective.epsilon, objective.count, objective.count)
+    rest = _levels_off(values, len(values) - 1, floor, slight)
+    return None if rest is None or (values[rest:] > values[rest] + slight).any() else rest
 
 
 def _scales(epsilon: float, magnitude: float, rows: float) -> tuple[float, float]:

@@ -70,11 +70,13 @@ def plain_minimum(
     epsilon: float,
     allowed: float = 0.0,
     least_resolution: Array | float = 0.0,
+    noise: float = 0.0,
 ) -> Plain:
     """Confirm a well-conditioned minimum: no way left to go, and the loss rises as it should.
 
     The distance alone is tiny under separation too, but there the loss does not rise both ways.
-    A `basis` hides how far rounding moves x, which `least_resolution` can then supply.
+    A `basis` hides how far rounding moves x, which `least_resolution` can then supply. `noise` is
+    any rounding error in the loss that is known of besides.
     """
     xp = namespace(x)
     jacobi_scale = xp.sqrt(here.hessian.diagonal(axis1=-2, axis2=-1))
@@ -90,7 +92,7 @@ def plain_minimum(
     resolution = xp.maximum(rounding.resolution(x, jacobi_scale, epsilon), least_resolution)
     near = distance <= xp.maximum(allowed, tolerance(here.magnitude, count, epsilon, resolution))
     hopeful = conditioned & inside & near & (resolution < _COARSEST)
-    margin = rounding.margin(here.magnitude, epsilon, resolution)
+    margin = rounding.margin(here.magnitude, epsilon, resolution) + rounding.SAFETY * noise
     if xp is np and not hopeful.any():
         return Plain(hopeful, conditioned, distance, factor, margin)
 

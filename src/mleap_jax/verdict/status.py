@@ -14,6 +14,7 @@ class Status(StrEnum):
     UNBOUNDED = "unbounded"
     NOT_CONVERGED = "not_converged"
     NOT_IDENTIFIED = "not_identified"
+    APPROXIMATE = "approximate"
     BOUNDARY = "boundary"
     CONVERGED = "converged"
     STOPPED = "stopped"
@@ -160,6 +161,19 @@ class Cause(Enum):
         Status.NOT_IDENTIFIED,
         "There is a whole interval of optima in {names}{ends}, as there is for the median of an "
         "even number of values: the loss is flat between kinks. The estimate is in its middle.",
+    )
+    UNDETERMINED = (
+        Status.NOT_IDENTIFIED,
+        "Nothing determines {names}: `nll` and `log_density` are both flat along some combination "
+        "of them, which is left out of the integral. Drop a redundant column or an empty level, "
+        "or hold an intrinsic field's sum at zero with `ml.equal`.",
+    )
+    APPROXIMATE = (
+        Status.APPROXIMATE,
+        "The latent variables could not be integrated out closely enough. Sampling them shows that "
+        "the exact integral would shift the estimates by about {size:.2g} standard errors, with "
+        "{names}. The estimates and errors are the approximation's. It improves with more data "
+        "for each latent variable, and with coefficients that are not latent.",
     )
     AT_WALL = (
         Status.BOUNDARY,

@@ -12,7 +12,7 @@ from ...curvature.undetermined import Undetermined
 from ...plan import MATRIX_LIMIT
 from ..blocks import BlockRoot
 from ..covariance import Covariance, Estimability, Factored, Recorded
-from ..precision import Precision, RobustPrecision
+from ..precision import Precision, RestrictedPrecision, RobustPrecision
 from ..record import Solution
 from ..summary import shown_entries
 
@@ -120,5 +120,7 @@ def _precision(arrays: Arrays) -> Precision | None:
     if "precision entries" in arrays:  # as in version 1
         fields = "links", "values", "kinds", "entries"
         return Precision(*(arrays[f"precision {field}"] for field in fields))
+    if "precision normals" in arrays:
+        return from_arrays(RestrictedPrecision, "precision", arrays)
     kind = RobustPrecision if "precision overlap" in arrays else Precision
     return from_arrays(kind, "precision", arrays)

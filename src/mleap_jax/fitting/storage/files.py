@@ -25,7 +25,7 @@ from ...trees import Carried, Form
 from ...verdict.status import Status
 from ..checksums import Checksum
 from ..optima import Optima
-from ..problem import ChangedError, Fingerprint
+from ..problem import ChangedError, Fingerprint, Options
 from ..record import Misfit, Outline, Solution
 from ..scheme import BY_ROW, Scheme
 from ..subjects import Subject
@@ -75,6 +75,7 @@ def write(fit: Any, path: str | os.PathLike[str]) -> None:
         "fixed": as_tuple(solution.options["fixed"], "fixed"),
         "latent": layout.latent_leaves,
         "flat": solution.flat_leaves,
+        "integration": solution.options.get("integration"),
         "dtype": np.dtype(solution.options["dtype"]).name,
         "solver": _described_solver(fit.solver),
         "fingerprint": fingerprint,
@@ -93,6 +94,7 @@ def write(fit: Any, path: str | os.PathLike[str]) -> None:
     arrays |= {} if solution.on_kinks is None else {"on kinks": solution.on_kinks}
     if solution.validation_history is not None:
         arrays["validation history"] = solution.validation_history
+    arrays |= {} if solution.edf is None else {"edf": solution.edf}
     arrays |= as_arrays("misfit", misfit)
     arrays |= {f"multipliers {k}": each for k, each in enumerate(solution.multipliers)}
     for name, by_part in by_row.items():
@@ -144,22 +146,26 @@ def _fields(header: dict[str, Any], arrays: Arrays) -> dict[str, Any]:
     sums = header["checksums"]
     subject = header.get("subject")
     stored: dict[str, Any] = header | arrays
+    outline = Outline(*header["outline"])
+    settings: Options = {
+        "fixed": tuple(header["fixed"]),
+        "dtype": header["dtype"],
+        "devices": None,
+        "closed": layout.closed,
+    }
+    if outline.nodes:
+        settings["integration"] = header.get("integration") or {"nodes": outline.nodes}
     solution = Solution(
         layout=layout,
         **{name: stored[name] for name in (*_ARRAYS, *_PLAIN)},
-        options={
-            "fixed": tuple(header["fixed"]),
-            "dtype": header["dtype"],
-            "devices": None,
-            "closed": layout.closed,
-        },
+        options=settings,
         covariance=covariance,
         fingerprint=fingerprint and Fingerprint(*fingerprint),
         flat_leaves=tuple(header["flat"]),
         groups=by_row("groups"),
         headings=tuple(map(tuple, header["headings"])),
         optima=from_arrays(Optima, "optima", arrays),
-        outline=Outline(*header["outline"]),
+        outline=outline,
         checksums=None if sums is None else [Checksum(*each) for each in sums],
         on_kinks=arrays.get("on kinks"),
         validation_history=arrays.get("validation history"),
@@ -172,6 +178,7 @@ def _fields(header: dict[str, Any], arrays: Arrays) -> dict[str, Any]:
         misfit=from_arrays(Misfit, "misfit", arrays),
         multipliers=tuple(arrays[f"multipliers {k}"] for k in range(header.get("rules", 0))),
         restrictions=header.get("restrictions", 0),
+        edf=arrays.get("edf"),
     )
     for name in arrays.keys() & {"history", "validation history"}:
         arrays[name].flags.writeable = False
