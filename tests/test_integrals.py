@@ -154,7 +154,7 @@ def test_inference_uses_the_rule_that_the_fit_ended_on(tmp_path):
     alone = pickle.loads(pickle.dumps(ml.load(tmp_path / "fit.npz")))
     assert str(alone.summary()) == str(fit.summary())
     fit = ml.load(tmp_path / "fit.npz", model, data)
-    assert ml.verify(fit).passed
+    assert ml.verify(fit).ok
     limits = [ml.profile_interval(each, "spread") for each in (fit, known)]
     np.testing.assert_allclose(*limits, rtol=0.04)
     np.testing.assert_allclose(*(ml.sandwich(f).stderr["spread"] for f in (fit, known)), rtol=0.06)
@@ -165,7 +165,8 @@ def test_inference_uses_the_rule_that_the_fit_ended_on(tmp_path):
 def test_each_of_many_fits_and_starts_is_refined():
     model, init, _ = hard.weibull_frailty(*hard.litters(150, 1.0))
     sets = [hard.litters(150, spread, seed=1) for spread in (4.0, 1.0)]
-    fits = [*ml.fit_many(model, init, tuple(map(np.array, zip(*sets))))]
-    fits.append(ml.fit(model, init, sets[0], starts=2))
-    for fit, rows in zip(fits, sets * 2):
-        assert hard.distance(fit, hard.weibull_exactly(*rows)) < 0.05
+    fits = ml.fit_many(model, init, tuple(map(np.array, zip(*sets))))
+    known = [hard.weibull_exactly(*rows) for rows in sets]
+    for spread, exact in zip(fits.params["spread"], known):
+        assert abs(spread - exact.params["spread"]) < 0.05 * exact.stderr["spread"]
+    assert hard.distance(ml.fit(model, init, sets[0], starts=2), known[0]) < 0.05

@@ -196,6 +196,11 @@ def test_a_slope_on_raw_dates_is_fitted_as_a_centred_one(on, seed, slope, status
         assert found["beta"][1] == pytest.approx(wanted["beta"][1], rel=3e-3)
 
 
+def test_a_covariance_that_float64_cannot_hold_is_named():
+    with pytest.warns(ml.ConvergenceWarning, match="Centre the covariates"):
+        assert on_days(0, 3e7, "u").status == "not_converged"
+
+
 def logit(p, x, g, y):
     eta = x @ p["beta"] + p["u"][g]
     return jnp.logaddexp(0, eta) - y * eta

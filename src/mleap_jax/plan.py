@@ -82,8 +82,8 @@ SPARSE_PREDICTORS = 90
 # Newton's default limit: the steps that this much work buys, within these bounds.
 NEWTON_WORK, NEWTON_STEPS = 2e10, (300, 20_000)
 
-# The passes over the rows in a typical fit with latent variables, and in one of its gradients.
-LATENT_PASSES, MARGINAL_PASSES = 300, 10
+# The passes over the rows of each kernel in a fit with latent variables, and in one gradient.
+LATENT_PASSES, MARGINAL_PASSES = 150, 10
 # Latent variables in one block, under quadrature. The nodes multiply with each.
 QUADRATURE_LIMIT = 3
 # Numbers in one array by block and node, or by equality and latent variable, which is 1 GiB.

@@ -121,11 +121,14 @@ def _gather(
     def read(x: np.ndarray, indices: Indices) -> np.ndarray:
         batch = indices.shape[:-1]
         outside = np.False_
-        starts = [np.zeros(batch, int)] * x.ndim
+        starts = [np.broadcast_to(0, batch)] * x.ndim
         for k, axis in enumerate(numbers.start_index_map):
             wanted = indices[..., k].astype(int, copy=False)
-            starts[axis] = np.minimum(np.maximum(wanted, 0), x.shape[axis] - sizes[axis])
-            outside = outside | (starts[axis] != wanted)
+            starts[axis] = wanted
+            last = x.shape[axis] - sizes[axis]
+            if wanted.min(initial=0) < 0 or wanted.max(initial=0) > last:
+                starts[axis] = np.minimum(np.maximum(wanted, 0), last)
+                outside = outside | (starts[axis] != wanted)
         for axis, along in zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims):
             starts[axis] = np.indices(batch, sparse=True)[along]
         result = _windows(x, starts, sizes).reshape((*batch, *window))

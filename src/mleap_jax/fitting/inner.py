@@ -4,16 +4,14 @@ import numpy as np
 
 from ..common import Floats, Mask, listing
 from ..curvature.undetermined import Undetermined
-from ..latent.charts import Chart
 from ..latent.integrals import Laplace
 from ..latent.marginal import Integrated, Marginal
 from ..latent.modes import Failure, Trouble
 from ..linalg.pattern import spared
-from ..objective import checks, scaling
+from ..objective import checks
 from ..objective.core import Objective
 from ..solvers.loop import Run, Stop
 from ..tracing.jaxprs import used_inputs
-from ..verdict.plain import plain_minimum
 from ..verdict.status import Cause, Verdict
 from .outcome import Outcome
 from .precision import Precision, precision_of
@@ -26,7 +24,6 @@ _CAUSES = {
     Trouble.STALLED: Cause.INNER_STALLED,
 }
 _EXACT = 1e-7  # of a flat direction's largest component, below which another is error
-_RISE = 1e-3  # in the loss, at a unit step from a minimum that is plainly inside its range
 _EDGES = {Cause.EDGE, Cause.AT_WALL}
 
 
@@ -61,41 +58,6 @@ def explained(objective: Objective, outcome: Outcome) -> Outcome:
     if not at_an_edge or (failure := objective.integral.failure) is None:
         return outcome
     return Outcome(outcome.run, _blaming(objective, failure, Cause.INNER_EDGE, outcome.run.x))
-
-
-def interior_minimum(objective: Objective, run: Run, allowed: float) -> Outcome | None:
-    """The plain check, and a last Newton step, in a chart; None if that shows no plain minimum.
-
-    In the free coordinates a strong correlation makes a valley too narrow and curved to measure.
-    """
-    if not isinstance(objective, Marginal):
-        return None
-    x = run.x
-    chart = Chart.at(x, objective.program.layout)
-    if not chart.covariances or _is_near_a_limit(objective, chart):
-        return None
-    basis, is_curved = scaling.whitening(objective.profiled(chart).hessian, objective.epsilon)
-    here = objective.charted(chart, basis)
-
-    def values(*points: Floats) -> Floats:
-        return objective.values(*(chart.point(point - x) for point in points))  # type: ignore[arg-type]
-
-    how = objective.logarithmic, objective.count, objective.epsilon, allowed
-    plain = plain_minimum(values, x, here, basis, *how, noise=objective.noise(x))
-    if not (plain.confirmed and is_curved.all()):
-        return None
-    root = np.asarray(plain.factor)
-    step = -root @ (here.gradient @ root)
-    found = float(plain.distance), chart.frame(step) @ root
-    verdict = Verdict(x, here.value, {}, *found, margin=float(plain.margin))
-    return Outcome(run._replace(x=chart.point(step)), verdict)
-
-
-def _is_near_a_limit(objective: Marginal, chart: Chart) -> bool:
-    """Whether a step towards one costs nothing, which spares a Hessian that would not be used."""
-    level = objective.value(chart.origin) + _RISE
-    rays = (exit.ray(objective.size) for exit in objective.exits if exit.finite)
-    return any(objective.value(chart.origin + ray) < level for ray in rays)
 
 
 def _blaming(objective: Objective, failure: Failure, cause: Cause, x: Floats) -> Verdict:

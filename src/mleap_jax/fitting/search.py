@@ -21,7 +21,7 @@ from ..solvers.watch import Watch
 from ..verdict.judgement import judge
 from ..verdict.status import Cause, Status, Verdict
 from . import atoms as with_atoms
-from .inner import interior_minimum
+from .charted import charted_minimum, doubted
 from .outcome import Outcome, explained, judged
 from .poles import at_a_pole
 from .retries import ROUGH, Retries
@@ -50,14 +50,14 @@ class Search:
     progress: Progress
     seed: int = 0
     stops_at_atoms: bool = False  # smooth steps get no second try from a kink or an edge
-    root: Floats | None = None  # of the inverse Hessian at the start, if that is roughly known
+    earlier: Outcome | None = None  # the minimum of a loss much like this one, to go on from
 
     def by(self, solver: Solver | None) -> Outcome:
         if isinstance(solver, Newton | None):
             outcome = self._after_knots(solver)
         else:
             outcome = self._as_if_smooth(solver)
-        if outcome.verdict.status.proper:
+        if outcome.verdict.status.proper or outcome.verdict.cause is Cause.ROUNDED:
             return outcome
         if self.objective.facts.sorts and outcome.verdict.status is Status.NOT_IDENTIFIED:
             # Across such a kink the curvature has no bound, and beside that all the rest is none.
@@ -68,11 +68,8 @@ class Search:
 
     def after(self, earlier: Outcome) -> Outcome:
         """The default solver, from the minimum of a loss that was much like this one."""
-        run, verdict, face = earlier
-        value = self.objective.value(run.x)
-        root = None if face else verdict.factor
-        outcome = replace(self, start=run.x, start_value=value, root=root).by(None)
-        return outcome._replace(run=outcome.run.after(run))
+        outcome = replace(self, earlier=earlier).by(None)
+        return outcome._replace(run=outcome.run.after(earlier.run))
 
     def _after_knots(self, solver: Newton | None) -> Outcome:
         objective = self.objective
@@ -169,6 +166,8 @@ class Search:
         """The loss and the start as `solver` is to see them."""
         if getattr(solver, "optimizer", None) is not None:
             return self.objective.with_l1_by_autodiff(), self.start
+        if self.earlier:
+            return self.objective, self.earlier.run.x
         smooth = self.objective.l1_mask is None
         return self.objective, off_zero(self.start) if smooth else self.start
 
@@ -179,9 +178,9 @@ class Search:
     def _by_lbfgs(self, x: Floats, steps: int | None, enough: float) -> Run:
         """With no number of `steps`, it gets about the work of a few Hessians."""
         objective = self.objective
-        if self.root is not None:
-            metric = self.root @ self.root.T
-            return lbfgs.descend(objective, x, metric, _LBFGS_STEPS, self.progress, enough)[1]
+        earlier = self.earlier
+        if earlier and earlier.face is None and (root := earlier.verdict.factor) is not None:
+            return lbfgs.descend(objective, x, root @ root.T, _LBFGS_STEPS, self.progress, enough)[1]
         if isinstance(objective, Marginal) and objective.l1_mask is None:
             steps = _MARGINAL_STEPS if steps is None else steps
             return barrier.solve(objective, x, steps, self.progress, enough)
@@ -209,9 +208,9 @@ class Search:
                     objective, x, self.start_value, _LAST_STEP, self.seed, self.progress
                 )
         allowed = np.clip(np.sqrt(rounding.SAFETY * objective.noise(run.x)), *_LAST_STEPS)
-        interior = interior_minimum(objective, run, allowed)
-        if interior:
-            return interior
+        charted = charted_minimum(objective, run, allowed)
+        if charted:
+            return charted
         here = objective.hessian(run.x)
         verdict = judge(objective, run.x, self.start, here, allowed=allowed, thorough=False)
         is_done = verdict.cause in (Cause.MINIMUM, Cause.AT_LIMIT)
@@ -223,7 +222,7 @@ class Search:
         scaling = growing_without_end(objective, run, self.start)
         if scaling or verdict.cause is Cause.COLLAPSES:
             return scaling or Outcome(run, verdict)
-        outcome = self._newton.exhaustively(run.x, None, basis)
+        outcome = doubted(objective, self._newton.exhaustively(run.x, None, basis))
         return outcome._replace(run=outcome.run.after(run))
 
     def has_soared(self, run: Run) -> bool:

@@ -38,6 +38,7 @@ _FAR_OFF = 1.5  # standard errors
 _LOG_MOVE = 0.1  # of a scale that is barely determined, whose standard error changes about as much
 _SAME_LOSS = 0.05  # where there are no standard errors to measure by
 _HELPFUL = 0.6  # of Laplace's error, which is the most that a correction may leave
+_STEADY = 0.15  # of a correction, by which it may change between two points that are alike
 _TILT_REACH = 10  # standard errors, over which a tilt fades
 # Beside a limit, the rules must agree on the slope to this share where the loss has risen so much.
 _SAME_SLOPE, _RISE, _DEPTHS = 0.1, 0.1, 64
@@ -62,7 +63,7 @@ class Check:
         limits: Sequence[Exit],
         earlier: "Check | None",
     ) -> None:
-        self._earlier: Shortfall | None = earlier._sampled_last if earlier else None
+        self._earlier: Check | None = earlier._sampled_last if earlier else None
         self._objective = objective
         self._point = point
         self._root = root
@@ -114,6 +115,9 @@ class Check:
 
     def _slopes(self, rule: Integration) -> Floats:
         return chained(self._integral(rule).gradient, self._changes)
+
+    def _correction(self, rule: Integration) -> Floats:
+        return self._integral(rule).gradient - self._integral(Integration()).gradient
 
     def _shift(self, slopes: Floats) -> Floats:
         assert self._root is not None
@@ -204,15 +208,24 @@ class Check:
         return self._integrand.is_linked or self._reference(self._rule) is None
 
     @property
-    def _sampled_last(self) -> Shortfall | None:
-        return self._shortfall if "_shortfall" in vars(self) else self._earlier
+    def _sampled_last(self) -> "Check | None":
+        return self if "_shortfall" in vars(self) else self._earlier
 
     @cached_property
     def _shortfall(self) -> Shortfall:
+        earlier = self._earlier
+        if earlier and not earlier._earlier and not self._now.tilt:
+            # If a correction has changed little, so has what it leaves, and the same draws serve.
+            there, here = (check._correction(self._rule) for check in (earlier, self))
+            change, size = (np.linalg.norm(chained(g, self._changes)) for g in (here - there, here))
+            if change < _STEADY * size:
+                return earlier._shortfall.of(earlier._integral(self._rule).gradient, self._changes)
         integral = self._point.integral
         own = integral.gradient + self._now.added(integral.theta)[1]
         laplace = self._integral(Integration()).gradient
-        return Shortfall(integral, own, laplace, self._changes, self._earlier)
+        return Shortfall(
+            integral, own, laplace, self._changes, earlier._shortfall if earlier else None
+        )
 
     @cached_property
     def _is_corrected(self) -> bool:

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ..common import Floats
+from ..common import Floats, Indices, Mask
 from ..constraints import PositiveDefinite
 from ..objective.queries import HostEvaluation
 from ..parameters import Layout, Leaf
@@ -22,17 +22,28 @@ class Chart:
 
     origin: Floats
     covariances: Sequence[Leaf] = ()
+    # M's diagonal is 1 + step, not its exponential. That straightens the valley beside a limit.
+    is_linear: bool = False
 
     @classmethod
     def at(cls, origin: Floats, layout: Layout) -> "Chart":
         free = (leaf for leaf in layout.leaves if leaf.free is None)
         return cls(origin, [leaf for leaf in free if isinstance(leaf.constraint, PositiveDefinite)])
 
+    def _moved(self, leaf: Leaf, step: Floats) -> tuple[Floats, Floats]:
+        """The factor L M, whose diagonal is made positive, and the signs of the columns for that."""
+        relative = np.eye(leaf.shape[-1]) + _lower(leaf, step)
+        product = _factor(leaf, self.origin) @ (relative if self.is_linear else _factor(leaf, step))
+        signs = np.sign(product.diagonal(axis1=-2, axis2=-1))[..., None, :]
+        return product * signs, signs
+
     def point(self, step: Floats) -> Floats:
         x = self.origin + step
         for leaf in self.covariances:
-            product = _factor(leaf, self.origin) @ _factor(leaf, step)
-            x[leaf.coordinates] = _packed(_lower(leaf, x), product).ravel()
+            logs = _lower(leaf, x)
+            if self.is_linear:
+                logs = _lower(leaf, self.origin) + np.log(np.abs(1 + _lower(leaf, step)))
+            x[leaf.coordinates] = _packed(logs, self._moved(leaf, step)[0]).ravel()
         return x
 
     def frame(self, step: Floats) -> Floats:
@@ -40,10 +51,13 @@ class Chart:
         frame = np.eye(len(step))
         for leaf in self.covariances:
             own = leaf.coordinates
-            axes = _lower(leaf, frame[own])
-            changes = np.where(np.eye(leaf.shape[-1]), axes * _factor(leaf, step), axes)
-            slopes = _packed(axes, _factor(leaf, self.origin) @ changes)
-            frame[own, own] = slopes.reshape(len(slopes), -1).T
+            changes = logs = _lower(leaf, frame[own])
+            if self.is_linear:
+                logs = changes / (1 + _lower(leaf, step))
+            else:
+                changes = np.where(np.eye(leaf.shape[-1]), logs * _factor(leaf, step), logs)
+            below = _factor(leaf, self.origin) @ changes * self._moved(leaf, step)[1]
+            frame[own, own] = _packed(logs, below).reshape(len(logs), -1).T
         return frame
 
     @cached_property
@@ -52,10 +66,10 @@ class Chart:
         return self.frame(np.zeros(len(self.origin)))
 
     def turning(self, gradient: Floats) -> Floats:
-        """What it adds to a Hessian's diagonal, since a logarithm scales a whole column of M."""
+        """What it adds to a Hessian's diagonal, since M's diagonal scales whole columns."""
         turning = np.zeros(len(gradient))
         for leaf in self.covariances:
-            added = _lower(leaf, gradient @ self.axes - gradient)
+            added = _lower(leaf, gradient @ self.axes * (not self.is_linear) - gradient)
             turning[leaf.coordinates] = _packed(added, 0 * added).ravel()
         return turning
 
@@ -65,6 +79,29 @@ class Chart:
             hessian = self.axes.T @ here.hessian @ self.axes + np.diag(self.turning(here.gradient))
             here = here._replace(hessian=hessian)
         return here._replace(gradient=here.gradient @ self.axes)
+
+    def nearly_singular(self, cancellation: float) -> Indices:
+        """The entries of the covariances in whose factorisation rounding grows by more."""
+        found = [np.empty(0, int)]
+        for leaf in self.covariances:
+            squares = _factor(leaf, self.origin) ** 2
+            if (squares.sum(axis=-1) > cancellation * squares.diagonal(0, -2, -1)).any():
+                found.append(np.arange(leaf.entries.start, leaf.entries.stop))
+        return np.concatenate(found)
+
+    def vanishing(self, logarithms: Sequence[int]) -> Mask | None:
+        """The coordinates that lose their effect when these are at a limit.
+
+        None unless the columns that vanish in each covariance's factor are its last.
+        """
+        held = np.isin(np.arange(len(self.origin)), logarithms)
+        for leaf in self.covariances:
+            columns = _lower(leaf, held * 1.0).diagonal(axis1=-2, axis2=-1)
+            if (np.diff(columns) < 0).any():
+                return None
+            whole = np.broadcast_to(columns[..., None, :], leaf.shape)
+            held[leaf.coordinates] = _packed(whole, whole).ravel()
+        return held
 
     def scaling(self, gradient: Floats, growth: Callable[[Floats], Floats]) -> Floats:
         """The step that scales the deviations of some combinations of the effects.

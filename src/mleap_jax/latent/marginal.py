@@ -183,6 +183,13 @@ class MarginalTerm:
         curvature += directions.T @ turning @ directions
         return moves, curvature + steps.T * chart.turning(slopes @ point.jacobian) @ steps
 
+    def curvatures(self, chart: Chart, steps: Floats) -> Floats:
+        """Roughly, with no further mode."""
+        point = self.at(chart.origin)
+        if isinstance(point, Failure):
+            return np.full(steps.shape[1], np.nan)
+        return self._curving(point, chart, steps)[1].diagonal()
+
     def profiled(self, chart: Chart) -> HostEvaluation:
         """With the Hessian of f at its mode, which lacks only that of the volume around it."""
         size = len(chart.origin)

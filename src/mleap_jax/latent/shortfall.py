@@ -1,5 +1,6 @@
 """What a rule's slope lacks of the exact integral's, from as many draws as a decision needs."""
 
+from copy import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -38,7 +39,7 @@ class Shortfall:
         self._chains: Chains = Chains(integral, earlier._chains if earlier else None)
         self._own = own
         self._changes = changes
-        self._stages = iter(_DRAWS[bool(earlier) :])
+        self._stages = iter(_DRAWS)
         # What to expect if the chains have yet to move. At the mode Laplace's slope is right.
         self.gradient = 0 * own if earlier else laplace - own
         self._latest = Measurement(0.0, np.empty(0), 0.0)
@@ -46,10 +47,23 @@ class Shortfall:
 
     def _draw(self, draws: int) -> None:
         estimates = self._chains.estimates(draws)
-        gradients = np.array([each.gradient for each in estimates]) - self._own
-        moved = np.linalg.norm(chained(gradients.mean(axis=0) - self.gradient, self._changes))
-        self._drift = max(moved - _CHANCE * self._latest.noise, 0)
+        self._exact = np.array([each.gradient for each in estimates])
         self._means = np.array([each.mean for each in estimates])
+        change = self._exact.mean(axis=0) - self._own - self.gradient
+        moved = np.linalg.norm(chained(change, self._changes))
+        self._drift = max(moved - _CHANCE * self._latest.noise, 0)
+        self._measure()
+
+    def of(self, own: Floats, changes: Floats) -> "Shortfall":
+        """That of another rule at the same point, from the same draws."""
+        other = copy(self)
+        other._own = own
+        other._changes = changes
+        other._measure()
+        return other
+
+    def _measure(self) -> None:
+        gradients = self._exact - self._own
         self.gradient = gradients.mean(axis=0)
         by_pair = chained(gradients, self._changes)
         slopes = by_pair.mean(axis=0)

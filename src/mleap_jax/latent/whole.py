@@ -14,7 +14,8 @@ from ..execution.kernels import Kernels
 from ..execution.processes import Team
 from ..linalg.filling import ByColours
 from ..linalg.pattern import NONE, Pattern, spared
-from ..plan import LATENT_PASSES, engine_for
+from ..plan import LATENT_PASSES, Engine, engine_for
+from ..structure.degrees import degree
 from ..structure.known import Known
 from ..structure.links import Links
 from ..structure.walk import Walk
@@ -96,7 +97,11 @@ class Whole(Summand):
         self.length = max(cost.depth, size)
         passes = -(-self._count * self.length // _NUMBERS_AT_ONCE)
         self._batch = -(-self._count // min(passes, self._count))
-        engine = engine_for(cost, 1, self._count, LATENT_PASSES)
+        # A field's Hessian takes many seeds, and is the same throughout the search for a mode.
+        self._is_kept = self._count > 1 and degree(traced.jaxpr, variables.latent) <= 2
+        self._kept: tuple[bytes | None, Floats] = None, np.empty(0)
+        # Its work is then mostly indexing, which compiled code does no faster.
+        engine = Engine.HOST if self._is_kept else engine_for(cost, 1, self._count, LATENT_PASSES)
         self._runner = Runner(self._formula, kernels, engine, team)
 
     def _walk(self, links: Links | None = None) -> Walk:
@@ -124,10 +129,16 @@ class Whole(Summand):
         return seeds.reshape(passes, self._batch, -1)
 
     def expand(self, theta: Theta, u: Floats) -> Expansion:
-        pieces = [(self._data, u[:-1], seeds) for seeds in self._seeds]
-        answers = self._runner.ask(summand.expand, theta, pieces)
+        key = b"".join(np.asarray(leaf).tobytes() for leaf in (*theta.moving, *theta.held))
+        is_known = key == self._kept[0]
+        passes = self._seeds[:1, :1] if is_known else self._seeds
+        answers = self._runner.ask(summand.expand, theta, [(self._data, u[:-1], s) for s in passes])
         value, magnitude, gradient, _ = answers[0]
+        if is_known:
+            return Expansion(value, magnitude, np.append(gradient, 0), self._kept[1].copy())
         hessian = self._filling.filled(np.concatenate([each[3] for each in answers]))
+        if self._is_kept and np.isfinite(hessian).all():
+            self._kept = key, hessian.copy()
         return Expansion(value, magnitude, np.append(gradient, 0), hessian)
 
     def pull(self, theta: Theta, u: Floats, inverse: Floats, share: float) -> Slopes:

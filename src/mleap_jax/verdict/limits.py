@@ -20,7 +20,7 @@ from .screening import Screening
 
 TRAVELLED = 8  # a coordinate that has moved so many steps is beside a limit
 # On a log scale, the curvature is (distance to the limit / standard error)².
-_FAR_FROM_A_LIMIT = 0.25
+FAR_FROM_A_LIMIT = 0.25
 # Steps: from so far behind the start, but no more than the range of a float, to so far beyond x.
 _BEHIND, _WHOLE_RANGE, _BEYOND = 12, 800, 40
 _ROUNDING, _LEAST_DROP = 1e3, 1e-14  # a drop counts from so many epsilons a row, and this besides
@@ -123,7 +123,7 @@ def find_limits(
         if block[first] == block[last] >= 0:
             rounds[taken[block[first]]] += [exit] * bool(screening.suspect[block[first]])
             taken[block[first]] += 1
-        elif travelled >= TRAVELLED or not curvature.along(exit.ray(len(x))) > _FAR_FROM_A_LIMIT:
+        elif travelled >= TRAVELLED or not curvature.along(exit.ray(len(x))) > FAR_FROM_A_LIMIT:
             _follow(objective, scan, exit, magnitude)
     rows = objective.count / max(len(blocks.coordinates), 1)
     floor, slight = _scales(objective.epsilon, min(magnitude, rows), rows)

@@ -109,6 +109,11 @@ class Cause(Enum):
         "float32 cannot confirm this answer: its rounding error is too large beside the standard "
         "errors. Use dtype='float64', or centre and scale the data.",
     )
+    ROUNDED = (
+        Status.NOT_CONVERGED,
+        "The covariance {names} is so nearly singular that rounding error hides the optimum. "
+        "Centre the covariates that have random slopes.",
+    )
     KINK = (
         Status.NOT_CONVERGED,
         "The loss has a kink or a jump here that is not handled, so optimality cannot be "
