@@ -1,6 +1,7 @@
 """Latent variables beside R's glmmTMB and lme4, and how their cost grows with size.
 
-Every fit runs in a fresh process, and its time includes compilation and standard errors.
+Every fit runs in a fresh process, and its time includes compilation and standard errors. It
+has `nodes=1`, which is R's objective, but for the column that gives the default.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -85,10 +87,15 @@ def series(d):
     return ml.Model(nll, latent=walk, constraints=SCALES), init, (d["t"], d["y"])
 
 
-def time_here(case, path, turns):
+def with_nodes(model, nodes):
+    return replace(model, latent=replace(model.latent, nodes=nodes))
+
+
+def time_here(case, path, turns, nodes):
     """Prints what latent.R does, after the memory of the first fit."""
-    given, times, memory = globals()[case](pd.read_csv(path)), [], []
-    for _ in range(1 + turns):
+    model, *others = globals()[case](pd.read_csv(path))
+    given, times, memory = (with_nodes(model, json.loads(nodes)), *others), [], []
+    for _ in range(1 + int(turns)):
         with PeakMemory() as peak:
             began = time.perf_counter()
             fit = ml.fit(*given)
@@ -100,13 +107,13 @@ def time_here(case, path, turns):
     print(json.dumps([memory[0], times[0], statistics.median(times[1:]), fit.loglik, *beta]))
 
 
-def time_apart(case, frame, turns, processes=1, peer=False):
+def time_apart(case, frame, turns, processes=1, peer=False, nodes=1):
     """Ours, and the peer's if it is wanted: the medians over fresh processes, taken in turns."""
     ours, theirs = [], []
     with tempfile.TemporaryDirectory() as folder:
         frame.to_csv(path := f"{folder}/rows.csv", index=False)
         for _ in range(processes):
-            command = sys.executable, HERE, "--one", case, path, str(turns)
+            command = sys.executable, HERE, "--one", case, path, str(turns), json.dumps(nodes)
             ours.append(json.loads(subprocess.check_output(command)))
             if peer:
                 command = "Rscript", HERE.with_suffix(".R"), case, path, str(turns)
@@ -130,7 +137,8 @@ def beside_r(folder):
         )
     for case, *given in cases:
         (memory, first, warm, loglik, *beta), theirs = time_apart(case, *given, peer=peer)
-        cells = "", "", "R is not installed"
+        default = time_apart(case, *given, nodes=None)[0][1:3]
+        cells = "", "", "", "R is not installed"
         if peer:
             (estimates, errors), (peers, peer_errors) = np.reshape([beta, theirs[3:]], (2, 2, -1))
             assert loglik > theirs[2] - 1e-4
@@ -138,7 +146,8 @@ def beside_r(folder):
             # lmer's errors take the variances as known.
             np.testing.assert_allclose(errors, peer_errors, rtol=0.02)
             ratios = f"**{theirs[0] / first:.3g}×**", f"**{theirs[1] / warm:.3g}×**"
-            cells = *ratios, f"{theirs[0]:.3g}, {theirs[1]:.3g}"
+            by_default = "{:.3g}×, {:.3g}×".format(*theirs[:2] / default)
+            cells = *ratios, by_default, f"{theirs[0]:.3g}, {theirs[1]:.3g}"
         yield case, *cells, f"{first:.3g}, {warm:.3g}", f"{memory:.0f}", f"{loglik:.6f}"
 
 
@@ -156,10 +165,10 @@ if __name__ == "__main__":
     default = HERE.parents[2] / "shared" / "reference" / "latent"
     parser.add_argument("--data", type=Path, default=default, help="holds lme4's data sets as CSV")
     parser.add_argument("--only", choices=["peers", "growth"])
-    parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--one", nargs=4, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.one:
-        time_here(*arguments.one[:2], int(arguments.one[2]))
+        time_here(*arguments.one)
         sys.exit()
     print(machine())
     if arguments.only != "growth":
@@ -167,6 +176,7 @@ if __name__ == "__main__":
             "case",
             "first call",
             "warm",
+            "by default",
             "R's seconds",
             "ours",
             "memory (MiB)",

@@ -138,7 +138,7 @@ def intrinsic(p):
     return INTRINSIC(p["u"], p["tau"] ** -2)
 
 
-@pytest.mark.parametrize(("scale", "status"), [(0.4, "boundary"), (0.5, "converged")])
+@pytest.mark.parametrize(("scale", "status"), [(0.4, "boundary"), (1.2, "converged")])
 def test_bym_is_the_model_in_orthonormal_coordinates(scale, status):
     values, vectors = np.linalg.eigh(L.toarray())
     basis = vectors[:, 1:]

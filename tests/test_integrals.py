@@ -155,7 +155,7 @@ def test_inference_uses_the_rule_that_the_fit_ended_on(tmp_path):
     assert str(alone.summary()) == str(fit.summary())
     fit = ml.load(tmp_path / "fit.npz", model, data)
     assert ml.verify(fit).ok
-    limits = [ml.profile_interval(each, "spread") for each in (fit, known)]
+    limits = [ml.profile_interval(each, of=lambda p: p["spread"]) for each in (fit, known)]
     np.testing.assert_allclose(*limits, rtol=0.04)
     np.testing.assert_allclose(*(ml.sandwich(f).stderr["spread"] for f in (fit, known)), rtol=0.06)
     draws = ml.bootstrap(fit, 12).params["spread"]

@@ -152,7 +152,7 @@ def test_sparse_structures_stay_sparse_when_large(name):
     fit = ml.fit(*problem(name, 10_000, 40_000))
     assert fit.status == "converged"
     assert abs(fit.params["beta"]) < 4 * fit.stderr["beta"]
-    elimination = integrand_of(fit)._ordering
+    elimination = integrand_of(fit).ordering
     assert max((front.width for front in elimination.fronts), default=0) < 1000
     assert elimination.length < 40 * 10_000
 

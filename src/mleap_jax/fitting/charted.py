@@ -66,7 +66,7 @@ def _rounded(objective: Marginal, run: Run) -> Outcome | None:
 
 def _checked(objective: Marginal, x: Floats, allowed: float) -> tuple[Floats, Verdict] | None:
     """Where Newton's step leads, and the verdict on `x`, if that is a minimum or near one."""
-    chart = Chart.at(x, objective.program.layout)
+    chart = objective.chart(x)
     limits = [exit for exit in _suspects(objective, chart) if _is_reached(objective, chart, exit)]
     held = chart.vanishing([exit.coordinates[0] for exit in limits])
     if held is None or not (limits or chart.covariances):
@@ -88,15 +88,17 @@ def _checked(objective: Marginal, x: Floats, allowed: float) -> tuple[Floats, Ve
         return objective.values(*(chart.point(free @ (point - x[~held])) for point in points))  # type: ignore[arg-type]
 
     within = x[~held], here._replace(gradient=here.gradient[~held]), basis
-    how = objective.logarithmic[~held], objective.count, objective.epsilon, allowed
+    # The limits that are near have been tried, and the probes allow for rounding beside them.
+    how = np.zeros(len(basis), bool), objective.count, objective.epsilon, allowed
     plain = plain_minimum(values, *within, *how, noise=objective.noise(x) + _LEVEL * bool(limits))
     is_short = plain.conditioned and allowed < plain.distance < _NEAR
     if not (is_curved.all() and (plain.confirmed or is_short)):
         return None
     root = free @ np.asarray(plain.factor)
     step = -root @ (here.gradient @ root)
+    factor = chart.frame(step) @ root * ~held[:, None]
     verdict = verdict._replace(
-        distance=float(plain.distance), factor=chart.frame(step) @ root, margin=float(plain.margin)
+        distance=float(plain.distance), factor=factor, margin=float(plain.margin)
     )
     return chart.point(step), verdict if plain.confirmed else verdict.also(Cause.SHORT)
 
@@ -131,4 +133,4 @@ def _at_rest(objective: Marginal, chart: Chart, limits: list[Exit]) -> Chart:
     x = chart.origin
     deeper = chart.point(_DEEPER * np.sum([exit.ray(len(x)) for exit in limits], axis=0))
     change = abs(objective.value(x) - objective.value(deeper)) + objective.noise(deeper)
-    return Chart(deeper, chart.covariances) if change < _UNSPOILED else chart
+    return objective.chart(deeper) if change < _UNSPOILED else chart

@@ -180,7 +180,9 @@ class Search:
         objective = self.objective
         earlier = self.earlier
         if earlier and earlier.face is None and (root := earlier.verdict.factor) is not None:
-            return lbfgs.descend(objective, x, root @ root.T, _LBFGS_STEPS, self.progress, enough)[1]
+            return lbfgs.descend(objective, x, root @ root.T, _LBFGS_STEPS, self.progress, enough)[
+                1
+            ]
         if isinstance(objective, Marginal) and objective.l1_mask is None:
             steps = _MARGINAL_STEPS if steps is None else steps
             return barrier.solve(objective, x, steps, self.progress, enough)

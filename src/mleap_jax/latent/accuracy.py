@@ -27,18 +27,18 @@ _LADDER = (
     Integration(5),
     Integration(9),
     Integration(21, is_stretched=True),
-    Integration(63, is_stretched=True),
+    Integration(37, is_stretched=True),
+    Integration(81, is_stretched=True),
     Integration(0),
 )
 _MOST_NODES = 10_000  # in a block's product rule
 # Standard errors by which the estimates may be off. A finer rule must move them by less than a
 # twentieth, since it has an error of its own. Sampling is too noisy to correct less than the next.
 _SETTLED, _WORTH_TILTING, TOLERATED = 0.04, 0.25, 0.5
-_FAR_OFF = 1.5  # standard errors
+_FAR_OFF = 0.2  # a move on a log scale
 _LOG_MOVE = 0.1  # of a scale that is barely determined, whose standard error changes about as much
 _SAME_LOSS = 0.05  # where there are no standard errors to measure by
 _HELPFUL = 0.6  # of Laplace's error, which is the most that a correction may leave
-_STEADY = 0.15  # of a correction, by which it may change between two points that are alike
 _TILT_REACH = 10  # standard errors, over which a tilt fades
 # Beside a limit, the rules must agree on the slope to this share where the loss has risen so much.
 _SAME_SLOPE, _RISE, _DEPTHS = 0.1, 0.1, 64
@@ -63,7 +63,7 @@ class Check:
         limits: Sequence[Exit],
         earlier: "Check | None",
     ) -> None:
-        self._earlier: Check | None = earlier._sampled_last if earlier else None
+        self._earlier: Shortfall | None = earlier._sampled_last if earlier else None
         self._objective = objective
         self._point = point
         self._root = root
@@ -116,8 +116,9 @@ class Check:
     def _slopes(self, rule: Integration) -> Floats:
         return chained(self._integral(rule).gradient, self._changes)
 
-    def _correction(self, rule: Integration) -> Floats:
-        return self._integral(rule).gradient - self._integral(Integration()).gradient
+    def _log_move(self, slopes: Floats) -> float:
+        assert self._root is not None
+        return float(np.abs(self._root @ slopes)[self._objective.logarithmic].max(initial=0))
 
     def _shift(self, slopes: Floats) -> Floats:
         assert self._root is not None
@@ -158,17 +159,16 @@ class Check:
         if self._root is None:
             return abs(self._integral(reference).value - self._integral(rule).value) < _SAME_LOSS
         slopes = self._slopes(reference) - self._slopes(rule)
-        log_moves = (self._root @ slopes)[self._objective.logarithmic]
         # A correction for linked variables leaves more than that anyway.
         allowed = _WORTH_TILTING / 2 if self._integrand.is_linked and rule.nodes > 1 else _SETTLED
-        is_settled = np.linalg.norm(slopes) < allowed and (np.abs(log_moves) < _LOG_MOVE).all()
+        is_settled = np.linalg.norm(slopes) < allowed and self._log_move(slopes) < _LOG_MOVE
         return bool(is_settled) and self._agree_beside_limits(rule, reference)
 
     def _with_room(self, rule: Integration) -> Integration:
         """Where a rule moves the estimates far, the integrand is likely to be more skewed."""
         if self._root is None or rule.is_stretched or rule == self._ladder[-1]:
             return rule
-        is_far = np.linalg.norm(self._slopes(rule) - self._slopes(self._rule)) > _FAR_OFF
+        is_far = self._log_move(self._slopes(rule) - self._slopes(self._rule)) > _FAR_OFF
         return self._ladder[self._ladder.index(rule) + int(is_far)]
 
     def _agree_beside_limits(self, rule: Integration, reference: Integration) -> bool:
@@ -208,24 +208,15 @@ class Check:
         return self._integrand.is_linked or self._reference(self._rule) is None
 
     @property
-    def _sampled_last(self) -> "Check | None":
-        return self if "_shortfall" in vars(self) else self._earlier
+    def _sampled_last(self) -> Shortfall | None:
+        return self._shortfall if "_shortfall" in vars(self) else self._earlier
 
     @cached_property
     def _shortfall(self) -> Shortfall:
-        earlier = self._earlier
-        if earlier and not earlier._earlier and not self._now.tilt:
-            # If a correction has changed little, so has what it leaves, and the same draws serve.
-            there, here = (check._correction(self._rule) for check in (earlier, self))
-            change, size = (np.linalg.norm(chained(g, self._changes)) for g in (here - there, here))
-            if change < _STEADY * size:
-                return earlier._shortfall.of(earlier._integral(self._rule).gradient, self._changes)
         integral = self._point.integral
         own = integral.gradient + self._now.added(integral.theta)[1]
         laplace = self._integral(Integration()).gradient
-        return Shortfall(
-            integral, own, laplace, self._changes, earlier._shortfall if earlier else None
-        )
+        return Shortfall(integral, own, laplace, self._changes, self._earlier)
 
     @cached_property
     def _is_corrected(self) -> bool:

@@ -24,7 +24,8 @@ _FIRST_WEIGHT, _LAST_WEIGHT = 1.0, 1e-9
 _CENTRED, _FADING = 0.3, 0.03  # with less decrement than this share of the weight, it falls to this
 _RANGE = 20  # from the start, on a log scale: the barrier pushes no further
 _LEVEL, _GROWTH = 0.5, 10  # a deviation with less than this share of its slope is scaled so much
-_FIRST_STAGE = 10  # steps before the metric is first measured again, which costs less than a few
+_FIRST_STAGE = 6  # steps before the metric is first measured again, which costs less than a few
+_UNSEEN_NOISE = 1e-5  # the most from terms that cancel within a density, as a gamma's do
 _ROUNDINGS = 3  # by which a loss must be lower, for it to be believed
 
 
@@ -68,11 +69,11 @@ class _Path:
 
     def stage(self, x: Floats, steps: int) -> loop.Run:
         objective = self.objective
-        chart = Chart.at(x, objective.program.layout)
+        chart = objective.chart(x)
         origin = np.zeros(len(x))
         basis, _ = scaling.whitening(objective.profiled(chart).hessian, objective.epsilon)
         settings = lbfgs.settings_for(objective, basis @ basis.T, self.enough)
-        advance = partial(self._step, chart, settings._replace(noisiest=0.0))  # rounding is known
+        advance = partial(self._step, chart, settings._replace(noisiest=_UNSEEN_NOISE))
         self.widened = None
         run = loop.run(
             advance, lbfgs.State(origin, loop.unevaluated(len(x)), origin), steps, self.progress
@@ -90,8 +91,10 @@ class _Path:
         new = self.objective.gradient(x)
         noise = self.objective.noise(x)
         doubt = max(_ROUNDINGS * noise - rounding.margin(float(new.magnitude), settings.epsilon), 0)
-        wary = new._replace(value=new.value + doubt, gradient=new.gradient @ chart.frame(trial))
-        state = lbfgs.tell(settings, state, self.barrier.added(self.weight, x, wary))
+        wary = self.barrier.added(self.weight, x, new._replace(value=new.value + doubt))
+        state = lbfgs.tell(
+            settings, state, wary._replace(gradient=wary.gradient @ chart.frame(trial))
+        )
         if state.x is trial:
             self.loss = float(new.value)
             self.doubt = doubt
@@ -101,10 +104,14 @@ class _Path:
         if is_centred and self.weight == _FIRST_WEIGHT:
             self.widened = self.off_a_plateau(x)
         if is_centred and self.widened is None:
-            here = self.barrier.added(lower - self.weight, x, state.here)
+            faded = self.barrier.added(lower - self.weight, x, state.here._replace(gradient=0 * x))
+            here = faded._replace(
+                gradient=state.here.gradient + faded.gradient @ chart.frame(state.x)
+            )
             self.weight = lower
             state = lbfgs.proposing(settings, state._replace(here=here))
         lost = state.decrement * min(state.fraction, 1) < self.doubt
+        lost |= state.noise > 0
         stuck = np.array_equal(chart.point(state.candidate), x)
         done = state.done | lost | stuck | (self.widened is not None)
         return state._replace(done=done), [self.loss]

@@ -181,7 +181,7 @@ class MarginalTerm:
         given = self._anchor, point.x, slopes
         turning = program.kernels.run(Engine.HOST, program.variables.turning, (), *given)
         curvature += directions.T @ turning @ directions
-        return moves, curvature + steps.T * chart.turning(slopes @ point.jacobian) @ steps
+        return moves, curvature + steps.T @ chart.turning(slopes @ point.jacobian) @ steps
 
     def curvatures(self, chart: Chart, steps: Floats) -> Floats:
         """Roughly, with no further mode."""
@@ -312,6 +312,15 @@ class Marginal(Objective):
         if isinstance(point, Failure):
             return np.inf
         return float(self.epsilon * point.integral.mode.factor.cancellation.sum())
+
+    def chart(self, x: Floats) -> Chart:
+        """In each covariance, the combinations of effects that the data show best come first."""
+        chart = Chart.at(x, self.program.layout)
+        point = self.integral.at(x)
+        if isinstance(point, Failure) or not chart.covariances:
+            return chart
+        slopes = chained(point.integral.slopes_of_f, point.jacobian)
+        return chart.aligned(np.nan_to_num(slopes, posinf=0, neginf=0))
 
     def profiled(self, chart: Chart) -> HostEvaluation:
         """In a chart, with the part of the Hessian that needs no further mode."""

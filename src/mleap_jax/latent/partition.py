@@ -10,7 +10,7 @@ from .summand import Grouping, Slopes, Summand, total_slopes
 from .variables import Theta
 
 _NUMBERS_AT_ONCE = 2**15  # in one array of a pass, which then stays in cache
-_LONGEST_STACK = 32  # so that a short rule is not mostly padding
+_LONGEST_STACK = 32  # for each colour, so that a short rule is not mostly padding
 
 
 class Partition:
@@ -27,7 +27,8 @@ class Partition:
         self._terms = {summand: summand.terms(grouping) for summand in summands}
         # One length for every stack, so that one kernel serves every rule.
         longest = max(summand.length for summand in summands)
-        self.step = int(np.clip(_NUMBERS_AT_ONCE // longest, 1, _LONGEST_STACK))
+        colours = grouping.colours.max(initial=0) + 1
+        self.step = int(np.clip(_NUMBERS_AT_ONCE // longest, 1, _LONGEST_STACK * colours))
 
     def at(self, theta: Theta, u: Floats, summand: Summand | None = None) -> Floats:
         """The terms of f, or of one summand, by block. There must be a single colour."""
@@ -39,21 +40,23 @@ class Partition:
         """The same for each u in a stack."""
         count = self.grouping.count
         sums = np.zeros((len(stack), count + 1))
+        whole = np.zeros(len(stack))
         for terms in self._terms.values() if summand is None else [self._terms[summand]]:
             totals, arrays = terms.values(theta, spared(stack))
-            for row, colour in enumerate(colours):
-                for owners, each in zip(terms.owners, arrays):
-                    own = np.bincount(owners[colour].ravel(), each[row].ravel(), count + 1)
-                    sums[row, :count] += own[:count]
-            sums[:, count] += totals
-        sums[:, count] -= sums[:, :count].sum(axis=1)
+            for owners, each in zip(terms.owners, arrays):
+                places = _places(owners, colours, count + 1).ravel()
+                sums += np.bincount(places, each.ravel(), sums.size).reshape(sums.shape)
+            whole += totals
+        sums[:, count] = whole - sums[:, :count].sum(axis=1)
         return sums
 
     def slopes(self, theta: Theta, stack: Floats, colours: Indices, weights: Floats) -> Slopes:
         """The gradient of those times `weights`, with the `constant_slopes` once for each u."""
         answers = []
         for terms in self._terms.values():
-            scales = [_scales(weights, owners, colours) for owners in terms.owners]
+            scales = [
+                weights.take(_places(owners, colours, weights.shape[1])) for owners in terms.owners
+            ]
             answers.append(terms.slopes(theta, spared(stack), scales))
         return total_slopes(answers)
 
@@ -68,5 +71,6 @@ class Partition:
         return total
 
 
-def _scales(weights: Floats, owners: Indices, colours: Indices) -> Floats:
-    return np.array([row.take(owners[colour]) for row, colour in zip(weights, colours)])
+def _places(owners: Indices, colours: Indices, width: int) -> Indices:
+    """Of each term's block, in a flat array by row of the stack and block."""
+    return (owners[colours].T + width * np.arange(len(colours))).T

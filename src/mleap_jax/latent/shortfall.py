@@ -1,6 +1,5 @@
 """What a rule's slope lacks of the exact integral's, from as many draws as a decision needs."""
 
-from copy import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -47,23 +46,10 @@ class Shortfall:
 
     def _draw(self, draws: int) -> None:
         estimates = self._chains.estimates(draws)
-        self._exact = np.array([each.gradient for each in estimates])
-        self._means = np.array([each.mean for each in estimates])
-        change = self._exact.mean(axis=0) - self._own - self.gradient
-        moved = np.linalg.norm(chained(change, self._changes))
+        gradients = np.array([each.gradient for each in estimates]) - self._own
+        moved = np.linalg.norm(chained(gradients.mean(axis=0) - self.gradient, self._changes))
         self._drift = max(moved - _CHANCE * self._latest.noise, 0)
-        self._measure()
-
-    def of(self, own: Floats, changes: Floats) -> "Shortfall":
-        """That of another rule at the same point, from the same draws."""
-        other = copy(self)
-        other._own = own
-        other._changes = changes
-        other._measure()
-        return other
-
-    def _measure(self) -> None:
-        gradients = self._exact - self._own
+        self._means = np.array([each.mean for each in estimates])
         self.gradient = gradients.mean(axis=0)
         by_pair = chained(gradients, self._changes)
         slopes = by_pair.mean(axis=0)

@@ -131,7 +131,7 @@ class Whole(Summand):
     def expand(self, theta: Theta, u: Floats) -> Expansion:
         key = b"".join(np.asarray(leaf).tobytes() for leaf in (*theta.moving, *theta.held))
         is_known = key == self._kept[0]
-        passes = self._seeds[:1, :1] if is_known else self._seeds
+        passes = self._seeds[:1, :0] if is_known else self._seeds
         answers = self._runner.ask(summand.expand, theta, [(self._data, u[:-1], s) for s in passes])
         value, magnitude, gradient, _ = answers[0]
         if is_known:
