@@ -92,7 +92,7 @@ def fitted(on, folder):
     for k in range("sparse" in on, len(columns)) if "disk" in on else ():
         np.save(folder / f"{k}.npy", columns[k])
         columns[k] = np.load(folder / f"{k}.npy", mmap_mode="r")
-    density = ml.Latent("u", lambda p: stats.norm.logpdf(p["u"], 0, LATENT_SD).sum())
+    density = ml.Latent("u", lambda p: stats.norm.logpdf(p["u"], 0, LATENT_SD).sum(), nodes=1)
     model = ml.Model(
         {"early": terms, "late": terms} if "parts" in on else terms,
         log_prior,

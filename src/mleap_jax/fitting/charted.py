@@ -89,8 +89,10 @@ def _checked(objective: Marginal, x: Floats, allowed: float) -> tuple[Floats, Ve
 
     within = x[~held], here._replace(gradient=here.gradient[~held]), basis
     # The limits that are near have been tried, and the probes allow for rounding beside them.
-    how = np.zeros(len(basis), bool), objective.count, objective.epsilon, allowed
-    plain = plain_minimum(values, *within, *how, noise=objective.noise(x) + _LEVEL * bool(limits))
+    logarithmic = np.zeros(len(basis), bool)
+    how = objective.count, objective.epsilon, allowed
+    noise = objective.noise(x) + _LEVEL * bool(limits)
+    plain = plain_minimum(values, *within, logarithmic, *how, noise=noise)
     is_short = plain.conditioned and allowed < plain.distance < _NEAR
     if not (is_curved.all() and (plain.confirmed or is_short)):
         return None
@@ -106,9 +108,8 @@ def _checked(objective: Marginal, x: Floats, allowed: float) -> tuple[Floats, Ve
 def _suspects(objective: Marginal, chart: Chart) -> list[Exit]:
     """Those that the curvature at the present mode does not rule out."""
     exits = [exit for exit in objective.exits if exit.finite and len(exit.coordinates) == 1]
-    steps = np.eye(objective.size)[:, [exit.coordinates[0] for exit in exits]]
-    curvatures = objective.integral.curvatures(chart, steps)
-    return [exit for exit, each in zip(exits, curvatures) if abs(each) < FAR_FROM_A_LIMIT]
+    curvatures = np.abs(objective.profiled(chart).hessian.diagonal())
+    return [exit for exit in exits if curvatures[exit.coordinates[0]] < FAR_FROM_A_LIMIT]
 
 
 def _is_reached(objective: Marginal, chart: Chart, exit: Exit) -> bool:

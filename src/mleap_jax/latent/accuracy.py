@@ -88,9 +88,10 @@ class Check:
         now = self._now._replace(is_linked=self._integrand.is_linked)
         if self._is_gaussian:
             return now._replace(error=0.0, is_gaussian=True), None
-        reference = None
-        if not now.is_linked or self._is_corrected:
-            reference = self._reference(self._rule)
+        # Every fit's value gets that, corrected or not, or else two of them could not be compared.
+        reference = self._reference(self._rule)
+        if now.is_linked and self._rule.nodes == 1:
+            reference = self._ladder[:2][-1]
         offset = self._integral(reference or self._rule).value - self._point.integral.value
         now = now._replace(offset=offset if np.isfinite(offset) else 0.0)
         if self._root is None:

@@ -35,6 +35,7 @@ class Integrand:
         self.size = program.variables.size
         self.equalities = program.equalities
         self.subspace: Subspace | None = None  # that of the integral, which `restrict` finds
+        self._factored: tuple[Subspace | None, Floats, Factor] | None = None
         with _explaining_density():
             self.density = Whole(program.density, self.variables, program.kernels, team, -1.0)
             self.likelihoods = [_likelihood(program, term) for term in data]
@@ -54,7 +55,12 @@ class Integrand:
         return found._replace(gradient=found.gradient[:-1])
 
     def factor(self, hessian: Floats) -> Factor:
-        return factored(self.ordering, hessian, self.pattern, self.subspace)
+        """The latest is kept, since a quadratic f has the same at every step."""
+        kept = self._factored
+        if not (kept and kept[0] is self.subspace and np.array_equal(kept[1], hessian)):
+            factor = factored(self.ordering, hessian, self.pattern, self.subspace)
+            kept = self._factored = self.subspace, hessian, factor
+        return kept[2]
 
     def pull(self, theta: Theta, u: Floats, inverse: Floats, share: float) -> Slopes:
         return total_slopes(each.pull(theta, spared(u), inverse, share) for each in self.summands)

@@ -20,7 +20,7 @@ from .charts import Chart
 from .integrals import Laplace
 from .integrand import Integrand
 from .integration import Integration
-from .modes import Failure, Trouble, find_mode
+from .modes import Failure, Mode, Trouble, find_mode
 from .program import LatentProgram
 from .subspace import restrict
 from .variables import Theta
@@ -32,13 +32,23 @@ _FIRST_STEPS, _LATER_STEPS = 1000, 100
 _PREDICTED = 1e-7
 _UNDONE, _NIL = 1e-8, 1e-15  # curvatures as the mode moves, beside that with it held
 _FAR = 10  # times a coefficient
-_NEARBY = 1e-2  # a move in the free coordinates that shows what depends on them
+_NEARBY = 1e-2  # a move in the free coordinates that shows what depends on them, and is linear
 
 
 class Integrated(NamedTuple):
     x: Floats
     jacobian: Floats  # of θ's moving entries
     integral: Laplace
+
+
+class _Tangents(NamedTuple):
+    mode: Mode
+    along: Floats
+    moves: Floats
+    curvature: Floats
+
+    def are_of(self, mode: Mode, directions: Floats) -> bool:
+        return self.mode is mode and np.array_equal(self.along, directions)
 
 
 @dataclass(eq=False)
@@ -53,6 +63,7 @@ class MarginalTerm:
     failure: Failure | None = field(default=None, init=False)  # the latest that u was to blame for
     # The lowest, and the latest.
     _known: dict[str, Integrated] = field(default_factory=dict, init=False)
+    _tangents: _Tangents | None = field(default=None, init=False)  # the latest
 
     @cached_property
     def integrand(self) -> Integrand:
@@ -96,7 +107,11 @@ class MarginalTerm:
         return point
 
     def _guess(self, known: Integrated, x: Floats) -> Floats:
-        """The known mode, along its tangent if coefficients have moved so far as to overflow."""
+        """The known mode, along its tangent if that is at hand and near, or spares an overflow."""
+        kept = self._tangents
+        is_near = np.abs(x - known.x).max() < _NEARBY
+        if kept and is_near and kept.are_of(known.integral.mode, np.eye(len(x))):
+            return kept.mode.u + (x - known.x) @ kept.moves
         move = (x - known.x) * ~self.program.layout.logarithmic
         if not (np.abs(move) > _FAR * (1 + np.minimum(np.abs(x), np.abs(known.x)))).any():
             return known.integral.mode.u
@@ -153,6 +168,8 @@ class MarginalTerm:
         """How the mode moves along each of some `directions`, and f's curvature in θ as it does."""
         theta = point.integral.theta
         mode = point.integral.mode
+        if (kept := self._tangents) and kept.are_of(mode, directions):
+            return kept.moves, kept.curvature.copy()
         changes = point.jacobian @ directions
         still = np.zeros(len(mode.u))
         direct: Floats = np.empty(changes.T.shape)
@@ -170,6 +187,7 @@ class MarginalTerm:
             in_theta, in_u = self.integrand.hvp(theta, mode.u, changes[:, k], moves[k])
             if abs(chained(in_theta, changes[:, [k]]) + in_u @ moves[k]) < _NIL * direct[k, k]:
                 curvature[k] = curvature[:, k] = 0
+        self._tangents = _Tangents(mode, directions, moves, curvature.copy())
         return moves, curvature
 
     def _curving(self, point: Integrated, chart: Chart, steps: Floats) -> tuple[Floats, Floats]:
@@ -182,13 +200,6 @@ class MarginalTerm:
         turning = program.kernels.run(Engine.HOST, program.variables.turning, (), *given)
         curvature += directions.T @ turning @ directions
         return moves, curvature + steps.T @ chart.turning(slopes @ point.jacobian) @ steps
-
-    def curvatures(self, chart: Chart, steps: Floats) -> Floats:
-        """Roughly, with no further mode."""
-        point = self.at(chart.origin)
-        if isinstance(point, Failure):
-            return np.full(steps.shape[1], np.nan)
-        return self._curving(point, chart, steps)[1].diagonal()
 
     def profiled(self, chart: Chart) -> HostEvaluation:
         """With the Hessian of f at its mode, which lacks only that of the volume around it."""

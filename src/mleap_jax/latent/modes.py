@@ -57,7 +57,7 @@ def find_mode(
     if not first.is_finite:
         return Failure(Trouble.NOT_FINITE, ~np.isfinite(first.here.gradient))
     last, run = damped.solve(first.loss_at, first, steps, Progress(), _SETTINGS)
-    factor, _, move, distance, is_steady, _ = last.newton
+    factor, move, distance, is_steady, _ = last.newton
     if is_steady and distance < max(_CLOSE, enough):
         return Mode(last.x, last.expansion, factor) if factor.definite else _indefinite(factor)
     if distance < _CLOSE or last.here.value < rounding.RUNAWAY:
@@ -71,7 +71,6 @@ class _Newton(NamedTuple):
     """The whole step from one point."""
 
     factor: Factor
-    hessian: Floats
     move: Floats
     distance: float
     is_steady: bool  # the pivots are much as they were at the point before
@@ -104,18 +103,15 @@ class _Inner:
     def newton(self) -> _Newton:
         _, _, gradient, hessian = self.expansion
         old = self.before
-        if old is not None and np.array_equal(hessian, old.hessian):  # f is quadratic
-            factor = old.factor
-        else:
-            factor = self.integrand.factor(hessian)
+        factor = self.integrand.factor(hessian)
         move = -factor.solve(gradient)
         distance = float(np.sqrt(abs(gradient @ move)))
         if old is None:
-            return _Newton(factor, hessian, move, distance, True, 0)
+            return _Newton(factor, move, distance, True, 0)
         is_steady = not (np.abs(np.log(factor.pivots / old.factor.pivots)) > _STEADY).any()
         is_vanishing = distance < _VANISHING and not is_steady
         unsteady_steps = old.unsteady_steps + is_vanishing
-        return _Newton(factor, hessian, move, distance, is_steady, unsteady_steps)
+        return _Newton(factor, move, distance, is_steady, unsteady_steps)
 
     def step(self, damping: float) -> damped.Step | None:
         *_, move, distance, is_steady, unsteady_steps = self.newton

@@ -67,7 +67,9 @@ class Sites:
 
         def term(z: jax.Array, row: Sequence[Array], constants: Sequence[Array]) -> jax.Array:
             args = [*leaves, *row]
-            results = list(map(lax.add, reads.results(args), reads.shaped(z)))
+            # What reads u alone is zero, so its features, such as a spline's, are not computed.
+            found = zip(self.positions, reads.results(args), reads.shaped(z))
+            results = [lax.add(rest, own) if NONE in at else own for at, rest, own in found]
             return reads.term(results, args, operand.matrices, dict(zip(self.constants, constants)))
 
         terms = jax.vmap(term, (1, 0, 0))(z, operand.block.columns, operand.constants)

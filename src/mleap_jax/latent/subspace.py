@@ -9,7 +9,6 @@ from collections.abc import Callable
 import numpy as np
 
 from ..common import Floats
-from ..linalg.factor import Factor
 from ..linalg.pattern import spared
 from ..linalg.restricted import Subspace
 from ..linalg.singular import null_space, orthonormal, pins
@@ -52,11 +51,11 @@ def unrestricted(null: Floats, normals: Floats) -> Floats:
 
 
 def null_of(integrand: Integrand, hessian: Floats) -> Floats:
-    """As rows; none if that Hessian has negative curvature."""
+    """As rows, before a subspace is set; none if that Hessian has negative curvature."""
     none = np.empty((0, integrand.size))
     if not np.isfinite(hessian).all():
         return none
-    factor = Factor(integrand.ordering, hessian)
+    factor = integrand.factor(hessian)
     if factor.definite and factor.inflation().max() < _SUSPECT:
         return none
     null = null_space(integrand.pattern, integrand.ordering, hessian, _SUMMED)
