@@ -167,7 +167,8 @@ def test_bym_is_the_model_in_orthonormal_coordinates(scale, status):
         np.testing.assert_allclose(fit.stderr[name], known.stderr[name], rtol=1e-4)
     field = ml.delta(known, lambda p: basis @ p["z"])
     np.testing.assert_allclose([fit.params["u"], fit.stderr["u"]], field, atol=1e-5)
-    np.testing.assert_allclose(ml.delta(fit, lambda p: p["u"].sum()), 0, atol=1e-7)
+    total, stderr = ml.delta(fit, lambda p: p["u"].sum())
+    np.testing.assert_allclose([total, stderr**2], 0, atol=1e-12)
     assert fit.edf["u"] == pytest.approx(known.edf["z"], abs=1e-4)
 
 

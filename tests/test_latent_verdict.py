@@ -29,6 +29,17 @@ def test_a_variance_at_zero_is_a_boundary():
     assert np.isnan(fit.stderr["tau"])
 
 
+@pytest.mark.parametrize("excess", [-0.1, -1e-3, 1e-2, 0.1, 0.3])
+def test_a_variance_that_is_barely_determined_is_at_its_limit_only_if_anova_says_so(excess):
+    means = Y.reshape(12, 5).mean(axis=1)[G] - Y.mean()
+    within = Y - Y.mean() - means
+    variance = within @ within / 48
+    y = within + means * np.sqrt((1 + excess) * variance / 5 / means.var())
+    fit = ml.fit(MIXED, start(12, 1), (X[:, :1], G, y))
+    assert fit.status == ("converged" if excess > 0 else "boundary")
+    assert fit.params["tau"] ** 2 == pytest.approx(max(excess, 0) * variance / 5, abs=1e-5)
+
+
 def test_a_series_that_does_not_move_is_a_boundary():
     def walk(p):
         return stats.norm.logpdf(jnp.diff(p["u"]), 0, p["tau"]).sum()

@@ -25,6 +25,7 @@ from .outcome import Outcome
 _LEVEL, _ROUNDINGS = 1e-5, 100
 # Strides back, on a log scale, must each add so many times as much, until the rise is plain.
 _STRIDE, _MOST_STRIDES, _GROWTH, _PLAIN_RISE = 2, 12, 3, 0.05
+_STEEPEST = np.exp(2 * _STRIDE) / 2  # the rise over a stride, for each unit of slope in a deviation
 _ATTEMPTS, _NEAR = 4, 0.3  # Newton's steps, from within so many standard errors
 # In a covariance's factor, from which it is nearly singular; and in the loss, beyond diagnosing.
 _MOST_CANCELLATION, _MOST_NOISE = 1e7, 1e-6
@@ -123,6 +124,8 @@ def _is_reached(objective: Marginal, chart: Chart, exit: Exit) -> bool:
     for k in range(1, _MOST_STRIDES + 1):
         rise = objective.value(chart.point(-k * _STRIDE * ray)) - bottom.value
         if not rise > _GROWTH * (before - margin) - margin:
+            return False
+        if k == 1 and rise > _STEEPEST * margin:  # as it does from a minimum that is well inside
             return False
         if rise > _PLAIN_RISE + margin:
             return True
