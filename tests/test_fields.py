@@ -188,6 +188,24 @@ def test_an_intrinsic_field_beside_an_intercept_keeps_what_is_estimable(on):
     np.testing.assert_allclose(ml.delta(fit, estimable), ml.delta(known, estimable), rtol=0.02)
 
 
+def test_a_field_that_vanishes_leaves_its_correlation_undetermined():
+    X, cell, _ = mapped()
+    y = np.round(np.exp(X @ [2, 0.3]))
+    car = ml.gmrf(D, W)
+    model = counts_on(
+        lambda p: car(p["u"], p["tau"] ** -2, -p["rho"] / p["tau"] ** 2),
+        nodes=None,
+        constraints={"tau": ml.positive, "rho": ml.interval(-1, 1)},
+    )
+    with pytest.warns(ml.ConvergenceWarning):
+        fit = ml.fit(model, START | {"rho": 0}, (X, cell, y))
+    known = ml.fit(
+        ml.Model(lambda p, x, y: poisson(x @ p["beta"], y)), {"beta": np.zeros(2)}, (X, y)
+    )
+    assert (fit.status, fit.flagged) == ("not_identified", ("rho",))
+    assert_same(fit, known)
+
+
 def test_a_centred_field_is_stored_whole(tmp_path):
     model = counts_on(intrinsic, nodes=None, constraints={"tau": ml.positive}, subject_to=CENTRED)
     fit = ml.fit(model, START, mapped())
