@@ -3,15 +3,11 @@
 Every fit runs in a fresh process, and its time includes `ml.gmrf` and every standard error.
 """
 
-import argparse
-import json
-import subprocess
-import sys
 import time
 
 import jax.numpy as jnp
 import numpy as np
-from harness import machine, table
+from harness import in_fresh_processes
 from jax.scipy.special import gammaln
 from scipy import sparse
 from scipy.sparse.linalg import splu
@@ -19,6 +15,12 @@ from scipy.sparse.linalg import splu
 import mleap_jax as ml
 
 SIZES = {"car": (50, 150), "matern": (75, 150, 300)}
+CASES = {
+    f"{case} {side} × {side}, nodes={nodes}": (case, side, nodes)
+    for case, sides in SIZES.items()
+    for side in sides
+    for nodes in (1, None)
+}
 
 
 def adjacency(side):
@@ -86,35 +88,18 @@ def seconds(function, *arguments):
     return time.perf_counter() - began
 
 
-def time_here(case, side, nodes):
-    """Prints the seconds of a first and a second call and of `splu`, and the process's GiB."""
-    precision, fitted = problem(case, int(side))
-    times = [seconds(fitted, json.loads(nodes)) for _ in range(2)]
+def measure(name):
+    """Memory is the whole process's peak, which is what a machine must have."""
+    case, side, nodes = CASES[name]
+    precision, fitted = problem(case, side)
+    first, warm = (seconds(fitted, nodes) for _ in range(2))
     with open("/proc/self/status") as status:
         peak = next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
-    print(
-        json.dumps([*times, np.median([seconds(splu, precision) for _ in range(5)]), peak / 2**20])
-    )
-
-
-def rows(cases):
-    for case in cases:
-        for side in SIZES[case]:
-            for nodes, name in (("1", "1"), ("null", "default")):
-                command = sys.executable, __file__, "--one", case, str(side), nodes
-                first, warm, factor, peak = json.loads(subprocess.check_output(command))
-                ratios = f"**{first / factor:.0f}**", f"{warm / factor:.0f}"
-                yield case, f"{side} × {side}", name, *ratios, f"{first:.3g}", f"{peak:.2f}"
+    factor = np.median([seconds(splu, precision) for _ in range(5)])
+    ratios = f"**{first / factor:.0f}**", f"{warm / factor:.0f}"
+    return name, *ratios, f"{first:.3g}", f"{peak / 2**20:.2f}"
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=SIZES)
-    parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.one:
-        time_here(*arguments.one)
-        sys.exit()
-    print(machine())
-    header = "field", "cells", "`nodes`", "first call (`splu`s)", "warm", "first call (s)", "GiB"
-    table(header, rows([arguments.only] if arguments.only else SIZES))
+    header = "field", "first call (`splu`s)", "warm", "first call (s)", "GiB"
+    in_fresh_processes(__doc__, CASES, measure, header)

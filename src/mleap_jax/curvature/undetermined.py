@@ -7,6 +7,10 @@ import numpy as np
 from ..common import Floats, Mask
 from ..matrices import Matrix, row_norms
 
+# A component of a direction below this share of the largest is error: for a straight flat
+# direction, which is found exactly, and for one that escapes or bends, which is not.
+EXACT, INEXACT = 1e-7, 1e-4
+
 
 class Undetermined(NamedTuple):
     """A function is estimable if it is constant along all the `directions`."""

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..common import Floats, Mask, listing
-from ..curvature.undetermined import Undetermined
+from ..curvature.undetermined import EXACT, Undetermined
 from ..latent.integrals import Laplace
 from ..latent.marginal import Integrated, Marginal
 from ..latent.modes import Failure, Trouble
@@ -23,7 +23,6 @@ _CAUSES = {
     Trouble.SADDLE: Cause.INNER_SADDLE,
     Trouble.STALLED: Cause.INNER_STALLED,
 }
-_EXACT = 1e-7  # of a flat direction's largest component, below which another is error
 _EDGES = {Cause.EDGE, Cause.AT_WALL}
 
 
@@ -107,11 +106,11 @@ def undetermined(
     diagonal = np.abs(integral.mode.here.hessian[: latent.sum()])
     unit = np.zeros(len(latent))
     unit[latent] = np.where(diagonal > 0, diagonal, 1) ** -0.5
-    left_out = Undetermined.of(integral.integrand.undetermined.T, unit[latent], _EXACT)
+    left_out = Undetermined.of(integral.integrand.undetermined.T, unit[latent], EXACT)
     directions = np.zeros((len(latent), left_out.directions.shape[1]))
     directions[latent] = left_out.directions
     if known is None:
-        return Undetermined(directions, unit, _EXACT) if directions.size else None
+        return Undetermined(directions, unit, EXACT) if directions.size else None
     directions = np.hstack([known.directions, directions])
     return Undetermined(directions, np.hypot(known.unit, unit), known.tolerance)
 

@@ -266,12 +266,8 @@ class RobustPrecision(Precision):
         return change.clip(0) / (2 * step)
 
     def _largest_ratio(self) -> float:
-        """Roughly, that of a robust variance to the model's, by the power method."""
-        white: Floats = np.random.default_rng(0).standard_normal(len(self.kinds))
-        for _ in range(_POWER_STEPS):
-            slopes = self.scores @ self.factor.coloured(white / (np.linalg.norm(white) or 1))
-            white = self.factor.whitened(self.scores.T @ slopes)
-        return float(np.linalg.norm(white)) or 1.0
+        """Roughly, that of a robust variance to the model's."""
+        return self.factor.largest_ratio(lambda v: self.scores.T @ (self.scores @ v), _POWER_STEPS)
 
 
 def _in_stretches(matrix: "csr_array", step: int) -> Iterator["csr_array"]:

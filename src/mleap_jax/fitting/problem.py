@@ -34,9 +34,7 @@ class Options(TypedDict):
     dtype: DTypeLike
     devices: Sequence[Device] | None
     closed: NotRequired[tuple[str, ...]]  # the leaves that keep their own scale, within limits
-    integration: NotRequired[
-        dict[str, Any]
-    ]  # the fields of the `Integration` that a fit settled on
+    integration: NotRequired[dict[str, Any]]  # the fields of the `Integration` that a fit ended on
 
 
 class Given(NamedTuple):

@@ -180,9 +180,8 @@ class Search:
         objective = self.objective
         earlier = self.earlier
         if earlier and earlier.face is None and (root := earlier.verdict.factor) is not None:
-            return lbfgs.descend(objective, x, root @ root.T, _LBFGS_STEPS, self.progress, enough)[
-                1
-            ]
+            metric = root @ root.T
+            return lbfgs.descend(objective, x, metric, _LBFGS_STEPS, self.progress, enough)[1]
         if isinstance(objective, Marginal) and objective.l1_mask is None:
             steps = _MARGINAL_STEPS if steps is None else steps
             return barrier.solve(objective, x, steps, self.progress, enough)
@@ -221,9 +220,9 @@ class Search:
             at_rest = objective.gradient(verdict.x) if verdict.limits else here
             step = verdict.factor @ (at_rest.gradient @ verdict.factor)
             return Outcome(run._replace(x=verdict.x - step), verdict)
-        scaling = growing_without_end(objective, run, self.start)
-        if scaling or verdict.cause is Cause.COLLAPSES:
-            return scaling or Outcome(run, verdict)
+        growing = growing_without_end(objective, run, self.start)
+        if growing or verdict.cause is Cause.COLLAPSES:
+            return growing or Outcome(run, verdict)
         outcome = doubted(objective, self._newton.exhaustively(run.x, None, basis))
         return outcome._replace(run=outcome.run.after(run))
 

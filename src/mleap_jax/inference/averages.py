@@ -15,7 +15,7 @@ import scipy
 from ..common import Floats, Indices, TooLargeError
 from ..data import Table
 from ..execution.blocks import Block
-from ..fitting.precision import precision_of
+from ..fitting.precision import Precision, precision_of
 from ..fitting.result import Fit
 from ..fitting.solving import problem_behind
 from ..latent.batches import Batch, batches, together
@@ -53,12 +53,17 @@ class _Density:
     theta: Theta
     mode: Mode
 
+    @cached_property
+    def _precision(self) -> Precision:
+        population = self.population
+        given = self.mode.here.hessian, population.variables.kinds, np.ones(population.size, bool)
+        return precision_of(population.pattern, *given, self.mode.factor)
+
     def roots(self, read: Indices) -> Floats:
         """The Cholesky factor of the covariance of each set of entries."""
         population = self.population
         size = population.size
-        given = self.mode.here.hessian, population.variables.kinds, np.ones(size, bool)
-        precision = precision_of(population.pattern, *given, self.mode.factor)
+        precision = self._precision
         deviations = spared(np.sqrt(precision.variances.clip(0)))[read]
         is_linked = together(population, read) & (deviations[:, None] * deviations[..., None] > 0)
         number, a, b = np.nonzero(np.tril(is_linked, -1))

@@ -138,13 +138,12 @@ class Chart:
         """The step that scales the deviations of some combinations of the effects.
 
         They are the principal axes of a loss's `gradient`. Their `growth` is a function of its
-        slopes in their logarithms, which are in rising order.
+        slopes in their logarithms, which are in rising order. The chart must have no rotation.
         """
         step = np.zeros(len(gradient))
-        in_chart = gradient @ self.axes
         for leaf, _ in self.covariances:
             identity = np.eye(leaf.shape[-1])
-            slopes, axes = np.linalg.eigh(_lower(leaf, in_chart), "L")
+            slopes, axes = np.linalg.eigh(self._slopes(leaf, gradient))
             root = np.linalg.cholesky(
                 identity + axes * (growth(slopes) ** 2 - 1)[..., None, :] @ axes.mT
             )

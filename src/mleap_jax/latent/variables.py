@@ -52,9 +52,7 @@ class Variables:
 
     def theta(self, moving: Floats, anchor: Floats) -> Theta:
         """From its moving entries, flat."""
-        held = (self.layout.leaves[k] for k in self._held)
-        shaped = [anchor[leaf.entries].reshape(leaf.shape) for leaf in held]
-        return Theta(self.moving_leaves(moving), shaped)
+        return self.theta_of(anchor)._replace(moving=self.moving_leaves(moving))
 
     def theta_of(self, entries: Floats) -> Theta:
         """From all the user's entries."""

@@ -1,5 +1,6 @@
 """LDLᵀ of a sparse symmetric matrix, with its determinant and its inverse on its pattern."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
@@ -72,6 +73,13 @@ class Factor:
         probes = np.random.default_rng(0).standard_normal((_PROBES, len(self.pivots)))
         whitened = self.whitened(probes * np.sqrt(self._diagonal))
         return np.maximum(np.mean(whitened**2, axis=0), self.cancellation)
+
+    def largest_ratio(self, product: Callable[[Floats], Floats], steps: int) -> float:
+        """Roughly, the largest eigenvalue of H⁻¹ times another matrix, by the power method."""
+        white: Floats = np.random.default_rng(0).standard_normal(len(self.pivots))
+        for _ in range(steps):
+            white = self.whitened(product(self.coloured(white / (np.linalg.norm(white) or 1))))
+        return float(np.linalg.norm(white)) or 1.0
 
     def _eliminate(self, each: Round, values: Floats) -> Floats:
         """The round's columns of L, by link."""

@@ -132,21 +132,14 @@ class _Point:
         factor = self._factor()
         last = np.argmax(np.abs(centre * self.gradient))
         for k in np.delete(np.arange(len(centre)), last).tolist():
-            step = _DIFFERENCE / self._largest_ratio(factor, k)
+            matrix = self.pencil.pattern.matrix(self.pencil.unpinned[k])
+            step = _DIFFERENCE / factor.largest_ratio(matrix.__matmul__, _POWER_STEPS)
             ahead = _Point(self.pencil, centre + step * axes[k])
             behind = _Point(self.pencil, centre - step * axes[k])
             width = ahead.coefficients[k] - behind.coefficients[k]
             hessian[k] = (ahead.gradient - behind.gradient) / width
         hessian[last] = -(self.gradient + centre @ hessian) / centre[last]
         return (hessian + hessian.T) / 2
-
-    def _largest_ratio(self, factor: Factor, k: int) -> float:
-        """Roughly, the largest eigenvalue of Q⁻¹Mₖ, by the power method."""
-        matrix = self.pencil.pattern.matrix(self.pencil.unpinned[k])
-        white: Floats = np.random.default_rng(0).standard_normal(matrix.shape[0])
-        for _ in range(_POWER_STEPS):
-            white = factor.whitened(matrix @ factor.coloured(white / (np.linalg.norm(white) or 1)))
-        return float(np.linalg.norm(white)) or 1.0
 
 
 def _by_slot(matrices: Sequence["csr_array"]) -> tuple[Pattern, Floats]:

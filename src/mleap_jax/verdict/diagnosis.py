@@ -12,7 +12,7 @@ import numpy as np
 from ..common import Floats, Mask
 from ..curvature.forms import curvature_at
 from ..curvature.interface import Curvature, Remainder
-from ..curvature.undetermined import Undetermined
+from ..curvature.undetermined import EXACT, INEXACT, Undetermined
 from ..objective import rounding
 from ..objective.faces import Smooth
 from ..objective.generic import generic
@@ -25,9 +25,6 @@ from .probes import Probe
 from .screening import Screening, screen
 from .status import Cause, Restart, Verdict
 
-# A component of a direction below this share of the largest is error: for a straight flat
-# direction, which is found exactly, and for one that escapes or bends, which is not.
-_EXACT, _INEXACT = 1e-7, 1e-4
 _DOWNHILL_LENGTHS = (1e-4, 1e-2, 1.0)  # standard errors, tried along negative curvature
 _SETTLED = 1e-3  # standard errors; beside an escape there is no optimum to come nearer to
 _NOTHING_LEFT = 1e-6  # of the loss's magnitude, when every row is fitted with certainty
@@ -226,7 +223,7 @@ class _Evidence:
         probe = self.probe
         is_set_aside = probe.free & (self.screening.escape != 0)
         aside = is_set_aside * generic(len(probe.x)) / probe.jacobi_scale
-        accuracy = _INEXACT if self._is_escaping or self.survey.curved else _EXACT
+        accuracy = INEXACT if self._is_escaping or self.survey.curved else EXACT
         found = Undetermined.of(
             np.column_stack([self.survey.doubtful, self.screening.doubtful, aside]),
             1 / probe.jacobi_scale,

@@ -7,7 +7,7 @@ followed a long way along each suspect direction instead, while the others are k
 import numpy as np
 
 from ..common import Floats
-from ..curvature.undetermined import Undetermined
+from ..curvature.undetermined import INEXACT, Undetermined
 from ..objective import rounding
 from ..objective.faces import Smooth
 from ..objective.queries import HostEvaluation
@@ -20,7 +20,6 @@ _SUSPECT = 1e-5  # an eigenvalue, where the diagonal is all ones. Beside a curve
 _LONG, _LONG_ON_A_LOG = 1e6, 0.25
 _UNSEEN = 1e-4  # of a coordinate with no curvature at all, which stands for its standard error
 _CHORD_STEPS = 12
-_INEXACT = 1e-4  # a smaller share of a direction is error
 
 
 def plain_ridge(
@@ -46,13 +45,13 @@ def plain_ridge(
     for direction in level.T:
         longest = np.abs(direction[objective.logarithmic]).max(initial=0)
         # What is only error in a straight direction must not shorten the move.
-        is_bent = (np.abs(direction / unit)[objective.logarithmic] > _INEXACT).any()
+        is_bent = (np.abs(direction / unit)[objective.logarithmic] > INEXACT).any()
         move = direction * (_LONG_ON_A_LOG / longest if is_bent else _LONG)
         if not all(
             _sinks_to(objective, x + side, factor, bottom, margin) for side in (move, -move)
         ):
             return None
-    undetermined = Undetermined.of(level, unit, _INEXACT)
+    undetermined = Undetermined.of(level, unit, INEXACT)
     findings = {Cause.FLAT: undetermined.cleaned}
     return Verdict(
         x, here.value, findings, distance, factor, undetermined=undetermined, margin=margin
