@@ -25,7 +25,9 @@ if TYPE_CHECKING:
     from .fitting.storage.loading import load
     from .inference.comparison import compare, log_evidence, lr_test
     from .inference.grids import profile
+    from .inference.leave_out import loo
     from .inference.predictions import predict
+    from .inference.predictive.result import predictive
     from .inference.profiles import profile_interval
     from .inference.resampling import bootstrap
     from .inference.sandwich import sandwich
@@ -62,12 +64,14 @@ __all__ = [
     "interval",
     "load",
     "log_evidence",
+    "loo",
     "lr_test",
     "ordered",
     "plot",
     "positive",
     "positive_definite",
     "predict",
+    "predictive",
     "priors",
     "profile",
     "profile_interval",
@@ -94,8 +98,10 @@ _HOMES = {
     "gmrf": "fields",
     "load": "fitting.storage.loading",
     "log_evidence": "inference.comparison",
+    "loo": "inference.leave_out",
     "lr_test": "inference.comparison",
     "predict": "inference.predictions",
+    "predictive": "inference.predictive.result",
     "profile": "inference.grids",
     "profile_interval": "inference.profiles",
     "sandwich": "inference.sandwich",

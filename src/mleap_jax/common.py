@@ -23,6 +23,8 @@ X = TypeVar("X", bound=Array)  # the same, where what comes out is of the kind t
 Shape: TypeAlias = tuple[int, ...]
 T = TypeVar("T")
 
+_MOST_NUMBERS = 2**28  # in a result, which takes 2 GiB, and as much again while it is made
+
 
 class ConvergenceWarning(UserWarning):
     """A fit, or something computed from fits, did not reach a proper optimum."""
@@ -115,6 +117,11 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
     if number < least:
         raise ValueError(f"`{name}` must be at least {least}, not {number}.")
     return number
+
+
+def refuse_numbers(count: float, what: str, remedy: str) -> None:
+    if count > _MOST_NUMBERS:
+        raise TooLargeError(f"{what} would not fit in memory. {remedy}")
 
 
 def check_level(level: float) -> None:

@@ -59,6 +59,8 @@ STACK_LIMIT = 64
 HELD_PASSES = 2
 # Numbers in one array of such a stack that still stay in cache, and the most rows that it has.
 HELD_NUMBERS, HELD_ROWS = 2**15, 1024
+# Passes over the rows in leaving each one out.
+FOLD_PASSES = 6
 # Sections that are compiled, the dearest first. More would evict each other's kernels.
 COMPILED_SECTIONS = 12
 
@@ -312,6 +314,15 @@ def for_held_fits(facts: Facts) -> tuple[Engine, int]:
         most, math.ceil(rows_within_memory(cost, 1, facts.device_memory is None) / facts.rows)
     )
     return engine, -(-facts.fits // -(-facts.fits // most))
+
+
+def for_each_fold(facts: Facts) -> Engine:
+    """For a few passes in which every row has parameters and a direction of its own."""
+    cost = facts.likelihood
+    cost = cost._replace(per_row=cost.per_row + cost.shared)
+    engine = engine_for(cost, facts.rows // facts.sections, 1, FOLD_PASSES)
+    engine = Engine.XLA if facts.devices_chosen or facts.on_device else engine
+    return (_forced.get() or {}).get("engine", engine)
 
 
 def steps_with_atoms(facts: Facts, count: int) -> int:

@@ -24,6 +24,13 @@ class Progress:
         if self._bar is not None:
             self._bar.close()
 
+    def restart(self, total: int) -> None:
+        """For a further stage of the work."""
+        self._options["total"] = total
+        self._done = 0
+        if self._bar is not None:
+            self._bar.reset(total)
+
     def advance(self, count: int, loss: float | None = None) -> None:
         if not self._done:  # from here, so that compiling alone does not flash a bar
             self._began = time.monotonic()

@@ -20,6 +20,7 @@ class Scheme(NamedTuple):
     strata: PyTree = None
     population: PyTree = None
     degrees: float = math.inf  # of freedom in the covariance: units less strata
+    kind: str = "HC0"  # of sandwich
 
     @property
     def is_survey(self) -> bool:

@@ -99,14 +99,11 @@ class Averages:
         objective = problem_behind(fit).objective
         assert isinstance(objective, Marginal)
         self._derived = derived
-        # A limit itself may have no density, so this is the point of rest beside it.
-        entries = objective.integral.joint.push(solution.x, np.empty((layout.size, 0)))[0]
-        self._entries = np.where(layout.latent, solution.theta, entries)
+        population, entries = Population.at(objective, solution.x, solution.theta)
+        self._population = population
+        self._entries = entries
         self._in_density = objective.program.in_density
-        theta = objective.program.variables.theta_of(self._entries)
-        u = self._entries[layout.latent]
-        population = self._population = Population(objective.program, objective.team, theta, u)
-        self._density = _Density(population, theta, population.centre)
+        self._density = _Density(population, population.theta, population.centre)
         self._averaged = np.full(len(entries), NONE)  # by entry, its place in u
         self._averaged[layout.latent] = np.where(population.held, NONE, np.arange(len(u)))
         self._direct = np.flatnonzero((self._averaged == NONE) & ~layout.fixed & ~solution.zeros)

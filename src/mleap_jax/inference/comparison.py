@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from ..tables import Printable
 from ..verdict.status import Status
 from .design_effects import design_effects, restrictions
 from .guards import labels_of, require_converged, require_estimates
+from .leave_out import LeftOut, total_and_error
 
 _SHORTFALL, _SHORTFALL_ROUNDING = 1e-4, 1e-9  # absolute and relative; two fits may tie this loosely
 _ON_LIMIT = 1e-8  # a value fixed this near a limit is meant to be on it
@@ -139,7 +140,8 @@ def _fixed_at_limit(restricted: Fit, full: Fit) -> list[str]:
     ]
 
 
-def _require_comparable(fits: Mapping[str, Fit], nested: bool) -> None:
+def _require_comparable(fits: Mapping[str, Fit], nested: bool, of_likelihoods: bool = True) -> None:
+    """A flat density's units cancel in a held-out score, but not in a likelihood."""
     observed = {name: _observations(name, fit) for name, fit in fits.items()}
     for (one, (sums, subject)), (other, (their_sums, theirs)) in combinations(observed.items(), 2):
         pair = f"The fits {one} and {other}"
@@ -154,7 +156,7 @@ def _require_comparable(fits: Mapping[str, Fit], nested: bool) -> None:
                 "compared. If it is only their covariates that differ, give both models one "
                 "matrix of them."
             )
-        if not subject.has_the_units_of(theirs):
+        if of_likelihoods and not subject.has_the_units_of(theirs):
             raise ValueError(
                 f"{pair} integrate different coefficients under a flat density, as REML and a "
                 "spline do, so their likelihoods depend on the units and cannot be compared. Fit "
@@ -177,13 +179,13 @@ def _observations(name: str, fit: Fit) -> tuple[Sequence[Checksum], Subject]:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison(Printable):
-    """Information criteria, with a row for each fit in the order given."""
+    """A row for each fit, with name, loglik, k, aic, aicc, bic, delta and weight."""
 
     _columns: dict[str, Any]
     _notes: tuple[str, ...]
 
     def to_dict(self) -> dict[str, Any]:
-        """By column: name, loglik, k, aic, aicc, bic, delta and weight."""
+        """By column."""
         return {heading: column.copy() for heading, column in self._columns.items()}
 
     @property
@@ -195,16 +197,65 @@ class Comparison(Printable):
         return rows
 
 
-def compare(fits: Mapping[str, Fit]) -> Comparison:
-    """AIC, AICc and BIC for maximum-likelihood fits to the same data, and Akaike's weights."""
+@dataclass(frozen=True, eq=False, repr=False)
+class HeldOutComparison(Comparison):
+    """Its columns are name, total, stderr, delta and delta_stderr."""
+
+    @property
+    def _cells(self) -> list[list[str]]:
+        rows = [["", "held-out log-density", "std. error", "delta", "its std. error"]]
+        for name, *numbers in zip(*self._columns.values()):
+            rows.append([str(name), *(f"{each:.2f}" for each in numbers)])
+        return rows
+
+
+def compare(fits: Mapping[str, Fit] | Mapping[str, LeftOut]) -> Comparison:
+    """Models of the same data: fits by AIC, AICc and BIC, or results of `loo` by their totals."""
     if not isinstance(fits, Mapping) or not fits:
         raise TypeError("`compare` takes a dict of fits, such as {'small': fit1, 'large': fit2}.")
+    held_out = {name: each for name, each in fits.items() if isinstance(each, LeftOut)}
+    if held_out and len(held_out) < len(fits):
+        raise TypeError("`compare` takes either fits or results of ml.loo, and not some of each.")
+    return _by_held_out(held_out) if held_out else _by_criteria(cast(Mapping[str, Fit], fits))
+
+
+def _by_held_out(results: Mapping[str, LeftOut]) -> Comparison:
+    fits = {repr(name): each._fit for name, each in results.items()}
+    _require_comparable(fits, nested=False, of_likelihoods=False)
+    (first_name, first), *_ = results.items()
+    for name, each in results.items():
+        if not np.array_equal(each._owners, first._owners):
+            raise ValueError(
+                f"{first_name!r} and {name!r} leave out different units, so their totals cannot be "
+                "compared. Give `ml.loo` the same `by` for both."
+            )
+        if np.isnan(each.total):
+            raise ValueError(f"{name!r} has no total, as it has no estimate without some units.")
+    totals = np.array([each.total for each in results.values()])
+    best = list(results.values())[totals.argmax()]
+    with np.errstate(invalid="ignore"):
+        gaps = [best.pointwise - each.pointwise for each in results.values()]
+    delta, delta_stderr = np.array([total_and_error(gap, best._repeats) for gap in gaps]).T
+    columns = {
+        "name": list(results),
+        "total": totals,
+        "stderr": np.array([each.stderr for each in results.values()]),
+        "delta": delta,
+        "delta_stderr": delta_stderr,
+    }
+    note = (
+        f"{best._repeats.sum():,.10g} units were left out in turn. delta is below the best total."
+    )
+    return HeldOutComparison(columns, (note,))
+
+
+def _by_criteria(fits: Mapping[str, Fit]) -> Comparison:
     for name, fit in fits.items():
         require_estimates(fit, "compare")
         if fit._outline.has_prior:
             raise ValueError(
                 f"`compare` needs maximum-likelihood fits, but {name!r} has a prior. Use "
-                "ml.log_evidence; or, if it is a measurement, make it a part of the model."
+                "ml.loo or ml.log_evidence; or, if it is a measurement, make it a part of the model."
             )
         _refuse_sampling(fit, "compare")
     _require_comparable({repr(name): fit for name, fit in fits.items()}, nested=False)

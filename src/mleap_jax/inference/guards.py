@@ -7,9 +7,13 @@ from ..fitting.result import Fit
 from ..verdict.status import Status
 
 
-def require_converged(fit: Fit, what: str) -> None:
+def require_fit(fit: Fit, what: str) -> None:
     if not isinstance(fit, Fit):
         raise TypeError(f"`{what}` takes the result of ml.fit, not {type(fit).__name__}.")
+
+
+def require_converged(fit: Fit, what: str) -> None:
+    require_fit(fit, what)
     if not fit._is_optimum:
         raise ValueError(
             f"`{what}` needs a converged fit, but this one is {fit.status}. {fit.message}"

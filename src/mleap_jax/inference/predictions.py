@@ -84,11 +84,12 @@ def predict(
     """
     require_estimates(fit, "predict")
     check_level(level)
-    rows = Section(None, _as_rows(fit, data), joint=False)
+    rows = Section(None, as_rows(fit, data), joint=False)
     with fit._working():
         derived = Derived(fit, fn, "fn", rows)
         averages = Averages(fit, derived) if marginal else None
-        missing = _decided_by_gaps(fit, derived, rows, marginal)
+        advice = (_IF_AVERAGED if marginal else _IF_NEW) * bool(fit._solution.predicted.any())
+        missing = decided_by_gaps(derived.traced, "fn", [fit._solution.theta], rows, advice)
         found = averages.by_row(rows.table) if averages else with_errors(fit, derived, rows.table)
         value, stderr = found or _by_row(fit, derived, rows.table)
         value[missing] = stderr[missing] = np.nan
@@ -106,20 +107,19 @@ def predict(
     return Prediction(value, stderr, lower, upper)
 
 
-def _decided_by_gaps(fit: Fit, derived: Derived, rows: Section, marginal: bool) -> Mask:
-    """The results that a missing value decides. A bad index is an error."""
-    traced = derived.traced
-    missing = np.zeros((rows.table.rows, derived.size), bool)
+def decided_by_gaps(
+    traced: Traced, name: str, leaves: Sequence[Floats], rows: Section, advice: str
+) -> Mask:
+    """The results that a missing value decides. A bad index is an error, with any `advice`."""
+    missing = np.zeros((rows.table.rows, aval(traced.jaxpr.outvars[0]).size), bool)
     audit = traced.audit(has_gaps(rows.table, traced.compared_columns()))
-    for units, faults in faults_by_unit(audit, [fit._solution.theta], rows) if audit else ():
+    for units, faults in faults_by_unit(audit, leaves, rows) if audit else ():
         missing[units] = faults == Fault.MISSING
         bad = np.argwhere(faults > Fault.MISSING)
         if len(bad):
             fault = Fault(int(faults[tuple(bad[0])]))
-            error = row_fault(fault, "fn", rows, int(units[bad[0, 0]]))
-            if not fit._solution.predicted.any():
-                raise error
-            raise ValueError(f"{error} {_IF_AVERAGED if marginal else _IF_NEW}")
+            error = row_fault(fault, name, rows, int(units[bad[0, 0]]))
+            raise ValueError(f"{error} {advice}") if advice else error
     return missing
 
 
@@ -162,7 +162,7 @@ def _on_chunk(
     return jax.vmap(partial(jacobian, reading(fn, matrices), theta, wanted))(*block.columns)
 
 
-def _as_rows(fit: Fit, data: PyTree) -> Table:
+def as_rows(fit: Fit, data: PyTree) -> Table:
     """A frame by itself is read as the fit read its own: as a matrix, or else by column name."""
     refuse_unaligned(data)
     solution = fit._solution

@@ -14,8 +14,8 @@ from ..common import (
     Indices,
     Mask,
     PyTree,
-    TooLargeError,
     check_level,
+    refuse_numbers,
     whole_number,
 )
 from ..datasets import Dataset, refuse_unaligned_parts
@@ -31,14 +31,15 @@ from ..progress import Progress
 from ..trees import map_numbers, numbers_in
 from ..verdict.status import Status
 from .guards import inestimable, require_estimates
+from .predictive.result import Predictive
+from .predictive.simulator import Simulator
 from .sandwich import following
 from .simulation import simulated
 
 Simulate = Callable[[PyTree, np.random.Generator], PyTree]
 
 _HEAVY = 20  # a mean weight above which drawing each repeated row would be slow
-_MOST_NUMBERS = 2**28  # in the estimates, which take 2 GiB and their errors as much again
-_BOOKKEEPING = 4  # numbers for each replicate, besides those
+_BOOKKEEPING = 4  # numbers for each replicate, besides its estimates
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -78,7 +79,7 @@ def bootstrap(
     clusters: PyTree = None,
     *,
     sampling: bool | None = None,
-    simulate: Simulate | None = None,
+    simulate: Simulate | Predictive | None = None,
     progress: bool | None = None,
 ) -> Bootstrap:
     """Refit to resamples of the rows, `groups` or clusters of each part, or to simulated data.
@@ -87,16 +88,17 @@ def bootstrap(
     variables their independent groups are resampled, and their own entries are NaN. So are those
     that a single row or cluster determines.
     `simulate(params, rng)` returns data like the fit's, given a NumPy generator. The fit's
-    `weights` and `groups` apply to them.
+    `weights` and `groups` apply to them. Or `simulate` is the result of `ml.predictive`, which
+    draws the responses, and any latent variables afresh.
     """
     require_estimates(fit, "bootstrap")
     replicates = whole_number("replicates", replicates, 2)
     seed = whole_number("seed", seed, 0)
-    if replicates * (len(fit.names) + _BOOKKEEPING) > _MOST_NUMBERS:
-        raise TooLargeError(
-            f"{replicates:,} replicates of {len(fit.names):,} parameters would not fit in memory. "
-            "A few thousand are enough for an interval; for a large model use ml.sandwich."
-        )
+    refuse_numbers(
+        replicates * (len(fit.names) + _BOOKKEEPING),
+        f"{replicates:,} replicates of {len(fit.names):,} parameters",
+        "A few thousand are enough for an interval; for a large model use ml.sandwich.",
+    )
     if simulate is not None and clusters is not None:
         raise ValueError(
             "`simulate` draws whole data sets, so there are no `clusters` to resample."
@@ -114,10 +116,12 @@ def bootstrap(
             scheme = following(fit, problem, scheme)
             fits = _resampled(problem, replicates, seed, scheme, progress)
             lost = lost | _lost_with_one_draw(fit, problem, scheme, fits)
+        elif isinstance(simulate, Predictive):
+            simulator = Simulator(simulate, fit, problem, seed)
+            fits = simulated(problem.on(simulator.like), simulator.draw, replicates, progress)
         else:
-            fits = simulated(
-                problem, lambda rng: simulate(fit.params, rng), replicates, seed, progress
-            )
+            draw = partial(_simulated_rows, fit, simulate, seed)
+            fits = simulated(problem, draw, replicates, progress)
     # Resampling makes ties, and the middle of an interval of medians is as good as a median.
     usable = fits.converged | np.isin(np.arange(replicates), fits._intervals)
     result = Bootstrap(fits.params, usable)
@@ -142,6 +146,11 @@ def bootstrap(
             stacklevel=2,
         )
     return result
+
+
+def _simulated_rows(fit: Fit, simulate: Simulate, seed: int, replicate: int) -> Dataset:
+    data = simulate(fit.params, np.random.default_rng([seed, replicate]))
+    return Dataset.of(fit.model._parts, data, fit.weights, fit._solution.groups)
 
 
 def _lost_with_one_draw(fit: Fit, problem: Problem, scheme: Scheme, fits: Fits) -> Mask:

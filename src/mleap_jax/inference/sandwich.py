@@ -37,17 +37,18 @@ def sandwich(
             default it is as in the fit, or True for a survey.
         strata: a label for each row. This gives the survey estimator, with clusters within strata.
         population: for each row, the number of units in its stratum's population.
-        kind: "HC0", which has no small-sample factor unless it is for a survey.
+        kind: "HC0" has no small-sample factor unless it is for a survey. "HC3" sums the squares of
+            the changes that one Newton step finds when each unit or cluster is left out.
     """
     require_estimates(fit, "sandwich")
-    if kind != "HC0":
-        raise ValueError(f"`kind` must be 'HC0', not {kind!r}.")
+    if kind not in ("HC0", "HC3"):
+        raise ValueError(f"`kind` must be 'HC0' or 'HC3', not {kind!r}.")
     options = {"clusters": clusters, "strata": strata, "population": population}
     data = fit._given.data
     refuse_unaligned_parts(fit.model._parts, data, **options)
     with fit._working():
         problem = problem_behind(fit)
-        scheme = Scheme(sampling, clusters, strata, population)
+        scheme = Scheme(sampling, clusters, strata, population, kind=kind)
         robust = with_sandwich(fit, problem, following(fit, problem, scheme))
     solution = robust._solution
     return replace(robust, _solution=solution._replace(scheme=_copied(solution.scheme)))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..common import Indices, PyTree
+from ..common import Indices
 from ..datasets import Dataset, Section
 from ..fitting.many import Fits, collect
 from ..fitting.problem import Problem
@@ -19,19 +19,11 @@ _NUMBERS_AT_ONCE = 2**23  # in a batch of data sets, which is 64 MiB
 
 
 def simulated(
-    problem: Problem,
-    simulate: Callable[[np.random.Generator], PyTree],
-    replicates: int,
-    seed: int,
-    progress: bool | None,
+    problem: Problem, draw: Callable[[int], Dataset], replicates: int, progress: bool | None
 ) -> Fits:
-    """Each replicate has a generator of its own, so one that is fitted alone can be drawn again."""
+    """`draw` gives a replicate's rows, and gives them again for one that is fitted alone."""
     objective = problem.objective
     like = problem.dataset
-
-    def draw(replicate: int) -> Dataset:
-        data = simulate(np.random.default_rng([seed, replicate]))
-        return Dataset.of(problem.model._parts, data, problem.given.weights, problem.given.groups)
 
     def settled() -> Iterator[tuple[Indices, Estimates]]:
         numbers = sum(section.table.rows * section.table.width for section in like.sections)

@@ -11,11 +11,12 @@ from ..linalg.restricted import Subspace
 from ..linalg.singular import orthonormal, pins
 from ..objective.generic import generic
 from .integrand import Integrand
+from .marginal import Marginal
 from .modes import Failure, Mode, find_mode
 from .partition import Partition
 from .program import LatentProgram
 from .subspace import null_of, unrestricted
-from .summand import Expansion, Grouping
+from .summand import Expansion, Grouping, Slopes
 from .variables import Theta
 
 _STEPS = 1000
@@ -44,10 +45,20 @@ class Population(Integrand):
         blocks = self.pattern.blocks
         is_tied = np.isin(blocks, blocks[normals.any(axis=0)])
         self.groups: Indices = np.where(is_tied, blocks[is_tied.argmax()], blocks)  # independent
-        self._theta = theta
+        self.theta = theta
         self.centre = self.mode(theta, u)
         is_bent = self.is_bent(theta, *self.centre)
         self.is_skewed: Mask = np.isin(self.groups, self.groups[is_bent]) & ~self.held
+
+    @classmethod
+    def at(cls, objective: Marginal, x: Floats, estimates: Floats) -> tuple["Population", Floats]:
+        """That of a fit, and its entries. A limit may have no density, so x stands beside it."""
+        program = objective.program
+        latent = program.layout.latent
+        entries = objective.integral.joint.push(x, np.empty((len(x), 0)))[0]
+        entries = np.where(latent, estimates, entries)
+        theta = program.variables.theta_of(entries)
+        return cls(program, objective.team, theta, entries[latent]), entries
 
     def expand(self, theta: Theta, u: Floats) -> Expansion:
         found = super().expand(theta, u)
@@ -55,12 +66,19 @@ class Population(Integrand):
         hessian[: self.size] += self.held
         return found._replace(gradient=found.gradient * ~self.held, hessian=hessian)
 
+    def descents(self, theta: Theta, stack: Floats) -> tuple[Floats, Slopes]:
+        """What is held has a standard Normal density of its own, to match `expand`."""
+        moves = (stack - self.centre.u) * self.held
+        values, slopes = super().descents(theta, stack - moves)
+        in_u = np.where(self.held, moves, slopes.u)
+        return values + np.vecdot(moves, moves) / 2, slopes._replace(u=in_u)
+
     def mode(self, theta: Theta, start: Floats) -> Mode:
         mode = find_mode(self, theta, start, _STEPS)
         if isinstance(mode, Failure):
             raise ValueError(
-                f"`marginal=True` averages over `log_density`, which has no smooth mode in "
-                f"{self.named(mode.entries)} at the estimates."
+                f"`log_density` has no smooth mode in {self.named(mode.entries)} at the estimates, "
+                "and one is needed to average over it or to draw from it."
             )
         return mode
 
@@ -71,7 +89,7 @@ class Population(Integrand):
 
     def exchangeable(self) -> list[int]:
         """The leaves whose levels, along their first axis, may be put in any order."""
-        theta = self._theta
+        theta = self.theta
         u = self.centre.u + generic(self.size) / np.sqrt(self.centre.here.hessian[: self.size])
         here = self.expand(theta, u)
         is_bound = self.held | self.equalities.normals.any(axis=0)

@@ -52,12 +52,12 @@ class Chains:
     That is Shahbaba, Lan, Johnson and Neal's (2014). A quarter turn then gives a fresh draw.
     """
 
-    def __init__(self, laplace: Laplace, earlier: "Chains | None") -> None:
+    def __init__(self, laplace: Laplace, earlier: "Chains | None", seed: int = 0) -> None:
         self._laplace = laplace
         self._factor = laplace.mode.factor
         size = laplace.integrand.size
         self.inverse = self._factor.inverse()[: laplace.integrand.pattern.length]
-        self._rng: np.random.Generator = earlier._rng if earlier else np.random.default_rng(0)
+        self._rng: np.random.Generator = earlier._rng if earlier else np.random.default_rng(seed)
         self._steps: int = earlier._steps if earlier else _FIRST_STEPS
         self._state: _State = self._at(np.zeros((2 * PAIRS, size)))
         if earlier:
@@ -84,6 +84,12 @@ class Chains:
             Sampled(*given, Slopes(in_theta, in_u), self.inverse - np.append(moments, 0), mean)
             for in_theta, in_u, moments, mean in zip(*(total / (2 * draws) for total in sums))
         ]
+
+    def draw(self, trajectories: int) -> Floats:
+        """One chain's u, after so many more."""
+        for _ in range(trajectories):
+            self._advance()
+        return self._laplace.mode.u + self._state.move[0]
 
     def _at(self, white: Floats) -> _State:
         laplace = self._laplace

@@ -102,12 +102,15 @@ class Units:
         x = self._x
         slopes = np.empty((self.count, directions.shape[1]))
         for k, direction in enumerate(directions.T):
-            along = partial(self._losses, direction)
+            along = partial(self._along, direction)
             slopes[:, k] = differences.central(along, differences.step(x, direction, 1.0))
         return slopes
 
-    def _losses(self, direction: Floats, length: float) -> Floats:
-        point = self._term.at(self._x + length * direction)
+    def _along(self, direction: Floats, length: float) -> Floats:
+        return self.losses(self._x + length * direction)
+
+    def losses(self, x: Floats) -> Floats:
+        point = self._term.at(x)
         if not isinstance(point, Integrated):
             raise ValueError("The latent variables have no mode just beside the estimate.")
         losses = point.integral.by_block

@@ -163,6 +163,13 @@ class Program:
         theta, moved = self.kernels.run(Engine.HOST, self.pushed, (), context, x, padded)
         return np.array(theta), moved[:, :used]
 
+    def constrained(self, context: Context, points: Floats) -> list[Floats]:
+        """The user's leaves at each of some points. One that is anchored is held only once."""
+        return list(self.kernels.run(Engine.HOST, self._constrained, (), context.anchor, points))
+
+    def _constrained(self, anchor: jax.Array | None, points: jax.Array) -> list[jax.Array]:
+        return jax.vmap(self.layout.constrain, (0, None))(points, anchor)
+
     def jacobian(self, context: Context, x: Floats, moving: Mask) -> "scipy.sparse.csr_array":
         """Of the user's flat parameters, with zeros for the coordinates that are not `moving`."""
         tied_to, of_entry = self.layout.ties()

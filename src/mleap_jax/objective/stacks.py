@@ -161,6 +161,7 @@ class _Labelled:
         self._tile = min(power_of_two(np.median(self._sizes) / _TILES_A_GROUP), _LARGEST_TILE)
         self.needs = -(-self._sizes // self._tile)
         self.room = bucket(np.clip(room / self._tile, 1, self.needs.sum()))  # in tiles
+        self.has_a_tile_each = bool((self.needs == 1).all())
 
     def tiles(self, fits: Indices, dtype: np.dtype) -> Tiles:
         needs = self.needs[fits]
@@ -175,7 +176,9 @@ class _Labelled:
         rows = self._order.take(self._starts[fits[owners], None] + place * real, mode="clip")
         columns = (convert(c, dtype) for c in table.take(rows.ravel()).columns)
         tiles = tuple(column.reshape(rows.shape + column.shape[1:]) for column in columns)
-        return Tiles(Block(tiles, self._weights[rows] * real), owners)
+        return Tiles(
+            Block(tiles, self._weights[rows] * real), None if self.has_a_tile_each else owners
+        )
 
     def rows_of(self, fit: int) -> Indices:
         return self._order[self._starts[fit] :][: self._sizes[fit]]
@@ -199,6 +202,8 @@ class RaggedSets(Packing):
         self.counts = np.sum([each.counts for each in self._labelled], axis=0)
         typical = min(each.room / np.median(each.needs).clip(1) for each in self._labelled)
         self.slots = bucket(np.clip(_SPARE_SLOTS * typical, 1, min(fits, _most_fits(objective))))
+        for each in self._labelled:
+            each.room = self.slots if each.has_a_tile_each else each.room
         self.members = [] if dataset.is_joint else list(self._packed())
 
     def _packed(self) -> Iterator[Indices]:

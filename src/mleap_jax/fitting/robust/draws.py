@@ -32,6 +32,12 @@ class Draws:
         self._problem = problem
         self._what = what
         self.sampling = bool(scheme.sampling)
+        self.by_deletion = scheme.kind == "HC3"
+        if self.by_deletion and scheme.is_survey:
+            raise ValueError(
+                "The survey estimator has a small-sample factor of its own, so `strata` and "
+                "`population` do not go with kind='HC3'."
+            )
         self.latent = Units(objective, x, what) if isinstance(objective, Marginal) else None
         outside = objective.outside if isinstance(objective, Marginal) else objective.data
         self.terms = [term for term in outside if term.section.has_data]

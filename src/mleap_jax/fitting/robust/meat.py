@@ -9,6 +9,7 @@ from ...common import Floats, Indices
 from ...objective.core import Objective
 from ...objective.terms import DataTerm
 from ..covariance import Factored
+from .deletions import Folds
 from .draws import Draws
 from .measurements import Measurement
 
@@ -58,6 +59,9 @@ class Meat:
         measured = [Measurement(term, theta, bread.hessian_root) for term in draws.without_data]
         numbers = draws.split(np.arange(len(draws.weights)))
         members = draws.members()
+        if draws.by_deletion:
+            self._add_changes()
+            return np.asarray(self._squares + sum(each.variance() for each in measured))
         for term, units in zip(draws.terms, numbers):
             if len(members) > 1 and self._is_one_row(term, members[term.section.part]):
                 alone = Measurement(term, theta, bread.hessian_root)
@@ -71,6 +75,14 @@ class Meat:
         if draws.strata is not None:
             matrix = matrix - self._totals.T / draws.strata.sizes @ self._totals
         return np.asarray(matrix + sum(each.variance() for each in measured))
+
+    def _add_changes(self) -> None:
+        """MacKinnon and White's (1985) HC3, with each draw's change in the place of its score."""
+        folds = Folds.of(self._objective, self._draws)
+        for batch in folds.batches(self._x, self._bread.free_root):
+            scaled = batch.steps() * np.sqrt(folds.repeats[batch.folds, None])
+            self._squares += scaled.T @ scaled
+        self._by_rows = float(np.trace(self._squares))
 
     def _is_one_row(self, term: DataTerm, units: Indices) -> bool:
         is_local = self._objective.lockstep or bool(self._sparse)

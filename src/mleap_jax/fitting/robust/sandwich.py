@@ -36,7 +36,7 @@ def with_sandwich(fit: Fit, problem: Problem, scheme: Scheme) -> Fit:
     bread = solution.covariance.model_based
     covariance: Covariance
     is_plain = draws.clusters is None and draws.strata is None and not draws.without_data
-    if isinstance(bread, Implicit) and is_plain and draws.sampling:
+    if isinstance(bread, Implicit) and is_plain and draws.sampling and not draws.by_deletion:
         covariance = Sampled(*bread.fields)
     else:
         factored = bread.factored
@@ -95,13 +95,19 @@ def _independent_draws(problem: Problem, x: Floats, scheme: Scheme) -> Draws:
 
 
 def _kind(draws: Draws, has_groups: bool) -> str:
-    kind = "sandwich (HC0)" if draws.strata is None else "survey sandwich"
+    kind = (
+        f"sandwich ({'HC3' if draws.by_deletion else 'HC0'})"
+        if draws.strata is None
+        else "survey sandwich"
+    )
     if draws.clusters is not None:
         kind = f"cluster-robust sandwich, {len(draws.repeats):,} clusters"
     elif draws.latent:
         kind = f"sandwich over {draws.latent.count:,} groups of latent variables"
     elif has_groups:
         kind += ", over groups"
+    if draws.by_deletion and "HC3" not in kind:
+        kind += " (HC3)"
     if draws.strata is not None and len(draws.strata.sizes) > 1:
         kind += f", in {len(draws.strata.sizes):,} strata"
     if draws.strata is not None and (draws.strata.unsampled < 1).any():
@@ -113,7 +119,7 @@ def _factored(
     objective: Objective, x: Floats, bread: Factored, draws: Draws, distance: float = 0.0
 ) -> Factored:
     layout = objective.program.layout
-    part = sparse_part(objective, x, bread, draws)
+    part = None if draws.by_deletion else sparse_part(objective, x, bread, draws)
     if part is None:
         bread = bread.densified(layout)
     meat = Meat(objective, x, bread, draws, part.scores if part else ())

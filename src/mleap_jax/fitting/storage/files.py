@@ -87,6 +87,7 @@ def write(fit: Any, path: str | os.PathLike[str]) -> None:
         "orders": layout.orders,
         "sampling": solution.scheme.sampling,
         "degrees": solution.scheme.degrees,
+        "sandwich": solution.scheme.kind,
         **{name: list(by_part) for name, by_part in by_row.items()},
     }
     arrays = {name: getattr(solution, name) for name in _ARRAYS} | {"history": fit.history}
@@ -172,6 +173,7 @@ def _fields(header: dict[str, Any], arrays: Arrays) -> dict[str, Any]:
         scheme=Scheme(
             header.get("sampling"),
             degrees=header.get("degrees", np.inf),
+            kind=header.get("sandwich", "HC0"),
             **{name: by_row(name) for name in BY_ROW},
         ),
         subject=subject and Subject.of_plain(*subject),

@@ -1,0 +1,1 @@
+"""The distribution of a response, from `nll` alone."""
