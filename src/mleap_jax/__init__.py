@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from .inference.comparison import compare, log_evidence, lr_test
     from .inference.grids import profile
     from .inference.leave_out import loo
+    from .inference.posterior.result import posterior
     from .inference.predictions import predict
     from .inference.predictive.result import predictive
     from .inference.profiles import profile_interval
@@ -70,6 +71,7 @@ __all__ = [
     "plot",
     "positive",
     "positive_definite",
+    "posterior",
     "predict",
     "predictive",
     "priors",
@@ -100,6 +102,7 @@ _HOMES = {
     "log_evidence": "inference.comparison",
     "loo": "inference.leave_out",
     "lr_test": "inference.comparison",
+    "posterior": "inference.posterior.result",
     "predict": "inference.predictions",
     "predictive": "inference.predictive.result",
     "profile": "inference.grids",

@@ -53,6 +53,11 @@ class Constraint(ABC):
     def unconstrain(self, value: Array) -> Array:
         """The inverse map; not finite unless `value` is strictly inside."""
 
+    def log_jacobian(self, value: jax.Array) -> jax.Array:
+        """Of `constrain`, onto the `independent` entries. This serves any that is elementwise."""
+        slopes = jax.jvp(self.unconstrain, (value,), (jnp.ones_like(value),))[1]
+        return -jnp.log(slopes).sum()
+
     def inside(self, value: Floats) -> Floats:
         """A start that lies on a limit, moved a little way in. Any other stays as it is."""
         return value
@@ -271,6 +276,9 @@ class Simplex(Constraint):
         sums_to_one = xp.abs(value.sum(-1, keepdims=True) - 1) < _SLACK
         return xp.where(sums_to_one, xp.log(value[..., :-1]) - xp.log(value[..., -1:]), np.nan)
 
+    def log_jacobian(self, value: jax.Array) -> jax.Array:
+        return jnp.log(value).sum()
+
     def inside(self, value: Floats) -> Floats:
         is_on_limit = value.min(axis=-1, keepdims=True) == 0
         return np.where(is_on_limit, value + _INWARD * (1 / value.shape[-1] - value), value)
@@ -308,6 +316,9 @@ class Ordered(Constraint):
     def unconstrain(self, value: Array) -> Array:
         xp = namespace(value)
         return xp.concatenate([value[..., :1], xp.log(xp.diff(value))], axis=-1)
+
+    def log_jacobian(self, value: jax.Array) -> jax.Array:
+        return jnp.log(jnp.diff(value)).sum()
 
     def inside(self, value: Floats) -> Floats:
         ties = np.diff(value, prepend=np.nan) == 0
@@ -349,6 +360,12 @@ class PositiveDefinite(Constraint):
         symmetric = xp.abs(value - value.mT).max() <= _SLACK * xp.abs(value).max()
         packed = xp.where(symmetric, cholesky(value)[..., row, column], np.nan)
         return xp.where(row == column, xp.log(packed), packed)
+
+    def log_jacobian(self, value: jax.Array) -> jax.Array:
+        """Muirhead (1982), theorem 2.1.9, with one more power for each logarithm."""
+        diagonal = jnp.diagonal(cholesky(value), axis1=-2, axis2=-1)
+        powers = np.arange(value.shape[-1], 0, -1) + 1
+        return (math.log(2) + powers * jnp.log(diagonal)).sum()
 
     def exits(self, coordinates: Indices, entries: Indices) -> Iterator[Exit]:
         row, column = np.tril_indices(entries.shape[-1])

@@ -265,6 +265,16 @@ class Layout:
         """The user's leaves at `x`, with fixed entries taken from the flat `anchor`."""
         return [leaf.constrain(x[leaf.coordinates], anchor) for leaf in self.leaves]
 
+    def log_jacobian(self, leaves: Sequence[jax.Array]) -> jax.Array:
+        """That of `constrain`, from the user's leaves."""
+        total = jnp.zeros(())
+        for leaf, value in zip(self.leaves, leaves):
+            if self.constrained[leaf.coordinates].any():
+                total += leaf.of_free.log_jacobian(
+                    value if leaf.free is None else value.ravel()[leaf.free]
+                )
+        return total
+
     def theta(self, x: jax.Array, anchor: Array | None) -> jax.Array:
         return jnp.concatenate([leaf.ravel() for leaf in self.constrain(x, anchor)])
 

@@ -369,6 +369,15 @@ def for_checks(facts: Facts, plan: Plan) -> Plan:
     return plan._replace(engine=Engine.HOST, losses_on_host=each_epoch is Engine.HOST)
 
 
+def for_many_values(facts: Facts, plan: Plan, count: int) -> Plan:
+    """For a section that a sampler evaluates at so many points, a stack at a time."""
+    if plan.engine is Engine.XLA or facts.sparse:
+        return plan
+    cost = facts.likelihood
+    engine = engine_for(cost, facts.rows // facts.sections, 0, passes=count)
+    return plan._replace(engine=(_forced.get() or {}).get("engine", engine))
+
+
 class _Hessian(NamedTuple):
     """The form that suits a problem's, and what one costs."""
 

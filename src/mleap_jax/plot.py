@@ -10,7 +10,7 @@ from jax.tree import leaves
 from numpy.typing import ArrayLike
 
 from .alignment import refuse_unaligned
-from .common import Floats, Indices, PyTree, check_level, full_precision
+from .common import Floats, Indices, PyTree, check_level, critical_value, full_precision
 from .datasets import Dataset
 from .fitting.path import Path
 from .fitting.result import Fit
@@ -25,9 +25,24 @@ from .names import Catalogue, Names
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-__all__ = ["contour", "curve", "error_curve", "estimates", "history", "path", "profile"]
+    from .inference.posterior.result import Posterior
+    from .inference.predictive.result import Predictive
+
+__all__ = [
+    "contour",
+    "curve",
+    "error_curve",
+    "estimates",
+    "history",
+    "path",
+    "posterior",
+    "profile",
+    "residuals",
+]
 
 _MOST_NAMES, _MOST_TICKS = 40, 7
+_PANELS_ACROSS, _PANEL_INCHES = 4, np.array([3.0, 2.4])
+_BINS, _SHOWN_MASS = 50, 0.995  # of a marginal
 _LONG_TICKS = 5  # that fit side by side, with labels such as -0.00015
 _CURVE_POINTS, _PROFILE_POINTS = 400, 49
 _CONTOUR_FITS, _CONTOUR_POINTS = 21, 201  # along each axis: fitted, and interpolated
@@ -256,6 +271,72 @@ def estimates(
     return ax
 
 
+def residuals(
+    predictive: "Predictive", ax: "Axes | None" = None, *, level: float = 0.95, seed: int = 0
+) -> "Axes":
+    """Quantile residuals against the Normal's, with a band that holds each at this `level`."""
+    check_level(level)
+    found = predictive.residuals(seed)
+    found = np.sort(found[~np.isnan(found)])
+    ranks = np.arange(1, len(found) + 1)
+    levels = np.array([[1 - level], [1], [1 + level]]) / 2
+    lower, expected, upper = scipy.special.ndtri(
+        scipy.special.betaincinv(ranks, ranks[::-1], levels)
+    )
+    ax = _axes(ax, "Normal quantile", "quantile residual")
+    ax.fill_between(expected, lower, upper, color="0.85", label=f"{100 * level:g}% band")
+    ax.plot(expected, found, ".", label="rows")
+    ax.plot(expected, expected, color="0.5", linewidth=1)
+    ax.legend()
+    return ax
+
+
+def posterior(posterior: "Posterior", names: Names | None = None, ax: Any = None) -> Any:
+    """A histogram of each parameter's draws, beside the Normal curve that the fit implies.
+
+    For several parameters `ax` is an array of axes, and so is the result.
+    """
+    fit = posterior._fit
+    layout = fit._solution.layout
+    shown = _chosen(layout.catalogue, names)
+    if names is None:
+        is_estimated = ~layout.latent & ~layout.mirrored & ~layout.fixed
+        shown = shown[is_estimated if is_estimated.any() else layout.latent]
+    if len(shown) > _MOST_NAMES:
+        raise ValueError(f"{len(shown):,} marginals are too many to show. Choose with `names=`.")
+    if np.isnan(posterior._flat[0]).any():
+        raise ValueError(f"There is nothing to show. {posterior.message}")
+    panels = _panels(len(shown)) if ax is None else np.ravel(ax)
+    if len(panels) != len(shown):
+        raise ValueError(
+            f"`ax` needs one Axes for each of {len(shown)} marginals, not {len(panels)}."
+        )
+    limits = posterior._limits(shown, _SHOWN_MASS).T
+    for panel, entry, ends, stderr in zip(
+        panels, shown, limits, fit._solution.covariance.stderr(shown)
+    ):
+        draws = posterior._flat[:, entry]
+        counts, edges = np.histogram(draws, _BINS, tuple(ends))
+        _axes(panel, fit.labels[entry], "density").locator_params("x", nbins=_LONG_TICKS - 1)
+        panel.stairs(
+            counts / len(draws) / np.diff(edges), edges, fill=True, alpha=0.4, label="posterior"
+        )
+        if stderr > 0:
+            z = np.linspace(-1, 1, _CURVE_POINTS) * critical_value(_SHOWN_MASS)
+            curve = np.exp(-(z**2) / 2) / (stderr * np.sqrt(2 * np.pi))
+            panel.plot(fit._solution.theta[entry] + stderr * z, curve, "k--", label="fit")
+    panels[0].legend(fontsize="small")
+    return panels[0] if len(panels) == 1 else panels
+
+
+def _panels(count: int) -> np.ndarray:
+    columns = min(count, _PANELS_ACROSS)
+    rows = -(-count // columns)
+    size = tuple(_PANEL_INCHES * [columns, rows])
+    figure = _pyplot().figure(figsize=size, layout="constrained")
+    return np.array([figure.add_subplot(rows, columns, k + 1) for k in range(count)])
+
+
 def _chosen(catalogue: Catalogue, names: Names | None) -> Indices:
     return np.flatnonzero(catalogue.select(catalogue.leaves if names is None else names, "names"))
 
@@ -294,12 +375,16 @@ def _text(label: Any) -> str:
 
 def _axes(ax: "Axes | None", xlabel: Any, ylabel: Any) -> "Axes":
     if ax is None:
-        try:
-            from matplotlib import pyplot
-        except ImportError as error:
-            raise ImportError(
-                "ml.plot needs Matplotlib: install the extra, mleap-jax[plot]."
-            ) from error
-        ax = pyplot.subplots(layout="constrained")[1]
+        ax = _pyplot().subplots(layout="constrained")[1]
     ax.set(xlabel=_text(xlabel), ylabel=_text(ylabel))
     return ax
+
+
+def _pyplot() -> Any:
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise ImportError(
+            "ml.plot needs Matplotlib: install the extra, mleap-jax[plot]."
+        ) from error
+    return pyplot

@@ -10,10 +10,21 @@ PATIENCE = 2.0  # seconds
 class Progress:
     """`show=None` means on a terminal or in a notebook, once `PATIENCE` has run out."""
 
-    def __init__(self, show: bool | None = False, unit: str = "step", total: int | None = None):
+    def __init__(
+        self,
+        show: bool | None = False,
+        unit: str = "step",
+        total: int | None = None,
+        doing: str = "fitting",
+    ) -> None:
         self._show = show
         self._began = 0.0
-        self._options: dict[str, Any] = {"unit": unit, "total": total, "leave": bool(show)}
+        self._options: dict[str, Any] = {
+            "desc": doing,
+            "unit": unit,
+            "total": total,
+            "leave": bool(show),
+        }
         self._done = 0
         self._bar: Any = None
 
@@ -37,7 +48,7 @@ class Progress:
         if self._bar is None and self._is_due():
             from tqdm import tqdm
 
-            self._bar = tqdm(desc="fitting", initial=self._done, **self._options)
+            self._bar = tqdm(initial=self._done, **self._options)
         self._done += count
         if self._bar is not None:
             if loss is not None:

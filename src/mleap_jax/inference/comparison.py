@@ -316,7 +316,7 @@ def log_evidence(fit: Fit) -> float:
             raise ValueError(
                 "Laplace's approximation needs a smooth prior, and this one has a kink."
             )
-        bare = independent & ~_has_prior(objective, solution.x)
+        bare = independent & ~has_prior(objective, solution.x)
     if bare.any() or solution.flat_leaves:
         raise ValueError(
             "The evidence needs a normalised prior on every free parameter, and there is none "
@@ -336,11 +336,11 @@ def _refuse_sampling(fit: Fit, what: str) -> None:
         )
 
 
-def _has_prior(objective: Objective, x: Floats) -> Mask:
+def has_prior(objective: Objective, x: Floats) -> Mask:
     """The entries that the prior depends on. A constant can be normalised on a bounded range."""
     layout = objective.program.layout
     if not objective.penalties:
         return np.zeros_like(layout.fixed)
     nearby = x + _NEARBY * generic(len(x)) * (1 + np.abs(x))
-    slope = objective.penalties[0].gradient(nearby).gradient
+    slope = objective.with_l1_by_autodiff().penalties[0].gradient(nearby).gradient
     return layout.entries_of(slope != 0) | np.isfinite(layout.limits).all(axis=0)

@@ -24,6 +24,7 @@ from ..plan import (
     SparseCost,
     combined,
     for_checks,
+    for_many_values,
     for_one_pass,
     plans_for,
     sparse_limits,
@@ -35,7 +36,7 @@ from .formula import Context, Formula
 from .likelihood import Likelihood
 from .operators import Operator
 from .program import Program
-from .queries import HostEvaluation, Query
+from .queries import ArrayEvaluation, HostEvaluation, Query
 from .terms import LEAST_SUBMATRIX, DataTerm, OneKernelTerm, Penalty, Term
 
 Ask = Callable[..., Any]  # answers a query, given its arguments
@@ -166,6 +167,11 @@ class Objective:
     def for_checks(self) -> Self:
         """The same, with no kernel compiled for the sake of a gradient or two."""
         data = (replace(term, plan=for_checks(self.facts, term.plan)) for term in self.data)
+        return replace(self, data=tuple(data))
+
+    def for_many_values(self, count: int) -> Self:
+        """The same, on the engine that suits its value at so many points."""
+        data = (replace(t, plan=for_many_values(self.facts, t.plan, count)) for t in self.data)
         return replace(self, data=tuple(data))
 
     def sample(self, size: int, seed: int, one_pass: bool = False) -> Self:
@@ -339,6 +345,22 @@ class Objective:
     def gradient(self, x: Floats) -> HostEvaluation:
         return _total(term.gradient(x) for term in self.terms)
 
+    def values_at(self, points: Floats) -> Floats:
+        """The loss at each row, all in one pass."""
+        terms = *self.data, *self.penalties
+        return _total(term.ask_each(queries.values, [(points,)])[0] for term in terms)
+
+    def gradients_at(self, points: Floats) -> ArrayEvaluation[Floats]:
+        """The same with its gradient, in which any L1 terms must be left to autodiff.
+
+        A sampler asks thousands of times, which pays for compiling all the terms together.
+        """
+        if self.plan.traceable:
+            here = jax.tree.map(np.asarray, self.compiled(_asked, queries.gradients)(points))
+            if not queries.is_spoiled(here).any():
+                return here
+        return _total(t.ask(queries.gradients, points) for t in (*self.data, *self.penalties))
+
     def hessian(self, x: Floats) -> HostEvaluation:
         return _total(term.hessian(x) for term in self.terms)
 
@@ -405,6 +427,10 @@ class Objective:
 
 def _total(answers: Iterable[T]) -> T:
     return reduce(queries.add, answers)
+
+
+def _asked(ask: Ask, query: Query, *args: jax.Array) -> Any:
+    return ask(query, *args)
 
 
 def _with_ask(

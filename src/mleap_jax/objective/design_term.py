@@ -210,7 +210,7 @@ class DesignTerm(DataTerm):
         return slopes * design.total(images) + turning * vector
 
     def ask_each(self, query: Query, arguments: Sequence[Arguments]) -> list[Any]:
-        if self.formula.strong_zeros:
+        if self.formula.strong_zeros or query in (queries.values, queries.gradients):
             return super().ask_each(query, arguments)
         return [self._answer(query, np.array(x), *more) for x, *more in arguments]
 

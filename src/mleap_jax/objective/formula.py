@@ -61,11 +61,11 @@ class Formula(ABC, Generic[Operand]):
     def answer(self, query: Query, context: Context, operand: Operand, *args: jax.Array) -> Any:
         """The answer to `query`, from all of `operand` at once."""
         loss = partial(self.loss, context, operand)
-        if query in (queries.value, queries.value_within, queries.magnitude):
+        if query in (queries.value, queries.values, queries.value_within, queries.magnitude):
             return query(loss, *args)
         answer = self.derivative(partial(query, loss, *args))
         if self.strong_zeros and isinstance(answer, Evaluation):  # the value keeps its own zeros
-            value, magnitude = loss(args[0])
+            value, magnitude = (jax.vmap(loss) if query is queries.gradients else loss)(args[0])
             return answer._replace(value=value, magnitude=magnitude)
         return answer
 

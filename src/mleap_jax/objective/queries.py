@@ -83,6 +83,14 @@ def gradient(loss: Loss, x: jax.Array) -> ArrayEvaluation[jax.Array]:
     return Evaluation(total, magnitude, slope, jnp.zeros((len(x), 0)))
 
 
+def values(loss: Loss, points: jax.Array) -> jax.Array:
+    return jax.vmap(partial(value, loss))(points)
+
+
+def gradients(loss: Loss, points: jax.Array) -> ArrayEvaluation[jax.Array]:
+    return jax.vmap(partial(gradient, loss))(points)
+
+
 def products(loss: Loss, x: jax.Array, directions: jax.Array) -> ArrayEvaluation[jax.Array]:
     """With the Hessian times each column of `directions`.
 
@@ -135,4 +143,6 @@ def submatrix(loss: Loss, x: jax.Array, index: jax.Array, places: jax.Array) -> 
 
 def directions(query: Query, *args: Array) -> int:
     """How many derivatives of each number a query carries at once."""
+    if query in (values, gradients):
+        return len(args[0])
     return args[-1].shape[-1] if query in (products, hessian, submatrix) else 1

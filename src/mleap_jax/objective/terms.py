@@ -58,7 +58,7 @@ class FormulaTerm(ABC):
     def ask(self, query: Query, *args: np.ndarray) -> Any:
         """A derivative. Once it is not finite where the value is, the term takes strong zeros."""
         answer = self.ask_each(query, [args])[0]
-        if not self.formula.strong_zeros and queries.is_spoiled(answer):
+        if not self.formula.strong_zeros and np.any(queries.is_spoiled(answer)):
             self.formula = self.formula.with_strong_zeros
             return self.ask_each(query, [args])[0]
         return answer

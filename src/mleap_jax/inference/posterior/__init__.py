@@ -1,0 +1,1 @@
+"""Draws from exp(−loss), on the user's scale."""

@@ -1,0 +1,169 @@
+"""Minus the log-posterior, in coordinates w that make it about a standard Normal's."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import scipy
+
+from ...atoms.sites import Kind
+from ...common import Floats, Mask
+from ...latent.marginal import Integrated, Marginal
+from ...matrices import Matrix
+from ...objective import scaling
+from ...objective.active_set import l1_of
+from ...objective.atoms import Atoms
+from ...objective.core import Objective
+from ...objective.generic import generic
+from .effects import Effects, Placed
+from .target import Target
+
+# An axis is halved or doubled until one step along it raises the potential by so much, where a
+# Normal's rises by 1/2. One that is still level after so many doublings has no end.
+_LEAST_RISE, _MOST_RISE, _DOUBLINGS = 1 / 8, 2.0, 30
+_POINTS_AT_ONCE = 64  # in a stack; every stack has one shape, and so one kernel
+_NUMBERS_AT_ONCE = 2**20
+_TYPICAL_VALUES = 6_000  # that importance sampling asks for
+_FLAT = 1e-9  # relative; a wall that departs less from its tangent is a plane
+
+
+class Slopes(NamedTuple):
+    """At each of some points."""
+
+    value: Floats  # infinite where there is no density
+    gradient: Floats  # 0 there
+
+
+class Walls(NamedTuple):
+    """The flat ones: `normals` @ w is at most `limits`."""
+
+    normals: Floats
+    limits: Floats
+
+
+class Potential:
+    """w is a move along the `axes` from the `centre`, followed by the effects' own coordinates.
+
+    exp(−potential) integrates to the same total over w as exp(−loss) does on the user's scale.
+    """
+
+    def __init__(self, target: Target, centre: Floats) -> None:
+        self.centre = centre
+        self._is_effect = target.is_effect
+        self._target = target
+        self._for_values = target.joint.for_many_values(_TYPICAL_VALUES)
+        self.on_cpu = target.joint.team.on_cpu
+        outer = target.outer
+        self.axes, self.is_tied = _axes(outer, centre)
+        self._effects = None
+        if isinstance(outer, Marginal):
+            point = outer.integral.at(centre)
+            assert isinstance(point, Integrated)
+            spreads = np.linalg.norm(self.axes, axis=1)
+            self._effects = Effects(outer.integral, point, np.where(spreads > 0, spreads, 1))
+        self.size = self.axes.shape[1] + int(self._is_effect.sum())
+        self._measure_volume()
+        self.endless = self._calibrate()
+
+    def _measure_volume(self) -> None:
+        lengths = np.abs(np.linalg.qr(self.axes, "r").diagonal())
+        self._log_volume = np.log(lengths).sum()
+
+    def _calibrate(self) -> Mask:
+        """Curvature misses kinks and walls. Returns the coordinates of any axis that has no end."""
+        count = self.axes.shape[1]
+        lengths = np.ones(count)
+        here = self.values(np.zeros((1, self.size)))
+        may_grow, may_shrink = np.ones((2, count), bool)
+        for _ in range(_DOUBLINGS):
+            (axes,) = np.nonzero(may_grow | may_shrink)
+            steps = lengths[axes, None] * (axes[:, None] == np.arange(self.size))
+            rises = self.values(np.vstack([steps, -steps])).reshape(2, -1) - here
+            rise = np.where(rises < np.inf, rises, -np.inf).max(axis=0)
+            may_grow[axes] &= (-np.inf < rise) & (rise < _LEAST_RISE)
+            may_shrink[axes] &= rise > _MOST_RISE
+            if not (may_grow | may_shrink).any():
+                break
+            lengths *= 2.0**may_grow / 2.0**may_shrink
+        shares = np.abs(self.axes) / np.linalg.norm(self.axes, axis=1, keepdims=True)
+        self.axes = self.axes * lengths
+        self._measure_volume()
+        return (shares[:, may_grow] > 0.1).any(axis=1)
+
+    def points(self, w: Floats) -> tuple[Floats, Placed | None]:
+        """In the joint objective's coordinates."""
+        count = self.axes.shape[1]
+        moves = w[:, :count] @ self.axes.T
+        if self._effects is None:
+            return self.centre + moves, None
+        placed = self._effects.placed(moves, w[:, count:])
+        x = np.empty((len(w), len(self._is_effect)))
+        x[:, ~self._is_effect] = self.centre + moves
+        x[:, self._is_effect] = placed.u
+        return x, placed
+
+    def values(self, w: Floats) -> Floats:
+        step = int(np.clip(_NUMBERS_AT_ONCE // self.size, 1, _POINTS_AT_ONCE))
+        values = np.empty(len(w) + step)
+        for start in range(0, len(w), step):
+            x, placed = self.points(w.take(np.arange(start, start + step), axis=0, mode="clip"))
+            values[start : start + step] = self._completed(self._for_values.values_at(x), x, placed)
+        return values[: len(w)]
+
+    def _completed(self, losses: Floats, x: Floats, placed: Placed | None) -> Floats:
+        values = losses - self._log_volume + (0 if placed is None else placed.loss)
+        return np.where(np.isfinite(values) & self._target.is_allowed(x), values, np.inf)
+
+    def slopes(self, w: Floats) -> Slopes:
+        x, placed = self.points(w)
+        here = self._target.joint.gradients_at(x)
+        gradient = self._pulled(here.gradient, placed)
+        values = self._completed(here.value + 0 * gradient.sum(axis=1), x, placed)
+        return Slopes(values, np.where((values < np.inf)[:, None], gradient, 0))
+
+    @cached_property
+    def walls(self) -> Walls:
+        """From the inequalities, the limits and the prior's edges."""
+        outer = self._target.outer
+        atoms = Atoms(outer, of_rows=False)
+        is_flat = atoms.kinds == Kind.AT_MOST
+        if not is_flat.any():
+            return Walls(np.empty((0, self.size)), np.empty(0))
+        here = atoms.arguments(self.centre)
+        normals = _slopes(atoms, self.centre) @ self.axes
+        for side in (1, -1):
+            move = side * generic(self.axes.shape[1])
+            miss = atoms.arguments(self.centre + self.axes @ move) - here - normals @ move
+            is_flat &= np.abs(miss) < _FLAT * (np.abs(here) + np.abs(normals) @ np.abs(move))
+        effects = self.size - self.axes.shape[1]
+        return Walls(np.pad(normals[is_flat], [(0, 0), (0, effects)]), -here[is_flat])
+
+    def _pulled(self, gradient: Floats, placed: Placed | None) -> Floats:
+        if placed is None:
+            return gradient @ self.axes
+        in_x, in_white = placed.pull(gradient[:, self._is_effect])
+        return np.hstack([(gradient[:, ~self._is_effect] + in_x) @ self.axes, in_white])
+
+
+def _slopes(atoms: Atoms, x: Floats) -> Matrix:
+    return atoms.slopes(atoms.lagrangian(np.zeros(len(atoms.kinds))), x)[:, : len(x)]
+
+
+def _axes(objective: Objective, x: Floats) -> tuple[Floats, Mask]:
+    """Columns that whiten the Hessian within any equalities; and the coordinates that those tie."""
+    if not len(x):
+        return np.empty((0, 0)), np.empty(0, bool)
+    here = objective.hessian(x)
+    # A Laplace density of rate λ has the variance 2/λ².
+    hessian = np.nan_to_num(here.hessian, posinf=0, neginf=0) + np.diag(
+        l1_of(here) ** 2 / 2 * (x == 0)
+    )
+    free = np.diag(scaling.units_of(hessian.diagonal()))
+    is_tied = np.zeros(len(x), bool)
+    if any(rule.kind is Kind.EQUAL for rule in objective.program.rules):
+        atoms = Atoms(objective, of_rows=False, of_prior=False)
+        normals = _slopes(atoms, x)[atoms.kinds == Kind.EQUAL] @ free
+        is_tied = normals.any(axis=0)
+        lengths = np.linalg.norm(normals, axis=1, keepdims=True)
+        free = free @ scipy.linalg.null_space(normals / np.where(lengths > 0, lengths, 1))
+    return free @ scaling.whitening(free.T @ hessian @ free, objective.epsilon)[0], is_tied
