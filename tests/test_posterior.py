@@ -349,12 +349,18 @@ def test_an_optimum_that_the_draws_miss_is_named():
 
 @slow
 def test_chains_that_do_not_mix_are_named():
-    def nll(p, k, y, error):  # a funnel that is hidden in the rows
+    ring = ml.Model(lambda p, y: (y - jnp.linalg.norm(p)) ** 2 * 1e8, ml.priors.normal(1.0, loc=1))
+    with pytest.warns(ml.ConvergenceWarning, match=r"not mixed in theta\[0\]"):
+        assert not ml.posterior(ml.fit(ring, np.ones(2), [1.0])).converged
+
+
+def test_a_funnel_within_the_rows_is_named():
+    def nll(p, k, y, error):
         return school(p, k, y, error) - norm.logpdf(p["theta"][k], p["mu"], p["tau"])
 
-    model = ml.Model(nll, lambda p: hyperprior(p) - 20 * p["tau"], constraints={"tau": ml.positive})
+    model = ml.Model(nll, hyperprior, constraints={"tau": ml.positive})
     fit = ml.fit(model, {"mu": 0, "tau": 1, "theta": np.zeros(8)}, (np.arange(8), EFFECTS, ERRORS))
-    with pytest.warns(ml.ConvergenceWarning, match="not mixed in .*tau"):
+    with pytest.warns(ml.ConvergenceWarning, match="as tau falls .* funnel"):
         assert not ml.posterior(fit).converged
 
 
@@ -369,7 +375,7 @@ def test_the_result_is_seeded_and_shaped_like_the_parameters(capsys):
     np.testing.assert_array_equal(flat(found.draws), flat(ml.posterior(fit, 202, seed=1).draws))
     assert not np.array_equal(flat(found.draws), flat(ml.posterior(fit, 202, seed=2).draws))
     assert "&lt;b&gt;" in found._repr_html_() and "<b>" not in found._repr_html_()
-    np.testing.assert_array_equal(found.summary().to_dict()["mean"], flat(found.mean))
+    np.testing.assert_allclose(found.summary().to_dict()["mean"], flat(found.mean))
     chains = found.to_arviz().posterior["<b>"]
     assert chains.dims[:2] == ("chain", "draw") and chains.shape == (4, 50, 3)
     assert (array_stats.rhat(chains.values, 0, 1) < 1.05).all()

@@ -105,7 +105,7 @@ class Averages:
         self._in_density = objective.program.in_density
         self._density = _Density(population, population.theta, population.centre)
         self._averaged = np.full(len(entries), NONE)  # by entry, its place in u
-        self._averaged[layout.latent] = np.where(population.held, NONE, np.arange(len(u)))
+        self._averaged[layout.latent] = np.where(population.held, NONE, np.arange(population.size))
         self._direct = np.flatnonzero((self._averaged == NONE) & ~layout.fixed & ~solution.zeros)
         exchangeable = [layout.leaves[k] for k in population.exchangeable()]
         derived.traced = with_any_level(derived.traced, exchangeable)

@@ -243,9 +243,8 @@ def _by_held_out(results: Mapping[str, LeftOut]) -> Comparison:
         "delta": delta,
         "delta_stderr": delta_stderr,
     }
-    note = (
-        f"{best._repeats.sum():,.10g} units were left out in turn. delta is below the best total."
-    )
+    count = best._repeats.sum()
+    note = f"{count:,.10g} units were left out in turn. delta is the shortfall from the best."
     return HeldOutComparison(columns, (note,))
 
 

@@ -127,12 +127,12 @@ def _folds(fit: Fit, problem: Problem, by: PyTree) -> tuple[Folds, Indices]:
 
 def _own_folds(problem: Problem) -> list[Indices]:
     """Each unit is one, in the order of the parts and then of the rows or the groups' labels."""
-    owners = []
+    owners: list[Indices] = []
     count = 0
     for part in problem.model._parts:
         own = [section for section in problem.dataset.observed if section.part == part]
         sizes = [section.table.rows for section in own]
-        places = np.arange(sum(sizes))
+        places: Indices = np.arange(sum(sizes))
         if own and own[0].groups is not None:
             labels = np.concatenate([section.groups for section in own])
             places = as_labels(labels, len(labels), "groups")[1]

@@ -146,16 +146,16 @@ class Folds:
         for number, folds in enumerate(stacks):
             is_left[folds] = False
             yield Rows(folds, partial(_in_a_stack, rows, packing, packing.stack(number)), x, basis)
-        for fold in np.flatnonzero(is_left):
+        for fold in np.flatnonzero(is_left).tolist():
             alone = Objective.of_rows(rows.program, rows.context, self._only(fold), rows.team)
-            yield Rows(fold[None], partial(_alone, alone), x, basis)
+            yield Rows(np.array([fold]), partial(_alone, alone), x, basis)
 
     @cached_property
     def _dataset(self) -> Dataset:
         pairs = zip(self.terms, self.removed)
         return Dataset(tuple(term.section.with_weights(removed) for term, removed in pairs))
 
-    def _only(self, fold: Indices | int) -> Dataset:
+    def _only(self, fold: int) -> Dataset:
         """Every section stays, at weight 0 if need be, so that each keeps its formula."""
 
         def own(section: Section, owners: Indices) -> Section:
@@ -170,14 +170,11 @@ class Folds:
             np.concatenate([losses for _, losses in term.by_row(term.formula.terms, x)])
             for term in self.terms
         ]
-        parts = zip(self.owners, self.removed, [*by_unit, self.latent.losses(x)])
-        return sum(
-            (
-                np.bincount(o, np.where(w != 0, w * losses, 0), len(self.repeats))
-                for o, w, losses in parts
-            ),
-            np.zeros(()),
-        )
+        total = np.zeros(len(self.repeats))
+        by_unit.append(self.latent.losses(x))
+        for owners, weights, losses in zip(self.owners, self.removed, by_unit):
+            total += np.bincount(owners, np.where(weights != 0, weights * losses, 0), len(total))
+        return total
 
     def without(self, fold: int) -> Objective:
         lost = [removed * (owners == fold) for owners, removed in zip(self.owners, self.removed)]
@@ -211,10 +208,8 @@ def _in_a_stack(
         arg if count == packing.slots else arg[np.arange(packing.slots) % count] for arg in args
     )
     formulas = rows.formulas
-    given = ask_stack, (formulas, query), rows.operands(stack), *filled
-    answer = rows.program.kernels.run(
-        for_each_fold(rows.facts), *given, options=formulas.xla_options
-    )
+    run = partial(rows.program.kernels.run, for_each_fold(rows.facts), options=formulas.xla_options)
+    answer = run(ask_stack, (formulas, query), rows.operands(stack), *filled)
     return jax.tree.map(lambda part: np.asarray(part)[:count], answer)
 
 

@@ -116,7 +116,7 @@ def _blocks(
     is_own = kinds[pattern.rows] == kinds[pattern.columns]
     blocks = Pattern(size, [pattern.keys[is_own]]).blocks
     is_alone = np.zeros(size, bool)
-    is_bound = normals.any(axis=0)
+    is_bound = np.asarray(normals.any(axis=0))
     changes = np.log(np.abs(nearby[:size] / prior[:size]))
     for kind in range(kinds[-1] + 1):
         leaf = kinds == kind
@@ -148,8 +148,8 @@ def _by_size(
     _, numbers, sizes = np.unique(blocks, return_inverse=True, return_counts=True)
     sizes = sizes[numbers] * (blocks != NONE)
     for size in np.unique(sizes[sizes > 0]):
-        entries = np.flatnonzero(sizes == size)
-        entries = entries[np.argsort(blocks[entries], kind="stable")].reshape(-1, size)
+        (alike,) = np.nonzero(sizes == size)
+        entries = alike[np.argsort(blocks[alike], kind="stable")].reshape(-1, size)
         slots = pattern.slots(entries[:, :, None], entries[:, None, :])
         roots = np.nan_to_num(inverse_root(hessian[slots]))
         forbidden = normals[:, entries].transpose(1, 0, 2) @ roots

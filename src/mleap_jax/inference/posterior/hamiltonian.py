@@ -105,7 +105,8 @@ class Chains:
                 break
         else:
             raise ValueError(
-                "The posterior has no density anywhere around its mode, so it cannot be drawn. Write a pair of inequalities that meet as one `ml.equal`."
+                "The posterior has no density anywhere around its mode, so it cannot be drawn. "
+                "Write a pair of inequalities that meet as one `ml.equal`."
             )
         dense = potential.axes.shape[1]
         return cls(
@@ -151,8 +152,8 @@ class Chains:
         metric = self.metric
         steps = int(np.clip(np.ceil(self.duration / self.step), 1, _MOST_STEPS))
         step = min(self.step, self.duration) * self.rng.uniform(*_JITTER, count)
-        w = self.w
-        momentum = self.rng.standard_normal(w.shape)
+        w: Floats = self.w
+        momentum: Floats = self.rng.standard_normal(w.shape)
         energy = self.here.value + np.vecdot(momentum, momentum) / 2
         momentum -= step[:, None] / 2 * metric.pulled(self.here.gradient)
         is_divergent, is_lost = np.zeros((2, count), bool)

@@ -66,7 +66,7 @@ class Potential:
         self.endless = self._calibrate()
 
     def _measure_volume(self) -> None:
-        lengths = np.abs(np.linalg.qr(self.axes, "r").diagonal())
+        lengths = np.abs(np.linalg.qr(self.axes).R.diagonal())
         self._log_volume = np.log(lengths).sum()
 
     def _calibrate(self) -> Mask:

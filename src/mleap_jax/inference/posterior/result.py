@@ -190,8 +190,8 @@ def posterior(
 ) -> Posterior:
     """Draws from the density that is proportional to exp(−`model.loss`) on the user's scale.
 
-    They include any latent variables, and keep within the constraints. A parameter with no prior has
-    a flat one. The fit need not have converged: a posterior may exist where a mode does not.
+    They include any latent variables, and keep within the constraints. A parameter with no prior
+    has a flat one. The fit need not have converged: a posterior may exist where a mode does not.
 
     Warns:
         ConvergenceWarning: if the posterior is improper, or the draws fail their diagnostics.
@@ -225,8 +225,8 @@ def _check(fit: Fit, count: int) -> None:
         )
     if solution.covariance.is_robust:
         raise ValueError(
-            "A posterior takes the likelihood to be right, which this fit's sandwich does not. Pass "
-            "the fit that the sandwich was made from, or use `ml.bootstrap`."
+            "A posterior takes the likelihood to be right, which this fit's sandwich does not. "
+            "Pass the fit that the sandwich was made from, or use `ml.bootstrap`."
         )
     if not np.isfinite(solution.theta[solution.layout.latent]).all():
         require_converged(fit, "posterior")

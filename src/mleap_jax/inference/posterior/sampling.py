@@ -55,10 +55,7 @@ def sample(target: Target, count: int, seed: int, with_total: bool, bar: Progres
         flaw = tails.from_the_tails(target, potential)
     if flaw is not None:
         nothing = np.broadcast_to(np.nan, (count, 1, len(target.joint.program.layout.fixed)))
-        return Draws(
-            nothing,
-            f"The posterior is improper, so there are no draws. {flaw} A proper prior would mend that.",
-        )
+        return Draws(nothing, flaw)
 
     rng = np.random.default_rng(seed)
     found = importance.resampled(potential, count, rng, bar)
@@ -138,8 +135,8 @@ def _diagnosis(theta: Floats, divergent: float, labels: tuple[str, ...]) -> tupl
         )
     if divergent > _MOST_DIVERGENT:
         faults.append(
-            f"{divergent:.1%} of the trajectories diverged, so the posterior has a narrow part that "
-            "the draws may miss. If it is a funnel, put the effects' density in `log_prior`."
+            f"{divergent:.1%} of the trajectories diverged, so the posterior has a narrow part "
+            "that the draws may miss. If it is a funnel, put the effects' density in `log_prior`."
         )
     advice = " More informative priors usually help." * bool(faults)
     return " ".join(faults) + advice or None, report

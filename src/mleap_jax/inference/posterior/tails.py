@@ -5,7 +5,7 @@ from itertools import permutations, product
 
 import numpy as np
 
-from ...common import Floats, listing
+from ...common import Floats, Mask, listing
 from ...fitting.outcome import Outcome
 from ...fitting.report import explanation
 from ...verdict.status import Cause, Status
@@ -19,6 +19,7 @@ _FALL = 1e-3  # in the log of the mass
 # One scale may set how fast another's tail falls, as a Weibull's shape does. So the rays of the
 # widest few also start from so far aside in each of the others.
 _ASIDE, _MOST_ASIDE = 3.0, 6
+_IMPROPER = "The posterior is improper, so there are no draws."
 _NO_END = Cause.ESCAPES, Cause.RUNS_AWAY, Cause.RECEDES, Cause.NO_MODE, Cause.UNDETERMINED
 
 
@@ -29,7 +30,7 @@ def from_the_search(target: Target, outcome: Outcome) -> str | None:
     may_be_bounded = outer.may_have_atoms or outer.has_rules
     is_a_ridge = verdict.status is Status.NOT_IDENTIFIED and not may_be_bounded
     if verdict.cause in _NO_END or is_a_ridge:
-        return f"With the constraints' Jacobian it has no mode. {explanation(outer, outcome)}"
+        return f"{_IMPROPER} {explanation(outer, outcome)}"
     return None
 
 
@@ -39,7 +40,7 @@ def from_the_tails(target: Target, potential: Potential) -> str | None:
     layout = outer.program.layout
     if potential.endless.any():
         names = listing(layout.labelled(layout.entries_of(potential.endless)))
-        return f"It is level along a line in {names}."
+        return f"{_IMPROPER} It is level along a line in {names}. Add a proper prior."
     for coordinate, side, points in _rays(outer.logarithmic, potential):
         near, far = _losses(target, points)
         if not outer.logarithmic[coordinate]:
@@ -48,11 +49,18 @@ def from_the_tails(target: Target, potential: Potential) -> str | None:
             moving = np.arange(outer.size) == coordinate
             names = listing(layout.labelled(layout.entries_of(moving)))
             way = "grows" if side > 0 else "falls"
-            return f"Its density does not die away as {names} {way} to the end of its range."
+            where = f"as {names} {way} to the end of its range"
+            is_a_spike = outer.logarithmic[coordinate] and side < 0 and far < near - 1
+            if is_a_spike and not outer.facts.latent:
+                return (
+                    f"There are no draws: the density grows without bound {where}. The posterior "
+                    "is improper, or a funnel whose effects need their density in `log_prior`."
+                )
+            return f"{_IMPROPER} Its density does not die away {where}. Add a proper prior."
     return None
 
 
-def _rays(is_log: np.ndarray, potential: Potential) -> Iterator[tuple[int, int, Floats]]:
+def _rays(is_log: Mask, potential: Potential) -> Iterator[tuple[int, int, Floats]]:
     spreads = np.linalg.norm(potential.axes, axis=1)
     (free,) = np.nonzero(~potential.is_tied)
     widest = sorted(free[is_log[free]].tolist(), key=lambda k: -spreads[k])[:_MOST_ASIDE]

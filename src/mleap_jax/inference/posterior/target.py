@@ -1,4 +1,4 @@
-"""The posterior as two objectives in free coordinates: one to draw from, and one that has a mode."""
+"""The posterior as two objectives: one to draw from, and one that has a mode."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -75,7 +75,9 @@ def _are_allowed(program: Program, anchor: jax.Array | None, points: jax.Array) 
     def is_allowed(x: jax.Array) -> jax.Array:
         coordinates, sides, values = program.layout.closed_limits
         leaves = program.layout.constrain(x, anchor)
-        excesses = [rule.excess(*leaves) for rule in program.rules if rule.kind is Kind.AT_MOST]
+        excesses: list[Any] = [
+            rule.excess(*leaves) for rule in program.rules if rule.kind is Kind.AT_MOST
+        ]
         excesses.append(sides * (x[coordinates] - values))
         return (jnp.concatenate([each.ravel() for each in excesses]) <= 0).all()
 
@@ -153,7 +155,7 @@ def _closed(problem: Problem) -> tuple[str, ...]:
     """The leaves that linear rules read keep their own scale, on which those stay flat."""
     program = problem.objective.program
     layout = program.layout
-    is_bounded = np.isfinite(layout.limits).any(axis=0)
+    is_bounded = np.isfinite(layout.limits)
     closed = set[str]()
     for (name, excess), rule in zip(program.functions.rules, problem.model._rules):
         read = [
@@ -161,7 +163,7 @@ def _closed(problem: Problem) -> tuple[str, ...]:
         ]
         leaves = [layout.leaves[k] for k in read]
         if degree(excess.jaxpr, read) <= 1 and all(leaf.constraint.elementwise for leaf in leaves):
-            closed |= {leaf.name for leaf in leaves if is_bounded[leaf.entries].any()}
+            closed |= {leaf.name for leaf in leaves if is_bounded[:, leaf.entries].any()}
         elif rule.is_equality:
             raise ValueError(
                 f"`{name}` is an equality that is not linear in free or bounded parameters. A "

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -172,8 +172,8 @@ class Density:
         """
         table = self.section.table.take(rows)
         columns = self._typed(table)
-        keys = [columns[k].reshape(table.rows, -1) for k in self._read]
-        keys = np.hstack([np.zeros((table.rows, 1)), *keys])
+        read = [columns[k].reshape(table.rows, -1) for k in self._read]
+        keys = np.hstack([np.zeros((table.rows, 1)), *read])
         whole_rows = np.ascontiguousarray(keys).view(f"V{keys[0].nbytes}").ravel()
         _, first, inverse = np.unique(whole_rows, return_index=True, return_inverse=True)
         return [column[first] for column in columns], inverse
@@ -181,9 +181,9 @@ class Density:
     def has_gaps(self, rows: Indices) -> Mask:
         """Whether each has NaN in a column that `nll` reads."""
         gaps = np.zeros(len(rows), bool)
-        columns = self.section.table.take(rows).columns
+        columns = self._typed(self.section.table.take(rows))
         for k in self._read:
-            gaps |= np.isnan(columns[k]).any(axis=tuple(range(1, len(columns[k].shape))))
+            gaps |= np.isnan(columns[k]).any(axis=tuple(range(1, columns[k].ndim)))
         return gaps
 
     def at_own_responses(self, leaves: Sequence[Floats], rows: Indices) -> Floats:

@@ -1,7 +1,7 @@
 """The sets on which a response may lie, each with a coordinate in which its tails are tame."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ _MOST_OBSERVED = 1000  # distinct values that may be a response's categories
 
 @dataclass(frozen=True)
 class Interval:
-    """Its coordinate is asinh, log or logit, in which a power-law tail or a pole is a straight line.
+    """Its coordinate is asinh, log or logit, in which a power-law tail or a pole is straight.
 
     With `masses`, a limit has a probability of its own, as zero has in a hurdle model.
     """
@@ -186,14 +186,14 @@ def candidates(
         if lo <= least and most <= hi and ((lo < observed) & (observed < hi)).any()
     ]
     with_masses = [each for each in continuous if any(each.masses)]
-    continuous = with_masses + [Interval(*e.limits, e.centre, e.spread) for e in continuous]
+    continuous = with_masses + [replace(each, masses=(False, False)) for each in continuous]
     counts = [
         Integers(np.ceil(lo), np.floor(hi))
         for lo, hi in whole
         if lo <= least and most <= hi and not (observed % 1).any()
     ]
-    numbers = [*counts, *continuous] if is_a_count else [*continuous, *counts]
-    found = [*numbers, *map(Values, sets)]
+    numbers: list[Support] = [*counts, *continuous] if is_a_count else [*continuous, *counts]
+    found = numbers + [Values(each) for each in sets]
     if not found:
         raise ValueError(
             f"`support` must hold every response that was fitted, and those run from {least:g} to "
@@ -206,7 +206,8 @@ def _numbers(given: Any) -> Floats:
     values = as_floats(sorted(given) if isinstance(given, set) else given, "`support`")
     if values.ndim != 1 or len(np.unique(values)) < 2 or np.isnan(values).any():
         raise ValueError(
-            f"`support` must be two limits, such as (0, np.inf), or a list of values, not {given!r}."
+            "`support` must be two limits, such as (0, np.inf), or a list of values, not "
+            f"{given!r}."
         )
     return np.unique(values)
 
