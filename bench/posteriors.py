@@ -119,7 +119,9 @@ def blackjax_step(case):
     step = jax.jit(jax.vmap(lambda key, b: sampler.step(key, sampler.init(b))[0]))
 
     def run():
-        jax.block_until_ready(step(jax.random.split(jax.random.key(0), CHAINS), np.zeros((CHAINS, 12))))
+        jax.block_until_ready(
+            step(jax.random.split(jax.random.key(0), CHAINS), np.zeros((CHAINS, 12)))
+        )
         return lambda: 0
 
     return run
@@ -154,7 +156,11 @@ def main():
     if sys.argv[1:]:
         print(json.dumps(timed(*(globals()[name] for name in sys.argv[1:]))))
         return
-    cases = {"logistic, 2,000 × 12": logistic, "Poisson, 100 groups": counts, "eight schools": schools}
+    cases = {
+        "logistic, 2,000 × 12": logistic,
+        "Poisson, 100 groups": counts,
+        "eight schools": schools,
+    }
     print(machine(), end="\n\n")
     header = "case", "our effective draws", "NumPyro's", "first call", "warm"
     table(header, (row(*each) for each in cases.items()))

@@ -254,7 +254,7 @@ def _by_criteria(fits: Mapping[str, Fit]) -> Comparison:
         if fit._outline.has_prior:
             raise ValueError(
                 f"`compare` needs maximum-likelihood fits, but {name!r} has a prior. Use "
-                "ml.loo or ml.log_evidence; or, if it is a measurement, make it a part of the model."
+                "ml.loo or ml.log_evidence; or, if it is a measurement, make it a part."
             )
         _refuse_sampling(fit, "compare")
     _require_comparable({repr(name): fit for name, fit in fits.items()}, nested=False)

@@ -16,7 +16,7 @@ from .potential import Potential, Slopes, Walls
 _QUARTER_TURN = 2.0  # after its jitter, a trajectory so long gives a fresh draw from a Normal
 _JITTER = 0.4, 1.2  # each chain's step, as a multiple of the common one
 _LONGEST_STEP, _MOST_STEPS = 1.0, 128
-_ACCEPTED, _MOST_LOST = 0.85, 0.3  # the shares of trajectories that are aimed at
+_ACCEPTED, _MOST_LOST = 0.8, 0.3  # the shares of trajectories that are aimed at
 _DIVERGENT = 1000.0  # a rise in the energy
 # Iterations in each window of the warm-up. It ends after the fourth or a later one, once that has
 # changed no scale by more than this factor.

@@ -121,8 +121,6 @@ class Posterior:
         return self._effective_sizes(slice(None))
 
     def _effective_sizes(self, entries: Any) -> Floats:
-        from arviz_stats.base import array_stats  # slow to import
-
         theta = self._draws.theta[..., entries]
         copies = self._draws.copies
         sizes = np.full(theta.shape[-1], np.nan)
@@ -132,6 +130,8 @@ class Posterior:
             squares = (theta[:, 0] - theta.mean(axis=(0, 1))) ** 2
             sizes[is_moving] = len(copies) * squares.sum(axis=0) / (copies @ squares)
         elif is_moving.any():
+            from arviz_stats.base import array_stats  # slow to import
+
             sizes[is_moving] = array_stats.ess(theta.T)
         return sizes * self._count / len(self._flat)
 

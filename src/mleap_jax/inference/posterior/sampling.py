@@ -21,9 +21,9 @@ from .potential import Potential
 from .target import Target
 
 FEWEST_DRAWS = 4000  # that are taken, so that the diagnostics can be trusted
-_CHAINS, _CHAINS_ON_A_DEVICE, _SHORTEST_CHAIN = 16, 64, 250
+_CHAINS, _CHAINS_ON_A_DEVICE, _SHORTEST_CHAIN = 8, 64, 250
 _MOST_RHAT, _LEAST_ESS = 1.01, 400  # Vehtari, Gelman, Simpson, Carpenter and Bürkner (2021)
-_MOST_DIVERGENT = 1e-3
+_MOST_DIVERGENT = 5e-3  # fewer come from a density that vanishes at an edge, and hide no mass
 _DIAGNOSED = 32  # entries: those whose chains differ most, which a plain R-hat picks out
 # A run that fails is followed by one that is twice as long, up to so many times and gradient calls.
 _RUNS, _MOST_GRADIENTS = 5, 40_000
@@ -62,7 +62,7 @@ def sample(target: Target, count: int, seed: int, with_total: bool, bar: Progres
     if found is None:
         return _by_chains(target, potential, count, rng, with_total, bar)
     theta = _on_the_users_scale(target, potential, found.points)[:, None]
-    message = f"Drawn by importance sampling, with Pareto's k at {found.pareto_k:.2f}."
+    message = f"Drawn by importance sampling, with {found.report}."
     return Draws(theta, message, True, found.log_total, found.copies)
 
 

@@ -104,6 +104,11 @@ def _program(problem: Problem, effects: tuple[str, ...]) -> Program:
     fixed = problem.options["fixed"]
     assert isinstance(fixed, tuple)
     layout = Layout(old.form, problem.model.constraints, fixed, effects, old.axes, _closed(problem))
+    is_plain = not (
+        layout.constrained.any() or old.constrained.any() or old.latent_leaves or effects
+    )
+    if is_plain and strength == 1:
+        return fitted  # whose kernels are at hand
     terms: list[LogDensity] = [lambda *leaves: layout.log_jacobian(leaves)]
     densities: list[LogDensity] = list(filter(None, [functions.named("log_density")]))
     prior = functions.named("log_prior")
