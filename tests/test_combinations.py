@@ -175,3 +175,36 @@ def test_each_pair_of_features_agrees_with_the_dense_model(on, tmp_path):
     assert gradient[moving] @ covariance @ gradient[moving] < digits**2
     assert (np.abs(gradient[zeros]) < STRENGTH).all()
     assert_allclose(joined(stderr)[moving], np.sqrt(covariance.diagonal()), rtol=10 * digits)
+
+
+AFTERWARDS = [(each,) for each in FEATURES if each != "validation"]
+AFTERWARDS += [("latent", each) for each in ("sparse", "lasso", "weights", "parts", "rule")]
+AFTERWARDS += [("lasso", "positive"), ("sparse", "groups"), ("weights", "parts")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("on", AFTERWARDS, ids="+".join)
+def test_leaving_out_and_the_posterior_agree_with_the_dense_model(on, tmp_path):
+    fit, _ = fitted(on, tmp_path)
+    weights = WEIGHTS if "weights" in on else np.ones(ROWS)
+    draws = ml.posterior(fit).draws
+    eta = draws["b"] @ X.T + np.log(draws["rate"])[:, None]
+    eta += sum(draws[name][:, codes] for name, codes in zip("asu", (G, T, H)) if name in draws)
+    own = draws["b"][:, 2]
+    slopes = (np.exp(eta) - Y) @ (weights * X[:, 2]) + STRENGTH * ("lasso" in on) * np.sign(own)
+    assert abs(np.mean(slopes * own.std())) < 0.1  # Stein's identities
+    assert np.mean(slopes * (own - own.mean())) == pytest.approx(1, abs=0.1)
+    if "joint" in on:
+        return
+
+    folds = SETS // 6
+    by = {"early": folds[:FIRST_PART], "late": folds[FIRST_PART:]} if "parts" in on else folds
+    found = ml.loo(fit, by)
+    for k, held_out in enumerate(found.pointwise):
+        p = {name: fit.params[name] if name == "u" else v[k] for name, v in found.params.items()}
+        rest = weights * (folds != k)
+        assert held_out == pytest.approx(dense_nll(p, rest) - dense_nll(p, weights), abs=2e-3)
+        step = 1e-3 * p["rate"]
+        nearby = (p | {"rate": p["rate"] + side * step} for side in (-1, 0, 1))
+        behind, here, ahead = (dense_nll(each, rest) - smooth_prior(each) for each in nearby)
+        assert abs(ahead - behind) / 2 < np.sqrt(ahead + behind - 2 * here) / 20

@@ -63,6 +63,15 @@ def test_arrays_on_the_gpu_and_many_fits():
     assert_allclose(ml.fit_many(NORMAL, NORMAL_START, sets).params["sigma"], sets.std(axis=1))
 
 
+@pytest.mark.gpu
+@needs_gpu
+def test_many_chains_on_the_gpu():
+    model = ml.Model(lambda p, y: 0 * y, ml.priors.laplace(1.0))
+    found = ml.posterior(ml.fit(model, np.ones(30), np.zeros(1), devices=jax.devices("gpu")[:1]))
+    assert found.converged and "64 chains" in found.message
+    assert_allclose(found.std, np.sqrt(2), rtol=0.1)
+
+
 @pytest.mark.each_jax
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -141,6 +141,13 @@ def test_draws_are_seeded_and_follow_the_distribution(name):
     assert np.abs(np.corrcoef(draws.T) - np.eye(30)).max() < 0.08
 
 
+def test_draws_are_independent_of_covariates_that_have_the_same_seed():
+    x = np.random.default_rng(0).random(300)
+    fit = ml.fit(ml.Model(poisson), {"a": 0, "b": 0}, (x, np.arange(300) % 2))
+    found = ml.predictive(fit, 1)
+    assert np.abs(np.corrcoef([x, found.sample(1)[0], found.residuals()])[0, 1:]).max() < 0.2
+
+
 def test_whole_numbers_under_a_continuous_density_are_continuous():
     y = np.random.default_rng(0).normal(170, 9, 200).round().astype(int)
     model = ml.Model(lambda p, y: -densities.norm.logpdf(y, p["m"], p["s"]), constraints=POSITIVE)

@@ -325,7 +325,7 @@ def posterior(posterior: "Posterior", names: Names | None = None, ax: Any = None
             z = np.linspace(-1, 1, _CURVE_POINTS) * critical_value(_SHOWN_MASS)
             curve = np.exp(-(z**2) / 2) / (stderr * np.sqrt(2 * np.pi))
             panel.plot(fit._solution.theta[entry] + stderr * z, curve, "k--", label="fit")
-    panels[0].legend(fontsize="small")
+    max(panels, key=lambda panel: len(panel.lines)).legend(fontsize="small")
     return panels[0] if len(panels) == 1 else panels
 
 

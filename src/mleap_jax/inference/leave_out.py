@@ -77,7 +77,8 @@ def loo(fit: Fit, by: PyTree = None, *, progress: bool | None = None) -> LeftOut
     require_fit(fit, "loo")
     if not fit._has_estimates:
         require_converged(fit, "loo")
-    refuse_unaligned_parts(fit.model._parts, fit._given.data, by=by)
+    data = fit._given.data
+    refuse_unaligned_parts(fit.model._parts, data, by=by)
     solution = fit._solution
     with fit._working():
         problem = problem_behind(fit, interior=True)

@@ -126,7 +126,7 @@ def bootstrap(
     usable = fits.converged | np.isin(np.arange(replicates), fits._intervals)
     result = Bootstrap(fits.params, usable)
     layout = fit._solution.layout
-    blank = lost | layout.latent
+    blank = lost | (layout.latent if simulate is None else fit._solution.predicted)
     if blank.any():
         theta, stderr = (
             np.hstack([leaf.reshape(replicates, -1) for leaf in jax.tree.leaves(numbers_in(tree))])

@@ -9,13 +9,13 @@ from ...fitting import inner
 from ...fitting.report import explanation
 from ...fitting.search import Search
 from ...fitting.starts import feasible
-from ...latent.bridge import bridged
 from ...latent.marginal import Marginal
 from ...latent.modes import Failure
 from ...linalg.factor import LOG_ROOT_TWO_PI
 from ...progress import Progress
 from ...verdict.status import Status
 from . import importance, tails
+from .bridge import bridged
 from .hamiltonian import Chains
 from .potential import Potential
 from .target import Target

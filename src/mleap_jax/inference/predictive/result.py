@@ -22,6 +22,7 @@ from .responses import Density, Place, locate, with_a_response
 from .supports import candidates
 
 _DRAWS_AT_ONCE = 2**16  # which then stay in cache
+_STREAM = 1996  # any number that a user's own spawned generators are unlikely to have
 _IF_NEW = "For a group that the fit has not seen, use `ml.predict` with `marginal=True`."
 
 
@@ -60,16 +61,16 @@ class Predictive:
     def sample(self, draws: int, seed: int = 0) -> Floats:
         """Simulated responses, with a leading axis of draws."""
         self._refuse_if_many(whole_number("draws", draws), "draws")
-        return self._sample(draws, np.random.default_rng(whole_number("seed", seed, 0)))
+        return self._sample(draws, seed)
 
-    def _sample(self, draws: int, rng: np.random.Generator) -> Floats:
-        return self._quantiles(rng.random((draws, len(self._observed))))
+    def _sample(self, draws: int, seed: int, batch: int = 0) -> Floats:
+        return self._quantiles(_generator(seed, batch).random((draws, len(self._observed))))
 
     def residuals(self, seed: int = 0) -> Floats:
         """Randomised quantile residuals, which are standard Normal if the model is right."""
         if np.isnan(self._observed).all():
             raise ValueError("Residuals need the responses, and `data` has none.")
-        uniforms = np.random.default_rng(whole_number("seed", seed, 0)).random(len(self._observed))
+        uniforms = _generator(seed).random(len(self._observed))
 
         def scores(chunk: Chunk) -> Floats:
             given = self._observed[chunk.rows], uniforms[chunk.rows]
@@ -107,6 +108,12 @@ class Predictive:
 
     def __repr__(self) -> str:
         return f"<Predictive: {len(self._observed):,} rows, on {self._family.support}>"
+
+
+def _generator(seed: int, batch: int = 0) -> np.random.Generator:
+    """Not `default_rng(seed)`, with which the user may have simulated these very covariates."""
+    sequence = np.random.SeedSequence(whole_number("seed", seed, 0), spawn_key=(_STREAM, batch))
+    return np.random.default_rng(sequence)
 
 
 def predictive(fit: Fit, response: Any, data: PyTree = None, *, support: Any = None) -> Predictive:

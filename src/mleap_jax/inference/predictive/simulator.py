@@ -69,11 +69,10 @@ class Simulator:
         return (bool if column.dtype == bool else int) if is_kept else float
 
     def _drawn(self, number: int) -> Floats:
-        rng = np.random.default_rng([self._seed, number])
         if self._latent is None:
-            return self._source._sample(self._batch, rng)
+            return self._source._sample(self._batch, self._seed, number)
         family = replace(self._source._family, leaves=self._latent.leaves())
-        return replace(self._source, _family=family)._sample(1, rng)
+        return replace(self._source, _family=family)._sample(1, self._seed, number)
 
 
 class _LatentDraws:

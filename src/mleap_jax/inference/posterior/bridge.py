@@ -3,7 +3,7 @@
 import numpy as np
 import scipy
 
-from ..common import Floats
+from ...common import Floats
 
 _ROUNDS = 100  # of their iteration, which usually settles in ten
 _SETTLED = 1e-6
