@@ -221,16 +221,18 @@ def test_a_laplace_prior_of_unknown_scale():
 
 
 @slow
-def test_a_field_that_sums_to_zero():
+@pytest.mark.parametrize("is_latent", [True, False])
+def test_a_field_that_sums_to_zero(is_latent):
     size = 12
     steps = np.diff(np.eye(size), axis=0)
     field = ml.gmrf(steps.T @ steps)
     y = np.sin(np.arange(size) / 2) + np.random.default_rng(0).normal(size=size)
+    latent = ml.Latent("u", lambda p: field(p["u"], p["t"] ** -2))
     model = ml.Model(
         lambda p, k, y: -norm.logpdf(y, p["u"][k]),
-        lambda p: -p["t"],
+        lambda p: -p["t"] + (0 if is_latent else latent.log_density(p)),
         constraints={"t": ml.positive},
-        latent=ml.Latent("u", lambda p: field(p["u"], p["t"] ** -2)),
+        latent=latent if is_latent else None,
         subject_to=ml.equal(lambda p: p["u"].sum()),
     )
     found = ml.posterior(ml.fit(model, {"t": 1, "u": np.zeros(size)}, (np.arange(size), y)))

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..atoms.sites import Kind
 from ..common import Floats
-from ..fitting.robust.deletions import Batch, Rows
+from ..fitting.robust.deletions import FoldLosses, RowLosses
 from ..objective import scaling
 from ..objective.active_set import l1_of
 from ..objective.atoms import Atoms
@@ -29,18 +29,18 @@ class Departures:
         self._is_held = ~basis.any(axis=1)
         self._lost = objective.size - basis.shape[1] - restrictions
 
-    def of(self, batch: Batch, steps: Floats, enough: float) -> Floats:
+    def of(self, batch: FoldLosses, steps: Floats, enough: float) -> Floats:
         """A distance for each of its folds. One above `enough` may be given as infinite."""
         objective = self._objective
         if objective.facts.piecewise:
             return self._from_atoms(batch, steps, enough)
         if objective.l1_mask is None and not self._lost:
             return np.zeros(len(steps))
-        if not isinstance(batch, Rows) or self._lost != self._is_held.sum():
+        if not isinstance(batch, RowLosses) or self._lost != self._is_held.sum():
             return np.full(len(steps), np.inf)
         return self._from_axes(batch, steps)
 
-    def _from_axes(self, batch: Rows, steps: Floats) -> Floats:
+    def _from_axes(self, batch: RowLosses, steps: Floats) -> Floats:
         """A LASSO's zeros and the limits that hold are each released by their own slope."""
         here, images, curvatures = self._expansion
         slopes = here.gradient + steps @ images.T - batch.gradients_after(steps)
@@ -63,10 +63,10 @@ class Departures:
         curvatures = np.maximum(own - np.vecdot(images, images), _LEAST_CURVATURE * own)
         return objective.gradient(self._x), images, curvatures
 
-    def _from_atoms(self, batch: Batch, steps: Floats, enough: float) -> Floats:
+    def _from_atoms(self, batch: FoldLosses, steps: Floats, enough: float) -> Floats:
         """Convex atoms only shorten the step that there would be without them."""
         distances = np.full(len(steps), np.inf)
-        if isinstance(batch, Rows) and self._whole_basis is not None:
+        if isinstance(batch, RowLosses) and self._whole_basis is not None:
             distances = np.linalg.norm(batch.gradients @ self._whole_basis, axis=1)
         for k in np.flatnonzero(distances > enough) if not self._lost else ():
             distances[k] = 0 if self._is_on_the_face(self._x + self._basis @ steps[k]) else np.inf

@@ -31,7 +31,7 @@ _SLIGHT = 1e-3  # the image of a random direction under A, below which a fold ha
 _DIFFERENCE = 1e-2  # standard errors, over which a marginal loss is quadratic and still has digits
 
 
-class Batch(ABC):
+class FoldLosses(ABC):
     """Some folds' own losses. Arrays have a row for each, and moves are in the whitened basis."""
 
     folds: Indices
@@ -58,7 +58,7 @@ class Batch(ABC):
         return np.nan_to_num(np.linalg.norm(self.times(image), axis=1) / lengths)
 
 
-class Rows(Batch):
+class RowLosses(FoldLosses):
     """`ask` takes a query and its arguments, each with a leading axis of folds."""
 
     def __init__(self, folds: Indices, ask: Callable[..., Any], x: Floats, basis: Floats) -> None:
@@ -80,7 +80,7 @@ class Rows(Batch):
         return self._ask(queries.gradient, self._x + moves @ self._basis.T).gradient
 
 
-class _Integrated(Batch):
+class _Integrated(FoldLosses):
     """All the folds of a marginal loss, as quadratics through its values at a few points."""
 
     def __init__(self, losses: Callable[[Floats], Floats], x: Floats, basis: Floats) -> None:
@@ -133,7 +133,7 @@ class Folds:
         )
         return cls(objective, draws.terms, draws.latent, owners, draws.split(removed), repeats)
 
-    def batches(self, x: Floats, basis: Floats) -> Iterator[Batch]:
+    def batches(self, x: Floats, basis: Floats) -> Iterator[FoldLosses]:
         """They cover every fold that has some weight."""
         if self.latent:
             yield _Integrated(self._losses, x, basis)
@@ -145,10 +145,12 @@ class Folds:
         stacks = () if rows.by_differences else packing.members
         for number, folds in enumerate(stacks):
             is_left[folds] = False
-            yield Rows(folds, partial(_in_a_stack, rows, packing, packing.stack(number)), x, basis)
+            yield RowLosses(
+                folds, partial(_in_a_stack, rows, packing, packing.stack(number)), x, basis
+            )
         for fold in np.flatnonzero(is_left).tolist():
             alone = Objective.of_rows(rows.program, rows.context, self._only(fold), rows.team)
-            yield Rows(np.array([fold]), partial(_alone, alone), x, basis)
+            yield RowLosses(np.array([fold]), partial(_alone, alone), x, basis)
 
     @cached_property
     def _dataset(self) -> Dataset:

@@ -1,6 +1,7 @@
 """Hamiltonian Monte Carlo on many chains in step, which share one call for their gradients.
 
-A trajectory bounces off a flat wall (Neal, 2011, section 5.5.1), and is lost at any other edge.
+A trajectory bounces off a linear inequality (Neal, 2011, section 5.5.1), and is lost at any other
+edge of the support.
 """
 
 from dataclasses import dataclass
@@ -11,18 +12,19 @@ import numpy as np
 from ...common import Floats, Mask
 from ...linalg.dense import eigh
 from ...progress import Progress
-from .potential import Potential, Slopes, Walls
+from .potential import Energy, Polytope, Potential
 
 _QUARTER_TURN = 2.0  # after its jitter, a trajectory so long gives a fresh draw from a Normal
 _JITTER = 0.4, 1.2  # each chain's step, as a multiple of the common one
-_LONGEST_STEP, _MOST_STEPS = 1.0, 128
+_LONGEST_STEP, _MOST_STEPS = 1.0, 128  # a Normal is unstable beyond 2; the second bounds the time
 _ACCEPTED, _MOST_LOST = 0.8, 0.3  # the shares of trajectories that are aimed at
 _DIVERGENT = 1000.0  # a rise in the energy
 # Iterations in each window of the warm-up. It ends after the fourth or a later one, once that has
 # changed no scale by more than this factor.
 _WINDOWS, _FEWEST_WINDOWS, _SETTLED = (15, 20, 30, 50, 60, 60, 80, 80, 100, 100), 4, 1.5
-_LAST_TUNING = 20
-_ITERATIONS_A_DRAW = 4  # independent draw, as the warm-up takes them to be
+_LAST_TUNING = 20  # iterations, with the final metric
+_GAIN, _GAIN_DELAY = 1.5, 4  # so that a step which is never accepted shrinks 50-fold in four tries
+_ITERATIONS_A_DRAW = 4  # that the warm-up counts as one independent draw
 _MOST_BOUNCES = 1000  # in one step, or on a start's way inside
 _TRIES, _DRAWN_IN = 100, 0.7  # for a start, each nearer to the mode by this factor
 _OUTLYING = 50  # a rise in the potential, beyond twice what a Normal's draws have
@@ -74,15 +76,15 @@ class Metric(NamedTuple):
 class _Transition(NamedTuple):
     chance: Floats  # of being accepted
     is_divergent: Mask
-    is_lost: Mask  # beyond an edge that is not a flat wall
+    is_lost: Mask  # beyond an edge
 
 
 @dataclass(eq=False)
-class Chains:
+class Hamiltonian:
     potential: Potential
     rng: np.random.Generator
     w: Floats
-    here: Slopes
+    here: Energy
     metric: Metric
     step: float = 0.5
     duration: float = _QUARTER_TURN
@@ -91,14 +93,14 @@ class Chains:
     @classmethod
     def around_the_mode(
         cls, potential: Potential, count: int, rng: np.random.Generator
-    ) -> "Chains":
+    ) -> "Hamiltonian":
         size = potential.size
         w = np.zeros((count, size))
         centre = potential.values(w[:1])
         is_bad = np.ones(count, bool)
         for attempt in range(_TRIES):
             fresh = _DRAWN_IN**attempt * rng.standard_normal((is_bad.sum(), size))
-            w[is_bad] = _reflected_in(potential.walls, fresh)
+            w[is_bad] = _reflected_in(potential.polytope, fresh)
             here = potential.slopes(w)
             is_bad = ~(here.value < centre + size + _OUTLYING)
             if not is_bad.any():
@@ -109,9 +111,8 @@ class Chains:
                 "Write a pair of inequalities that meet as one `ml.equal`."
             )
         dense = potential.axes.shape[1]
-        return cls(
-            potential, rng, w, here, Metric(np.zeros(size), np.eye(dense), np.ones(size - dense))
-        )
+        metric = Metric(np.zeros(size), np.eye(dense), np.ones(size - dense))
+        return cls(potential, rng, w, here, metric)
 
     def warm_up(self, bar: Progress) -> None:
         bar.restart(sum(_WINDOWS[:_FEWEST_WINDOWS]) + _LAST_TUNING)
@@ -126,12 +127,11 @@ class Chains:
         draws = []
         for k in range(length):
             chance, _, is_lost = self._advance()
-            gain = 3 / np.sqrt(k + 4)
+            gain = _GAIN / np.sqrt(1 + k / _GAIN_DELAY)
             accepted = chance[~is_lost].mean() if not is_lost.all() else 0
             self.step = min(self.step * np.exp(gain * (accepted - _ACCEPTED)), _LONGEST_STEP)
-            self.duration = min(
-                self.duration * np.exp(gain * (_MOST_LOST - is_lost.mean())), _QUARTER_TURN
-            )
+            self.duration *= np.exp(gain * (_MOST_LOST - is_lost.mean()))
+            self.duration = min(self.duration, _QUARTER_TURN)
             draws.append(self.w)
             bar.advance(1)
         return np.vstack(draws[length // 4 :])
@@ -172,22 +172,20 @@ class Chains:
         chance = np.where(is_divergent | is_lost, 0, np.exp(-rise.clip(0)))
         is_taken = self.rng.random(count) < chance
         self.w = np.where(is_taken[:, None], w, self.w)
-        self.here = Slopes(
-            *(np.where(is_taken, new.T, old.T).T for new, old in zip(there, self.here))
-        )
+        value = np.where(is_taken, there.value, self.here.value)
+        self.here = Energy(value, np.where(is_taken[:, None], there.gradient, self.here.gradient))
         return _Transition(chance, is_divergent, is_lost)
 
     def _drifted(self, w: Floats, momentum: Floats, time: Floats) -> tuple[Floats, Floats]:
         """In a straight line but for bounces. A chain that has too many ends nowhere."""
-        walls = self.potential.walls
-        if not len(walls.limits):
+        polytope = self.potential.polytope
+        if not len(polytope.limits):
             return w + time[:, None] * self.metric.coloured(momentum), momentum
-        normals = self.metric.pulled(walls.normals)
+        normals = self.metric.pulled(polytope.normals)
         for _ in range(_MOST_BOUNCES):
             speeds = momentum @ normals.T
-            waits = np.where(
-                speeds > 0, (walls.limits - w @ walls.normals.T).clip(0) / speeds, np.inf
-            )
+            slack = (polytope.limits - w @ polytope.normals.T).clip(0)
+            waits = np.where(speeds > 0, slack / speeds, np.inf)
             wait = np.minimum(waits.min(axis=1), time)
             w = w + wait[:, None] * self.metric.coloured(momentum)
             time = time - wait
@@ -199,13 +197,13 @@ class Chains:
         return np.where(time[:, None] > 0, np.nan, w), momentum
 
 
-def _reflected_in(walls: Walls, w: Floats) -> Floats:
-    """Mirrored in the wall that it is furthest behind, until there is none: Motzkin's method."""
-    lengths = np.linalg.norm(walls.normals, axis=1)
+def _reflected_in(polytope: Polytope, w: Floats) -> Floats:
+    """Mirrored in the plane that it is furthest behind, until there is none: Motzkin's method."""
+    lengths = np.linalg.norm(polytope.normals, axis=1)
     for _ in range(_MOST_BOUNCES * bool(len(lengths))):
-        depths = ((w @ walls.normals.T - walls.limits) / lengths).clip(0)
+        depths = ((w @ polytope.normals.T - polytope.limits) / lengths).clip(0)
         if not depths.any():
             break
-        wall = depths.argmax(axis=1)
-        w = w - 2 * (depths.max(axis=1) / lengths[wall])[:, None] * walls.normals[wall]
+        plane = depths.argmax(axis=1)
+        w = w - 2 * (depths.max(axis=1) / lengths[plane])[:, None] * polytope.normals[plane]
     return w

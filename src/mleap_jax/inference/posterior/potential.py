@@ -1,5 +1,6 @@
 """Minus the log-posterior, in coordinates w that make it about a standard Normal's."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -21,21 +22,22 @@ from .target import Target
 # An axis is halved or doubled until one step along it raises the potential by so much, where a
 # Normal's rises by 1/2. One that is still level after so many doublings has no end.
 _LEAST_RISE, _MOST_RISE, _DOUBLINGS = 1 / 8, 2.0, 30
+_INVOLVED = 0.1  # the share of a coordinate's spread along such an axis, for it to be named
 _POINTS_AT_ONCE = 64  # in a stack; every stack has one shape, and so one kernel
-_NUMBERS_AT_ONCE = 2**20
+_NUMBERS_AT_ONCE = 2**20  # in such a stack
 _TYPICAL_VALUES = 6_000  # that importance sampling asks for
-_FLAT = 1e-9  # relative; a wall that departs less from its tangent is a plane
+_FLAT = 1e-9  # relative; an inequality that departs less from its tangent is linear
 
 
-class Slopes(NamedTuple):
+class Energy(NamedTuple):
     """At each of some points."""
 
     value: Floats  # infinite where there is no density
     gradient: Floats  # 0 there
 
 
-class Walls(NamedTuple):
-    """The flat ones: `normals` @ w is at most `limits`."""
+class Polytope(NamedTuple):
+    """Where `normals` @ w is at most `limits`."""
 
     normals: Floats
     limits: Floats
@@ -50,9 +52,8 @@ class Potential:
     def __init__(self, target: Target, centre: Floats) -> None:
         self.centre = centre
         self._is_effect = target.is_effect
-        self._target = target
+        self.target = target
         self._for_values = target.joint.for_many_values(_TYPICAL_VALUES)
-        self.on_cpu = target.joint.team.on_cpu
         outer = target.outer
         self.axes, self.is_tied = _axes(outer, centre)
         self._effects = None
@@ -62,35 +63,31 @@ class Potential:
             spreads = np.linalg.norm(self.axes, axis=1)
             self._effects = Effects(outer.integral, point, np.where(spreads > 0, spreads, 1))
         self.size = self.axes.shape[1] + int(self._is_effect.sum())
-        self._measure_volume()
+        self._log_volume = np.log(np.abs(np.linalg.qr(self.axes).R.diagonal())).sum()
         self.endless = self._calibrate()
 
-    def _measure_volume(self) -> None:
-        lengths = np.abs(np.linalg.qr(self.axes).R.diagonal())
-        self._log_volume = np.log(lengths).sum()
-
     def _calibrate(self) -> Mask:
-        """Curvature misses kinks and walls. Returns the coordinates of any axis that has no end."""
+        """Curvature misses kinks and edges. Returns the coordinates of any axis that has no end."""
         count = self.axes.shape[1]
         lengths = np.ones(count)
         here = self.values(np.zeros((1, self.size)))
         may_grow, may_shrink = np.ones((2, count), bool)
         for _ in range(_DOUBLINGS):
             (axes,) = np.nonzero(may_grow | may_shrink)
+            if not len(axes):
+                break
             steps = lengths[axes, None] * (axes[:, None] == np.arange(self.size))
             rises = self.values(np.vstack([steps, -steps])).reshape(2, -1) - here
             rise = np.where(rises < np.inf, rises, -np.inf).max(axis=0)
             may_grow[axes] &= (-np.inf < rise) & (rise < _LEAST_RISE)
             may_shrink[axes] &= rise > _MOST_RISE
-            if not (may_grow | may_shrink).any():
-                break
             lengths *= 2.0**may_grow / 2.0**may_shrink
         shares = np.abs(self.axes) / np.linalg.norm(self.axes, axis=1, keepdims=True)
         self.axes = self.axes * lengths
-        self._measure_volume()
-        return (shares[:, may_grow] > 0.1).any(axis=1)
+        self._log_volume += np.log(lengths).sum()
+        return (shares[:, may_grow] > _INVOLVED).any(axis=1)
 
-    def points(self, w: Floats) -> tuple[Floats, Placed | None]:
+    def _points(self, w: Floats) -> tuple[Floats, Placed | None]:
         """In the joint objective's coordinates."""
         count = self.axes.shape[1]
         moves = w[:, :count] @ self.axes.T
@@ -103,32 +100,46 @@ class Potential:
         return x, placed
 
     def values(self, w: Floats) -> Floats:
+        return self._in_stacks(
+            lambda x, placed: self._completed(self._for_values.values_at(x), x, placed), w
+        )
+
+    def on_the_users_scale(self, w: Floats) -> Floats:
+        joint = self.target.joint
+
+        def entries(x: Floats, _: Placed | None) -> Floats:
+            leaves = joint.program.constrained(joint.context, x)
+            return np.hstack([leaf.reshape(len(x), -1) for leaf in leaves])
+
+        return self._in_stacks(entries, w)
+
+    def _in_stacks(self, function: Callable[[Floats, Placed | None], Floats], w: Floats) -> Floats:
         step = int(np.clip(_NUMBERS_AT_ONCE // self.size, 1, _POINTS_AT_ONCE))
-        values = np.empty(len(w) + step)
-        for start in range(0, len(w), step):
-            x, placed = self.points(w.take(np.arange(start, start + step), axis=0, mode="clip"))
-            values[start : start + step] = self._completed(self._for_values.values_at(x), x, placed)
-        return values[: len(w)]
+        stacks = (
+            w.take(start + np.arange(step), 0, mode="clip") for start in range(0, len(w), step)
+        )
+        return np.concatenate([function(*self._points(each)) for each in stacks])[: len(w)]
 
     def _completed(self, losses: Floats, x: Floats, placed: Placed | None) -> Floats:
         values = losses - self._log_volume + (0 if placed is None else placed.loss)
-        return np.where(np.isfinite(values) & self._target.is_allowed(x), values, np.inf)
+        return np.where(np.isfinite(values) & self.target.is_allowed(x), values, np.inf)
 
-    def slopes(self, w: Floats) -> Slopes:
-        x, placed = self.points(w)
-        here = self._target.joint.gradients_at(x)
+    def slopes(self, w: Floats) -> Energy:
+        x, placed = self._points(w)
+        here = self.target.joint.gradients_at(x)
         gradient = self._pulled(here.gradient, placed)
-        values = self._completed(here.value + 0 * gradient.sum(axis=1), x, placed)
-        return Slopes(values, np.where((values < np.inf)[:, None], gradient, 0))
+        losses = np.where(np.isfinite(gradient).all(axis=1), here.value, np.inf)
+        values = self._completed(losses, x, placed)
+        return Energy(values, np.where((values < np.inf)[:, None], gradient, 0))
 
     @cached_property
-    def walls(self) -> Walls:
-        """From the inequalities, the limits and the prior's edges."""
-        outer = self._target.outer
+    def polytope(self) -> Polytope:
+        """From the inequalities, limits and edges of the prior that are linear."""
+        outer = self.target.outer
         atoms = Atoms(outer, of_rows=False)
         is_flat = atoms.kinds == Kind.AT_MOST
         if not is_flat.any():
-            return Walls(np.empty((0, self.size)), np.empty(0))
+            return Polytope(np.empty((0, self.size)), np.empty(0))
         here = atoms.arguments(self.centre)
         normals = _slopes(atoms, self.centre) @ self.axes
         for side in (1, -1):
@@ -136,7 +147,7 @@ class Potential:
             miss = atoms.arguments(self.centre + self.axes @ move) - here - normals @ move
             is_flat &= np.abs(miss) < _FLAT * (np.abs(here) + np.abs(normals) @ np.abs(move))
         effects = self.size - self.axes.shape[1]
-        return Walls(np.pad(normals[is_flat], [(0, 0), (0, effects)]), -here[is_flat])
+        return Polytope(np.pad(normals[is_flat], [(0, 0), (0, effects)]), -here[is_flat])
 
     def _pulled(self, gradient: Floats, placed: Placed | None) -> Floats:
         if placed is None:
@@ -155,9 +166,8 @@ def _axes(objective: Objective, x: Floats) -> tuple[Floats, Mask]:
         return np.empty((0, 0)), np.empty(0, bool)
     here = objective.hessian(x)
     # A Laplace density of rate λ has the variance 2/λ².
-    hessian = np.nan_to_num(here.hessian, posinf=0, neginf=0) + np.diag(
-        l1_of(here) ** 2 / 2 * (x == 0)
-    )
+    of_kinks = np.diag(l1_of(here) ** 2 / 2 * (x == 0))
+    hessian = np.nan_to_num(here.hessian, posinf=0, neginf=0) + of_kinks
     free = np.diag(scaling.units_of(hessian.diagonal()))
     is_tied = np.zeros(len(x), bool)
     if any(rule.kind is Kind.EQUAL for rule in objective.program.rules):

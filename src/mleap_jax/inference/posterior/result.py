@@ -25,7 +25,7 @@ from ...tables import Printable
 from ...verdict.status import Status
 from ..comparison import has_prior
 from ..guards import require_converged, require_fit
-from .sampling import FEWEST_DRAWS, Draws, sample
+from .sampling import FEWEST_DRAWS, Sample, sample
 from .target import Target
 
 _RIVAL = 5.0  # in the loss, within which another optimum may hold a fair share of the posterior
@@ -40,7 +40,7 @@ class Posterior:
     message: str
     log_evidence: float  # NaN unless every parameter has a prior, which must be normalised
     _fit: Fit
-    _draws: Draws
+    _draws: Sample
     _count: int
 
     @property
@@ -255,7 +255,7 @@ def _is_normalised(fit: Fit, problem: Problem) -> bool:
     return bool((has_prior(problem.objective, problem.start) | layout.fixed | layout.latent).all())
 
 
-def _with_rivals(found: Draws, fit: Fit) -> Draws:
+def _with_rivals(found: Sample, fit: Fit) -> Sample:
     """Not converged, if `starts` have found a good optimum that the draws never came near."""
     optima = fit._solution.optima
     if optima is None or not found.converged:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...common import Floats, Indices, listing
+from ...common import Floats, Indices
 from ...fitting import inner
 from ...fitting.report import explanation
 from ...fitting.search import Search
@@ -16,21 +16,18 @@ from ...progress import Progress
 from ...verdict.status import Status
 from . import importance, tails
 from .bridge import bridged
-from .hamiltonian import Chains
+from .convergence import until_converged
+from .hamiltonian import Hamiltonian
 from .potential import Potential
 from .target import Target
 
 FEWEST_DRAWS = 4000  # that are taken, so that the diagnostics can be trusted
+# On a CPU each chain costs its share, and R-hat asks the same of every one however many there are.
 _CHAINS, _CHAINS_ON_A_DEVICE, _SHORTEST_CHAIN = 8, 64, 250
-_MOST_RHAT, _LEAST_ESS = 1.01, 400  # Vehtari, Gelman, Simpson, Carpenter and Bürkner (2021)
-_MOST_DIVERGENT = 5e-3  # fewer come from a density that vanishes at an edge, and hide no mass
-_DIAGNOSED = 32  # entries: those whose chains differ most, which a plain R-hat picks out
-# A run that fails is followed by one that is twice as long, up to so many times and gradient calls.
-_RUNS, _MOST_GRADIENTS = 5, 40_000
-_MOST_EVIDENCE_ERROR = 0.2
+_MOST_EVIDENCE_ERROR = 0.2  # in its logarithm, beyond which that error is itself unreliable
 
 
-class Draws(NamedTuple):
+class Sample(NamedTuple):
     theta: Floats  # by iteration, chain and entry
     message: str
     converged: bool = False
@@ -38,7 +35,7 @@ class Draws(NamedTuple):
     copies: Indices | None = None  # of each, if they were resampled
 
 
-def sample(target: Target, count: int, seed: int, with_total: bool, bar: Progress) -> Draws:
+def sample(target: Target, count: int, seed: int, with_total: bool, bar: Progress) -> Sample:
     """At least so many."""
     outer = target.outer
     start = feasible(outer, target.start)
@@ -55,103 +52,32 @@ def sample(target: Target, count: int, seed: int, with_total: bool, bar: Progres
         flaw = tails.from_the_tails(target, potential)
     if flaw is not None:
         nothing = np.broadcast_to(np.nan, (count, 1, len(target.joint.program.layout.fixed)))
-        return Draws(nothing, flaw)
+        return Sample(nothing, flaw)
 
     rng = np.random.default_rng(seed)
     found = importance.resampled(potential, count, rng, bar)
     if found is None:
-        return _by_chains(target, potential, count, rng, with_total, bar)
-    theta = _on_the_users_scale(target, potential, found.points)[:, None]
+        return _by_chains(potential, count, rng, with_total, bar)
+    theta = potential.on_the_users_scale(found.points)[:, None]
     message = f"Drawn by importance sampling, with {found.report}."
-    return Draws(theta, message, True, found.log_total, found.copies)
-
-
-def _on_the_users_scale(target: Target, potential: Potential, w: Floats) -> Floats:
-    joint = target.joint
-    theta = np.empty((len(w), len(joint.program.layout.fixed)))
-    for start in range(0, len(w), _SHORTEST_CHAIN):
-        some = slice(start, start + _SHORTEST_CHAIN)
-        leaves = joint.program.constrained(joint.context, potential.points(w[some])[0])
-        theta[some] = np.hstack([leaf.reshape(len(leaf), -1) for leaf in leaves])
-    return theta
+    return Sample(theta, message, True, found.log_total, found.copies)
 
 
 def _by_chains(
-    target: Target,
-    potential: Potential,
-    count: int,
-    rng: np.random.Generator,
-    with_total: bool,
-    bar: Progress,
-) -> Draws:
-    width = _CHAINS if potential.on_cpu else _CHAINS_ON_A_DEVICE
-    length = max(-(-count // width), _SHORTEST_CHAIN)
-    chains = Chains.around_the_mode(potential, width, rng)
+    potential: Potential, count: int, rng: np.random.Generator, with_total: bool, bar: Progress
+) -> Sample:
+    joint = potential.target.joint
+    width = _CHAINS if joint.team.on_cpu else _CHAINS_ON_A_DEVICE
+    chains = Hamiltonian.around_the_mode(potential, width, rng)
     chains.warm_up(bar)
-    thinning = 1
-    w, divergent = chains.draws(length, thinning, bar)
-    for run in range(1, _RUNS + 1):
-        theta = _on_the_users_scale(target, potential, w.reshape(length * width, -1))
-        theta = theta.reshape(length, width, -1)
-        fault, report = _diagnosis(theta, divergent, target.joint.program.layout.labels)
-        if not fault or run == _RUNS or chains.gradients > _MOST_GRADIENTS:
-            break
-        if divergent > _MOST_DIVERGENT:
-            chains.step /= 2
-            w, divergent = chains.draws(length, thinning, bar)
-            continue
-        chains.duration *= 1.4
-        more, divergent = chains.draws(length, thinning, bar)
-        w = np.concatenate([w[1::2], more[length % 2 == 0 :: 2]])
-        thinning *= 2
-    message = (
-        f"{fault or ''} Drawn by Hamiltonian Monte Carlo on {width} chains, with {report}.".strip()
-    )
-    log_total = (
-        _log_total(chains, w.reshape(length * width, -1)) if with_total and not fault else np.nan
-    )
-    return Draws(theta, message, not fault, log_total)
+    run = until_converged(chains, max(-(-count // width), _SHORTEST_CHAIN), bar)
+    found = Sample(run.theta, run.message(joint.program.layout.labels), run.has_converged)
+    if with_total and run.has_converged:
+        return found._replace(log_total=_log_total(chains, np.concatenate(run.w)))
+    return found
 
 
-def _diagnosis(theta: Floats, divergent: float, labels: tuple[str, ...]) -> tuple[str | None, str]:
-    """What is wrong with the chains, if anything, and their figures."""
-    from arviz_stats.base import array_stats  # slow to import
-
-    (moving,) = np.nonzero(np.ptp(theta, axis=(0, 1)) > 0)
-    scores = [_disagreement(theta[..., k]) for k in moving.tolist()]
-    worst = moving[np.argsort(scores)[::-1][:_DIAGNOSED]]
-    chains = theta[..., worst].T
-    rhat = np.nan_to_num(array_stats.rhat(chains), nan=np.inf)
-    ess = np.fmin(
-        array_stats.ess(chains), array_stats.ess(chains, method="tail", prob=(0.05, 0.95))
-    )
-    report = f"R-hat at most {rhat.max():.3f} and at least {ess.min():,.0f} effective draws"
-    unmixed = worst[(rhat > _MOST_RHAT) | ~(ess >= _LEAST_ESS)]
-    faults = []
-    if len(unmixed):
-        faults.append(
-            f"The chains have not mixed in {listing([labels[k] for k in np.sort(unmixed)])}, as "
-            "happens with several modes, a long curved ridge or a very heavy tail."
-        )
-    if divergent > _MOST_DIVERGENT:
-        faults.append(
-            f"{divergent:.1%} of the trajectories diverged, so the posterior has a narrow part "
-            "that the draws may miss. If it is a funnel, put the effects' density in `log_prior`."
-        )
-    advice = " More informative priors usually help." * bool(faults)
-    return " ".join(faults) + advice or None, report
-
-
-def _disagreement(draws: Floats) -> float:
-    """Between half-chains, in their shares of draws below the median and in the tails."""
-    halves = np.hstack(np.split(draws[len(draws) % 2 :], 2))
-    low, middle, high = np.quantile(halves, [0.25, 0.5, 0.75])
-    return max(
-        (halves < middle).mean(axis=0).var(), ((halves < low) | (halves > high)).mean(axis=0).var()
-    )
-
-
-def _log_total(chains: Chains, w: Floats) -> float:
+def _log_total(chains: Hamiltonian, w: Floats) -> float:
     """By a bridge to the Normal that the warm-up has fitted; NaN if the two hardly overlap."""
     metric = chains.metric
 

@@ -2,45 +2,36 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...atoms.search import Found
-from ...atoms.sites import Given, Kind
-from ...common import Floats, Mask, TooLargeError, listing
+from ...atoms.sites import Kind
+from ...common import Floats, Mask
 from ...fitting.problem import Problem
 from ...latent.marginal import Marginal
 from ...latent.program import LatentProgram
 from ...model import Latent
+from ...names import as_tuple
 from ...objective.core import Objective
-from ...objective.formula import Context
-from ...objective.generic import generic
-from ...objective.penalties import Prior
 from ...objective.program import Program
-from ...objective.terms import FormulaTerm, Penalty
 from ...parameters import Layout
-from ...plan import DENSE_LIMIT, Engine
+from ...plan import Engine
 from ...structure.degrees import degree
 from ...tracing.jaxprs import transformed, used_inputs
 from ...tracing.traced import Traced
+from .funnels import effects_of, smoothed
 
 LogDensity = Callable[..., Any]  # of the user's leaves
-
-_NEARBY = 0.1  # a move in the other leaves that shows whether they set a prior's curvature
-_SAME = 1e-8  # relative
 
 
 @dataclass(frozen=True, eq=False)
 class Target:
     """Both objectives have the constraints' log-Jacobian in their priors.
 
-    Effects are the latent leaves, and any others whose prior has a scale that is itself unknown.
-    Their joint density has no useful mode, so the `outer` objective integrates them out. It is only
-    a guide, and need not be exact.
+    The `outer` one has the effects integrated out. It is only a guide, and need not be exact.
     """
 
     joint: Objective
@@ -51,7 +42,7 @@ class Target:
     def of(cls, problem: Problem, theta: Floats) -> "Target":
         """Starting from `theta`, on the user's scale."""
         joint, x = _objective(problem, theta, ())
-        effects = _effects(problem, joint, x)
+        effects = effects_of(problem, joint, x)
         outer, start = _objective(problem, theta, effects) if effects else (joint, x)
         return cls(joint.with_l1_by_autodiff(), outer, start)
 
@@ -98,53 +89,40 @@ def _objective(
 
 def _program(problem: Problem, effects: tuple[str, ...]) -> Program:
     fitted = problem.objective.program
-    strength = problem.objective.strength
-    functions = fitted.functions
     old = fitted.layout
-    fixed = problem.options["fixed"]
-    assert isinstance(fixed, tuple)
+    fixed = as_tuple(problem.options["fixed"], "fixed")
     layout = Layout(old.form, problem.model.constraints, fixed, effects, old.axes, _closed(problem))
-    is_plain = not (
-        layout.constrained.any() or old.constrained.any() or old.latent_leaves or effects
-    )
-    if is_plain and strength == 1:
+    is_transformed = layout.constrained.any() or old.constrained.any()
+    if not (is_transformed or old.latent_leaves or effects or problem.objective.strength != 1):
         return fitted  # whose kernels are at hand
-    terms: list[LogDensity] = [lambda *leaves: layout.log_jacobian(leaves)]
+    priors, densities = _terms(problem, layout)
+    kind = Program
+    latent = None
+    traced = {"log_prior": _sum(layout, priors if effects else priors + densities)}
+    if effects:
+        kind = LatentProgram
+        traced["log_density"] = _sum(layout, densities)
+        latent = Latent(effects, traced["log_density"], nodes=1)
+    model = replace(problem.model, latent=latent)
+    functions = replace(fitted.functions, of_params=tuple(traced.items()))
+    joint = [section.joint for section in problem.dataset.sections]
+    return kind(model, layout, functions, joint, fitted.dtype, problem.objective.team)
+
+
+def _terms(problem: Problem, layout: Layout) -> tuple[list[LogDensity], list[LogDensity]]:
+    """Those that read none of the layout's latent leaves, and those that do."""
+    functions = problem.objective.program.functions
+    strength = problem.objective.strength
+    priors: list[LogDensity] = [lambda *leaves: layout.log_jacobian(leaves)]
     densities: list[LogDensity] = list(filter(None, [functions.named("log_density")]))
     prior = functions.named("log_prior")
-    if prior and any(layout.leaves[k].name in effects for k in used_inputs(prior.jaxpr)):
-        densities.append(lambda *leaves: strength * _smoothed(prior, *leaves))
-    elif prior:
-        terms.append(lambda *leaves: strength * prior(*leaves))
-    sums = (
-        {"log_prior": terms, "log_density": densities}
-        if effects
-        else {"log_prior": terms + densities}
-    )
-    traced = tuple((name, _sum(layout, each)) for name, each in sums.items())
-    latent = Latent(effects, traced[1][1], nodes=1) if effects else None
-    given = (
-        layout,
-        replace(functions, of_params=traced),
-        [s.joint for s in problem.dataset.sections],
-    )
-    kind = LatentProgram if effects else Program
-    return kind(replace(problem.model, latent=latent), *given, fitted.dtype, problem.objective.team)
-
-
-def _smoothed(prior: Traced, *leaves: jax.Array) -> jax.Array:
-    """With a Normal of the same variance for each Laplace density, so that it has a curvature."""
-    atoms = Found.of(prior)
-    if atoms is None or not len(atoms.kinds) or (atoms.kinds != Kind.ABS).any():
-        return prior(*leaves)
-    zeros = np.zeros(len(atoms.kinds))
-
-    def without_kinks(shifts: jax.Array) -> tuple[jax.Array, jax.Array]:
-        (value,), arguments = atoms.evaluated(leaves, Given(zeros, zeros, shifts))
-        return value, jnp.concatenate(arguments)
-
-    (value, arguments), rates = jax.value_and_grad(without_kinks, has_aux=True)(zeros)
-    return value - ((rates * arguments) ** 2).sum() / 4
+    if prior is None:
+        return priors, densities
+    if any(layout.leaves[k].name in layout.latent_leaves for k in used_inputs(prior.jaxpr)):
+        densities.append(lambda *leaves: strength * smoothed(prior, *leaves))
+    else:
+        priors.append(lambda *leaves: strength * prior(*leaves))
+    return priors, densities
 
 
 def _sum(layout: Layout, terms: Sequence[LogDensity]) -> Traced:
@@ -161,11 +139,10 @@ def _closed(problem: Problem) -> tuple[str, ...]:
     program = problem.objective.program
     layout = program.layout
     is_bounded = np.isfinite(layout.limits)
+    held = [k for k, leaf in enumerate(layout.leaves) if layout.fixed[leaf.entries].all()]
     closed = set[str]()
     for (name, excess), rule in zip(program.functions.rules, problem.model._rules):
-        read = [
-            k for k in used_inputs(excess.jaxpr) if not layout.fixed[layout.leaves[k].entries].all()
-        ]
+        read = [k for k in used_inputs(excess.jaxpr) if k not in held]
         leaves = [layout.leaves[k] for k in read]
         if degree(excess.jaxpr, read) <= 1 and all(leaf.constraint.elementwise for leaf in leaves):
             closed |= {leaf.name for leaf in leaves if is_bounded[:, leaf.entries].any()}
@@ -176,65 +153,3 @@ def _closed(problem: Problem) -> tuple[str, ...]:
                 "one posterior. Write the model in parameters that satisfy it."
             )
     return tuple(sorted(closed))
-
-
-def _effects(problem: Problem, joint: Objective, x: Floats) -> tuple[str, ...]:
-    """Long leaves count too, if the rest could not otherwise have a dense curvature."""
-    fitted = problem.objective.program
-    layout = joint.program.layout
-    read = {
-        k
-        for t in problem.objective.data
-        if t.section.has_data
-        for k in used_inputs(t.formula.nll.jaxpr)
-    }
-    ruled = {k for _, excess in fitted.functions.rules for k in used_inputs(excess.jaxpr)}
-    effects = list(fitted.layout.latent_leaves)
-    sizes = np.bincount(layout.kinds, minlength=len(layout.leaves))
-    priors = _priors(problem, joint)
-    left = fitted.layout.size
-    for k in sorted(range(len(sizes)), key=lambda k: (k not in read, -sizes[k])):
-        leaf = layout.leaves[k]
-        is_free = leaf.free is None and not layout.constrained[leaf.coordinates].any()
-        if not is_free or sizes[k] < 2 or k in ruled or leaf.name in effects:
-            continue
-        # A leaf that the data do not read is a mean or a scale of the effects, if there are any.
-        is_funnel = (k in read or not effects) and _is_scaled(priors, x, layout.kinds == k)
-        if is_funnel or left > DENSE_LIMIT:
-            effects.append(leaf.name)
-            left -= sizes[k]
-    if left > DENSE_LIMIT:
-        long = [leaf.name for leaf in layout.leaves if leaf.shape and leaf.name not in effects]
-        raise TooLargeError(
-            f"The posterior of {left:,} constrained parameters would need a dense matrix of them. "
-            f"Leave {listing(long)} free, and transform it in the model."
-        )
-    return tuple(effects)
-
-
-def _priors(problem: Problem, joint: Objective) -> list[FormulaTerm]:
-    """The terms that read no data."""
-    program = joint.program
-    terms: list[FormulaTerm] = [term for term in joint.data if not term.section.has_data]
-    prior = problem.objective.program.functions.named("log_prior")
-    if prior is None:
-        return terms
-    layout = program.layout
-    formula = program.derived(
-        _smoothed, lambda: Prior(layout, _sum(layout, [partial(_smoothed, prior)]))
-    )
-    return [
-        *terms,
-        Penalty(formula, Context(joint.context.anchor), np.float64(1), joint.plan.prior_engine),
-    ]
-
-
-def _is_scaled(priors: Sequence[FormulaTerm], x: Floats, own: Mask) -> bool:
-    """Whether other leaves change the priors' curvature in this one."""
-    direction = (own * generic(len(x)))[:, None]
-    moved = x + _NEARBY * generic(len(x)) * ~own * (np.abs(x) + _NEARBY)
-    for term in priors:
-        here, there = (term.products(point, direction).hessian[own, 0] for point in (x, moved))
-        if (np.abs(there - here) > _SAME * np.abs(here)).any():
-            return True
-    return False

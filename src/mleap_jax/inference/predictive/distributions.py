@@ -9,7 +9,7 @@ import scipy
 from ...common import Floats, Indices
 from ...linalg.pattern import ranks_within
 from .cells import DEEPEST, Cells, subdivided
-from .supports import ON_A_LIMIT, Interval, Support
+from .supports import ON_A_LIMIT, Continuum, Support
 
 _NEGLIGIBLE = 230  # below the peak, a tail that is no more than a guard such as `+ 1e-300`
 _LEAST_INDEX = 1e-3  # by which a tail's index must exceed the order of a moment for that to exist
@@ -32,7 +32,7 @@ class Distributions:
 
         def in_coordinates(rows: Indices, coordinates: Floats) -> Floats:
             y = support.values(coordinates)
-            slopes = support.log_slopes(y) if isinstance(support, Interval) else 0
+            slopes = support.log_slopes(y) if isinstance(support, Continuum) else 0
             return log_density(rows, y) + slopes
 
         rungs = support.grid
@@ -49,7 +49,7 @@ class Distributions:
         for side, (outer, inner) in enumerate([rungs[:2], rungs[:-3:-1]]):
             height, before = heights[:, grid.searchsorted([outer, inner])].T
             is_felt = height > peaks - _NEGLIGIBLE
-            if isinstance(support, Interval):
+            if isinstance(support, Continuum):
                 index = (before - height) / abs(outer - inner)
                 (rows,) = np.nonzero(is_felt & (index > _LEAST_INDEX))
                 parts.append((rows, _tails(outer, side, height[rows], index[rows])))

@@ -14,7 +14,7 @@ from ...objective import scaling
 from ...objective.core import Objective
 from ...objective.generic import generic
 from .distributions import Distributions
-from .responses import Density
+from .responses import ResponseDensity
 from .supports import Support, Values
 
 _SAME_TOTAL = 3e-4  # relative; ten times the error of an integral
@@ -44,7 +44,7 @@ class Chunk(NamedTuple):
 class Family:
     """The distributions that a density gives its rows on one support, at some parameters."""
 
-    density: Density
+    density: ResponseDensity
     support: Support
     leaves: Sequence[Floats]
     fitted: Floats  # the responses that were, in order
@@ -73,7 +73,9 @@ class Family:
 class Trial:
     """Parameters near the estimates, and some fitted rows, with which to try out a support."""
 
-    def __init__(self, objective: Objective, x: Floats, theta: Floats, probed: Density) -> None:
+    def __init__(
+        self, objective: Objective, x: Floats, theta: Floats, probed: ResponseDensity
+    ) -> None:
         objective = objective.integral.joint if isinstance(objective, Marginal) else objective
         self._objective = objective
         self._layout = layout = objective.program.layout

@@ -136,7 +136,7 @@ def with_a_response(data: PyTree, response: Any, arguments: int) -> PyTree:
 
 
 @dataclass(frozen=True, eq=False)
-class Density:
+class ResponseDensity:
     """exp(−nll) of each row of a section, as a function of its response."""
 
     nll: Traced
@@ -145,7 +145,7 @@ class Density:
     kernels: Kernels
 
     @classmethod
-    def of(cls, problem: Problem, part: Part, table: Table, place: Place) -> "Density":
+    def of(cls, problem: Problem, part: Part, table: Table, place: Place) -> "ResponseDensity":
         """In float64, for a response of the type that it has in `table`."""
         section = Section(part, table, joint=False)
         program = problem.objective.program

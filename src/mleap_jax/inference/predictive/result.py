@@ -18,7 +18,7 @@ from ...fitting.solving import problem_behind
 from ..guards import require_estimates, require_fit
 from ..predictions import as_rows, decided_by_gaps
 from .normalisation import Chunk, Family, Trial, normalised, some_of
-from .responses import Density, Place, locate, with_a_response
+from .responses import Place, ResponseDensity, locate, with_a_response
 from .supports import candidates
 
 _DRAWS_AT_ONCE = 2**16  # which then stay in cache
@@ -143,7 +143,9 @@ def predictive(fit: Fit, response: Any, data: PyTree = None, *, support: Any = N
         responses = np.sort(place.read(section.table)[fitted])
         if not np.isfinite(responses).all():
             raise ValueError(f"The response {response!r} is missing or infinite in some rows.")
-        probed = Density.of(problem, section.part, section.table.take(some_of(fitted)), place)
+        probed = ResponseDensity.of(
+            problem, section.part, section.table.take(some_of(fitted)), place
+        )
         trial = Trial(problem.objective, solution.x, solution.theta, probed)
 
         dtype = section.table.columns[place.column].dtype
@@ -151,7 +153,7 @@ def predictive(fit: Fit, response: Any, data: PyTree = None, *, support: Any = N
         rows, place = (section, place) if is_of_the_fit else _new_rows(fit, section, key, data)
         observed = place.read(rows.table)
         rows = _copied(rows, place, np.full(len(observed), responses[0]), dtype)
-        density = Density.of(problem, section.part, rows.table, place)
+        density = ResponseDensity.of(problem, section.part, rows.table, place)
         leaves = solution.layout.shaped(solution.theta)
         advice = _IF_NEW * bool(solution.predicted.any())
         is_known = ~decided_by_gaps(density.nll, density.name, leaves, rows, advice)[:, 0]
@@ -186,10 +188,10 @@ def _copied(rows: Section, place: Place, y: Floats, dtype: np.dtype) -> Section:
     return replace(rows, table=place.written(table, y, dtype if place.entry is None else None))
 
 
-def _of_floats(problem: Problem, density: Density) -> Density | None:
+def _of_floats(problem: Problem, density: ResponseDensity) -> ResponseDensity | None:
     """None if `nll` needs its response to be an integer, as an index is."""
     section = density.section
     table = density.place.written(section.table, density.place.read(section.table), float)
     with suppress(TypeError, ValueError, IndexError):
-        return Density.of(problem, section.part, table, density.place)
+        return ResponseDensity.of(problem, section.part, table, density.place)
     return None

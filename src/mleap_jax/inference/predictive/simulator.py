@@ -6,6 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from ...common import Floats, refuse_numbers
+from ...data import working_dtype
 from ...datasets import Dataset
 from ...fitting.problem import Problem
 from ...fitting.result import Fit
@@ -14,6 +15,7 @@ from ...latent.integrals import Laplace
 from ...latent.marginal import Marginal
 from ...latent.population import Population
 from ...latent.sampling import Chains
+from ..derived import FLOAT
 from .responses import locate
 from .result import Predictive
 
@@ -50,29 +52,25 @@ class Simulator:
         self.like = Dataset((self._section,))
         self._source = source._of_rows(rows)
         self._seed = seed
-        self._batch = int(np.clip(_NUMBERS_AT_ONCE // len(rows), 1, _MOST_AT_ONCE))
         self._latent = _LatentDraws(source._fit, seed) if source._fit.model.latent else None
+        most = 1 if self._latent else _MOST_AT_ONCE
+        self._batch = int(np.clip(_NUMBERS_AT_ONCE // len(rows), 1, most))
+        # Whole numbers may have been fitted by a continuous density.
+        kind = section.table.columns[self._place.column].dtype.kind
+        self._type = working_dtype(kind if source._family.support.is_discrete else "f", FLOAT)
         self._responses = lru_cache(1)(self._drawn)
 
     def draw(self, replicate: int) -> Dataset:
-        number, within = divmod(replicate, 1 if self._latent else self._batch)
-        table = self._place.written(
-            self._section.table, self._responses(number)[within], self._type
-        )
+        number, within = divmod(replicate, self._batch)
+        responses = self._responses(number)[within]
+        table = self._place.written(self._section.table, responses, self._type)
         return Dataset((replace(self._section, table=table),))
 
-    @property
-    def _type(self) -> np.dtype | type:
-        """Whole numbers may have been fitted by a continuous density."""
-        column = self._section.table.columns[self._place.column]
-        is_kept = self._source._family.support.is_discrete and column.dtype.kind != "f"
-        return (bool if column.dtype == bool else int) if is_kept else float
-
     def _drawn(self, number: int) -> Floats:
-        if self._latent is None:
-            return self._source._sample(self._batch, self._seed, number)
-        family = replace(self._source._family, leaves=self._latent.leaves())
-        return replace(self._source, _family=family)._sample(1, self._seed, number)
+        source = self._source
+        if self._latent:
+            source = replace(source, _family=replace(source._family, leaves=self._latent.leaves()))
+        return source._sample(self._batch, self._seed, number)
 
 
 class _LatentDraws:
@@ -92,7 +90,6 @@ class _LatentDraws:
     def leaves(self) -> list[Floats]:
         entries = self._entries.copy()
         latent = self._layout.latent
-        entries[latent] = np.where(
-            self._held, entries[latent], self._chains.draw(self._trajectories)
-        )
+        drawn = self._chains.draw(self._trajectories)
+        entries[latent] = np.where(self._held, entries[latent], drawn)
         return self._layout.shaped(entries)

@@ -21,7 +21,7 @@ _MOST_OBSERVED = 1000  # distinct values that may be a response's categories
 
 
 @dataclass(frozen=True)
-class Interval:
+class Continuum:
     """Its coordinate is asinh, log or logit, in which a power-law tail or a pole is straight.
 
     With `masses`, a limit has a probability of its own, as zero has in a hurdle model.
@@ -157,7 +157,7 @@ class Values:
         return self.coordinates(y), self.each.searchsorted(y, "right") * 1.0
 
 
-Support = Interval | Integers | Values
+Support = Continuum | Integers | Values
 
 
 def candidates(
@@ -212,10 +212,10 @@ def _numbers(given: Any) -> Floats:
     return np.unique(values)
 
 
-def _interval(lo: float, hi: float, observed: Floats) -> Interval:
+def _interval(lo: float, hi: float, observed: Floats) -> Continuum:
     is_inside: Mask = (lo < observed) & (observed < hi)
     centre = next((each for each in (lo, hi) if np.isfinite(each)), np.median(observed))
     distances = np.abs(observed[is_inside] - centre)
     spread = np.median(distances[distances > 0]) if distances.any() else 1.0
     masses = bool((observed == lo).any()), bool((observed == hi).any())
-    return Interval(lo, hi, float(centre), float(spread), masses)
+    return Continuum(lo, hi, float(centre), float(spread), masses)
