@@ -344,8 +344,8 @@ def test_an_improper_posterior_is_named(cause):
 
 def test_an_optimum_that_the_draws_miss_is_named():
     model = ml.Model(lambda p, y: (y - p**2) ** 2 / 2, ml.priors.normal(10.0))
-    fit = ml.fit(model, 1.0, np.full(10, 9.0), starts=12)
-    with pytest.warns(ml.ConvergenceWarning, match="missed another of `fit.optima`"):
+    fit = ml.fit(model, 1.0, np.full(10, 9.0))
+    with pytest.warns(ml.ConvergenceWarning, match="missed another mode, which differs in theta"):
         assert not ml.posterior(fit).converged
 
 
@@ -354,6 +354,16 @@ def test_chains_that_do_not_mix_are_named():
     ring = ml.Model(lambda p, y: (y - jnp.linalg.norm(p)) ** 2 * 1e8, ml.priors.normal(1.0, loc=1))
     with pytest.warns(ml.ConvergenceWarning, match=r"not mixed in theta\[0\]"):
         assert not ml.posterior(ml.fit(ring, np.ones(2), [1.0])).converged
+
+
+def test_neals_funnel_is_drawn_exactly():
+    def nll(p, _):
+        return -norm.logpdf(p["v"], 0, 3) - norm.logpdf(p["x"], 0, jnp.exp(p["v"] / 2)).sum()
+
+    found = ml.posterior(ml.fit(ml.Model(nll), {"v": 0, "x": np.ones(9)}, [0]))
+    white = found.draws["x"] * np.exp(-found.draws["v"] / 2)[:, None]
+    assert found.converged
+    np.testing.assert_allclose([found.std["v"] / 3, *white.std(axis=0)], 1, atol=0.05)
 
 
 def test_a_funnel_within_the_rows_is_named():

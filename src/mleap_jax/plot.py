@@ -18,15 +18,14 @@ from .fitting.scheme import Scheme
 from .inference import grids
 from .inference.design_effects import design_effects
 from .inference.holding import one_entry
+from .inference.posterior.result import Posterior
+from .inference.predictive.result import Predictive
 from .inference.profiles import spanning
 from .inference.wald import delta
 from .names import Catalogue, Names
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-    from .inference.posterior.result import Posterior
-    from .inference.predictive.result import Predictive
 
 __all__ = [
     "contour",
@@ -272,10 +271,12 @@ def estimates(
 
 
 def residuals(
-    predictive: "Predictive", ax: "Axes | None" = None, *, level: float = 0.95, seed: int = 0
+    predictive: Predictive, ax: "Axes | None" = None, *, level: float = 0.95, seed: int = 0
 ) -> "Axes":
     """Quantile residuals against the Normal's, with a band that holds each at this `level`."""
     check_level(level)
+    if not isinstance(predictive, Predictive):
+        raise TypeError("`plot.residuals` takes the result of ml.predictive(fit, response).")
     found = predictive.residuals(seed)
     found = np.sort(found[~np.isnan(found)])
     ranks = np.arange(1, len(found) + 1)
@@ -291,11 +292,13 @@ def residuals(
     return ax
 
 
-def posterior(posterior: "Posterior", names: Names | None = None, ax: Any = None) -> Any:
+def posterior(posterior: Posterior, names: Names | None = None, ax: Any = None) -> Any:
     """A histogram of each parameter's draws, beside the Normal curve that the fit implies.
 
     For several parameters `ax` is an array of axes, and so is the result.
     """
+    if not isinstance(posterior, Posterior):
+        raise TypeError("`plot.posterior` takes the result of ml.posterior(fit).")
     fit = posterior._fit
     layout = fit._solution.layout
     shown = _chosen(layout.catalogue, names)

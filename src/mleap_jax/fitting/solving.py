@@ -80,24 +80,24 @@ def solve(
     search = Search(objective, problem.start, value, progress, seed)
     sparsity = objective.sparsity
     with nullcontext() if sparsity is None else threads_for(sparsity.widest_dense):
-        searched = partial(_best_of_starts, problem, search, solver, starts)
+        searched = partial(best_of_starts, search, solver, starts)
         best, optima, error = refined(objective, searched, problem.start)
     fit = report(problem, solver, inner.explained(objective, best), optima)
     return _checked(problem, with_error(fit, error))
 
 
-def _best_of_starts(
-    problem: Problem, search: Search, solver: Solver | None, starts: int, earlier: Outcome | None
+def best_of_starts(
+    search: Search, solver: Solver | None, starts: int, earlier: Outcome | None = None
 ) -> tuple[Outcome, Optima | None]:
     best = search.after(earlier) if earlier and solver is None else search.by(solver)
     if not best.run.steps and best.verdict.cause is Cause.EDGE:
-        checks.check_gradient(search.objective, problem.start)
+        checks.check_gradient(search.objective, search.start)
     basins = Basins(search.objective)
     basins.add(best)
-    for start, value in _other_starts(problem, best, starts - 1, search.seed):
+    for start, value in _other_starts(search, best, starts - 1):
         rival = replace(search, start=start, start_value=value).by(solver)
         basins.add(rival)
-        if rival.improves_on(best, problem.start, proper_first=True):
+        if rival.improves_on(best, search.start, proper_first=True):
             best = rival
     return best, basins.ranked(best) if starts > 1 else None
 
@@ -176,15 +176,13 @@ def check_solver(problem: Problem, solver: Solver | None, repeated: bool) -> Non
         )
 
 
-def _other_starts(
-    problem: Problem, first: Outcome, count: int, seed: int
-) -> Iterator[tuple[Floats, float]]:
+def _other_starts(search: Search, first: Outcome, count: int) -> Iterator[tuple[Floats, float]]:
     """Starts scattered at several scales, and drawn in until the loss is finite."""
-    objective = problem.objective
-    given = problem.start
+    objective = search.objective
+    given = search.start
     if not count or not objective.size:
         return
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(search.seed)
     centre = first.run.x if first.verdict.status.proper else given
     one_row = scaling.units(objective, centre) * np.sqrt(objective.count)
     spread = np.maximum(np.maximum(np.abs(given), np.abs(centre - given)), one_row)

@@ -17,6 +17,7 @@ from ..execution.blocks import Block
 from ..execution.kernels import NotDifferentiable
 from ..execution.rows import Rows, in_parallel
 from ..plan import Engine, Plan
+from ..tracing.jaxprs import used_inputs
 from . import differences, queries
 from .formula import Context, Formula
 from .likelihood import Likelihood
@@ -134,6 +135,11 @@ class DataTerm(FormulaTerm):
     @property
     def operand(self) -> Block:
         return self.rows.resident
+
+    @property
+    def reads_data(self) -> bool:
+        nll = self.formula.nll
+        return any(k >= nll.parameters for k in used_inputs(nll.jaxpr))
 
     @property
     def count(self) -> float:

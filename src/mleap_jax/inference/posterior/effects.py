@@ -48,7 +48,7 @@ class Effects:
         self._constant = mode.factor.log_heights.sum() + integrand.size * LOG_ROOT_TWO_PI
 
         parts = zip(integrand.likelihoods, term.inside)
-        priors = [integrand.density, *(each for each, data in parts if not data.section.has_data)]
+        priors = [integrand.density, *(each for each, data in parts if not data.reads_data)]
 
         def prior(move: Floats | float) -> Expansion:
             theta = term.theta_at(point.x + move)[0]

@@ -32,7 +32,7 @@ def effects_of(problem: Problem, joint: Objective, x: Floats) -> tuple[str, ...]
     """The latent leaves, those of a funnel, and any that are too long for a dense curvature."""
     fitted = problem.objective.program.layout
     layout = joint.program.layout
-    nlls = [term.formula.nll for term in joint.data if term.section.has_data]
+    nlls = [term.formula.nll for term in joint.data if term.reads_data]
     read = {k for nll in nlls for k in used_inputs(nll.jaxpr)}
     sizes = np.bincount(layout.kinds, minlength=len(layout.leaves))
     priors = _priors(problem, joint)
@@ -71,7 +71,7 @@ def _integrable(problem: Problem) -> list[int]:
 
 def _priors(problem: Problem, joint: Objective) -> list[FormulaTerm]:
     """The terms that read no data."""
-    terms: list[FormulaTerm] = [term for term in joint.data if not term.section.has_data]
+    terms: list[FormulaTerm] = [term for term in joint.data if not term.reads_data]
     prior = problem.objective.program.functions.named("log_prior")
     if prior is None:
         return terms

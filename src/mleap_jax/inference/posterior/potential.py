@@ -16,6 +16,7 @@ from ...objective.active_set import l1_of
 from ...objective.atoms import Atoms
 from ...objective.core import Objective
 from ...objective.generic import generic
+from ...plan import rows_within_memory
 from .effects import Effects, Placed
 from .target import Target
 
@@ -114,7 +115,9 @@ class Potential:
         return self._in_stacks(entries, w)
 
     def _in_stacks(self, function: Callable[[Floats, Placed | None], Floats], w: Floats) -> Floats:
-        step = int(np.clip(_NUMBERS_AT_ONCE // self.size, 1, _POINTS_AT_ONCE))
+        joint = self.target.joint
+        most = rows_within_memory(joint.facts.likelihood, 0, joint.team.on_cpu)  # of a joint model
+        step = int(np.clip(min(_NUMBERS_AT_ONCE / self.size, most), 1, _POINTS_AT_ONCE))
         stacks = (
             w.take(start + np.arange(step), 0, mode="clip") for start in range(0, len(w), step)
         )

@@ -28,7 +28,6 @@ from ..guards import require_converged, require_fit
 from .sampling import FEWEST_DRAWS, Sample, sample
 from .target import Target
 
-_RIVAL = 5.0  # in the loss, within which another optimum may hold a fair share of the posterior
 _AS_CHAINS = 4  # into which independent draws are dealt for ArviZ, whose diagnostics need several
 
 
@@ -208,8 +207,7 @@ def posterior(
         target = Target.of(problem, _start(fit, problem))
         is_normalised = _is_normalised(fit, problem)
         with Progress(progress, "draw", count, "sampling") as bar:
-            found = sample(target, count, seed, is_normalised, bar)
-    found = _with_rivals(found, fit)
+            found = sample(target, count, seed, is_normalised, fit._solution.optima, bar)
     if not found.converged:
         warnings.warn(found.message, ConvergenceWarning, stacklevel=2)
     log_evidence = found.log_total if is_normalised and found.converged else np.nan
@@ -253,21 +251,3 @@ def _is_normalised(fit: Fit, problem: Problem) -> bool:
     if solution.strength != 1 or solution.flat_leaves or fit.model._rules:
         return False
     return bool((has_prior(problem.objective, problem.start) | layout.fixed | layout.latent).all())
-
-
-def _with_rivals(found: Sample, fit: Fit) -> Sample:
-    """Not converged, if `starts` have found a good optimum that the draws never came near."""
-    optima = fit._solution.optima
-    if optima is None or not found.converged:
-        return found
-    least = found.theta.min(axis=(0, 1))
-    most = found.theta.max(axis=(0, 1))
-    margin = (most - least) / 10
-    for loss, theta, _ in zip(*optima):
-        if loss < fit.loss + _RIVAL and ((theta < least - margin) | (theta > most + margin)).any():
-            message = (
-                f"The draws have missed another of `fit.optima`, whose loss is {loss:.6g}. If it "
-                "only swaps labels, order them with `ml.ordered`."
-            )
-            return found._replace(converged=False, message=f"{message} {found.message}")
-    return found

@@ -4,14 +4,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...common import Floats, Indices
+from ...common import Floats, Indices, Mask, listing
 from ...fitting import inner
+from ...fitting.optima import Optima
+from ...fitting.outcome import Outcome
 from ...fitting.report import explanation
 from ...fitting.search import Search
+from ...fitting.solving import best_of_starts
 from ...fitting.starts import feasible
 from ...latent.marginal import Marginal
 from ...latent.modes import Failure
 from ...linalg.factor import LOG_ROOT_TWO_PI
+from ...objective.core import Objective
 from ...progress import Progress
 from ...verdict.status import Status
 from . import importance, tails
@@ -24,6 +28,9 @@ from .target import Target
 FEWEST_DRAWS = 4000  # that are taken, so that the diagnostics can be trusted
 # On a CPU each chain costs its share, and R-hat asks the same of every one however many there are.
 _CHAINS, _CHAINS_ON_A_DEVICE, _SHORTEST_CHAIN = 8, 64, 250
+_STARTS = 13  # for a model that is cheap to fit; they nearly always find a mirror image of its mode
+_RIVAL = 5.0  # in the loss, within which another optimum may hold a fair share of the posterior
+_OUTSIDE = 0.1  # of the draws' range, which allows for an optimum on a limit
 _MOST_EVIDENCE_ERROR = 0.2  # in its logarithm, beyond which that error is itself unreliable
 
 
@@ -35,14 +42,13 @@ class Sample(NamedTuple):
     copies: Indices | None = None  # of each, if they were resampled
 
 
-def sample(target: Target, count: int, seed: int, with_total: bool, bar: Progress) -> Sample:
-    """At least so many."""
+def sample(
+    target: Target, count: int, seed: int, with_total: bool, known: Optima | None, bar: Progress
+) -> Sample:
+    """At least so many draws, which must come near any good optima that are `known` or found."""
     outer = target.outer
     start = feasible(outer, target.start)
-    outcome = inner.without_a_start(outer, start)
-    if outcome is None:
-        search = Search(outer, start, outer.value(start), Progress())
-        outcome = inner.explained(outer, search.by(None))
+    outcome, optima = _searched(outer, start, seed)
     flaw = tails.from_the_search(target, outcome)
     if flaw is None:
         centre = start if outcome.verdict.status is Status.UNBOUNDED else outcome.run.x
@@ -50,14 +56,52 @@ def sample(target: Target, count: int, seed: int, with_total: bool, bar: Progres
             raise ValueError(f"The posterior cannot be drawn. {explanation(outer, outcome)}")
         potential = Potential(target, centre)
         flaw = tails.from_the_tails(target, potential)
+    layout = target.joint.program.layout
     if flaw is not None:
-        nothing = np.broadcast_to(np.nan, (count, 1, len(target.joint.program.layout.fixed)))
-        return Sample(nothing, flaw)
+        return Sample(np.broadcast_to(np.nan, (count, 1, len(layout.fixed))), flaw)
 
     rng = np.random.default_rng(seed)
+    found = _by_weights(potential, count, rng, bar)
+    found = found or _by_chains(potential, count, rng, with_total, bar)
+    missed = _missed(found.theta, known) | _missed(found.theta, optima)
+    if not missed.any():
+        return found
+    message = (
+        f"The draws have missed another mode, which differs in {listing(layout.labelled(missed))}. "
+        f"If it only swaps labels or a sign, rule it out with `constraints`. {found.message}"
+    )
+    return found._replace(converged=False, message=message)
+
+
+def _searched(outer: Objective, start: Floats, seed: int) -> tuple[Outcome, Optima | None]:
+    """The mode beside the fit's, even if another is higher: that may be a spike with no mass."""
+    hopeless = inner.without_a_start(outer, start)
+    if hopeless is not None:
+        return hopeless, None
+    search = Search(outer, start, outer.value(start), Progress(), seed)
+    outcome = inner.explained(outer, search.by(None))
+    is_cheap = outer.plan.thorough and not outer.facts.latent
+    return outcome, best_of_starts(search, None, _STARTS)[1] if is_cheap else None
+
+
+def _missed(theta: Floats, optima: Optima | None) -> Mask:
+    """The entries in which a rival of the optima that were drawn lies well outside the draws."""
+    if optima is None or not len(optima.losses):
+        return np.zeros(theta.shape[-1], bool)
+    least = theta.min(axis=(0, 1))
+    most = theta.max(axis=(0, 1))
+    margin = _OUTSIDE * (most - least)
+    is_outside = (optima.thetas < least - margin) | (optima.thetas > most + margin)
+    drawn = optima.losses[~is_outside.any(axis=1)].min(initial=np.inf)
+    return np.asarray(is_outside[optima.losses < drawn + _RIVAL].any(axis=0))
+
+
+def _by_weights(
+    potential: Potential, count: int, rng: np.random.Generator, bar: Progress
+) -> Sample | None:
     found = importance.resampled(potential, count, rng, bar)
     if found is None:
-        return _by_chains(potential, count, rng, with_total, bar)
+        return None
     theta = potential.on_the_users_scale(found.points)[:, None]
     message = f"Drawn by importance sampling, with {found.report}."
     return Sample(theta, message, True, found.log_total, found.copies)
