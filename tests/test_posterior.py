@@ -356,6 +356,17 @@ def test_chains_that_do_not_mix_are_named():
         assert not ml.posterior(ml.fit(ring, np.ones(2), [1.0])).converged
 
 
+@slow
+def test_a_mode_with_little_mass_is_no_missed_one():
+    def nll(p, k, y, error):
+        return -norm.logpdf(y, p["mu"] + p["tau"] * p["z"][k], error)
+
+    priors = hyperprior, ml.priors.normal(1.0, on="z")
+    model = ml.Model(nll, priors, constraints={"tau": ml.positive})
+    fit = ml.fit(model, {"mu": 0, "tau": 1, "z": np.zeros(8)}, (np.arange(8), EFFECTS, ERRORS))
+    assert all(ml.posterior(fit, seed=seed).converged for seed in range(2))
+
+
 def test_neals_funnel_is_drawn_exactly():
     def nll(p, _):
         return -norm.logpdf(p["v"], 0, 3) - norm.logpdf(p["x"], 0, jnp.exp(p["v"] / 2)).sum()

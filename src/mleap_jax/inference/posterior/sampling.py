@@ -63,7 +63,8 @@ def sample(
     rng = np.random.default_rng(seed)
     found = _by_weights(potential, count, rng, bar)
     found = found or _by_chains(potential, count, rng, with_total, bar)
-    missed = _missed(found.theta, known) | _missed(found.theta, optima)
+    mode = potential.on_the_users_scale(np.zeros((1, potential.size)))
+    missed = _missed(found.theta, mode, known) | _missed(found.theta, mode, optima)
     if not missed.any():
         return found
     message = (
@@ -84,15 +85,20 @@ def _searched(outer: Objective, start: Floats, seed: int) -> tuple[Outcome, Opti
     return outcome, best_of_starts(search, None, _STARTS)[1] if is_cheap else None
 
 
-def _missed(theta: Floats, optima: Optima | None) -> Mask:
-    """The entries in which a rival of the optima that were drawn lies well outside the draws."""
+def _missed(theta: Floats, mode: Floats, optima: Optima | None) -> Mask:
+    """The entries in which a rival of the optima that were drawn lies well outside the draws.
+
+    The `mode` that they began from is no rival, though it may hold too little mass to be drawn.
+    """
     if optima is None or not len(optima.losses):
         return np.zeros(theta.shape[-1], bool)
     least = theta.min(axis=(0, 1))
     most = theta.max(axis=(0, 1))
     margin = _OUTSIDE * (most - least)
     is_outside = (optima.thetas < least - margin) | (optima.thetas > most + margin)
-    drawn = optima.losses[~is_outside.any(axis=1)].min(initial=np.inf)
+    distances = np.nansum(np.abs(optima.thetas - mode) / (most - least), axis=1)
+    is_outside[distances.argmin()] = False
+    drawn = optima.losses[~is_outside.any(axis=1)].min()
     return np.asarray(is_outside[optima.losses < drawn + _RIVAL].any(axis=0))
 
 
