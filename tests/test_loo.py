@@ -91,6 +91,7 @@ CASES = {
     "equality": (ml.Model(logistic, subject_to=ml.equal(jnp.sum, 1)), np.zeros(4), (X, Y > 0)),
     "sphere": (ml.Model(squares, subject_to=ml.equal(lambda b: b @ b, 2)), np.ones(4), (X, Y)),
     "inequality": (ml.Model(squares, subject_to=ml.at_least(positive_slopes)), np.ones(4), (X, Y)),
+    "slack": (ml.Model(logistic, subject_to=ml.at_most(jnp.sum, 2)), np.zeros(4), (X, Y > 0)),
     "fused": (ml.Model(squares, lambda b: -9 * jnp.abs(jnp.diff(b)).sum()), np.zeros(4), (X, Y)),
     "median": (ml.Model(lambda b, x, y: jnp.abs(y - x @ b)), np.zeros(4), (X, Y)),
 }

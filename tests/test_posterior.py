@@ -109,6 +109,9 @@ CLOSED_FORMS = {
         np.array([0, -1.0]),
         np.zeros((1, 2)),
     ),
+    "a wide interval": lambda: like(
+        stats.norm(3), ml.Model(around, constraints=ml.interval(-1e9, 1e9)), 0.0, [3.0]
+    ),
     "inequalities": lambda: sorted_normals(subject_to=ml.at_least(jnp.diff)),
     "ordered": lambda: sorted_normals(constraints=ml.ordered),
     "positive definite": inverse_wishart,
@@ -139,7 +142,7 @@ CLOSED_FORMS = {
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[slow] * (k > 3)) for k, name in enumerate(CLOSED_FORMS)]
+    "name", [pytest.param(name, marks=[slow] * (k > 4)) for k, name in enumerate(CLOSED_FORMS)]
 )
 def test_constraints_and_kinks(name):
     problem, mean, std = CLOSED_FORMS[name]()
@@ -402,6 +405,12 @@ def test_the_result_is_seeded_and_shaped_like_the_parameters(capsys):
     chains = found.to_arviz().posterior["<b>"]
     assert chains.dims[:2] == ("chain", "draw") and chains.shape == (4, 50, 3)
     assert (array_stats.rhat(chains.values, 0, 1) < 1.05).all()
+
+
+def test_the_jacobian_is_that_of_the_free_entries():
+    model = ml.Model(lambda p, y: (y * p).sum(), constraints=ml.positive)
+    found = ml.posterior(ml.fit(model, np.array([1.0, 0]), [[2.0, 2.0]], fixed="theta[1]"))
+    np.testing.assert_allclose([found.mean, found.std], [[0.5, 0], [0.5, 0]], rtol=0.08)
 
 
 def test_it_pickles():

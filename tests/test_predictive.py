@@ -197,6 +197,78 @@ def test_a_mass_at_zero_beside_a_density():
     assert stats.kstest(found.residuals(), "norm").pvalue > 0.05
 
 
+@pytest.mark.parametrize("side", [1, -1])
+def test_a_support_with_one_infinite_limit(side):
+    y = side * stats.pareto(1.5).rvs(200, random_state=0)
+    model = ml.Model(lambda p, y: (p + 1) * jnp.log(side * y) - jnp.log(p), constraints=ml.positive)
+    fit = ml.fit(model, 1.0, y)
+    found = ml.predictive(fit, 0, support=sorted([side, side * np.inf]))
+    exact = side * stats.pareto(fit.params).ppf(LEVELS if side > 0 else 1 - LEVELS)
+    np.testing.assert_allclose(found.quantile(LEVELS)[:, 0], exact, 1e-3)
+
+
+def test_masses_at_both_ends_of_the_unit_interval():
+    def nll(p, y):
+        inside = jnp.log(p["w"][1]) + densities.beta.logpdf(
+            jnp.where(y % 1 == 0, 0.5, y), 2, p["s"]
+        )
+        return -jnp.where(y == 0, jnp.log(p["w"][0]), jnp.where(y == 1, jnp.log(p["w"][2]), inside))
+
+    y = np.concatenate([np.zeros(20), np.ones(30), np.random.default_rng(0).beta(2, 3, 50)])
+    model = ml.Model(nll, constraints={"w": ml.simplex, "s": ml.positive})
+    fit = ml.fit(model, {"w": np.ones(3) / 3, "s": 1}, y)
+    found = ml.predictive(fit, 0)
+    middle = stats.beta(2, fit.params["s"]).median()
+    np.testing.assert_allclose(found.quantile([0.19, 0.45, 0.71])[:, 0], [0, middle, 1], 1e-4)
+    shares = stats.norm.cdf(found.residuals())
+    assert (
+        shares[:20].max() < 0.2 < shares[50:].min()
+        and shares[50:].max() < 0.7 < shares[20:50].min()
+    )
+    assert np.ptp(shares[:20]) > 0.1 and np.ptp(shares[20:50]) > 0.2
+
+
+def test_integers_of_either_sign():
+    y = stats.dlaplace(0.3).rvs(200, random_state=0)
+    model = ml.Model(
+        lambda a, y: a * jnp.abs(y) - jnp.log(jnp.tanh(a / 2)), constraints=ml.positive
+    )
+    fit = ml.fit(model, 1.0, y)
+    found = ml.predictive(fit, 0)
+    exact = stats.dlaplace(fit.params)
+    np.testing.assert_array_equal(found.quantile(LEVELS)[:, 0], exact.ppf(LEVELS))
+    np.testing.assert_allclose(found.std, exact.std(), 1e-3)
+
+
+def test_a_category_that_was_not_observed():
+    model = ml.Model(
+        lambda p, y: -jnp.log(p[y]), lambda p: jnp.log(p).sum(), constraints=ml.simplex
+    )
+    fit = ml.fit(model, np.ones(3) / 3, np.array([0, 2, 2]))
+    np.testing.assert_allclose(ml.predictive(fit, 0, support=range(3)).mean, 1 / 6 + 2 * 3 / 6)
+    with pytest.raises(ValueError, match="pass it as `support`"):
+        ml.predictive(fit, 0)
+
+
+def test_integers_with_a_given_limit():
+    def nll(p, y):
+        return jnp.log1p(-jnp.exp(-p) * (1 + p)) - densities.poisson.logpmf(y, p)
+
+    y = np.array([2, 2, 3, 5, 2, 4])
+    fit = ml.fit(ml.Model(nll, constraints=ml.positive), 1.0, y)
+    np.testing.assert_allclose(ml.predictive(fit, 0, support=(2, np.inf)).mean, y.mean(), 1e-6)
+
+
+@pytest.mark.parametrize("constant", [0, np.log(np.pi / 2) / 2])
+def test_a_folded_density_keeps_to_its_side(constant):
+    y = np.abs(np.random.default_rng(0).normal(size=100))
+    model = ml.Model(lambda s, y: (y / s) ** 2 / 2 + jnp.log(s) + constant, constraints=ml.positive)
+    fit = ml.fit(model, 1.0, y)
+    np.testing.assert_allclose(
+        ml.predictive(fit, 0).mean, stats.halfnorm(0, fit.params).mean(), 1e-4
+    )
+
+
 def test_limits_of_a_truncation_and_its_normaliser():
     def whole(p, y):
         return -densities.norm.logpdf(y, p["m"], p["s"])

@@ -14,7 +14,7 @@ from .target import Target
 
 # Two distances along a ray, between which the mass must be falling: in a logarithm, short of where
 # rounding spoils functions such as gammaln; and otherwise in standard deviations.
-_IN_LOGARITHMS, _IN_DEVIATIONS = np.array([12.0, 24.0]), np.array([1e8, 1e10])
+_IN_LOGARITHMS, _IN_DEVIATIONS = np.array([18.0, 24.0]), np.array([1e8, 1e10])
 _FALL = 1e-3  # in the log of the mass
 # One scale may set how fast another's tail falls, as a Weibull's shape does. So the rays of the
 # widest few also start from so far aside in each of the others.

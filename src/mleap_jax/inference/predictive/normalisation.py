@@ -145,15 +145,29 @@ def some_of(rows: Indices) -> Indices:
 
 
 def normalised(families: Sequence[Family], trial: Trial, counted: Indices) -> Family:
-    """The first whose totals are finite and constant in all the rows that are `counted`."""
+    """The best whose totals are finite and constant in all the rows that are `counted`."""
     faults = []
+    ranks: dict[Family, tuple[bool, bool, float]] = {}
+    rows = some_of(counted)
     for family in families:
-        moved = replace(family, leaves=trial.moved)
-        rows = some_of(counted)
-        fault = _fault(family, rows, family.chunk(rows).log_totals, moved.chunk(rows).log_totals)
+        totals = family.chunk(rows).log_totals
+        moved = replace(family, leaves=trial.moved).chunk(rows).log_totals
+        fault = _fault(family, rows, totals, moved)
         if fault is None:
-            pairs = [(c.log_totals, moved.chunk(c.rows).log_totals) for c in family.chunks()]
-            fault = _fault(family, counted, *np.hstack(pairs)[:, counted])
+            # A half-Normal passes on the line too, but there with twice the total.
+            level = round(float(np.median(totals)), 2)
+            first = next(iter(ranks), family)
+            ranks[family] = (
+                family.support.is_discrete != first.support.is_discrete,
+                level != 0,
+                level,
+            )
+        else:
+            faults.append(fault)
+    for family in sorted(ranks, key=ranks.__getitem__):
+        nearby = replace(family, leaves=trial.moved)
+        pairs = [(each.log_totals, nearby.chunk(each.rows).log_totals) for each in family.chunks()]
+        fault = _fault(family, counted, *np.hstack(pairs)[:, counted])
         if fault is None:
             return family
         faults.append(fault)
@@ -170,13 +184,10 @@ class _Fault(NamedTuple):
     def rank(self) -> tuple[bool, ...]:
         """The least is on the support that was most likely meant."""
         support = self.family.support
+        if self.is_partial:
+            return False, support.is_discrete
         is_infinite = bool(self.log_totals[0] == np.inf)
-        return (
-            not self.is_partial,
-            isinstance(support, Values),
-            not support.is_discrete,
-            is_infinite,
-        )
+        return True, isinstance(support, Values), not support.is_discrete, is_infinite
 
 
 def _fault(family: Family, rows: Indices, totals: Floats, moved: Floats) -> _Fault | None:

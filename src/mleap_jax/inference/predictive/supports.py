@@ -54,16 +54,16 @@ class Continuum:
 
     def values(self, coordinates: Floats) -> Floats:
         t = coordinates.clip(-_LONGEST, _LONGEST)
-        match self.is_open:
-            case True, True:
-                return self.centre + self.spread * np.sinh(t)
-            case False, True:
-                y = self.lo + self.spread * np.exp(t)
-            case True, False:
-                y = self.hi - self.spread * np.exp(-t)
-            case _:
-                gap = (self.hi - self.lo) * scipy.special.expit(-np.abs(t))
-                y = np.where(t < 0, self.lo + gap, self.hi - gap)
+        is_open_below, is_open_above = self.is_open
+        if is_open_below and is_open_above:
+            return self.centre + self.spread * np.sinh(t)
+        if is_open_above:
+            y = self.lo + self.spread * np.exp(t)
+        elif is_open_below:
+            y = self.hi - self.spread * np.exp(-t)
+        else:
+            gap = (self.hi - self.lo) * scipy.special.expit(-np.abs(t))
+            y = np.where(t < 0, self.lo + gap, self.hi - gap)
         y = y.clip(np.nextafter(self.lo, self.hi), np.nextafter(self.hi, self.lo))
         if any(self.masses):
             y = np.select([coordinates <= -ON_A_LIMIT, coordinates >= ON_A_LIMIT], self.limits, y)
