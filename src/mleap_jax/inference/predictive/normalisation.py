@@ -146,25 +146,8 @@ def some_of(rows: Indices) -> Indices:
 
 def normalised(families: Sequence[Family], trial: Trial, counted: Indices) -> Family:
     """The best whose totals are finite and constant in all the rows that are `counted`."""
-    faults = []
-    ranks: dict[Family, tuple[bool, bool, float]] = {}
-    rows = some_of(counted)
-    for family in families:
-        totals = family.chunk(rows).log_totals
-        moved = replace(family, leaves=trial.moved).chunk(rows).log_totals
-        fault = _fault(family, rows, totals, moved)
-        if fault is None:
-            # A half-Normal passes on the line too, but there with twice the total.
-            level = round(float(np.median(totals)), 2)
-            first = next(iter(ranks), family)
-            ranks[family] = (
-                family.support.is_discrete != first.support.is_discrete,
-                level != 0,
-                level,
-            )
-        else:
-            faults.append(fault)
-    for family in sorted(ranks, key=ranks.__getitem__):
+    faults: list[_Fault] = []
+    for family in _promising(families, trial, some_of(counted), faults):
         nearby = replace(family, leaves=trial.moved)
         pairs = [(each.log_totals, nearby.chunk(each.rows).log_totals) for each in family.chunks()]
         fault = _fault(family, counted, *np.hstack(pairs)[:, counted])
@@ -188,6 +171,32 @@ class _Fault(NamedTuple):
             return False, support.is_discrete
         is_infinite = bool(self.log_totals[0] == np.inf)
         return True, isinstance(support, Values), not support.is_discrete, is_infinite
+
+
+def _promising(
+    families: Sequence[Family], trial: Trial, rows: Indices, faults: list[_Fault]
+) -> Iterator[Family]:
+    """Those that pass on a few `rows`, best first. The others' `faults` are noted.
+
+    A half-Normal passes on the line too, with twice the total. So a total of 1 is best, and then
+    the least; but a sum cannot be weighed against an integral, and there the first kind stands.
+    """
+    ranks: dict[Family, tuple[bool, float]] = {}
+    for family in families:
+        totals = family.chunk(rows).log_totals
+        moved = replace(family, leaves=trial.moved).chunk(rows).log_totals
+        fault = _fault(family, rows, totals, moved)
+        if fault is not None:
+            faults.append(fault)
+            continue
+        first = next(iter(ranks), family)
+        is_another_kind = family.support.is_discrete != first.support.is_discrete
+        level = round(float(np.median(totals)), 2)
+        if level == 0 and not is_another_kind:
+            yield family
+        else:
+            ranks[family] = is_another_kind, level
+    yield from sorted(ranks, key=ranks.__getitem__)
 
 
 def _fault(family: Family, rows: Indices, totals: Floats, moved: Floats) -> _Fault | None:
