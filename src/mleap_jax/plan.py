@@ -307,8 +307,7 @@ def for_held_fits(facts: Facts) -> tuple[Engine, int]:
     """For fits side by side on the same rows, by gradients: the engine, and the fits in a stack."""
     cost = facts.likelihood
     engine = engine_for(cost, facts.rows * facts.fits // facts.sections, 1, HELD_PASSES)
-    engine = Engine.XLA if facts.devices_chosen or facts.on_device else engine
-    engine = (_forced.get() or {}).get("engine", engine)
+    engine = _unless_overruled(facts, engine)
     most = max(HELD_NUMBERS // (min(facts.rows, HELD_ROWS) * cost.depth + facts.parameters**2), 1)
     most = min(
         most, math.ceil(rows_within_memory(cost, 1, facts.device_memory is None) / facts.rows)
@@ -321,6 +320,11 @@ def for_each_fold(facts: Facts) -> Engine:
     cost = facts.likelihood
     cost = cost._replace(per_row=cost.per_row + cost.shared)
     engine = engine_for(cost, facts.rows // facts.sections, 1, FOLD_PASSES)
+    return _unless_overruled(facts, engine)
+
+
+def _unless_overruled(facts: Facts, engine: Engine) -> Engine:
+    """By where the data are, or by `forced`."""
     engine = Engine.XLA if facts.devices_chosen or facts.on_device else engine
     return (_forced.get() or {}).get("engine", engine)
 

@@ -80,18 +80,25 @@ def solve(
     search = Search(objective, problem.start, value, progress, seed)
     sparsity = objective.sparsity
     with nullcontext() if sparsity is None else threads_for(sparsity.widest_dense):
-        searched = partial(best_of_starts, search, solver, starts)
+        searched = partial(_best_of_starts, search, solver, starts)
         best, optima, error = refined(objective, searched, problem.start)
     fit = report(problem, solver, inner.explained(objective, best), optima)
     return _checked(problem, with_error(fit, error))
 
 
-def best_of_starts(
-    search: Search, solver: Solver | None, starts: int, earlier: Outcome | None = None
+def _best_of_starts(
+    search: Search, solver: Solver | None, starts: int, earlier: Outcome | None
 ) -> tuple[Outcome, Optima | None]:
     best = search.after(earlier) if earlier and solver is None else search.by(solver)
     if not best.run.steps and best.verdict.cause is Cause.EDGE:
         checks.check_gradient(search.objective, search.start)
+    return with_other_starts(search, solver, best, starts)
+
+
+def with_other_starts(
+    search: Search, solver: Solver | None, best: Outcome, starts: int
+) -> tuple[Outcome, Optima | None]:
+    """The best of so many starts in all, given the first's outcome; and the optima they reach."""
     basins = Basins(search.objective)
     basins.add(best)
     for start, value in _other_starts(search, best, starts - 1):

@@ -99,8 +99,9 @@ def _folds(fit: Fit, problem: Problem, by: PyTree) -> tuple[Folds, Indices]:
     terms = [term for term in objective.data if term.section.has_data]
     refuse_inseparable(objective, terms)
     sections = [term.section for term in terms]
-    owners = _own_folds(problem)
-    if by is not None:
+    if by is None:
+        owners = _own_folds(problem)
+    else:
         owners = unit_codes(sections, by_part(by, problem.model._parts, "by"), "by")[1]
     of_all = np.concatenate([np.empty(0, int), *owners])
     removed = np.concatenate([np.empty(0), *(section.weights for section in sections)])

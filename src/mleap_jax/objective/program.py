@@ -164,7 +164,7 @@ class Program:
         return np.array(theta), moved[:, :used]
 
     def constrained(self, context: Context, points: Floats) -> list[Floats]:
-        """The user's leaves at each of some points. One that is anchored is held only once."""
+        """The user's leaves at each of some points."""
         return list(self.kernels.run(Engine.HOST, self._constrained, (), context.anchor, points))
 
     def _constrained(self, anchor: jax.Array | None, points: jax.Array) -> list[jax.Array]:

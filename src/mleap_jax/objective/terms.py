@@ -17,7 +17,6 @@ from ..execution.blocks import Block
 from ..execution.kernels import NotDifferentiable
 from ..execution.rows import Rows, in_parallel
 from ..plan import Engine, Plan
-from ..tracing.jaxprs import used_inputs
 from . import differences, queries
 from .formula import Context, Formula
 from .likelihood import Likelihood
@@ -138,8 +137,7 @@ class DataTerm(FormulaTerm):
 
     @property
     def reads_data(self) -> bool:
-        nll = self.formula.nll
-        return any(k >= nll.parameters for k in used_inputs(nll.jaxpr))
+        return bool(self.formula.nll.columns_read)
 
     @property
     def count(self) -> float:

@@ -44,18 +44,22 @@ class Traced:
         return Traced(closed.jaxpr, closed.consts, self.parameters)
 
     @cached_property
+    def columns_read(self) -> list[int]:
+        """The data that it uses."""
+        return [k - self.parameters for k in used_inputs(self.jaxpr) if k >= self.parameters]
+
+    @cached_property
     def columns_read_as_floats(self) -> list[int]:
         """The data that it uses, but for integers that it does not convert as they are."""
         live = live_equations(self.jaxpr)
         conversions = (eqn for eqn in live if "new_dtype" in eqn.params)
         to_floats = (eqn for eqn in conversions if eqn.params["new_dtype"] == self.avals[0].dtype)
         converted = {id(eqn.invars[0]) for eqn in to_floats}
-        used = used_inputs(self.jaxpr)
+        columns = self.jaxpr.invars[self.parameters :]
         return [
-            k - self.parameters
-            for k, variable in enumerate(self.jaxpr.invars)
-            if k in used and k >= self.parameters
-            if aval(variable).dtype.kind == "f" or id(variable) in converted
+            k
+            for k in self.columns_read
+            if aval(columns[k]).dtype.kind == "f" or id(columns[k]) in converted
         ]
 
     @cached_property

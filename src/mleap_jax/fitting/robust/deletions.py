@@ -92,9 +92,8 @@ class _Integrated(FoldLosses):
 
         def differences(direction: Floats) -> tuple[Floats, Floats]:
             ahead, behind = (losses(x + side * _DIFFERENCE * direction) for side in (1, -1))
-            return (ahead - behind) / (2 * _DIFFERENCE), (
-                ahead + behind - 2 * here
-            ) / _DIFFERENCE**2
+            slope = (ahead - behind) / (2 * _DIFFERENCE)
+            return slope, (ahead + behind - 2 * here) / _DIFFERENCE**2
 
         for k in range(size):
             self.scores[:, k], self._hessians[:, k, k] = differences(basis[:, k])
@@ -121,11 +120,9 @@ class Folds:
     removed: Sequence[Floats]  # the weight that each loses with its fold
     repeats: Floats  # the folds that each stands for, which is more than 1 only for a frequency
 
-    def __post_init__(self) -> None:
-        refuse_inseparable(self.objective, self.terms)
-
     @classmethod
     def of(cls, objective: Objective, draws: Draws) -> "Folds":
+        refuse_inseparable(objective, draws.terms)
         owners = draws.split(draws.by_unit(np.arange(len(draws.repeats))))
         is_repeated = not draws.sampling and draws.clusters is None
         removed, repeats = (

@@ -57,11 +57,11 @@ class Meat:
         bread = self._bread
         theta = self._objective.push(self._x, bread.free_root[:, :0])[0]
         measured = [Measurement(term, theta, bread.hessian_root) for term in draws.without_data]
-        numbers = draws.split(np.arange(len(draws.weights)))
-        members = draws.members()
         if draws.by_deletion:
             self._add_changes()
             return np.asarray(self._squares + sum(each.variance() for each in measured))
+        numbers = draws.split(np.arange(len(draws.weights)))
+        members = draws.members()
         for term, units in zip(draws.terms, numbers):
             if len(members) > 1 and self._is_one_row(term, members[term.section.part]):
                 alone = Measurement(term, theta, bread.hessian_root)

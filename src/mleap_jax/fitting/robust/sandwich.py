@@ -95,19 +95,14 @@ def _independent_draws(problem: Problem, x: Floats, scheme: Scheme) -> Draws:
 
 
 def _kind(draws: Draws, has_groups: bool) -> str:
-    kind = (
-        f"sandwich ({'HC3' if draws.by_deletion else 'HC0'})"
-        if draws.strata is None
-        else "survey sandwich"
-    )
+    suffix = " (HC3)" if draws.by_deletion else ""
+    kind = f"sandwich{suffix or ' (HC0)'}" if draws.strata is None else "survey sandwich"
     if draws.clusters is not None:
-        kind = f"cluster-robust sandwich, {len(draws.repeats):,} clusters"
+        kind = f"cluster-robust sandwich, {len(draws.repeats):,} clusters{suffix}"
     elif draws.latent:
-        kind = f"sandwich over {draws.latent.count:,} groups of latent variables"
+        kind = f"sandwich over {draws.latent.count:,} groups of latent variables{suffix}"
     elif has_groups:
         kind += ", over groups"
-    if draws.by_deletion and "HC3" not in kind:
-        kind += " (HC3)"
     if draws.strata is not None and len(draws.strata.sizes) > 1:
         kind += f", in {len(draws.strata.sizes):,} strata"
     if draws.strata is not None and (draws.strata.unsampled < 1).any():

@@ -52,7 +52,6 @@ class Potential:
 
     def __init__(self, target: Target, centre: Floats) -> None:
         self.centre = centre
-        self._is_effect = target.is_effect
         self.target = target
         self._for_values = target.joint.for_many_values(_TYPICAL_VALUES)
         outer = target.outer
@@ -63,7 +62,7 @@ class Potential:
             assert isinstance(point, Integrated)
             spreads = np.linalg.norm(self.axes, axis=1)
             self._effects = Effects(outer.integral, point, np.where(spreads > 0, spreads, 1))
-        self.size = self.axes.shape[1] + int(self._is_effect.sum())
+        self.size = self.axes.shape[1] + int(self.target.is_effect.sum())
         self._log_volume = np.log(np.abs(np.linalg.qr(self.axes).R.diagonal())).sum()
         self.endless = self._calibrate()
 
@@ -95,9 +94,9 @@ class Potential:
         if self._effects is None:
             return self.centre + moves, None
         placed = self._effects.placed(moves, w[:, count:])
-        x = np.empty((len(w), len(self._is_effect)))
-        x[:, ~self._is_effect] = self.centre + moves
-        x[:, self._is_effect] = placed.u
+        x = np.empty((len(w), len(self.target.is_effect)))
+        x[:, ~self.target.is_effect] = self.centre + moves
+        x[:, self.target.is_effect] = placed.u
         return x, placed
 
     def values(self, w: Floats) -> Floats:
@@ -155,8 +154,8 @@ class Potential:
     def _pulled(self, gradient: Floats, placed: Placed | None) -> Floats:
         if placed is None:
             return gradient @ self.axes
-        in_x, in_white = placed.pull(gradient[:, self._is_effect])
-        return np.hstack([(gradient[:, ~self._is_effect] + in_x) @ self.axes, in_white])
+        in_x, in_white = placed.pull(gradient[:, self.target.is_effect])
+        return np.hstack([(gradient[:, ~self.target.is_effect] + in_x) @ self.axes, in_white])
 
 
 def _slopes(atoms: Atoms, x: Floats) -> Matrix:

@@ -19,7 +19,6 @@ from ...fitting.problem import Problem
 from ...fitting.result import Fit
 from ...fitting.solving import problem_behind
 from ...fitting.summary import shown_entries
-from ...latent.marginal import Marginal
 from ...progress import Progress
 from ...tables import Printable
 from ...verdict.status import Status
@@ -240,8 +239,9 @@ def _start(fit: Fit, problem: Problem) -> Floats:
     if fit.status is Status.UNBOUNDED or not np.isfinite(fit.loss):
         return fit._solution.init
     objective = problem.objective
-    objective = objective.integral.joint if isinstance(objective, Marginal) else objective
-    return objective.push(problem.start, np.empty((objective.size, 0)))[0]
+    return objective.program.push(objective.context, problem.start, np.empty((objective.size, 0)))[
+        0
+    ]
 
 
 def _is_normalised(fit: Fit, problem: Problem) -> bool:

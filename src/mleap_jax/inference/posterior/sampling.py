@@ -10,7 +10,7 @@ from ...fitting.optima import Optima
 from ...fitting.outcome import Outcome
 from ...fitting.report import explanation
 from ...fitting.search import Search
-from ...fitting.solving import best_of_starts
+from ...fitting.solving import with_other_starts
 from ...fitting.starts import feasible
 from ...latent.marginal import Marginal
 from ...latent.modes import Failure
@@ -82,7 +82,7 @@ def _searched(outer: Objective, start: Floats, seed: int) -> tuple[Outcome, Opti
     search = Search(outer, start, outer.value(start), Progress(), seed)
     outcome = inner.explained(outer, search.by(None))
     is_cheap = outer.plan.thorough and not outer.facts.latent
-    return outcome, best_of_starts(search, None, _STARTS)[1] if is_cheap else None
+    return outcome, with_other_starts(search, None, outcome, _STARTS)[1] if is_cheap else None
 
 
 def _missed(theta: Floats, mode: Floats, optima: Optima | None) -> Mask:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -46,7 +47,7 @@ class Target:
         outer, start = _objective(problem, theta, effects) if effects else (joint, x)
         return cls(joint.with_l1_by_autodiff(), outer, start)
 
-    @property
+    @cached_property
     def is_effect(self) -> Mask:
         """By coordinate of `joint`."""
         layout = self.joint.program.layout

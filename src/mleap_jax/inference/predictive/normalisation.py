@@ -84,6 +84,7 @@ class Trial:
         self._probed = probed
         reach = min(_MOVE * np.sqrt(objective.count), _MOST_MOVE) * scaling.units(objective, x)
         reach = np.where(objective.logarithmic, np.minimum(reach, 1), reach)
+        self._unmoved = self._log_densities(np.zeros(len(x) + len(theta)))
         self._moves = {}
         for leaf in layout.leaves:
             in_x = np.zeros(len(x))
@@ -104,9 +105,8 @@ class Trial:
         return self._probed.at_own_responses(self._leaves(move), rows)
 
     def _shortened(self, move: Floats) -> Floats:
-        here = self._log_densities(0 * move)
         for _ in range(_HALVINGS):
-            changes = np.abs(self._log_densities(move) - here)
+            changes = np.abs(self._log_densities(move) - self._unmoved)
             is_lost = changes == np.inf
             if is_lost.mean() <= _MOST_LOST and not (changes[~is_lost] > 1).any():
                 break

@@ -19,7 +19,7 @@ from ...linalg.pattern import ranks_within
 from ...plan import Cost, Engine, engine_for
 from ...sparse import Compressed
 from ...tracing.cost import cost_of
-from ...tracing.jaxprs import dependants_within, equations, used_inputs, variables
+from ...tracing.jaxprs import dependants_within, equations, variables
 from ...tracing.sparse import reading
 from ...tracing.traced import Traced
 from ..derived import FLOAT
@@ -172,7 +172,7 @@ class ResponseDensity:
         """
         table = self.section.table.take(rows)
         columns = self._typed(table)
-        read = [columns[k].reshape(table.rows, -1) for k in self._read]
+        read = [columns[k].reshape(table.rows, -1) for k in self.nll.columns_read]
         keys = np.hstack([np.zeros((table.rows, 1)), *read])
         whole_rows = np.ascontiguousarray(keys).view(f"V{keys[0].nbytes}").ravel()
         _, first, inverse = np.unique(whole_rows, return_index=True, return_inverse=True)
@@ -182,7 +182,7 @@ class ResponseDensity:
         """Whether each has NaN in a column that `nll` reads."""
         gaps = np.zeros(len(rows), bool)
         columns = self._typed(self.section.table.take(rows))
-        for k in self._read:
+        for k in self.nll.columns_read:
             gaps |= np.isnan(columns[k]).any(axis=tuple(range(1, columns[k].ndim)))
         return gaps
 
@@ -219,11 +219,6 @@ class ResponseDensity:
             values[start : start + step] = run(leaves, self._matrices, own, stack[some])
         found = -values[tiles, slots]
         return np.where(np.isfinite(found), found, -np.inf)
-
-    @property
-    def _read(self) -> list[int]:
-        parameters = self.nll.parameters
-        return [k - parameters for k in used_inputs(self.nll.jaxpr) if k >= parameters]
 
     @property
     def _avals(self) -> list[Any]:
