@@ -260,6 +260,32 @@ def many_fits():
     return contest(ours, peers, in_standard_errors, 0.05, 3)
 
 
+def fits_on_a_limit(fits=1500):
+    """Background-only experiments in 20 bins, so that half of the signals end at zero."""
+    shape = np.exp(-((np.linspace(0, 1, 20) - 0.5) ** 2) / 0.02)
+    counts = np.random.default_rng(0).poisson(10, (fits, len(shape)))
+    start = {"background": 5.0, "signal": 1.0}
+
+    def nll(xp, shape, count, background, signal):
+        mean = background + signal * shape
+        return mean - count * xp.log(mean)
+
+    model = ml.Model(lambda p, *row: nll(jnp, *row, **p), constraints=ml.positive)
+
+    def ours():
+        found = ml.fit_many(model, start, (np.tile(shape, (fits, 1)), counts))
+        assert found.converged.all() and 0.4 < np.mean(found.status == "boundary") < 0.6
+        return -found.loglik
+
+    def by_minuit(count):
+        minuit = Minuit(lambda *p: nll(np, shape, count, *p).sum(), *start.values())
+        minuit.errordef, minuit.limits = Minuit.LIKELIHOOD, (0, None)
+        return minuit.migrad().hesse().fval
+
+    peers = {"iminuit loop": lambda: np.array([by_minuit(count) for count in counts])}
+    return contest(ours, peers, lambda a, b: np.abs(a - b).max(), 0.01)
+
+
 def softmax():
     """Beside scikit-learn with no standard errors, and beside our own `Newton()`."""
     digits = load_digits()
@@ -311,5 +337,6 @@ CASES = {
     "small refit": partial(refit, normal=False),
     "small refit, Normal": partial(refit, normal=True),
     "10,000 fits": many_fits,
+    "1,500 fits, half on a limit": fits_on_a_limit,
     "Naive Bayes": naive_bayes,
 }

@@ -29,7 +29,7 @@ def race(rivals, turns=5):
             began = time.perf_counter()
             run()
             times[name].append(time.perf_counter() - began)
-    medians = {name: statistics.median(taken) for name, taken in times.items()}
+    medians = {name: statistics.median(taken) for name, taken in times.items() if taken}
     return results, medians, first
 
 

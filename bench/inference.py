@@ -35,10 +35,9 @@ def predictions(rows):
     return ours, theirs, 5
 
 
-def choice_sets(count):
-    rng = np.random.default_rng(0)
-    sizes = rng.integers(2, 21, count)
-    sets = np.repeat(np.arange(count), sizes)
+def choice_sets(sizes):
+    rng = np.random.default_rng(1)
+    sets = np.repeat(np.arange(len(sizes)), sizes)
     X = rng.normal(size=(len(sets), 5))
     utility = X @ np.linspace(-1, 1, 5) + rng.gumbel(size=len(sets))
     chosen = (utility == np.maximum.reduceat(utility, np.cumsum(sizes) - sizes)[sets]) * 1
@@ -52,7 +51,7 @@ def choice_sets(count):
         fit = ConditionalLogit(chosen, X, groups=sets).fit(disp=False)
         return fit.params, fit.bse
 
-    return ours, theirs, 0  # the peer takes minutes, and has nothing to warm
+    return ours, theirs, 0  # the peer may take minutes, and has nothing to warm
 
 
 def peak(events):
@@ -115,7 +114,11 @@ CASES = {
     "20 × 20 profile, 10,000 events": (profile, 10_000),
     "profile limits, 1,000 events": (limits, 1000),
     "profile limits, 100,000 events": (limits, 100_000),
-    "100,000 choice sets of 2 to 20": (choice_sets, 100_000),
+    "100,000 choice sets of 2 to 20": (
+        choice_sets,
+        np.random.default_rng(0).integers(2, 21, 100_000),
+    ),
+    "280 choice sets of 2 to 281": (choice_sets, np.arange(2, 282)),
 }
 
 

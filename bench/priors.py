@@ -101,7 +101,7 @@ def group_lasso(peer, rows=2000, columns=250, size=5, weight=40):
     return (model, np.zeros(columns), (X, y)), rival, loss
 
 
-def wide_lasso(rows=1500, columns=6000, correlation=0.6, weight=100):
+def wide_lasso(peer, rows=1500, columns=6000, correlation=0.6, weight=100):
     """Neighbouring columns are correlated, and about 350 coefficients end away from zero."""
     rng = np.random.default_rng(0)
     X = rng.normal(size=(rows, columns))
@@ -117,10 +117,15 @@ def wide_lasso(rows=1500, columns=6000, correlation=0.6, weight=100):
 
         return Lasso(weight / rows, tol=tol, fit_intercept=False).fit(X, y).coef_
 
+    def sklearn(tol):
+        from sklearn.linear_model import Lasso
+
+        return Lasso(weight / rows, tol=tol, fit_intercept=False).fit(X, y).coef_
+
     def loss(b):
         return half_squares(X @ b, y) + weight * np.abs(b).sum()
 
-    return (model, np.zeros(columns), (X, y)), skglm, loss
+    return (model, np.zeros(columns), (X, y)), {"skglm": skglm, "scikit-learn": sklearn}[peer], loss
 
 
 CASES = {
@@ -128,7 +133,8 @@ CASES = {
     "total variation, 96 × 96; Clarabel": total_variation,
     "logistic group LASSO, 2,000 × 250; Clarabel": partial(group_lasso, "Clarabel"),
     "logistic group LASSO, 2,000 × 250; skglm": partial(group_lasso, "skglm"),
-    "LASSO, 1,500 × 6,000; skglm": wide_lasso,
+    "LASSO, 1,500 × 6,000; skglm": partial(wide_lasso, "skglm"),
+    "LASSO, 1,500 × 6,000; scikit-learn": partial(wide_lasso, "scikit-learn"),
     "signal of 100,000; alone": partial(fused, 100_000),
     "signal of 1,000,000; alone": partial(fused, 1_000_000),
 }

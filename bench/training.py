@@ -1,10 +1,11 @@
-"""Thirty validated epochs of a network on scikit-learn's digits, beside a hand-written Optax loop.
+"""Thirty epochs of a network on scikit-learn's digits, beside a hand-written Optax loop.
 
-The loop scans each epoch in one jitted call, with the same shuffles, and takes the held-out loss
-in another. Two slower loops are timed warm: one that also takes the training loss, as `history`
-needs, and one that jits a step at a time. Every case runs in a fresh process.
+The loop scans each epoch in one jitted call, with the same shuffles. Beside a validated run it
+takes the held-out loss in another. Ours also takes the training loss after each epoch, and a plain
+run ends with the verdict. Every case runs in a fresh process.
 """
 
+import warnings
 from functools import partial
 from itertools import pairwise
 
@@ -18,9 +19,10 @@ from sklearn.datasets import load_digits
 import mleap_jax as ml
 
 EPOCHS, BATCH, TRAINING_ROWS = 30, 32, 1440
-HIDDEN = (8,), (16,), (28,), (128,), (256, 256)
+HIDDEN = (8,), (20,), (40,), (128,), (256, 256)
 CASES = {
-    f"{'-'.join(map(str, (64, *hidden, 10)))}, {dtype}": (hidden, dtype)
+    f"{'-'.join(map(str, (64, *hidden, 10)))}, {dtype}, {kind}": (hidden, dtype, kind != "plain")
+    for kind in ("plain", "validated")
     for dtype in ("float64", "float32")
     for hidden in HIDDEN
 }
@@ -33,20 +35,21 @@ def nll(layers, x, label):
     return jax.nn.logsumexp(logits) - logits[label]
 
 
-def hand_written(optimizer, init, training, held_out, dtype, scanned=True, history=False):
-    def mean_loss(layers, X, y):
-        return jax.vmap(nll, (None, 0, 0))(layers, X, y).mean()
+def mean_loss(layers, X, y):
+    return jax.vmap(nll, (None, 0, 0))(layers, X, y).mean()
 
-    def step(carry, X, y, index):
-        gradient = jax.grad(lambda p: len(y) * mean_loss(p, X[index], y[index]))(carry[0])
-        updates, memory = optimizer.update(gradient, carry[1], carry[0])
-        return optax.apply_updates(carry[0], updates), memory
 
+def hand_written(optimizer, init, training, held_out, dtype):
     @jax.jit
     def epoch(carry, X, y, batches):
-        return jax.lax.scan(lambda c, index: (step(c, X, y, index), None), carry, batches)[0]
+        def step(carry, index):
+            gradient = jax.grad(lambda p: len(y) * mean_loss(p, X[index], y[index]))(carry[0])
+            updates, memory = optimizer.update(gradient, carry[1], carry[0])
+            return (optax.apply_updates(carry[0], updates), memory), None
 
-    validate, advance = jax.jit(mean_loss), epoch if scanned else jax.jit(step)
+        return jax.lax.scan(step, carry, batches)[0]
+
+    validate = jax.jit(mean_loss)
 
     @jax.enable_x64(dtype == "float64")
     def run():
@@ -54,25 +57,22 @@ def hand_written(optimizer, init, training, held_out, dtype, scanned=True, histo
         carry, losses = (layers, optimizer.init(layers)), []
         for number in range(1, EPOCHS + 1):
             batches = np.random.default_rng([0, number]).permutation(TRAINING_ROWS)
-            batches = batches.reshape(-1, BATCH)
-            for index in [batches] if scanned else batches:
-                carry = advance(carry, *data, index)
-            pending = [validate(carry[0], *rows) for rows in [others, data][: 1 + history]]
-            losses.append([float(loss) for loss in pending])
-        return np.array(losses)[:, 0]
+            carry = epoch(carry, *data, batches.reshape(-1, BATCH))
+            if others:
+                losses.append(float(validate(carry[0], *others)))
+        return jax.device_get(carry[0])
 
     return run
 
 
 def measure(name):
-    (hidden, dtype), (X, y), rng = (
-        CASES[name],
-        load_digits(return_X_y=True),
-        np.random.default_rng(0),
-    )
+    hidden, dtype, is_validated = CASES[name]
+    X, y = load_digits(return_X_y=True)
+    rng = np.random.default_rng(0)
     training, held_out = (
         (X[rows] / 16, y[rows]) for rows in np.split(rng.permutation(len(y)), [TRAINING_ROWS])
     )
+    held_out = held_out if is_validated else None
     init = [
         (rng.normal(size=shape) * (2 / shape[0]) ** 0.5, np.zeros(shape[1]))
         for shape in pairwise((64, *hidden, 10))
@@ -80,32 +80,22 @@ def measure(name):
     optimizer = optax.adam(1e-3)
     solver = ml.SGD(optimizer, batch_size=BATCH, epochs=EPOCHS, validation=held_out)
     ours = partial(ml.fit, ml.Model(nll), init, training, solver=solver, dtype=dtype)
+    warnings.simplefilter("ignore", ml.ConvergenceWarning)  # thirty epochs do not converge
     jax.jit(jnp.sin)(1.0)  # starting XLA is no part of either's time
-    loop = partial(hand_written, optimizer, init, training, held_out, dtype)
-    rivals = {"ours": ours, "hand": loop()}
-    rivals |= {"history": loop(history=True), "steps": loop(scanned=False)}
+    rivals = {"ours": ours, "hand": hand_written(optimizer, init, training, held_out, dtype)}
     results, warm, first = race(rivals, 9)
     fit = results["ours"]
+    losses = [float(mean_loss(layers, *training)) for layers in (fit.params, results["hand"])]
     return [
         name,
         f"{len(fit.names):,}",
-        f"{first['ours']:.2f} s, {warm['ours']:.3f} s",
-        f"{first['hand']:.2f} s, {warm['hand']:.3f} s",
+        f"{first['ours']:.2f}, {warm['ours']:.3f}",
+        f"{first['hand']:.2f}, {warm['hand']:.3f}",
         f"{first['hand'] / first['ours']:.2f}×, {warm['hand'] / warm['ours']:.2f}×",
-        *(f"{warm[other] / warm['ours']:.2f}×" for other in ("history", "steps")),
-        f"{np.abs(fit.validation_history[1:] / results['hand'] - 1).max():.0e}",
+        f"{abs(losses[0] / losses[1] - 1):.0e}",
     ]
 
 
 if __name__ == "__main__":
-    header = (
-        "network",
-        "parameters",
-        "ours: first, warm",
-        "by hand",
-        "speed",
-        "with its training loss",
-        "a step at a time",
-        "held-out losses differ",
-    )
+    header = "network", "parameters", "ours: first, warm (s)", "by hand", "speed", "losses differ"
     in_fresh_processes(__doc__, CASES, measure, header)

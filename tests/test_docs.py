@@ -47,5 +47,5 @@ def test_notebooks(path):
 
 @pytest.mark.slow
 def test_the_gpu_benchmark_runs_at_a_small_size():
-    command = [sys.executable, ROOT / "bench" / "gpu.py", "--rows", "20000", "--fits", "200"]
+    command = [sys.executable, ROOT / "bench" / "gpu.py", "--share", "0.002"]
     assert "GB/s" in subprocess.check_output(command, text=True)

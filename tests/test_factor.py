@@ -80,13 +80,13 @@ def test_rows_fill_in_the_sum_of_their_own_hessians():
     maps = np.stack([*np.eye(size)[picks], features.T @ np.eye(size)[6:]], axis=1)
     roots = RNG.normal(size=(rows, 3, 3))
     own = roots @ roots.mT
-    filling = ByRows([*map(Pick, picks), Product(np.arange(6, 9), features)])
+    filling = ByRows.of([*map(Pick, picks), Product(np.arange(6, 9), features)])
     pattern = Pattern(size, filling.links(size))
     filling.place(pattern)
     values = filling.filled([own[:, a, b] for a, b in zip(*np.triu_indices(3))])
     matrix = (maps.mT @ own @ maps).sum(axis=0)
     assert_allclose(pattern.matrix(values).toarray(), matrix)
-    assert_allclose(filling.transposed(values, rows).T, maps @ matrix @ maps.mT)
+    assert_allclose(filling.transposed(values).T, maps @ matrix @ maps.mT)
 
 
 @pytest.mark.parametrize(("name", "nullity"), [("chain", 1), ("lattice", 1), ("two lattices", 3)])

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.sparse
 from likelihoods import (
     LOGISTIC,
     NORMAL,
@@ -70,6 +71,27 @@ def test_many_chains_on_the_gpu():
     found = ml.posterior(ml.fit(model, np.ones(30), np.zeros(1), devices=jax.devices("gpu")[:1]))
     assert found.converged and "64 chains" in found.message
     assert_allclose(found.std, np.sqrt(2), rtol=0.1)
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_sparse_rows_latent_variables_and_the_sandwich_on_the_gpu():
+    X, y = classes(20_000)
+    group = np.arange(len(y)) % 500
+
+    def nll(p, x, group, y):
+        eta = x @ p["beta"] + p["u"][group]
+        return jnp.logaddexp(0, eta) - y * eta
+
+    mixed = ml.Model(nll, latent=ml.Latent("u", lambda p: -p["u"] @ p["u"] / 2, nodes=5))
+
+    def errors(devices):
+        fit = ml.fit(LOGISTIC, np.zeros(4), (scipy.sparse.csr_array(X), y), devices=devices)
+        init = {"beta": np.zeros(4), "u": np.zeros(500)}
+        latent = ml.fit(mixed, init, (X, group, y), devices=devices)
+        return ml.sandwich(fit, clusters=group).stderr, latent.stderr["beta"]
+
+    assert_allclose(errors(jax.devices("gpu")[:1]), errors(jax.devices("cpu")[:1]), rtol=1e-5)
 
 
 @pytest.mark.each_jax

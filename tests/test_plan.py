@@ -81,11 +81,11 @@ def test_a_convolution_costs_a_window_for_each_result():
     assert 100 * 1000 < cost.per_row < 110 * 1000
 
 
-def test_softmax_on_the_digits_goes_straight_to_newton():
+def test_softmax_on_the_digits_takes_gradients_between_its_hessians():
     model = ml.Model(lambda W, x, y: -jax.nn.log_softmax(x @ W)[y], ml.priors.normal(1.0))
     with full_precision():
         objective = objective_of(model, np.zeros((65, 10)), (np.ones((1797, 65)), [0] * 1797))
-    assert (objective.plan.method, objective.plan.linear) == (Method.NEWTON, True)
+    assert (objective.plan.method, objective.plan.linear) == (Method.LBFGS_THEN_NEWTON, True)
 
 
 def lasso(scale):

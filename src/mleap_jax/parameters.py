@@ -207,6 +207,25 @@ class Layout:
         return np.concatenate([mask.ravel() for mask in masks])
 
     @cached_property
+    def own_coordinates(self) -> Indices:
+        """For each entry, the coordinate that moves it and no other, or `NONE`."""
+        own = np.full(len(self.fixed), NONE)
+        for leaf in self.leaves:
+            if leaf.constraint.elementwise:
+                own[leaf.free_entries.ravel()] = np.arange(self.size)[leaf.coordinates]
+        return own
+
+    @cached_property
+    def finite_ends(self) -> Mask:
+        """Below and above: the coordinates that take their own entry, and no other, to a limit."""
+        ends = np.zeros((2, self.size), bool)
+        for exit in self.exits:
+            ends[int(exit.sign > 0), exit.coordinates] = exit.finite
+        for leaf in self.leaves:
+            ends[:, leaf.coordinates] &= leaf.constraint.elementwise
+        return ends
+
+    @cached_property
     def limits(self) -> Floats:
         """The lower and upper end of each entry's range."""
         limits = np.empty((2, len(self.fixed)))

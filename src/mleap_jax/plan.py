@@ -68,8 +68,10 @@ COMPILED_SECTIONS = 12
 THOROUGH_WORK = 1e7
 # Work in one Hessian. Above this, a sample saves more than it costs to draw and fit.
 SAMPLING_WORK = 1e8
-# Work in one Hessian. Above this, L-BFGS's first steps cost less than one more of Newton's.
-QUASI_NEWTON_WORK = 1e9
+# Work in one of Newton's steps. Above this, L-BFGS comes as far for less.
+QUASI_NEWTON_WORK = 2e8
+# Its steps between two Hessians, within these bounds; and the columns of XᵀWX that cost a gradient.
+QUASI_NEWTON_STEPS, PRODUCT_SAVING = (20, 200), 40
 # Rows for each parameter, so that a tenth of them still pins each one down.
 SAMPLING_ROWS = 300
 # The work that a row's own arithmetic is taken to add to a gradient, beyond reading the row.
@@ -201,6 +203,7 @@ class Plan(NamedTuple):
     dense_limit: int  # above this many active parameters, the verdict is matrix-free
     thorough: bool  # a doubtful fit gets every second opinion
     newton_steps: int
+    steps_a_hessian: int  # those of L-BFGS that cost about as much as one
     steps_before_compiling: float  # Newton's loop, counted over all fits of this model and size
     stacked: bool  # many such fits run side by side
     gradient_work: float
@@ -444,6 +447,7 @@ def choose(facts: Facts) -> Plan:
         dense_limit=DENSE_LIMIT,
         thorough=hessian.work < THOROUGH_WORK,
         newton_steps=int(min(max(affordable_steps, NEWTON_STEPS[0]), NEWTON_STEPS[1])),
+        steps_a_hessian=_steps_a_hessian(size, hessian),
         steps_before_compiling=_steps_before_compiling(facts, engine, hessian.row_directions),
         stacked=0 < size <= STACK_LIMIT and not must_go_alone,
         gradient_work=_gradient_work(facts),
@@ -464,6 +468,11 @@ def _engine(facts: Facts, cost: Cost, directions: int, passes: int = PASSES) -> 
     if facts.devices_chosen:
         return Engine.XLA
     return engine_for(cost, math.ceil(facts.rows * facts.fits / facts.sections), directions, passes)
+
+
+def _steps_a_hessian(size: int, hessian: _Hessian) -> int:
+    gradients = size / PRODUCT_SAVING if hessian.is_linear else size
+    return int(min(max(gradients, QUASI_NEWTON_STEPS[0]), QUASI_NEWTON_STEPS[1]))
 
 
 def _steps_before_compiling(facts: Facts, engine: Engine, directions: int) -> float:
@@ -537,7 +546,7 @@ def _widest_sparse_hessian(facts: Facts) -> int:
 def _method(facts: Facts, hessian_work: float) -> Method:
     if hessian_work >= SAMPLING_WORK and facts.rows >= SAMPLING_ROWS * facts.parameters:
         return Method.SAMPLE_THEN_NEWTON
-    if hessian_work + facts.parameters**3 >= QUASI_NEWTON_WORK:
+    if hessian_work + EIGENVALUE_WORK * facts.parameters**3 >= QUASI_NEWTON_WORK:
         return Method.LBFGS_THEN_NEWTON
     return Method.NEWTON
 

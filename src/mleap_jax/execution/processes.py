@@ -1,16 +1,17 @@
 """The devices of a fit, and agreement among the processes that hold them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ..common import Floats, PyTree, full_precision
+from ..common import Array, Floats, PyTree, full_precision
 from ..memory import aligned
+from . import resident
 
 Device: TypeAlias = Any  # `jax.Device`, which comes from C++ with no type of its own
 _MESSAGE_BYTES = 1024  # of an error, as it is passed to the other processes
@@ -40,18 +41,22 @@ class Team:
         chosen = self._mine[0] if self._mine else jax.default_device.value
         return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
+    @property
+    def local_devices(self) -> list[Device]:
+        return self._mine or [self.first]
+
     @cached_property
     def on_cpu(self) -> bool:
         return bool(self.first.platform == "cpu")
 
     @property
     def free_memory(self) -> float | None:
-        """The bytes that every accelerator has free; None on a CPU."""
+        """The bytes that every accelerator has free, or has kept for this fit; None on a CPU."""
         if self.on_cpu:
             return None
-        stats = [device.memory_stats() or {} for device in self._mine or [self.first]]
+        stats = [device.memory_stats() or {} for device in self.local_devices]
         free = min(each.get("bytes_limit", np.inf) - each.get("bytes_in_use", 0) for each in stats)
-        return -self.largest(-free)
+        return -self.largest(-free - resident.bytes_kept())
 
     @cached_property
     def sharding(self) -> NamedSharding:
@@ -67,13 +72,41 @@ class Team:
             return rows if self.on_cpu else jax.device_put(rows)
         return jax.device_put(rows, self.sharding if self.size > 1 else self.first)
 
+    @property
+    def is_remote(self) -> bool:
+        """Whether an array must be copied for its devices to read it."""
+        return self.size > 1 or not self.on_cpu
+
+    def keep(self, rows: PyTree) -> PyTree:
+        """`place`, for what is used again: nothing is sent that is there already."""
+        if self.distributed or not self.is_remote:
+            return self.place(rows)
+        return self._kept(rows, self.sharding if self.size > 1 else self.first, self.place)
+
+    def share(self, arrays: PyTree) -> PyTree:
+        """The same, with a whole copy on every device."""
+        if not self.is_remote:
+            return arrays
+        where = self._everywhere if self.size > 1 else self.first
+        return self._kept(arrays, where, partial(jax.device_put, device=where))
+
+    def _kept(self, arrays: PyTree, where: Hashable, send: Callable[[Array], jax.Array]) -> PyTree:
+        def kept(array: Array) -> jax.Array:
+            is_sent = isinstance(array, jax.Array)
+            return send(array) if is_sent else resident.copy_of(np.asarray(array), where, send)
+
+        return jax.tree.map(kept, arrays)
+
+    @cached_property
+    def _everywhere(self) -> NamedSharding:
+        return NamedSharding(self.sharding.mesh, PartitionSpec())
+
     def gather(self, value: np.ndarray | float) -> np.ndarray:
         """`value` from the process of every device, stacked."""
         mine = np.repeat(np.asarray(value)[None], self.local, axis=0)
         if not self.distributed:
             return mine
-        everywhere = NamedSharding(self.sharding.mesh, PartitionSpec())
-        return np.asarray(jax.jit(_same, out_shardings=everywhere)(self.place(mine)))
+        return np.asarray(jax.jit(_same, out_shardings=self._everywhere)(self.place(mine)))
 
     def total(self, value: np.ndarray | float) -> np.ndarray | float:
         return self.gather(value / self.local).sum(0) if self.distributed else value

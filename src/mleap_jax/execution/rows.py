@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from math import prod
 from typing import Self
 
@@ -17,8 +17,9 @@ import numpy as np
 from ..common import Array, Floats, Indices, T, bucket, power_of_two, with_present_settings
 from ..data import Column, Table, check_range, convert, working_dtype
 from ..memory import aligned_empty, empty_window, window
+from ..sparse import Compressed
 from .blocks import Block
-from .processes import Team
+from .processes import Device, Team
 
 CPU_LOAD_BYTES = 2**23  # a load stays in the last cache while it is worked on
 DEVICE_LOAD_BYTES = 2**27  # a transfer long enough to hide its latency
@@ -130,22 +131,43 @@ class Rows:
                 self._chunks[rows.start, size] = block = jax.device_get(block)
         return block
 
+    def in_one_block(self) -> Block:
+        """This process's rows on the host, padded so that its devices can have equal shares."""
+        size = self._per_device if self._exact else bucket(self._per_device, ROW_STEP)
+        return self._chunk(slice(0, self.table.rows), size * self.team.local)
+
+    def resident_chunks(self, most: int) -> Iterator[tuple[slice, Block]]:
+        """Like `chunks`, but each is cut from what one device holds, and stays there."""
+        whole = self.resident
+        length = whole.rows // self.team.size
+        for number, device in enumerate(self.team.local_devices):
+            own = held_by(device, whole)
+            for start in range(0, length, most):
+                first = number * length + start
+                size = min(most, length - start)
+                if first < self.table.rows:
+                    yield slice(first, min(first + size, self.table.rows)), _cut(own, start, size)
+
     @cached_property
     def resident(self) -> Block:
         """All the rows, on the devices."""
         table = self.table
         team = self.team
         if not self._as_they_are:
-            size = self._per_device if self._exact else bucket(self._per_device, ROW_STEP)
-            return team.place(self._chunk(slice(0, table.rows), size * team.local))
+            return team.keep(self.in_one_block())
         if not self._placed:
-            self._placed += (team.place(_to_place(column, self.dtype)) for column in table.columns)
-        block = Block(tuple(self._placed), team.place(table.weights))
+            self._placed += (team.keep(_to_place(column, self.dtype)) for column in table.columns)
+        block = Block(tuple(self._placed), team.keep(table.weights))
         row = tuple(convert(column, self.dtype) for column in table.real_row)
         is_ready = all(a.dtype == b.dtype for a, b in zip(block.columns, row))
         if is_ready and (table.weights is None or table.weights.all()):
             return block
         return block._replace(stand_in=row)
+
+    @cached_property
+    def resident_matrices(self) -> dict[str, Compressed]:
+        """Those that its sparse columns refer to, whole on every device."""
+        return self.team.share(self.table.compressed)
 
     @cached_property
     def _load_size(self) -> int:
@@ -167,7 +189,7 @@ class Rows:
         table = self.table
         size = self._load_size
         rows = slice(min(number * size, table.rows), min((number + 1) * size, table.rows))
-        if self.team.size > 1 or not self.team.on_cpu:
+        if self.team.is_remote:
             return self.team.place(Block(*table.read(rows, size, self.dtype)))
         plain = table.weights is None and rows.stop - rows.start == size
         weights = self._unit_weights if plain else table.read_weights(rows, size)
@@ -263,6 +285,24 @@ class Rows:
             yield block, rng.permutation(block.rows if self.team.distributed else len(index))
 
 
+def held_by(device: Device, arrays: T) -> T:
+    """Its own part of each that is spread over several devices."""
+
+    def own(array: Array) -> Array:
+        if not isinstance(array, jax.Array) or len(array.devices()) == 1:
+            return array
+        return next(shard.data for shard in array.addressable_shards if shard.device == device)
+
+    return jax.tree.map(own, arrays)
+
+
+@partial(jax.jit, static_argnums=2)
+def _cut(block: Block, start: int, size: int) -> Block:
+    cut = partial(jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=size)
+    columns, weights = jax.tree.map(cut, (block.columns, block.weights))
+    return block._replace(columns=columns, weights=weights).ready
+
+
 def _to_place(column: Column, dtype: np.dtype) -> Array:
     if not isinstance(column, jax.Array):
         return convert(column, dtype)
@@ -278,9 +318,12 @@ class Indivisible(Rows):
     def chunks(self, most: int) -> Iterator[tuple[slice, Block]]:
         yield slice(None), self._block
 
+    def resident_chunks(self, most: int) -> Iterator[tuple[slice, Block]]:
+        yield slice(None), self.resident
+
     @cached_property
     def resident(self) -> Block:
-        return self.team.place(self._block)
+        return self.team.keep(self._block)
 
     @cached_property
     def _block(self) -> Block:

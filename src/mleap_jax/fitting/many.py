@@ -26,7 +26,7 @@ from ..names import Labels, Names
 from ..objective import checks, stacks
 from ..progress import Progress
 from ..solvers.options import Solver
-from ..verdict.status import Status
+from ..verdict.status import Cause, Status
 from .problem import Options, Problem, as_dtype, check_model
 from .result import Fit
 from .robust.sandwich import NO_ERRORS, with_weights_as
@@ -209,19 +209,25 @@ def collect(
     settled: Iterable[tuple[Indices, Estimates]] = (),
 ) -> Fits:
     """So many fits like `problem`: those that are `settled`, and then each of the others."""
+    layout = problem.objective.program.layout
     theta = np.tile(problem.init, (total, 1))
     stderr = np.full((total, len(problem.init)), np.nan)
     loglik = np.full(total, np.nan)
     status = np.empty(total, object)
     status.fill(Status.NOT_CONVERGED)
-    messages = {}
+    messages: dict[int, str] = {}
     refusals = []
     converged = np.zeros(total, bool)
     intervals: list[int] = []
     with Progress(progress, "fit", total) as bar:
         for fits, estimates in settled:
-            theta[fits], stderr[fits], loglik[fits] = estimates
+            theta[fits], stderr[fits], loglik[fits], at_limit = estimates
             status[fits] = np.array([Status.CONVERGED], object)
+            for limits in np.unique(at_limit[at_limit.any(axis=1)], axis=0):
+                alike = fits[(at_limit == limits).all(axis=1)]
+                status[alike] = np.array([Status.BOUNDARY], object)
+                message = Cause.AT_LIMIT.explanation.format(names=listing(layout.labelled(limits)))
+                messages |= dict.fromkeys(alike.tolist(), message)
             converged[fits] = True
             bar.advance(len(fits))
         for fit in np.flatnonzero(~converged).tolist():
@@ -245,7 +251,6 @@ def collect(
             bar.advance(1)
     if len(refusals) == total:
         raise refusals[0]
-    layout = problem.objective.program.layout
     return Fits(
         layout.tree(theta),
         layout.tree(stderr),
@@ -254,7 +259,7 @@ def collect(
         converged,
         np.arange(total),
         layout.names,
-        messages,
+        dict(sorted(messages.items())),
         layout.labels,
         tuple(intervals),
     )

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 from ..common import Floats, PyTree
 from ..constraints import AT_A_LIMIT
 from ..datasets import Dataset, as_tables
+from ..execution import resident
 from ..execution.processes import Device, Team
 from ..functions import Snapshot
 from ..latent.integration import Integration
@@ -106,6 +107,7 @@ class Problem:
                 "Pass it dense, or pass codes and index with them."
             )
         snapshot = snapshot or Snapshot(model)
+        resident.make_room_for(snapshot)
         with team.together():
             kind = Program if model.latent is None else LatentProgram
             how = dtype, team, axes, options.get("closed", ())

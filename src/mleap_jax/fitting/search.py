@@ -8,6 +8,7 @@ import numpy as np
 from ..common import Floats, TooLargeError
 from ..latent import barrier
 from ..latent.marginal import Marginal
+from ..linalg.dense import inverse_root
 from ..objective import rounding
 from ..objective.atoms import Atoms
 from ..objective.core import Objective
@@ -32,6 +33,7 @@ SGD_DISTANCE = 0.1  # what SGD's noise is allowed to leave
 _LAST_STEP = 5e-4  # a Newton step this short does not change the Hessian, so it comes for free
 _LAST_STEPS = _LAST_STEP, 1e-2  # nor does a longer one, beside what rounding does to it
 _NEAR, _NEAR_A_LIMIT = 1e-4, 0.03  # beside a limit the loss is linear, so its gap overstates them
+_PLAINLY_FAR = 1.0  # from where there is no more to say of a run than that it is short
 _LBFGS_DISTANCE = 1e-5  # from where Newton's method takes over
 
 _DEGENERATE = Status.NOT_IDENTIFIED, Status.BOUNDARY
@@ -151,14 +153,37 @@ class Search:
                     progress,
                 )
             case SGD():
-                return self.investigated(self.by_epochs(solver, Watch()), SGD_DISTANCE)
-        return self.investigated(run, 0.0)
+                run = self.by_epochs(solver, Watch())
+        allowed = SGD_DISTANCE if isinstance(solver, SGD) else 0.0
+        return self._cut_short(run, solver, allowed) or self.investigated(run, allowed)
+
+    def _cut_short(self, run: Run, solver: Solver | None, allowed: float) -> Outcome | None:
+        """A run that ran out of steps on its way down needs no diagnosis, if that would be dear."""
+        objective = self.objective
+        is_wide = objective.size > objective.plan.cheap_hessian
+        is_dear = is_wide or not objective.plan.thorough
+        last = run.history[run.chosen]
+        is_ordinary = last > rounding.RUNAWAY and not self.has_soared(run)
+        if not (run.stop is Stop.OUT_OF_STEPS and is_dear and is_ordinary):
+            return None
+        distance = max(allowed, _NEAR_A_LIMIT) if is_wide else _PLAINLY_FAR
+        if not lbfgs.can_go_lower(as_needed_by(solver, objective), run, distance):
+            return None
+        verdict = Verdict(run.x, last, {Cause.OUT_OF_STEPS: None})
+        if is_wide or objective.l1_mask is not None:
+            return Outcome(run, verdict)
+        here = objective.hessian(run.x)
+        factor = inverse_root(here.hessian)
+        if np.isfinite(factor).all():
+            distance = float(np.linalg.norm(here.gradient @ factor))
+            verdict = verdict._replace(distance=distance, factor=np.asarray(factor))
+        return Outcome(run, verdict)
 
     def by_epochs(self, solver: SGD, watch: Watch) -> Run:
         objective, x = self._entry(solver)
         if objective.size:
             given = self.start_value, self.seed, self.progress, watch
-            return stochastic.solve(objective, x, solver, *given)
+            return stochastic.solve(as_needed_by(solver, objective), x, solver, *given)
         watch.note(x, watch.held_out_loss(x))
         return watch.result(x, [self.start_value], Stop.FINISHED)
 
@@ -175,17 +200,14 @@ class Search:
     def _newton(self) -> Retries:
         return Retries(self.objective, self.start, self.progress, self.seed, self.stops_at_atoms)
 
-    def _by_lbfgs(self, x: Floats, steps: int | None, enough: float) -> Run:
-        """With no number of `steps`, it gets about the work of a few Hessians."""
+    def _by_lbfgs(self, x: Floats, steps: int, enough: float) -> Run:
         objective = self.objective
         earlier = self.earlier
         if earlier and earlier.face is None and (root := earlier.verdict.factor) is not None:
             metric = root @ root.T
             return lbfgs.descend(objective, x, metric, _LBFGS_STEPS, self.progress, enough)[1]
         if isinstance(objective, Marginal) and objective.l1_mask is None:
-            steps = _MARGINAL_STEPS if steps is None else steps
             return barrier.solve(objective, x, steps, self.progress, enough)
-        steps = _LBFGS_STEPS if steps is None else steps
         return lbfgs.solve(objective, x, steps, self.progress, enough)
 
     def _by_default(self, x: Floats) -> Outcome:
@@ -202,8 +224,12 @@ class Search:
                 if l1_mask is not None and np.count_nonzero(x) > objective.plan.dense_limit:
                     x = x * ~l1_mask
                 return self._newton.exhaustively(x, None)
+            case Method.LBFGS_THEN_NEWTON if isinstance(objective, Marginal):
+                run = self._by_lbfgs(x, _MARGINAL_STEPS, _LBFGS_DISTANCE)
             case Method.LBFGS_THEN_NEWTON:
-                run = self._by_lbfgs(x, None, _LBFGS_DISTANCE)
+                run = approach.between_hessians(
+                    objective, x, self.start_value, _LAST_STEP, self.progress
+                )
             case Method.SAMPLE_THEN_NEWTON:
                 run, basis = approach.by_sampling(
                     objective, x, self.start_value, _LAST_STEP, self.seed, self.progress
@@ -212,14 +238,14 @@ class Search:
         charted = charted_minimum(objective, run, allowed)
         if charted:
             return charted
-        here = objective.hessian(run.x)
+        here = run.evaluation or objective.hessian(run.x)
         verdict = judge(objective, run.x, self.start, here, allowed=allowed, thorough=False)
         is_done = verdict.cause in (Cause.MINIMUM, Cause.AT_LIMIT)
         is_done |= objective.by_differences and Outcome(run, verdict).is_exactly_flat
         if is_done and verdict.factor is not None:
             at_rest = objective.gradient(verdict.x) if verdict.limits else here
             step = verdict.factor @ (at_rest.gradient @ verdict.factor)
-            return Outcome(run._replace(x=verdict.x - step), verdict)
+            return Outcome(run._replace(x=verdict.x - step, evaluation=None), verdict)
         growing = growing_without_end(objective, run, self.start)
         if growing or verdict.cause is Cause.COLLAPSES:
             return growing or Outcome(run, verdict)
@@ -285,8 +311,14 @@ class Search:
         objective = self.objective
         if (outcome.face or objective).size > LOOK_AHEAD_LIMIT and objective.sparsity is None:
             return False
-        is_plainly_far = 1 < outcome.verdict.distance < np.inf
+        is_plainly_far = _PLAINLY_FAR < outcome.verdict.distance < np.inf
         return objective.plan.thorough or not is_plainly_far
+
+
+def as_needed_by(solver: Solver | None, objective: Objective) -> Objective:
+    """SGD with an optimiser asks for only a few gradients of all the rows."""
+    is_given = isinstance(solver, SGD) and solver.optimizer is not None
+    return objective.for_checks() if is_given else objective
 
 
 def _as_reached(outcome: Outcome, allowed: float) -> Outcome:

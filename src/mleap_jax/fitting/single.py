@@ -7,6 +7,7 @@ from numpy.typing import DTypeLike
 
 from ..common import ConvergenceWarning, PyTree, refuse_traced, with_present_settings
 from ..datasets import refuse_unaligned_parts
+from ..execution import resident
 from ..execution.processes import Device, working_on
 from ..model import Model
 from ..names import Names
@@ -69,6 +70,7 @@ def fit(
         sampling = problem.is_sampling(sampling)
         with progress_bar(progress, solver) as bar:
             result = solve(problem, solver, bar, starts=starts, seed=seed, callback=callback)
+        resident.keep_for(problem.snapshot)
         result = with_weights_as(sampling, result, problem)
         if problem.objective.lockstep:  # every process must join in, and only one may print it
             result.summary()

@@ -1,7 +1,7 @@
 """From a `Problem` to a `Fit`, and back."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -10,8 +10,9 @@ import numpy as np
 from ..common import Floats, TooLargeError, whole_number
 from ..latent.integration import Integration
 from ..latent.marginal import Marginal
-from ..linalg.threads import threads_for
+from ..linalg.threads import one_blas_thread, threads_for
 from ..objective import checks, queries, scaling
+from ..objective.core import Objective
 from ..objective.terms import DataTerm
 from ..plan import Method
 from ..progress import Progress
@@ -26,7 +27,7 @@ from .problem import Problem
 from .refining import refined, with_error
 from .report import report
 from .result import Fit
-from .search import Search
+from .search import Search, as_needed_by
 from .starts import feasible
 from .training import train
 
@@ -70,20 +71,26 @@ def solve(
     if isinstance(solver, SGD) and problem.model.keyed:
         keyed = objective.program.keyed(problem.snapshot, problem.dataset.sections)
         objective = replace(objective, keyed=keyed)
+    brief = as_needed_by(solver, objective)
     if isinstance(solver, SGD) and solver._is_watched:
-        watched = replace(problem, objective=objective)
-        return _checked(
-            problem, report(problem, solver, train(watched, solver, callback, seed, progress))
-        )
-    has_slopes = solver is not None and objective.size > 0
-    value = checks.check_start(objective, problem.start, has_slopes)
-    search = Search(objective, problem.start, value, progress, seed)
-    sparsity = objective.sparsity
-    with nullcontext() if sparsity is None else threads_for(sparsity.widest_dense):
+        with _blas_threads(brief):
+            outcome = train(replace(problem, objective=objective), solver, callback, seed, progress)
+        return _checked(problem, report(problem, solver, outcome))
+    with _blas_threads(brief):
+        value = checks.check_start(brief, problem.start, solver is not None and objective.size > 0)
+        search = Search(objective, problem.start, value, progress, seed)
         searched = partial(_best_of_starts, search, solver, starts)
         best, optima, error = refined(objective, searched, problem.start)
     fit = report(problem, solver, inner.explained(objective, best), optima)
     return _checked(problem, with_error(fit, error))
+
+
+def _blas_threads(objective: Objective) -> AbstractContextManager[None]:
+    """One, where more would only spin on the cores that XLA or a sparse factor needs."""
+    if objective.losses_on_host:
+        return one_blas_thread()
+    sparsity = objective.sparsity
+    return nullcontext() if sparsity is None else threads_for(sparsity.widest_dense)
 
 
 def _best_of_starts(

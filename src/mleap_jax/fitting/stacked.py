@@ -1,10 +1,10 @@
-"""Fits side by side, as far as each reaches a plain minimum.
+"""Fits side by side, as far as each reaches a plain minimum, inside its limits or on some.
 
 They take the steps and make the checks that a single fit begins with, and leave the rest to it.
 """
 
-from collections.abc import Callable, Hashable, Iterator
-from functools import partial
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,20 +12,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..common import Array, Floats, Indices, Mask, namespace
+from ..constraints import AT_A_LIMIT
 from ..execution.blocks import Block
 from ..execution.kernels import NotDifferentiable
-from ..execution.processes import Team
+from ..execution.processes import Device, Team
 from ..execution.rows import in_parallel
 from ..linalg.dense import eigh, inverse_root, norm, times
+from ..linalg.pattern import NONE
 from ..objective import queries
-from ..objective.core import Formulas, Objective, Operands
+from ..objective.core import Ask, Formulas, Objective, Operands
 from ..objective.generic import off_zero
 from ..objective.likelihood import Likelihood
 from ..objective.program import Program
 from ..objective.stacks import Packing, Stack, Tiles, ask_stack
 from ..plan import Engine, for_held_fits, plan_for
 from ..solvers import newton
-from ..verdict.plain import away_from_limits, plain_minimum
+from ..verdict.ends import just_inside, sides_reached
+from ..verdict.plain import away_from_limits, holding, plain_minimum
+from .report import AT_REST
 from .retries import FEW_NONCONVEX_STEPS
 
 _LEAST_VARIANCE = 1e-6  # of the scores' greatest; with less, one row may determine a parameter
@@ -42,6 +46,7 @@ class Estimates(NamedTuple):
     theta: Array
     stderr: Array
     loglik: Array
+    at_limit: Array  # for each entry
 
 
 class _How(NamedTuple):
@@ -63,17 +68,24 @@ def solve_stacks(
     plan = plan_for(facts._replace(devices_chosen=facts.devices_chosen or team.size > 1))
     program = objective.program
 
+    @cache
+    def shared_with(device: Device) -> Sequence[Block | None]:
+        return Team([device]).share(packing.shared or [None] * len(objective.data))
+
     def task(number: int, formulas: Formulas = objective.formulas) -> tuple[Indices, Estimates]:
         fits = packing.members[number]
         stack = packing.stack(number)
         counts = np.pad(packing.counts[fits], (0, packing.slots - len(fits)))
-        given = objective.operands(stack), start, counts
         how = _How(formulas, _audits(objective, stack), sampling)
         if plan.engine is Engine.HOST:
+            given = objective.operands(stack, Engine.HOST), start, counts
             answer = _settle(partial(program.kernels.run, Engine.HOST), program, how, *given)
         else:
+            device = team.local_devices[number % team.size]
+            stack = tuple(t._replace(shared=own) for t, own in zip(stack, shared_with(device)))
+            given = objective.operands(stack), start, counts
             if team.devices:
-                given = jax.device_put(given, team.devices[number % team.size])
+                given = jax.device_put(given, device)
             static = (_inline, program, how)
             options = formulas.xla_options
             answer = program.kernels.run(Engine.XLA, _settle, static, *given, options=options)
@@ -109,20 +121,26 @@ def solve_held(
     """Of fits that keep the `held` coordinates of their `starts`: which settle, where and how low.
 
     They need no errors of their own, so gradients will do, with a nearby `hessian` as a guess.
-    `unit` is the rise in the loss that counts as 1.
+    Those that end near a limit go on with the exact one. `unit` is the rise in the loss that counts
+    as 1.
     """
     enough = _NEAR_ENOUGH * unit**0.5
     engine, slots = for_held_fits(objective.facts._replace(fits=len(starts)))
     formulas = objective.formulas
+    program = objective.program
     logarithmic = objective.logarithmic
-    operands = objective.operands(Tiles(Block(()), shared=term.operand) for term in objective.data)
+    tiles = (Tiles(Block(()), shared=term.operand) for term in objective.data)
+    operands = objective.operands(tiles, engine)
     settings = newton.Settings.of(logarithmic, objective.epsilon)._replace(enough=enough)
     guess = np.where(held | held[:, None], np.eye(len(held)), hessian)
 
+    def ask(query: queries.Query, x: Array) -> Any:
+        given = ask_stack, (formulas, query), operands, x
+        answer = program.kernels.run(engine, *given, options=formulas.xla_options)
+        return jax.tree.map(np.asarray, answer)
+
     def gradient(states: newton.State) -> Any:
-        given = ask_stack, (formulas, queries.gradient), operands, states.candidate
-        here = objective.program.kernels.run(engine, *given, options=formulas.xla_options)
-        here = jax.tree.map(np.asarray, here)
+        here = ask(queries.gradient, states.candidate)
         slope = np.where(held, 0, here.gradient)
         return here._replace(gradient=slope, hessian=newton.by_secant(states, slope, guess))
 
@@ -135,7 +153,13 @@ def solve_held(
         distance = norm(times(inverse_root(states.here.hessian).mT, states.here.gradient))
         tested = (states.x != x).any(axis=1) | held.all()  # or the guess may be far too steep
         kept = wanted & tested & inside & np.isfinite(states.loss) & (distance <= enough)
-        return fits[kept], states.x[kept], (states.loss - distance**2 / 2)[kept]
+        x = states.x
+        loss = states.loss - distance**2 / 2
+        if (wanted & ~inside).any() and not objective.by_differences:
+            exact = _minima(ask, program, x, (wanted & ~inside) * objective.count, held)
+            kept |= exact.settled
+            loss = np.where(exact.settled, exact.loss, loss)
+        return fits[kept], x[kept], loss[kept]
 
     count = -(-len(starts) // slots)
     if engine is Engine.HOST:  # whose many short calls would only contend for the GIL
@@ -160,7 +184,6 @@ def _settle(
     A spare slot has a count of 0.
     """
     xp = namespace(counts)
-    logarithmic = program.layout.logarithmic
     formulas = how.formulas
 
     def ask(query: queries.Query, x: Array) -> Any:
@@ -170,39 +193,78 @@ def _settle(
         alone = operands._replace(data=(operands.data[section],), penalties=())
         return call(ask_stack, (Formulas((formula,), ()), query), alone, x)
 
-    def values(first: Array, second: Array) -> Array:
-        return xp.stack([ask(queries.value, first), ask(queries.value, second)])
-
-    settings = newton.Settings.of(logarithmic, program.epsilon)
-
-    def hessian(states: newton.State) -> Any:
-        return ask(queries.hessian, states.candidate)
-
-    states = newton.solve_stacked(hessian, settings, off_zero(x), counts > 0, _STEPS)
-    plain = plain_minimum(
-        values, states.x, states.here, None, logarithmic, counts, settings.epsilon
-    )
-    settled = (counts > 0) & states.done & (states.nonconvex_steps <= FEW_NONCONVEX_STEPS)
+    x, loss, held, factor, settled, spoiled = _minima(ask, program, off_zero(x), counts)
     for section, audit in enumerate(how.audits):
         if audit is not None:
-            settled &= ask_section(audit, section, queries.magnitude, states.x) == 0
-    factor = plain.factor
+            settled &= ask_section(audit, section, queries.magnitude, x) == 0
     if how.sampling:
-        meat = ask_section(formulas.data[0].squared_scores, 0, queries.hessian, states.x).hessian
+        meat = ask_section(formulas.data[0].squared_scores, 0, queries.hessian, x).hessian
         spread, axes = eigh(factor.mT @ meat @ factor)
-        settled &= spread[..., 0] > _LEAST_VARIANCE * spread[..., -1]
+        settled &= (spread > _LEAST_VARIANCE * spread[..., -1:]).sum(-1) == (~held).sum(-1)
         factor = factor @ axes * xp.sqrt(abs(spread[..., None, :]))
-    found = states.x, factor, states.loss
+    found = x, factor, loss, held
     estimates = call(_estimates, (program, formulas), operands._replace(data=()), *found)
-    return settled & plain.confirmed, queries.is_spoiled(states.here), estimates
+    return settled, spoiled, estimates
+
+
+class _Minima(NamedTuple):
+    x: Array
+    loss: Array
+    held: Array  # the coordinates that are, those at a limit included
+    factor: Array  # of the others' covariance
+    settled: Array
+    spoiled: Array  # a derivative was not finite where the value was
+
+
+def _minima(
+    ask: Ask, program: Program, x: Array, counts: Array, fixed: Array | bool = False
+) -> _Minima:
+    """Newton's steps and the quick checks. A coordinate is held once it has reached a limit."""
+    xp = namespace(counts)
+    logarithmic: Array = program.layout.logarithmic
+    ends = program.layout.finite_ends
+    settings = newton.Settings.of(program.layout.logarithmic, program.epsilon)
+    value = partial(ask, queries.value)
+
+    def values(first: Array, second: Array) -> Array:
+        return xp.stack([value(first), value(second)])
+
+    def hessian(x: Array) -> Any:
+        here = ask(queries.hessian, x)
+        return here if fixed is False else holding(here, xp.broadcast_to(fixed, x.shape))
+
+    def evaluate(states: newton.State) -> Any:
+        here = hessian(states.candidate)
+        return holding(here, sides_reached(here, ends) != 0) if ends.any() else here
+
+    states = newton.solve_stacked(evaluate, settings, x, counts > 0, _STEPS)
+    x = states.x
+    here = states.here
+    held = xp.broadcast_to(fixed, x.shape)
+    if ends.any():
+        sides = sides_reached(hessian(x), ends)
+        held = held | (sides != 0)
+        # The others are judged on the limit itself, where they may cease to matter.
+        x = xp.where(sides == 0, x, sides * AT_A_LIMIT)
+        here = holding(hessian(x), held)
+        logarithmic = logarithmic & ~just_inside(value, x, here, ends)
+    plain = plain_minimum(values, x, here, None, logarithmic, counts, settings.epsilon, held=held)
+    settled = (counts > 0) & states.done & (states.nonconvex_steps <= FEW_NONCONVEX_STEPS)
+    settled &= plain.confirmed & (abs(here.value - states.loss) <= AT_REST + plain.margin)
+    return _Minima(x, here.value, held, plain.factor, settled, queries.is_spoiled(states.here))
 
 
 def _estimates(
     program: Program, formulas: Formulas, operands: Operands, *found: jax.Array
 ) -> Estimates:
-    def one(x: jax.Array, factor: jax.Array, loss: jax.Array) -> Estimates:
+    of_entry = program.layout.own_coordinates
+    has_its_own = of_entry != NONE
+
+    def one(x: jax.Array, factor: jax.Array, loss: jax.Array, held: jax.Array) -> Estimates:
         theta, root = program.pushed(operands.context, x, factor)
         loglik = formulas.with_penalties(operands, queries.value, -loss, x)
-        return Estimates(theta, jnp.linalg.norm(root, axis=1), loglik)
+        at_limit = held[of_entry] & has_its_own
+        stderr = jnp.where(at_limit, jnp.nan, jnp.linalg.norm(root, axis=1))
+        return Estimates(theta, stderr, loglik, at_limit)
 
     return jax.vmap(one)(*found)

@@ -1,26 +1,23 @@
 """A run of SGD that is watched: its held-out rows, its callback, and the verdict on it."""
 
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
-from dataclasses import replace
 
 import numpy as np
 
 from ..common import Floats, PyTree
 from ..data import Table, differences
 from ..datasets import Dataset, Part, as_tables, by_part, named, refuse_unaligned_parts
-from ..linalg.threads import one_blas_thread
-from ..objective import checks, rounding
-from ..objective.active_set import least_subgradient
+from ..objective import checks
 from ..objective.core import Objective
 from ..progress import Progress
-from ..solvers.loop import Run, Stop
+from ..solvers.lbfgs import can_go_lower
+from ..solvers.loop import Stop
 from ..solvers.options import SGD, Callback, NotStored
 from ..solvers.watch import Watch
 from ..verdict.status import Cause, Verdict
 from .outcome import Outcome
 from .problem import Problem
-from .search import SGD_DISTANCE, Search
+from .search import SGD_DISTANCE, Search, as_needed_by
 
 
 def train(
@@ -31,14 +28,13 @@ def train(
     `callback` stands for the solver's, made to run under its author's JAX settings.
     """
     objective = problem.objective
-    brief = objective if solver.optimizer is None else objective.for_checks()
-    with one_blas_thread() if brief.losses_on_host else nullcontext():
-        value = checks.check_start(brief, problem.start, gradient_too=objective.size > 0)
-        search = Search(brief, problem.start, value, progress, seed)
-        run = search.by_epochs(solver, _watch(problem, solver, callback or solver.callback))
+    brief = as_needed_by(solver, objective)
+    value = checks.check_start(brief, problem.start, gradient_too=objective.size > 0)
+    search = Search(objective, problem.start, value, progress, seed)
+    run = search.by_epochs(solver, _watch(problem, solver, callback or solver.callback))
     blew_up = run.stop is Stop.BLEW_UP or search.has_soared(run)
-    if not blew_up and not _can_go_lower(brief, run, SGD_DISTANCE):
-        outcome = replace(search, objective=objective).investigated(run, SGD_DISTANCE)
+    if not blew_up and not can_go_lower(brief, run, SGD_DISTANCE):
+        outcome = search.investigated(run, SGD_DISTANCE)
         if outcome.verdict.status.proper:
             return outcome
     cause = Cause.BLEW_UP if blew_up else Cause.STOPPED
@@ -70,8 +66,7 @@ def _held_out(problem: Problem, solver: SGD) -> Objective:
             tables = as_tables(parts, solver.validation)
             dataset = Dataset.of_tables(parts, tables, _held_out_groups(problem, tables))
             _check_columns(problem.dataset, dataset)
-        held_out = problem.on(dataset).objective.of_rows_alone()
-        held_out = held_out if solver.optimizer is None else held_out.for_checks()
+        held_out = as_needed_by(solver, problem.on(dataset).objective.of_rows_alone())
         checks.check_start(held_out, problem.start, gradient_too=False)
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
@@ -116,16 +111,3 @@ def _check_columns(training: Dataset, validation: Dataset) -> None:
                     f"Its columns are not those of `{named('data', section.part)}`: "
                     f"{differences(ours, theirs)}."
                 )
-
-
-def _can_go_lower(objective: Objective, run: Run, allowed: float) -> bool:
-    """Whether `run` is shown, with no Hessian, to be over `allowed` standard errors from optimal.
-
-    Any point whose loss is lower by `gain` shows it. On a parabola there is one straight downhill
-    if, and only if, the point at which the tangent has fallen by twice as much is one.
-    """
-    here = objective.gradient(run.x)
-    gain = allowed**2 / 2 + rounding.margin(here.magnitude, objective.epsilon)
-    slope = least_subgradient(run.x, here)
-    downhill = objective.value(run.x - 2 * gain * slope / (slope @ slope))
-    return bool(np.fmin(downhill, run.history.min()) < here.value - gain)

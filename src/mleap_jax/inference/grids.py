@@ -13,7 +13,6 @@ from ..fitting.stacked import solve_held
 from ..objective.generic import generic
 from ..objective.scaling import whitening
 from ..progress import Progress
-from ..verdict.status import Status
 from .guards import require_estimates
 from .holding import Held, one_entry, warn_of_better
 
@@ -93,7 +92,7 @@ def _side_by_side(held: Held, targets: Floats) -> Iterable[tuple[Indices, Floats
     objective = held.problem.objective
     centre = held.problem.start
     own = held.own_coordinates(targets)
-    regular = fit.status is Status.CONVERGED and objective.plan.stacked
+    regular = fit.status.proper and objective.plan.stacked
     if not regular or len(own) < len(held.entries):
         return ()
     hessian = objective.hessian(centre).hessian

@@ -199,12 +199,12 @@ class Held:
     def own_coordinates(self, targets: Floats) -> dict[int, Floats]:
         """For each entry with a free coordinate to itself, that and its values at the targets."""
         found = {}
-        leaves = self.fit._solution.layout.leaves if self._derived is None else ()
+        layout = self.fit._solution.layout
+        leaves = layout.leaves if self._derived is None else ()
         for (entry, values), leaf in product(zip(self.entries, targets.T), leaves):
             if leaf.constraint.elementwise and entry in leaf.free_entries:
-                place = leaf.coordinates.start + leaf.free_entries.ravel().searchsorted(entry)
                 own = leaf.constraint.among(leaf.shape, np.array([entry - leaf.entries.start]))
-                found[int(place)] = np.asarray(own.unconstrain(values))
+                found[int(layout.own_coordinates[entry])] = np.asarray(own.unconstrain(values))
         return found
 
     def _solved(self, objective: Objective, x: Floats) -> Outcome:

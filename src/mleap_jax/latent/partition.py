@@ -42,35 +42,20 @@ class Partition:
         sums = np.zeros((len(stack), count + 1))
         whole = np.zeros(len(stack))
         for terms in self._terms.values() if summand is None else [self._terms[summand]]:
-            totals, arrays = terms.values(theta, spared(stack))
-            for owners, each in zip(terms.owners, arrays):
-                places = _places(owners, colours, count + 1).ravel()
-                sums += np.bincount(places, each.ravel(), sums.size).reshape(sums.shape)
+            totals, by_block = terms.values(theta, spared(stack), colours)
+            sums += by_block
             whole += totals
         sums[:, count] = whole - sums[:, :count].sum(axis=1)
         return sums
 
     def slopes(self, theta: Theta, stack: Floats, colours: Indices, weights: Floats) -> Slopes:
         """The gradient of those times `weights`, with the `constant_slopes` once for each u."""
-        answers = []
-        for terms in self._terms.values():
-            scales = [
-                weights.take(_places(owners, colours, weights.shape[1])) for owners in terms.owners
-            ]
-            answers.append(terms.slopes(theta, spared(stack), scales))
-        return total_slopes(answers)
+        given = theta, spared(stack), colours, weights
+        return total_slopes(terms.slopes(*given) for terms in self._terms.values())
 
     def constant_slopes(self, theta: Theta, u: Floats, length: int) -> Floats | float:
         """Those in θ of what no weight reaches, such as q log τ. A stack has this `length`."""
         stack = np.tile(spared(u), (length, 1))
-        total: Floats | float = 0.0
-        for terms in self._terms.values():
-            if terms.has_constants:
-                nothing = [np.zeros((length, *owners.shape[1:])) for owners in terms.owners]
-                total = total + terms.slopes(theta, stack, nothing).theta / length
-        return total
-
-
-def _places(owners: Indices, colours: Indices, width: int) -> Indices:
-    """Of each term's block, in a flat array by row of the stack and block."""
-    return (owners[colours].T + width * np.arange(len(colours))).T
+        given = theta, stack, np.zeros(length, int), np.zeros((length, self.grouping.count + 1))
+        with_constants = (terms for terms in self._terms.values() if terms.has_constants)
+        return sum((terms.slopes(*given).theta / length for terms in with_constants), 0.0)

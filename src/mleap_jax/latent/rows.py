@@ -1,118 +1,191 @@
 """The likelihood of independent rows, each of which reads u at a few sites."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from functools import partial, reduce
+from operator import add, itemgetter
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from ..common import Floats, Indices, PyTree
+from ..common import Floats, Indices, PyTree, T, namespace
 from ..execution.kernels import Kernels
 from ..linalg.filling import ByRows, upper_triangle
 from ..linalg.pattern import NONE, Pattern
-from ..linalg.readers import Pick
+from ..linalg.readers import Pick, Reader
 from ..objective.terms import DataTerm
 from ..plan import LATENT_PASSES, Engine, engine_for
 from . import summand
 from .sites import Operand, Sites
-from .summand import Expansion, Grouping, Leaves, Runner, Slopes, Summand, Terms, theta_slopes
+from .summand import (
+    Expansion,
+    Grouping,
+    Leaves,
+    Owners,
+    Runner,
+    Slopes,
+    Summand,
+    Terms,
+    theta_slopes,
+)
 from .variables import Theta
+
+# Given arrays with a last axis of rows, and any others: the answer for each chunk of the rows.
+Ask = Callable[..., list[Any]]
+
+
+class _Maps(NamedTuple):
+    """Between u and the rows' variables."""
+
+    readers: list[Reader]
+    filling: ByRows
+
+    def read(self, u: Floats) -> Floats:
+        each = [reader.read(u) for reader in self.readers]
+        return each[0][..., None, :] if len(each) == 1 else namespace(u).stack(each, axis=-2)
+
+    def transpose(self, chunks: Any) -> Floats:
+        slopes = _joined(chunks)
+        size = self.filling.size
+        each = (r.transpose(slopes[..., a, :], size) for a, r in enumerate(self.readers))
+        return reduce(add, each)
+
+    def slopes(self, answers: list[Any]) -> Slopes:
+        return Slopes(theta_slopes(answers), self.transpose([answer[1] for answer in answers]))
+
+    @property
+    def seeds(self) -> Floats:
+        return np.eye(len(self.readers))[:, :, None]
 
 
 class ByRow(Summand):
-    """Its Hessian is Σ AᵢᵀHᵢAᵢ, with zᵢ = Aᵢu the variables of row i and Hᵢ their Hessian."""
+    """Its Hessian is Σ AᵢᵀHᵢAᵢ, with zᵢ = Aᵢu the variables of row i and Hᵢ their Hessian.
+
+    On a CPU, NumPy applies the Aᵢ around the kernels for each chunk. Another device holds them
+    too, and applies them within one kernel, so that nothing as long as the rows comes or goes.
+    """
 
     def __init__(self, sites: Sites, data: DataTerm, kernels: Kernels) -> None:
         formula = data.formula
         rows = data.rows
+        self._team = team = rows.team
         self._size = sites.variables.size
+        matrices = data.context.matrices if rows.table.sparse else None
+        engine = engine_for(formula.cost, rows.length, sites.size, LATENT_PASSES)
+        engine = Engine.XLA if data.plan.single_pass_engine is Engine.XLA else engine
+        engine = data.plan.engine if matrices else engine
+        self._is_remote = engine is Engine.XLA and team.is_remote
+        self._runner = Runner(sites, kernels, engine, team, formula.xla_options)
+
         most = formula.host_chunk(sites.size)
         if (count := -(-rows.length // most)) > 2:  # equal ones, since padding costs what rows do
             most = -(-rows.length // count)
-        blocks = [block for _, block in rows.chunks(most)]
-        matrices = data.context.matrices if rows.table.sparse else None
+        blocks = [rows.in_one_block()] if self._is_remote else [b for _, b in rows.chunks(most)]
         readings = (kernels.run(Engine.HOST, sites.readings, (), b, matrices) for b in blocks)
         found, constants = zip(*readings)
         self._step = blocks[0].rows
         self.length = len(blocks) * self._step
-        self._readers = list(sites.readers(found, self.length))
-        operands = [Operand(*each, matrices) for each in zip(blocks, constants)]
-        self._filling = ByRows(self._readers)
-        engine = engine_for(formula.cost, rows.length, sites.size, LATENT_PASSES)
-        engine = Engine.XLA if data.plan.single_pass_engine is Engine.XLA else engine
-        engine = data.plan.engine if matrices else engine
-        self._operands = operands if engine is Engine.HOST else list(map(rows.team.place, operands))
-        self._runner = Runner(sites, kernels, engine, rows.team, formula.xla_options)
-        self._seeds = np.eye(sites.size)[:, :, None]
+        readers = list(sites.readers(found, self.length))
+        self._maps = _Maps(readers, ByRows.of(readers))
+        by_chunk = list(zip(blocks, constants))
+        if engine is Engine.XLA:
+            by_chunk = team.keep(by_chunk)
+            matrices = team.share(matrices)
+        self._operands = [Operand(*each, matrices) for each in by_chunk]
 
     def readings(self) -> Indices:
         return -self._least(-np.append(np.arange(self._size), NONE))[:, None]
 
     def links(self) -> Iterator[Indices]:
-        return self._filling.links(self._size)
+        return self._maps.filling.links(self._size)
 
     def place(self, pattern: Pattern) -> None:
-        self._filling.place(pattern)
+        self._maps.filling.place(pattern)
+        self._placed = self._where_used(self._maps)
 
     def expand(self, theta: Theta, u: Floats) -> Expansion:
-        answers = self._ask(summand.expand, theta, (self._read(u),), self._seeds)
-        values, magnitudes, slopes, products = zip(*answers)
-        hessian = self._filling.filled(upper_triangle(_joined(products)))
-        return Expansion(sum(values), sum(magnitudes), self._transpose(slopes), hessian)
+        return self._ask(summand.expand, _expansion, theta, u)
 
     def pull(self, theta: Theta, u: Floats, inverse: Floats, share: float) -> Slopes:
-        z = self._read(u)
-        weights = self._filling.transposed(inverse / 2, z.shape[-1])
-        shared = self._seeds, np.float64(share)
-        return self._slopes(self._ask(summand.pull, theta, (z, weights), *shared))
+        return self._ask(summand.pull, _pulled, theta, u, inverse, np.float64(share))
 
     def hvp(self, theta: Theta, u: Floats, d_theta: Leaves, d_u: Floats) -> Slopes:
-        by_row = self._read(u), self._read(d_u)
-        return self._slopes(self._ask(summand.hvp, theta, by_row, d_theta))
+        return self._ask(summand.hvp, _changed, theta, u, d_theta, d_u)
 
     def descents(self, theta: Theta, stack: Floats) -> tuple[Floats, Slopes]:
-        values, in_theta, in_z = zip(*self._ask(summand.descents, theta, (self._read(stack),)))
-        return np.sum(values, axis=0), Slopes(np.sum(in_theta, axis=0), self._transpose(in_z))
+        return self._ask(summand.descents, _descents, theta, stack)
 
     def terms(self, grouping: Grouping) -> Terms:
-        return Terms([grouping.owners(self._least)], self._values, self._weighted, False)
+        owners = self._where_used(Owners(grouping.owners(self._least), grouping.count))
+        values = partial(self._ask, summand.parts, _by_block, shared=(owners,))
+        slopes = partial(self._ask, summand.weighted, _weighted, shared=(owners,))
+        return Terms(values, slopes, False)
 
-    def _values(self, theta: Theta, stack: Floats) -> tuple[Floats, list[Floats]]:
-        ones = [np.ones(self._step)]
-        totals, terms = zip(*self._ask(summand.parts, theta, (self._read(stack),), ones))
-        return np.sum(totals, axis=0), [_joined([each for (each,) in terms])]
-
-    def _weighted(self, theta: Theta, stack: Floats, scales: Sequence[Floats]) -> Slopes:
-        chunks = zip(self._operands, *map(self._split, (self._read(stack), *scales)))
-        pieces = [(operand, z, [own]) for operand, z, own in chunks]
-        return self._slopes(self._runner.ask(summand.weighted, theta, pieces))
+    def _where_used(self, arrays: T) -> T:
+        return self._team.share(arrays) if self._is_remote else arrays
 
     def _least(self, by_entry: Indices) -> Indices:
         """Of those at the entries that each row reads."""
-        met = [by_entry[reader.entries] for reader in self._readers]
-        met = [each if isinstance(r, Pick) else each.min() for r, each in zip(self._readers, met)]
+        readers = self._maps.readers
+        met = [by_entry[reader.entries] for reader in readers]
+        met = [each if isinstance(r, Pick) else each.min() for r, each in zip(readers, met)]
         return np.min([np.broadcast_to(each, self.length) for each in met], axis=0)
 
     def _ask(
-        self, query: Callable[..., Any], theta: Theta, by_row: tuple[Floats, ...], *shared: PyTree
-    ) -> list[Any]:
-        chunks = zip(self._operands, *map(self._split, by_row))
-        return self._runner.ask(query, theta, [(*chunk, *shared) for chunk in chunks])
+        self,
+        query: Callable[..., Any],
+        around: Callable[..., T],
+        theta: Theta,
+        *args: PyTree,
+        shared: tuple[PyTree, ...] = (),
+    ) -> T:
+        """`around` of an `Ask` for this `query`, the maps, what is `shared`, and the `args`."""
+        args = self._placed, *shared, *args
+        if self._is_remote:
+            return self._runner.ask(query, theta, [(*self._operands, *args)], around)[0]
 
-    def _split(self, array: Floats) -> list[Floats]:
-        step = self._step
-        return [array[..., start : start + step] for start in range(0, array.shape[-1], step)]
+        def by_chunk(by_row: Sequence[PyTree], *others: PyTree) -> list[Any]:
+            pieces = []
+            for number, operand in enumerate(self._operands):
+                rows = itemgetter((..., slice(number * self._step, (number + 1) * self._step)))
+                pieces.append((operand, *jax.tree.map(rows, by_row), *others))
+            return self._runner.ask(query, theta, pieces)
 
-    def _read(self, u: Floats) -> Floats:
-        each = [reader.read(u) for reader in self._readers]
-        return each[0][..., None, :] if len(each) == 1 else np.stack(each, axis=-2)
+        return around(by_chunk, *args)
 
-    def _transpose(self, chunks: Any) -> Floats:
-        slopes = _joined(chunks)
-        each = (r.transpose(slopes[..., a, :], self._size) for a, r in enumerate(self._readers))
-        return sum(each, np.zeros(()))
 
-    def _slopes(self, answers: list[Any]) -> Slopes:
-        return Slopes(theta_slopes(answers), self._transpose([answer[1] for answer in answers]))
+def _expansion(ask: Ask, maps: _Maps, u: Floats) -> Expansion:
+    values, magnitudes, slopes, products = zip(*ask([maps.read(u)], maps.seeds))
+    hessian = maps.filling.filled(upper_triangle(_joined(products)))
+    return Expansion(sum(values), sum(magnitudes), maps.transpose(slopes), hessian)
+
+
+def _pulled(ask: Ask, maps: _Maps, u: Floats, inverse: Floats, share: float) -> Slopes:
+    weights = maps.filling.transposed(inverse / 2)
+    return maps.slopes(ask([maps.read(u), weights], maps.seeds, share))
+
+
+def _changed(ask: Ask, maps: _Maps, u: Floats, d_theta: Leaves, d_u: Floats) -> Slopes:
+    return maps.slopes(ask([maps.read(u), maps.read(d_u)], d_theta))
+
+
+def _descents(ask: Ask, maps: _Maps, stack: Floats) -> tuple[Floats, Slopes]:
+    values, in_theta, in_z = zip(*ask([maps.read(stack)]))
+    return reduce(add, values), Slopes(reduce(add, in_theta), maps.transpose(in_z))
+
+
+def _by_block(
+    ask: Ask, maps: _Maps, owners: Owners, stack: Floats, colours: Indices
+) -> tuple[Floats, Floats]:
+    z = maps.read(stack)
+    totals, terms = zip(*ask([z, [namespace(z).ones(z.shape[-1])]]))
+    return reduce(add, totals), owners.summed(colours, _joined([each for (each,) in terms]))
+
+
+def _weighted(
+    ask: Ask, maps: _Maps, owners: Owners, stack: Floats, colours: Indices, weights: Floats
+) -> Slopes:
+    return maps.slopes(ask([maps.read(stack), [owners.spread(colours, weights)]]))
 
 
 def _joined(chunks: Any) -> Floats:

@@ -6,20 +6,21 @@ and is read from its products with a few `seeds`.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import register_dataclass
 
-from ..common import Array, Floats, Indices, PyTree, T
+from ..common import Array, Floats, Indices, PyTree, T, namespace
 from ..execution import xla
 from ..execution.kernels import Kernels
 from ..execution.processes import Team
 from ..execution.rows import fetched
-from ..linalg.pattern import NONE, Pattern, members
+from ..linalg.pattern import NONE, Pattern, add_up, members
 from ..objective.formula import differentiating
 from ..objective.queries import expansion
 from ..plan import Engine
@@ -95,15 +96,37 @@ class InseparableError(ValueError):
     """A summand's terms cannot be told apart by block."""
 
 
-class Terms(NamedTuple):
-    """A summand as some arrays of terms, none of which reads two blocks of one colour."""
+@register_dataclass
+@dataclass(frozen=True, eq=False)
+class Owners:
+    """By colour, the block that each of an array of terms reads, or else `count`."""
 
-    owners: Sequence[Indices]  # of each array, with a leading axis of colours
-    # For each u in a stack, the summand's value and its terms.
-    values: Callable[[Theta, Floats], tuple[Floats, Sequence[Floats]]]
-    # The gradient with each term times a scale; in θ, for the whole stack.
-    slopes: Callable[[Theta, Floats, Sequence[Floats]], Slopes]
-    has_constants: bool  # it may have other terms, which read no entry and take no scale
+    blocks: Indices
+    count: int = field(metadata={"static": True})
+
+    def summed(self, colours: Indices, terms: Floats) -> Floats:
+        """By block, for each row of a stack, which has one of the `colours`."""
+        size = len(colours) * (self.count + 1)
+        sums = add_up(self._places(colours).ravel(), terms.ravel(), size - 1)
+        return sums.reshape(len(colours), -1)
+
+    def spread(self, colours: Indices, weights: Floats) -> Floats:
+        """The transpose of `summed`."""
+        return weights.ravel()[self._places(colours)]
+
+    def _places(self, colours: Indices) -> Indices:
+        """Of each term's block, in a flat array by row of the stack and block."""
+        return (self.blocks[colours].T + (self.count + 1) * np.arange(len(colours))).T
+
+
+class Terms(NamedTuple):
+    """A summand as terms, none of which reads two blocks of one colour. Each u has a colour."""
+
+    # For each u in a stack, the summand's value and the sums of its terms by block.
+    values: Callable[[Theta, Floats, Indices], tuple[Floats, Floats]]
+    # The gradient with each term times its block's weight; in θ, for the whole stack.
+    slopes: Callable[[Theta, Floats, Indices, Floats], Slopes]
+    has_constants: bool  # it may have other terms, which read no entry and take no weight
 
 
 class Summand(ABC):
@@ -155,17 +178,27 @@ class Runner:
     options: xla.Options = ()
     strong_zeros: bool = False
 
-    def ask(self, query: Callable[..., T], theta: Theta, pieces: Sequence[PyTree]) -> list[T]:
-        """`query` of each piece: an operand, z, and whatever else the query takes."""
-        static = self.formula, query, self.strong_zeros
-        run = partial(self.kernels.run, self.engine, _answer, static, theta, options=self.options)
+    def ask(
+        self,
+        query: Callable[..., Any],
+        theta: Theta,
+        pieces: Sequence[PyTree],
+        around: Callable[..., Any] | None = None,
+    ) -> list[Any]:
+        """`query` of each piece: an operand, z, and whatever else the query takes.
+
+        Or else, in the same kernel, `around` of a function that asks it and of the rest of a piece.
+        """
+        kernel = _answer if around is None else _within
+        static = *filter(None, [around]), self.formula, query, self.strong_zeros
+        run = partial(self.kernels.run, self.engine, kernel, static, theta, options=self.options)
         if self.engine is Engine.HOST:
             answers = [run(*piece) for piece in pieces]
         else:
             answers = list(fetched(lambda k: run(*pieces[k]), len(pieces), self.team))
         if not self.strong_zeros and any(_is_spoiled(query, answer) for answer in answers):
             self.strong_zeros = True
-            return self.ask(query, theta, pieces)
+            return self.ask(query, theta, pieces, around)
         return answers
 
 
@@ -174,6 +207,21 @@ def _is_spoiled(query: Callable[..., Any], answer: Any) -> bool:
     if query is parts or (query in (expand, descents) and not np.isfinite(answer[0]).all()):
         return False
     return not np.isfinite(sum(each.sum() for each in jax.tree.leaves(answer)))
+
+
+def _within(
+    around: Callable[..., T],
+    formula: Callable[..., tuple[jax.Array, jax.Array]],
+    query: Callable[..., tuple[Any, ...]],
+    strong_zeros: Hashable,
+    theta: Theta,
+    operand: PyTree,
+    *args: PyTree,
+) -> T:
+    def ask(by_row: Sequence[PyTree], *shared: PyTree) -> list[tuple[Any, ...]]:
+        return [_answer(formula, query, strong_zeros, theta, operand, *by_row, *shared)]
+
+    return around(ask, *args)
 
 
 def _answer(
@@ -246,5 +294,6 @@ def weighted(local: Local, moving: Leaves, stack: jax.Array, scales: Leaves) -> 
 
 def theta_slopes(answers: Sequence[tuple[Any, ...]]) -> Floats:
     """Those in some answers, flat and added up."""
-    flat = [np.concatenate([np.empty(0), *map(np.ravel, answer[0])]) for answer in answers]
-    return np.sum(flat, axis=0)
+    xp = namespace(answers[0][1])
+    flat = [xp.concatenate([np.empty(0), *map(xp.ravel, answer[0])]) for answer in answers]
+    return sum(flat[1:], flat[0])

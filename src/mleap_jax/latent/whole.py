@@ -28,6 +28,7 @@ from .summand import (
     Grouping,
     InseparableError,
     Leaves,
+    Owners,
     Runner,
     Slopes,
     Summand,
@@ -163,14 +164,19 @@ class Whole(Summand):
         runner = replace(self._runner, formula=replace(self._formula, uses=tuple(uses)))
         ones = [np.ones(each.shape[1:]) for each in uses.values()]
 
-        def values(theta: Theta, stack: Floats) -> tuple[Floats, Sequence[Floats]]:
-            return runner.ask(summand.parts, theta, [(self._data, stack[:, :-1], ones)])[0]
+        owners = [Owners(each, grouping.count) for each in uses.values()]
 
-        def slopes(theta: Theta, stack: Floats, scales: Sequence[Floats]) -> Slopes:
-            piece = self._data, stack[:, :-1], scales
+        def values(theta: Theta, stack: Floats, colours: Indices) -> tuple[Floats, Floats]:
+            piece = self._data, stack[:, :-1], ones
+            ((totals, arrays),) = runner.ask(summand.parts, theta, [piece])
+            by_block = (own.summed(colours, each) for own, each in zip(owners, arrays))
+            return totals, sum(by_block, np.zeros(()))
+
+        def slopes(theta: Theta, stack: Floats, colours: Indices, weights: Floats) -> Slopes:
+            piece = self._data, stack[:, :-1], [own.spread(colours, weights) for own in owners]
             return _slopes(runner.ask(summand.weighted, theta, [piece]))
 
-        return Terms(list(uses.values()), values, slopes, True)
+        return Terms(values, slopes, True)
 
 
 def _slopes(answers: Sequence[tuple[Leaves, Floats]]) -> Slopes:

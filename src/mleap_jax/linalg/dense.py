@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..common import Array
+from ..common import Array, Floats
 
 _LEAF = 64  # the order at which splitting a matrix costs as much as it saves
 
@@ -56,6 +56,23 @@ def _upper_inverse(upper: np.ndarray) -> np.ndarray:
     last = inverse[..., half:, half:] = _upper_inverse(upper[..., half:, half:])
     inverse[..., :half, half:] = -first @ upper[..., :half, half:] @ last
     return inverse
+
+
+def solve_definite(matrix: Floats, right: Floats) -> Floats:
+    """For one problem on the host."""
+    lower = cholesky(matrix)
+    half_way = _back_substituted(lower[::-1, ::-1], right[::-1])[::-1]
+    return _back_substituted(lower.T, half_way)
+
+
+def _back_substituted(upper: Floats, right: Floats) -> Floats:
+    """A block at a time, for the same reasons."""
+    solution = np.array(right)
+    for start in reversed(range(0, len(right), _LEAF)):
+        own = slice(start, start + _LEAF)
+        solution[own] = np.linalg.solve(upper[own, own], solution[own])
+        solution[:start] -= upper[:start, own] @ solution[own]
+    return solution
 
 
 def eigh(matrix: Array) -> tuple[Array, Array]:

@@ -4,15 +4,18 @@ Each is a linear map. Its transpose carries a matrix S back, which gives the slo
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import combinations_with_replacement
+from math import isqrt
 from typing import Any
 
 import numpy as np
+from jax.tree_util import register_dataclass
 
-from ..common import Floats, Indices
+from ..common import Floats, Indices, namespace
 from .colouring import Colouring
-from .pattern import Pattern, links
-from .readers import Reader, pair
+from .pattern import Pattern, added, links
+from .readers import Pair, Reader, pair
 
 
 def upper_triangle(hessians: Any) -> list[Any]:
@@ -20,38 +23,46 @@ def upper_triangle(hessians: Any) -> list[Any]:
     return [hessians[a][b] for a, b in combinations_with_replacement(range(len(hessians)), 2)]
 
 
+@register_dataclass
+@dataclass(eq=False)
 class ByRows:
-    """Σ AᵢᵀHᵢAᵢ, where the `readers` make up Aᵢ, and Hᵢ is row i's Hessian in what they read."""
+    """Σ AᵢᵀHᵢAᵢ, where some readers make up Aᵢ, and Hᵢ is row i's Hessian in what they read."""
 
-    def __init__(self, readers: Sequence[Reader]) -> None:
-        self._count = len(readers)
-        self._pairs = {
-            (a, b): pair(readers[a], readers[b])
-            for a, b in combinations_with_replacement(range(len(readers)), 2)
-        }
+    pairs: dict[tuple[int, int], Pair]
+    slots: Sequence[Indices] = ()  # of each pair, once it has been placed in a pattern
+    size: int = field(default=0, metadata={"static": True})  # that pattern's, as is the next
+    length: int = field(default=0, metadata={"static": True})
+
+    @classmethod
+    def of(cls, readers: Sequence[Reader]) -> "ByRows":
+        both = combinations_with_replacement(range(len(readers)), 2)
+        return cls({(a, b): pair(readers[a], readers[b]) for a, b in both})
 
     def links(self, size: int) -> Iterator[Indices]:
-        return (links(*each.places(), size) for each in self._pairs.values())
+        return (links(*each.places(), size) for each in self.pairs.values())
 
     def place(self, pattern: Pattern) -> None:
-        self._pattern = pattern
-        self._slots = [pattern.slots(*each.places()) for each in self._pairs.values()]
+        self.slots = [pattern.slots(*each.places()) for each in self.pairs.values()]
+        self.size = int(pattern.size)
+        self.length = int(pattern.length)
 
     def filled(self, triangles: Sequence[Floats]) -> Floats:
         """From the upper triangle of each Hᵢ, with axes (pair, row)."""
-        values = np.zeros(self._pattern.length)
-        for ((a, b), each), slots, second in zip(self._pairs.items(), self._slots, triangles):
+        xp = namespace(triangles[0])
+        values = xp.zeros(self.length)
+        for ((a, b), each), slots, second in zip(self.pairs.items(), self.slots, triangles):
             sums = each.summed(second if a == b else 2 * second)
-            np.add.at(values, slots.ravel(), sums.ravel())
-        values[self._pattern.size :] /= 2  # a link's slot has had both of its entries
-        return values
+            values = added(values, slots.ravel(), sums.ravel())
+        # A link's slot has had both of its entries.
+        return xp.concatenate([values[: self.size], values[self.size :] / 2])
 
-    def transposed(self, matrix: Floats, rows: int) -> Floats:
+    def transposed(self, matrix: Floats) -> Floats:
         """AᵢSAᵢᵀ, with axes (variable, variable, row)."""
-        weights = np.empty((self._count, self._count, rows))
-        for ((a, b), each), slots in zip(self._pairs.items(), self._slots):
-            weights[a, b] = weights[b, a] = each.by_row(matrix[slots])
-        return weights
+        found = {}
+        for ((a, b), each), slots in zip(self.pairs.items(), self.slots):
+            found[a, b] = found[b, a] = each.by_row(matrix[slots])
+        variables = range(isqrt(len(found)))
+        return namespace(matrix).array([[found[a, b] for b in variables] for a in variables])
 
 
 class ByColours:

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import scipy
 
-from ..common import Floats, Indices, Mask, TooLargeError
+from ..common import Floats, Indices, Mask, TooLargeError, namespace
 from ..plan import LARGEST_FRONT, MOST_LINKS
 
 NONE = -1  # in the place of an entry's index; as an index, it is the spare last place
@@ -153,7 +154,14 @@ def independent_set(worse: Indices, better: Indices, candidates: Mask) -> Mask:
 
 def add_up(index: Indices, values: Floats, size: int) -> Floats:
     """Sums by `index` along the last axis, in `size` places and a spare one for `NONE`."""
-    sums = np.zeros((*values.shape[:-1], size + 1))
+    sums = namespace(values).zeros((*values.shape[:-1], size + 1))
+    return added(sums, index, values)
+
+
+def added(sums: Any, index: Indices, values: Floats) -> Floats:
+    """With `values` added at `index` along the last axis. NumPy's `sums` change in place."""
+    if not isinstance(sums, np.ndarray):
+        return sums.at[..., index].add(values)
     for each in np.ndindex(values.shape[:-1]):
         np.add.at(sums[each], index, values[each])
     return sums

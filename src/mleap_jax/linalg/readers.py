@@ -1,6 +1,6 @@
 """The linear maps from a vector u to the rows' own variables, and back from their Hessians.
 
-Rows lie along the last axis of every array here.
+Rows lie along the last axis of every array here. Each map is a pytree, for kernels to apply too.
 """
 
 from dataclasses import dataclass
@@ -8,11 +8,13 @@ from functools import cached_property
 from typing import Protocol
 
 import numpy as np
+from jax.tree_util import register_dataclass
 
-from ..common import Floats, Indices
+from ..common import Floats, Indices, namespace
 from .pattern import add_up, refuse_if_dense
 
 
+@register_dataclass
 @dataclass(frozen=True, eq=False)
 class Pick:
     """z = u[`entries`], with one entry for each row."""
@@ -31,6 +33,7 @@ class Pick:
         return np.unique(self.entries, return_inverse=True)
 
 
+@register_dataclass
 @dataclass(frozen=True, eq=False)
 class Product:
     """z = u[`entries`] @ `features`."""
@@ -61,6 +64,7 @@ class Pair(Protocol):
         """The transpose of `summed`."""
 
 
+@register_dataclass
 @dataclass(frozen=True)
 class _TwoPicks:
     first: Pick
@@ -76,22 +80,25 @@ class _TwoPicks:
         return matrix
 
 
+@register_dataclass
 @dataclass(frozen=True)
 class _ProductAndPick:
     product: Product
-    pick: Pick
+    levels: Indices  # those of the pick, as is the next
+    codes: Indices
 
     def places(self) -> tuple[Indices, Indices]:
-        return self.product.entries[:, None], self.pick.levels[0]
+        return self.product.entries[:, None], self.levels
 
     def summed(self, second_derivatives: Floats) -> Floats:
-        codes = self.pick.levels[1]
-        return np.array([np.bincount(codes, x * second_derivatives) for x in self.product.features])
+        terms = self.product.features * second_derivatives
+        return add_up(self.codes, terms, len(self.levels))[:, :-1]
 
     def by_row(self, matrix: Floats) -> Floats:
-        return np.einsum("jn,jn->n", matrix[:, self.pick.levels[1]], self.product.features)
+        return _column_sums(matrix[:, self.codes], self.product.features)
 
 
+@register_dataclass
 @dataclass(frozen=True)
 class _TwoProducts:
     first: Product
@@ -105,12 +112,16 @@ class _TwoProducts:
         return (self.first.features * second_derivatives) @ self.second.features.T
 
     def by_row(self, matrix: Floats) -> Floats:
-        return np.einsum("jn,jn->n", self.first.features, matrix @ self.second.features)
+        return _column_sums(self.first.features, matrix @ self.second.features)
+
+
+def _column_sums(first: Floats, second: Floats) -> Floats:
+    return namespace(first).einsum("jn,jn->n", first, second)
 
 
 def pair(first: Reader, second: Reader) -> Pair:
     if isinstance(first, Pick):
         return _TwoPicks(first, second) if isinstance(second, Pick) else pair(second, first)
     if isinstance(second, Pick):
-        return _ProductAndPick(first, second)
+        return _ProductAndPick(first, *second.levels)
     return _TwoProducts(first, second)

@@ -219,7 +219,7 @@ class _RowHessians(NamedTuple):
         given = [np.append(positions[k], NONE) for k in picks.chosen]
         picked = _joined(term.by_row(_Picks.coordinates, *given, static=(picks,)))
         readers = list(map(Pick, picked))
-        filling = ByRows(readers)
+        filling = ByRows.of(readers)
         filling.place(sparsity.pattern)
         return cls(picks, sparsity, readers, filling)
 

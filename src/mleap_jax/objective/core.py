@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
+from itertools import chain
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -29,11 +30,13 @@ from ..plan import (
     plans_for,
     sparse_limits,
 )
+from ..sparse import Compressed
 from . import queries
 from .assembly import Assembly, SparseHessian
 from .design_term import DesignTerm
 from .formula import Context, Formula
 from .likelihood import Likelihood
+from .merging import MergedTerm, Merger
 from .operators import Operator
 from .program import Program
 from .queries import ArrayEvaluation, HostEvaluation, Query
@@ -229,7 +232,21 @@ class Objective:
 
     @property
     def terms(self) -> tuple[Term, ...]:
-        return *self.data, *self.penalties
+        return *self._summed, *self.penalties
+
+    @cached_property
+    def _summed(self) -> tuple[DataTerm, ...]:
+        """Terms with the same sum as `data`, and fewer if groups come in many sizes."""
+        merger = Merger.of(self.program, self.data)
+        if not merger.members:
+            return self.data
+        sections = merger.sections(self.data)
+        rows = [Rows(section.table, self.team, self.program.dtype) for section in sections]
+        terms = _planned(merger.program, self.context, sections, rows)[2]
+        members = ([self.data[k] for k in numbers] for numbers in merger.members)
+        taken = set(chain(*merger.members))
+        others = (term for k, term in enumerate(self.data) if k not in taken)
+        return *map(MergedTerm.of, terms, members), *others
 
     @property
     def team(self) -> Team:
@@ -292,24 +309,27 @@ class Objective:
     @property
     def by_differences(self) -> bool:
         """Whether some second derivative has had to come from differences of the gradient."""
-        return any(term.formula.by_differences for term in (*self.data, *self.penalties))
+        return any(term.formula.by_differences for term in (*self._summed, *self.penalties))
 
     @property
     def formulas(self) -> Formulas:
         data = tuple(term.formula for term in self.data)
         return Formulas(data, tuple(term.formula for term in self.penalties))
 
-    def operands(self, data: Iterable[PyTree]) -> Operands:
+    def operands(self, data: Iterable[PyTree], engine: Engine = Engine.XLA) -> Operands:
         """With these `data` in the place of each section's own rows."""
-        return Operands(self.context, tuple(data), tuple(term.operand for term in self.penalties))
+        matrices: dict[str, Compressed] = {}
+        for term in self.data:
+            matrices |= term.context_for(engine).matrices or {}
+        context = self.context._replace(matrices=matrices or None)
+        return Operands(context, tuple(data), tuple(term.operand for term in self.penalties))
 
     def compiled(self, function: Callable[..., T], *static: Hashable) -> Callable[..., T]:
         """`function(ask, *static, ...)` in one compiled program, on rows that are not streamed."""
-        given = Engine.XLA, _with_ask, (self.formulas, function, static)
-        operands = self.operands(term.operand for term in self.data)
-        return partial(
-            self.program.kernels.run, *given, operands, options=self.formulas.xla_options
-        )
+        formulas = self.formulas._replace(data=tuple(term.formula for term in self._summed))
+        given = Engine.XLA, _with_ask, (formulas, function, static)
+        operands = self.operands(term.operand for term in self._summed)
+        return partial(self.program.kernels.run, *given, operands, options=formulas.xla_options)
 
     def count_steps(self, loop: Hashable, steps: int) -> None:
         """Note that a solver's `loop` has taken more steps on this model and size of data."""
@@ -347,7 +367,7 @@ class Objective:
 
     def values_at(self, points: Floats) -> Floats:
         """The loss at each row, all in one pass."""
-        terms = *self.data, *self.penalties
+        terms = *self._summed, *self.penalties
         return _total(term.ask_each(queries.values, [(points,)])[0] for term in terms)
 
     def gradients_at(self, points: Floats) -> ArrayEvaluation[Floats]:
@@ -359,7 +379,7 @@ class Objective:
             here = jax.tree.map(np.asarray, self.compiled(_asked, queries.gradients)(points))
             if not queries.is_spoiled(here).any():
                 return here
-        return _total(t.ask(queries.gradients, points) for t in (*self.data, *self.penalties))
+        return _total(t.ask(queries.gradients, points) for t in (*self._summed, *self.penalties))
 
     def hessian(self, x: Floats) -> HostEvaluation:
         return _total(term.hessian(x) for term in self.terms)
@@ -491,7 +511,7 @@ def _facts(program: Program, context: Context, section: int, rows: Rows) -> Fact
         on_device=rows.on_device,
         indivisible=rows.indivisible,
         sharded=team.size > 1,
-        devices_chosen=team.devices is not None and (team.size > 1 or not team.on_cpu),
+        devices_chosen=team.devices is not None and team.is_remote,
         latent=latent,
         piecewise=program.has_rules or has_kinks,
         sparse=bool(rows.table.sparse),

@@ -76,9 +76,8 @@ class Formula(ABC, Generic[Operand]):
     def leaves(self, context: Context, x: jax.Array, focus: Focus | None = None) -> list[jax.Array]:
         """The user's parameters at `x`, which SGD's steps pass already split into leaves."""
         free = x if isinstance(x, tuple) else free_leaves(self.layout, context, x, focus)
-        return [
-            leaf.constrain(each, context.anchor) for leaf, each in zip(self.layout.leaves, free)
-        ]
+        pairs = zip(self.layout.leaves, free)
+        return [leaf.constrain(each.astype(float), context.anchor) for leaf, each in pairs]
 
 
 def free_leaves(

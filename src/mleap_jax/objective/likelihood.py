@@ -28,12 +28,13 @@ from .linear import Linear, row_sums
 from .queries import Focus, Query
 
 # Numbers in one chunk's largest array: a CPU wants them in cache, a GPU wants few launches.
-CPU_CHUNK = 2**14
+CPU_CHUNK = 2**13
 DEVICE_CHUNK = 2**26
 # On the host each call must repay NumPy's overhead, and BLAS wants still more of the data at once.
 HOST_CHUNK = 2**16
 HOST_CHUNK_OF_DATA = 2**21
-_NUMBERS_A_ROW = 16  # at the least, in all of a row's arrays together
+_SHORT_SUM = 2**14  # terms, which need no tree to be added accurately
+_NUMBERS_A_ROW = 8  # at the least, in all of a row's arrays together
 _ROWS_TO_REPAY, _MOST_TO_REPAY = 4, 2**22  # for each number in an answer that must be added up
 
 
@@ -80,10 +81,10 @@ class Likelihood(Formula[Block]):
 
     @property
     def xla_options(self) -> xla.Options:
-        """A row that is wider than a chunk, as a joint model's may be, has long sums of its own."""
+        """A very wide row, as a joint model's may be, has long sums of its own."""
         if not self.team.on_cpu:
             return ()
-        return xla.SHORT_SUMS if self.cost.width <= CPU_CHUNK else xla.QUICK_TO_COMPILE
+        return xla.SHORT_SUMS if self.cost.width <= _SHORT_SUM else xla.QUICK_TO_COMPILE
 
     def derivative(self, function: Callable[[], T]) -> T:
         if self.dtype == np.float32 and has_lookups(self.nll.jaxpr):
@@ -134,6 +135,11 @@ class Likelihood(Formula[Block]):
         )
         rows = power_of_two(max(rows, self._to_repay(directions) / self._per_row(directions)))
         return min(rows, self._most_rows(directions, on_cpu=True))
+
+    def device_chunk(self, directions: int) -> int:
+        """The same for a device that is far from the host, where each call should be a long one."""
+        rows = power_of_two(DEVICE_CHUNK / self._per_row(directions) / 2)
+        return min(rows, self._most_rows(directions, self.team.on_cpu))
 
     def _most_rows(self, directions: int, on_cpu: bool) -> int:
         return power_of_two(rows_within_memory(self.cost, directions, on_cpu) / 2)
@@ -210,6 +216,11 @@ class LinearLikelihood(Likelihood):
     @property
     def linear(self) -> Linear:
         return self.predictors
+
+    def host_chunk(self, directions: int) -> int:
+        """With fewer rows than columns, laying out XᵀWX would cost as much as computing it."""
+        rows = max(super().host_chunk(directions), power_of_two(directions))
+        return min(rows, self._most_rows(directions, on_cpu=True))
 
     def answer(self, query: Query, context: Context, block: Block, *args: jax.Array) -> Any:
         if query is not queries.hessian or self.strong_zeros:

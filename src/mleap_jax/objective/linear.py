@@ -27,6 +27,8 @@ from .free_reads import FreeReads
 from .queries import ArrayEvaluation, Evaluation, Focus, expansion
 
 _ROWS_AT_ONCE = 8  # added up in registers; more would take longer to compile, and gain nothing
+_HAS_QUICK_VECTOR_PRODUCTS = jax.__version_info__ < (0, 11)  # in 0.12 they take twice as long
+_STRIPS = 5  # more would fit a triangle little better, and take longer to trace
 
 Product = Callable[[jax.Array, jax.Array], jax.Array]  # of two matrices
 
@@ -328,7 +330,7 @@ def _slopes(terms: Terms, block: Block, variables: list[jax.Array]) -> _Slopes:
 
 def row_sums(slopes: jax.Array, features: jax.Array) -> jax.Array:
     """`slopes @ features` in a form that XLA vectorises on a CPU, as it may not for one slope."""
-    if len(slopes) > 1:
+    if len(slopes) > 1 or _HAS_QUICK_VECTOR_PRODUCTS:
         return slopes @ features
     parts = gcd(len(features), _ROWS_AT_ONCE)
     pairs = zip(slopes.reshape(parts, -1, 1), features.reshape(parts, -1, features.shape[1]))
@@ -340,20 +342,40 @@ def _weighted_products(
 ) -> jax.Array:
     """Σₙ left[n, a] weights[j, k, n] right[n, b], with axes (j, a, k, b).
 
-    Weights that are `symmetric` in j and k take half the work.
+    It is `symmetric` if the two sides are the same, and then takes a half or a quarter of the work.
     """
     if left.shape[1] > right.shape[1]:  # the narrower side is the one to copy
         return _weighted_products(right, weights.swapaxes(0, 1), left).transpose(2, 3, 0, 1)
     *outputs, rows = weights.shape
-    flat = weights.reshape(-1, rows).T
+    flat = weights.reshape(-1, rows).astype(right.dtype)
+    left = left.astype(right.dtype)
+    width = left.shape[1]
     places = None
-    if symmetric and flat.shape[1] > 1:
-        numbers = np.arange(flat.shape[1]).reshape(outputs)
+    if symmetric and len(flat) > 1:
+        numbers = np.arange(len(flat)).reshape(outputs)
         needed, places = np.unique(np.minimum(numbers, numbers.T), return_inverse=True)
-        flat = flat[:, needed]
-    scaled = flat.astype(right.dtype)[:, :, None] * left.astype(right.dtype)[:, None, :]
-    # Left to itself, XLA folds the transpose into a slower product.
-    product = lax.optimization_barrier(scaled.reshape(rows, -1).T) @ right
-    product = product.reshape(flat.shape[1], left.shape[1], -1)
+        flat = flat[needed]
+    if places is not None and width < 2 * len(flat):  # the pairs of features are narrower still
+        product = _sums_of_squares(flat, left)
+    else:
+        scaled = flat.T[:, :, None] * left[:, None, :]
+        # Left to itself, XLA folds the transpose into a slower product.
+        product = lax.optimization_barrier(scaled.reshape(rows, -1).T) @ right
+        product = product.reshape(len(flat), width, -1)
     product = product if places is None else product[places]
-    return product.reshape(*outputs, left.shape[1], -1).swapaxes(1, 2).astype(float)
+    return product.reshape(*outputs, width, -1).swapaxes(1, 2).astype(float)
+
+
+def _sums_of_squares(weights: jax.Array, features: jax.Array) -> jax.Array:
+    """Σₙ weights[j, n] features[n, a] features[n, b], from strips that cover the upper triangle."""
+    rows, width = features.shape
+    places = np.empty((width, width), int)
+    strips = []
+    count = 0
+    for own in np.array_split(np.arange(width), min(_STRIPS, width)):
+        first, last = own[0], own[-1] + 1
+        pairs = (features[:, first:last, None] * features[:, None, first:]).reshape(rows, -1)
+        strips.append(weights @ pairs)
+        places[first:last, first:] = count + np.arange(pairs.shape[1]).reshape(len(own), -1)
+        count += pairs.shape[1]
+    return jnp.hstack(strips)[:, np.triu(places) + np.triu(places, 1).T]

@@ -8,10 +8,8 @@ import numpy as np
 
 from ..common import Floats, Indices, Mask
 from .designs import positions
-from .generic import generic
-from .terms import Term
+from .terms import Term, diagonal_of
 
-_SAME = 1e-12  # relative; a diagonal matrix's products differ from its entries' by rounding alone
 _MOST_FULL = 32  # each costs a product at every point
 _NONE: Mask = np.zeros((), bool)
 
@@ -29,9 +27,8 @@ class Operator(NamedTuple):
     @classmethod
     def if_diagonal(cls, term: Term, x: Floats, index: Indices | None) -> "Operator | None":
         """That of a term such as a prior that is independent for each parameter."""
-        probes = np.column_stack([np.ones(len(x)), generic(len(x))])
-        diagonal, image = np.array(term.products(x, probes).hessian.T)
-        if not np.allclose(image, diagonal * probes[:, 1], rtol=_SAME, atol=0):
+        diagonal = diagonal_of(term, x)
+        if diagonal is None:
             return None
         diagonal = diagonal if index is None else diagonal[index]
         return cls(partial(np.multiply, diagonal), diagonal, diagonal)

@@ -71,6 +71,11 @@ class Packing(ABC):
     counts: Floats  # each fit's total weight
     rows: int  # of a typical fit
 
+    @property
+    def shared(self) -> Sequence[Block | None]:
+        """By section, any rows that every stack has."""
+        return ()
+
     @abstractmethod
     def stack(self, number: int) -> Stack: ...
 
@@ -238,6 +243,11 @@ class Resamples(Packing):
     def _blocks(self) -> list[Block]:
         tables = (section.table for section in self._dataset.observed)
         return [Block(*t.read(slice(None), bucket(t.rows, ROW_STEP), self._dtype)) for t in tables]
+
+    @property
+    def shared(self) -> Sequence[Block | None]:
+        blocks = iter(self._blocks)
+        return [next(blocks) if s.has_data else None for s in self._dataset.sections]
 
     def stack(self, number: int) -> Stack:
         draws = np.array([self._draw(fit) for fit in self._filled(number).tolist()], float)

@@ -15,16 +15,19 @@ from ..common import Floats, Indices, PyTree
 from ..datasets import Section
 from ..execution.blocks import Block
 from ..execution.kernels import NotDifferentiable
-from ..execution.rows import Rows, in_parallel
+from ..execution.rows import Rows, held_by, in_parallel
+from ..linalg.pattern import spared
 from ..plan import Engine, Plan
 from . import differences, queries
 from .formula import Context, Formula
+from .generic import generic
 from .likelihood import Likelihood
 from .queries import HostEvaluation, Query
 from .submatrices import Submatrix
 
 LEAST_SUBMATRIX = 128  # a smaller one would cost as much, the time going on reading the rows
 _PASSES = 4  # over the rows for a whole submatrix, at most
+_SAME = 1e-12  # relative; a diagonal matrix's products differ from its entries' by rounding alone
 
 Arguments = tuple[np.ndarray, ...]
 
@@ -118,6 +121,20 @@ class Penalty(FormulaTerm):
         ]
         return answers if self.engine is Engine.HOST else jax.tree.map(np.asarray, answers)
 
+    def values(self, points: Sequence[Floats], index: Indices | None = None) -> list[float]:
+        return super().values(points)  # it has no rows to read less of
+
+    def submatrix(self, x: Floats, index: Indices) -> Floats:
+        diagonal = diagonal_of(self, x)
+        return super().submatrix(x, index) if diagonal is None else np.diag(spared(diagonal)[index])
+
+
+def diagonal_of(term: Term, x: Floats) -> Floats | None:
+    """Its Hessian, if that is diagonal as an independent prior's is."""
+    probes = np.column_stack([np.ones(len(x)), generic(len(x))])
+    diagonal, image = np.array(term.products(x, probes).hessian.T)
+    return diagonal if np.allclose(image, diagonal * probes[:, 1], rtol=_SAME, atol=0) else None
+
 
 @dataclass(eq=False)
 class DataTerm(FormulaTerm):
@@ -196,7 +213,8 @@ class DataTerm(FormulaTerm):
         rows = self.rows
         if self.plan.engine is Engine.HOST or self.plan.one_kernel or formula.by_differences:
             return
-        args = self.context, rows.load(0) if self.plan.streamed else rows.resident, x
+        block = rows.load(0) if self.plan.streamed else rows.resident
+        args = self.context_for(Engine.XLA), block, x
 
         def build(number: int) -> None:
             with suppress(NotDifferentiable):  # that is dealt with when the query is asked
@@ -214,7 +232,14 @@ class DataTerm(FormulaTerm):
     ) -> Any:
         kernels = self.formula.kernels
         options = self.formula.xla_options
-        return kernels.run(engine, function, static, self.context, *args, options=options)
+        context = self.context_for(engine)
+        return kernels.run(engine, function, static, context, *args, options=options)
+
+    def context_for(self, engine: Engine) -> Context:
+        """Sparse rows travel in it."""
+        if engine is Engine.HOST or not self.context.matrices:
+            return self.context
+        return self.context._replace(matrices=self.rows.resident_matrices)
 
     def by_row(
         self,
@@ -223,24 +248,41 @@ class DataTerm(FormulaTerm):
         directions: int = 1,
         static: tuple[Hashable, ...] = (),
         often: bool = False,
+        fetched: bool = True,
     ) -> Iterator[tuple[slice, PyTree]]:
         """`function(*static, context, block, *args)` for this process's rows, in stretches.
 
-        It is worth compiling sooner if it is asked for `often`, as at each step.
+        It is worth compiling sooner if it is asked for `often`, as at each step. Unless they are
+        `fetched`, results stay on their device, for the caller to add up there.
         """
+        formula = self.formula
+        options = formula.xla_options
         engine = self.plan.engine if often else self.plan.single_pass_engine
-        for rows, block in self.rows.chunks(self.formula.host_chunk(directions)):
-            results = jax.tree.map(np.asarray, self._run(engine, function, static, block, *args))
+        is_remote = engine is Engine.XLA and self.rows.team.is_remote
+        most = formula.device_chunk(directions) if is_remote else formula.host_chunk(directions)
+        is_resident = is_remote and not self.plan.streamed
+        for rows, block in (self.rows.resident_chunks if is_resident else self.rows.chunks)(most):
+            context = self.context_for(engine)
+            if is_resident and context.matrices:
+                (device,) = block.columns[0].devices()  # type: ignore[union-attr]
+                context = held_by(device, context)
+            given = context, block, *args
+            results = formula.kernels.run(engine, function, static, *given, options=options)
+            results = jax.tree.map(np.asarray, results) if fetched or not is_remote else results
             without_padding = slice(rows.stop and rows.stop - rows.start)
             yield rows, jax.tree.map(itemgetter(without_padding), results)
 
-    def scores(self, x: Floats, basis: Floats) -> Iterator[tuple[slice, Floats]]:
+    def scores(
+        self, x: Floats, basis: Floats, fetched: bool = True
+    ) -> Iterator[tuple[slice, Floats]]:
         """The slope of each row's `nll` along each column of `basis`."""
         self.gradient(x)  # which shows whether they need strong zeros
+        count = basis.shape[1]
         try:
-            yield from self.by_row(self.formula.scores, x, basis, directions=basis.shape[1])
+            yield from self.by_row(self.formula.scores, x, basis, directions=count, fetched=fetched)
         except NotDifferentiable:
-            yield from ((rows, gradients @ basis) for rows, gradients in self.gradients(x))
+            gradients = self.by_row(self.formula.gradients, x, directions=len(x), fetched=fetched)
+            yield from ((rows, each @ basis) for rows, each in gradients)
 
     def gradients(self, x: Floats) -> Iterator[tuple[slice, Floats]]:
         """The gradient of each row's `nll`."""

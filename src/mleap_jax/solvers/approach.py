@@ -3,6 +3,7 @@
 import numpy as np
 
 from ..common import Floats, power_of_two
+from ..linalg.dense import cholesky, inverse_root
 from ..objective import scaling
 from ..objective.core import Objective
 from ..progress import Progress
@@ -19,6 +20,37 @@ _SAMPLE_STEPS = 100
 _BFGS_STEPS = 25
 # A Hessian from m rows errs by about 2√(p/m), and so does a step. This allows for twice that.
 _STEP_ERROR = 4
+# Steps that cost as much as estimating the Hessian's diagonal; and the most that are scaled by that
+# alone, to put off a dearer Hessian.
+_STEPS_A_DIAGONAL, _SCALED_STEPS = 30, 200
+_AIM = 0.01  # of the distance wanted: an old metric understates it, and the last steps are quick
+_MOST_HESSIANS = 8  # a smooth bowl needs three or four; after more, Newton's method takes over
+
+
+def between_hessians(
+    objective: Objective, x: Floats, value: float, within: float, progress: Progress
+) -> Run:
+    """L-BFGS, which takes a fresh Hessian for its metric whenever it has cost as much as one.
+
+    It runs from `x`, whose loss is `value`, and ends with the Hessian: `within` so many standard
+    errors of a minimum, or where the loss is not convex.
+    """
+    steps = objective.plan.steps_a_hessian
+    enough = within * _AIM
+    run = Run(x, np.array([value]), Stop.FINISHED)
+    is_cheap = steps <= _STEPS_A_DIAGONAL
+    here = objective.hessian(x) if is_cheap else None
+    if here is None or not np.isfinite(cholesky(here.hessian)).all():
+        run = lbfgs.solve(objective, x, steps if is_cheap else _SCALED_STEPS, progress, enough)
+        here = objective.hessian(run.x)
+    for _ in range(_MOST_HESSIANS):
+        root = np.asarray(inverse_root(here.hessian))
+        if not np.linalg.norm(here.gradient @ root) > within:
+            break
+        stage = lbfgs.descend(objective, run.x, root @ root.T, steps, progress, enough)[1]
+        run = stage.after(run)
+        here = objective.hessian(run.x)
+    return run._replace(evaluation=here)
 
 
 def by_sampling(

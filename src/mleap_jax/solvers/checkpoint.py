@@ -186,7 +186,9 @@ def _plain(leaf: Array) -> Array:
 def _restored(saved: Any, like: Array) -> Array:
     if is_key(like):
         return jax.random.wrap_key_data(saved, impl=jax.random.key_impl(like))
-    return saved.view(np.asarray(like).dtype)
+    dtype = np.asarray(like).dtype
+    # A file has only the bytes of a bfloat16, and may have float64 for a run in float32.
+    return saved.view(dtype) if saved.dtype.kind == "V" else saved.astype(dtype)
 
 
 def _agree(stored: Array, expected: Array, rounding: float) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..common import Floats, Mask
-from ..linalg.symmetric import definite_solver
+from ..linalg.dense import solve_definite
 from .descent import shrink
 
 _SLACK = 1e-13  # relative; a zero whose slope exceeds its weight by less stays a zero
@@ -72,11 +72,8 @@ def _newton_step(matrix: Floats, slope: Floats, active: Mask) -> Floats | None:
     step = np.zeros(len(slope))
     if not active.any():
         return step
-    solver = definite_solver(matrix.compress(active, 0).compress(active, 1))
-    if solver is None:
-        return None
-    step[active] = solver.solve(-slope[active])
-    return step
+    step[active] = solve_definite(matrix.compress(active, 0).compress(active, 1), -slope[active])
+    return step if np.isfinite(step).all() else None
 
 
 def _rough_minimum(lasso: Lasso) -> Floats:

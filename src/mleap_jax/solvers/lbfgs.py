@@ -15,6 +15,7 @@ from . import loop
 
 DEFAULT_STEPS = 20_000
 _MEMORY = 20  # pairs; the top of the range that Nocedal and Wright advise
+_PROOF_STEPS = 30  # in search of a lower point; one is usually enough
 _FIRST_STAGE = 30  # steps before the units are first measured again
 _SUFFICIENT_DECREASE = 1e-4  # Armijo's constant
 _CLEARLY_CONVEX = 1e-3  # the curvature along a move, beside its slope, for the pair to be kept
@@ -139,6 +140,27 @@ def descend(
     state = State(x, loop.unevaluated(len(x), l1=objective.l1_mask is not None), x)
     advance = loop.one_at_a_time(objective.gradient, partial(tell, settings))
     return loop.run(advance, state, steps, progress)
+
+
+def can_go_lower(objective: Objective, run: loop.Run, distance: float) -> bool:
+    """Whether `run` is shown, with no Hessian, to end over `distance` standard errors from optimal.
+
+    Any point whose loss is lower by `gain` shows it. The first step is the one that finds such a
+    point straight downhill on a parabola, if there is any.
+    """
+    here = objective.gradient(run.x)
+    gain = distance**2 / 2 + rounding.margin(here.magnitude, objective.epsilon)
+    if run.history.min() < here.value - gain:
+        return True
+    slope = least_subgradient(run.x, here)
+    metric = np.full(len(slope), 2 * gain / (slope @ slope))
+    settings = settings_for(objective, metric, enough=0.0)
+    state = proposing(settings, State(run.x, here, run.x))
+    for _ in range(_PROOF_STEPS):
+        if state.done or state.loss < here.value - gain:
+            break
+        state = tell(settings, state, objective.gradient(state.candidate))
+    return bool(state.loss < here.value - gain)
 
 
 def solve(

@@ -5,6 +5,7 @@ Its step takes NumPy or JAX arrays, for one problem or with leading axes for a s
 
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -270,12 +271,20 @@ def solve_stacked(
 
     def step(carry: tuple[State, int]) -> tuple[State, int]:
         states, taken = carry
-        return choose(states.done, states, tell(settings, states, evaluate(states))), taken + 1
+        new = evaluate(states)
+        if xp is not np:
+            return choose(states.done, states, tell(settings, states, new)), taken + 1
+        # NumPy's shapes are free to change, so those that are done cost nothing more.
+        live = np.flatnonzero(~states.done)
+        told = tell(settings, *jax.tree.map(itemgetter(live), (states, new)))
+        for whole, part in zip(jax.tree.leaves(states), jax.tree.leaves(told)):
+            whole[live] = part
+        return states, taken + 1
 
     one = init(np.zeros(x.shape[-1]))
     states = jax.tree.map(lambda leaf: xp.broadcast_to(leaf, wanted.shape + leaf.shape), one)
     x = xp.broadcast_to(x, states.x.shape)
-    start = states._replace(x=x, candidate=x, done=~wanted), 0
+    start = jax.tree.map(xp.array, states._replace(x=x, candidate=x, done=~wanted)), 0
     return loop.repeat_while(lambda c: ~c[0].done.all() & (c[1] <= steps), step, start)[0]
 
 

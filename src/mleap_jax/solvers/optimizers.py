@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ..common import Array, PyTree
 from ..objective.queries import ArrayEvaluation, Evaluate, Evaluation
@@ -29,10 +30,14 @@ class Optimizer(NamedTuple):
 
     transformation: Transformation
     layout: Layout
+    dtype: np.dtype = np.dtype(float)  # of the parameters and gradients that it is given
 
     def init(self, x: Array) -> PyTree:
         with self._driving():
-            return self.transformation.init(self._tree(self.layout.split(jnp.asarray(x))))
+            return self.transformation.init(self._tree(self.leaves(x)))
+
+    def leaves(self, x: Array) -> Leaves:
+        return self.layout.split(jnp.asarray(x, self.dtype))
 
     def _tree(self, leaves: Leaves) -> PyTree:
         return self.layout.structure.unflatten(leaves)
@@ -47,7 +52,7 @@ class Optimizer(NamedTuple):
             return optax.contrib.schedule_free_eval_params(state._replace(z=z), y)
 
         for state in _schedule_free_states(memory):
-            params = self._tree(self.layout.split(x))
+            params = self._tree(self.leaves(x))
             x = joined(jax.tree.leaves(jax.tree.map(partial(averaged, state), params, state.z)))
         return x
 
@@ -81,12 +86,12 @@ class Optimizer(NamedTuple):
         # Line searches differentiate this, and streamed rows cannot be traced through.
         @jax.custom_jvp
         def value(x: Leaves) -> Array:
-            return jnp.asarray(evaluate(x).value)
+            return jnp.asarray(evaluate(x).value, self.dtype)
 
         @value.defjvp
         def _(primals: tuple[Leaves], tangents: tuple[Leaves]) -> tuple[Array, Array]:
             there = evaluate(*primals)
-            return jnp.asarray(there.value), optax.tree.vdot(there.gradient, *tangents)
+            return jnp.asarray(there.value, self.dtype), optax.tree.vdot(there.gradient, *tangents)
 
         gradient = self._tree(here.gradient)
         with self._driving():
@@ -94,14 +99,14 @@ class Optimizer(NamedTuple):
                 gradient,
                 memory,
                 self._tree(x),
-                value=jnp.asarray(here.value),
+                value=jnp.asarray(here.value, self.dtype),
                 grad=gradient,
                 value_fn=lambda params: value(tuple(jax.tree.leaves(params))),
             )
             moves = jax.tree.leaves(updates)
             if list(map(jnp.shape, moves)) != list(map(jnp.shape, x)):
                 raise ValueError("its updates do not have the shapes of the parameters")
-        return tuple(map(jnp.add, x, moves)), memory
+        return optax.apply_updates(tuple(map(jnp.asarray, x)), tuple(moves)), memory
 
     @contextmanager
     def _driving(self) -> Iterator[None]:

@@ -96,7 +96,7 @@ class _GivenStep:
     optimizer: Optimizer
 
     def working_form(self, x: Array) -> Leaves:
-        return self.optimizer.layout.split(x)
+        return self.optimizer.leaves(x)
 
     def __call__(self, evaluate: Evaluate, x: Leaves, memory: PyTree) -> tuple[Leaves, PyTree]:
         return self.optimizer.step_by_leaf(x, memory, evaluate(x), evaluate)
@@ -172,7 +172,7 @@ def solve(
         proceed = partial(_tuned_epochs, epochs)
         limit = _UNTUNED_EPOCHS
     else:
-        optimizer = Optimizer(options.optimizer, objective.program.layout)
+        optimizer = Optimizer(options.optimizer, objective.program.layout, objective.program.dtype)
         memory = objective.program.kernels.run(Engine.HOST, Optimizer.init, (optimizer,), x)
         state = _Given(x, memory)
         step = _GivenStep(optimizer)

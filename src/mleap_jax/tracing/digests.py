@@ -28,7 +28,7 @@ _bodies: WeakKeyDictionary[Jaxpr, Digest] = WeakKeyDictionary()  # JAX reuses th
 
 def digest(closed: ClosedJaxpr) -> Digest:
     key, is_nested = _of_jaxpr(closed.jaxpr)
-    return Digest((key, *map(_of_array, closed.consts)), is_nested)
+    return Digest((key, *map(of_array, closed.consts)), is_nested)
 
 
 def _of_jaxpr(jaxpr: Jaxpr) -> Digest:
@@ -38,7 +38,7 @@ def _of_jaxpr(jaxpr: Jaxpr) -> Digest:
     users_bodies: list[bool] = []
 
     def of_atom(atom: Var | Literal) -> Hashable:
-        return _of_array(atom.val) if isinstance(atom, Literal) else numbers[atom]
+        return of_array(atom.val) if isinstance(atom, Literal) else numbers[atom]
 
     def of_param(param: Any, is_call: bool) -> Hashable:
         if isinstance(param, ClosedJaxpr | Jaxpr):
@@ -46,10 +46,10 @@ def _of_jaxpr(jaxpr: Jaxpr) -> Digest:
             if body not in _bodies:
                 _bodies[body] = _of_jaxpr(body)
             users_bodies.append(not (is_call and _is_from_jax(body)))
-            return _bodies[body].key, *map(_of_array, getattr(param, "consts", ()))
+            return _bodies[body].key, *map(of_array, getattr(param, "consts", ()))
         if isinstance(param, tuple | list):
             return tuple(of_param(each, is_call) for each in param)
-        return _of_function(param) if callable(param) or hasattr(param, "f") else param
+        return of_function(param) if callable(param) or hasattr(param, "f") else param
 
     for eqn in jaxpr.eqns:
         is_call = eqn.primitive.name not in ("scan", "while", "cond")
@@ -64,7 +64,7 @@ def _is_from_jax(body: Jaxpr) -> bool:
     return _JAX in (body.debug_info.func_src_info or "")
 
 
-def _of_array(array: Any) -> Hashable:
+def of_array(array: Any) -> Hashable:
     if is_traced(array):
         return object()
     array = np.asarray(jax.random.key_data(array) if is_key(array) else array)
@@ -72,7 +72,7 @@ def _of_array(array: Any) -> Hashable:
     return array.dtype, array.shape, hashlib.sha1(contents.data, usedforsecurity=False).digest()
 
 
-def _of_function(function: Any) -> Hashable:
+def of_function(function: Any) -> Hashable:
     """Derivative rules and callbacks are new objects in each trace, so their code stands for them.
 
     With it go the numbers that they close over.
@@ -82,4 +82,4 @@ def _of_function(function: Any) -> Hashable:
         return function if isinstance(function, type) else type(function)
     closed_over = (cell.cell_contents for cell in function.__closure__ or ())
     numbers = (each for each in closed_over if isinstance(each, int | float | np.ndarray))
-    return function.__code__, *map(_of_array, numbers)
+    return function.__code__, *map(of_array, numbers)

@@ -7,7 +7,7 @@ so everything that splits, pads or shuffles rows sees a column of integers and n
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from math import prod
+from math import ceil, prod
 from typing import Any
 
 import jax
@@ -22,7 +22,9 @@ from ..sparse import Compressed
 from .jaxprs import CALLS, aval, inlined, interpret
 from .traced import Traced
 
-_TILE = 2048  # non-zeros that compiled code takes at once; a minibatch has a few times as many
+# Compiled code takes at once this many times the non-zeros that its rows have on average, so that
+# one turn of its loop is nearly always enough; but no more products than this, which take 128 MiB.
+_SPARE, _MOST_AT_ONCE = 1.125, 2**24
 
 # Takes a `Compressed` matrix X, row numbers and a dense operand. With no leading axes, it is
 # X[rows] @ dense, where `dense` is (width, k); or if `transposed`, X[rows].T @ dense, where it is
@@ -171,16 +173,20 @@ def _in_tiles(*operands: jax.Array, label: str, width: int, transposed: bool) ->
     stops = starts[wanted + 1]
     ends = jnp.cumsum(stops - starts[wanted], dtype=int)
 
+    expected = len(values) * len(wanted) / (len(starts) - 1)
+    size = max(min(ceil(_SPARE * expected), _MOST_AT_ONCE // shape[-1]), 1)
+
     def add(tile: jax.Array, total: jax.Array) -> jax.Array:
-        place = tile * _TILE + jnp.arange(_TILE)
-        row = jnp.searchsorted(ends, place, "right", method="scan_unrolled").clip(max=len(ends) - 1)
+        place = tile * size + jnp.arange(size)
+        endings = jnp.zeros(size, int).at[(ends - tile * size).clip(0)].add(1, mode="drop")
+        row = jnp.cumsum(endings).clip(max=len(ends) - 1)
         entry = (stops[row] - ends[row] + place).clip(0, len(values) - 1)
         column = columns[entry] + row // length * width
         source, target = (row, column) if transposed else (column, row)
         terms = values[entry, None].astype(total.dtype) * flat[source]
         return total.at[jnp.where(place < ends[-1], target, len(total))].add(terms, mode="drop")
 
-    return lax.fori_loop(0, -(-ends[-1] // _TILE), add, total).reshape(shape).astype(dense.dtype)
+    return lax.fori_loop(0, -(-ends[-1] // size), add, total).reshape(shape).astype(dense.dtype)
 
 
 product_p.def_impl(lambda *operands, **how: _in_tiles(*map(jnp.asarray, operands), **how))

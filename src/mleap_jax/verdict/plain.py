@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..common import Array, Mask, namespace
+from ..common import Array, namespace
 from ..linalg.dense import dot, inverse_root, norm, times
 from ..objective import rounding
 from ..objective.generic import generic
@@ -18,7 +18,7 @@ NEGLIGIBLE, _RESOLUTIONS = 1e-4, 8
 _LEAST_TOLERANCE = 1e-20  # for a perfect fit, where every term vanishes
 _MISFIT = 0.1  # of the squared length of a probe, by which the loss may miss the quadratic
 _CONDITION_EXPONENT = -0.45  # of epsilon; a larger variance inflation leaves under half the digits
-_NEAR_A_LIMIT = 0.1  # standard errors, within which rounding can pass for a minimum
+NEAR_A_LIMIT = 0.1  # standard errors, within which rounding can pass for a minimum
 _COARSEST = 0.01  # standard errors of rounding in x, beyond which a probe proves nothing
 # A probe is so many times the distance left, and raises the loss by so many rounding margins.
 PROBE_DISTANCES, PROBE_MARGINS = 4, 4
@@ -56,8 +56,16 @@ def rises_as_predicted(
     return (abs(ahead - slope * length) < allowed) & (abs(behind + slope * length) < allowed)
 
 
-def away_from_limits(logarithmic: Mask, jacobi_scale: Array) -> Array:
-    return ~(logarithmic & (jacobi_scale < _NEAR_A_LIMIT)).any(-1)  # type: ignore[return-value]
+def away_from_limits(logarithmic: Array, jacobi_scale: Array) -> Array:
+    return ~(logarithmic & (jacobi_scale < NEAR_A_LIMIT)).any(-1)  # type: ignore[return-value]
+
+
+def holding(here: Evaluation[Array, Any], held: Array) -> Evaluation[Array, Any]:
+    """With no slope in what is `held`, and with the identity for its part of the Hessian."""
+    xp = namespace(here.gradient)
+    is_cut = held[..., None] | held[..., None, :]
+    hessian = xp.where(is_cut, np.eye(held.shape[-1]), here.hessian)
+    return here._replace(gradient=xp.where(held, 0, here.gradient), hessian=hessian)
 
 
 def plain_minimum(
@@ -65,20 +73,23 @@ def plain_minimum(
     x: Array,
     here: Evaluation[Array, Any],
     basis: Array | None,
-    logarithmic: Mask,
+    logarithmic: Array,
     count: Array | float,
     epsilon: float,
     allowed: float = 0.0,
     least_resolution: Array | float = 0.0,
     noise: float = 0.0,
+    held: Array | None = None,
 ) -> Plain:
     """Confirm a well-conditioned minimum: no way left to go, and the loss rises as it should.
 
     The distance alone is tiny under separation too, but there the loss does not rise both ways.
     A `basis` hides how far rounding moves x, which `least_resolution` can then supply. `noise` is
-    any rounding error in the loss that is known of besides.
+    any rounding error in the loss that is known of besides. What is `held` is left out.
     """
     xp = namespace(x)
+    moving = np.ones(x.shape, bool) if held is None else ~held
+    here = here if held is None else holding(here, held)
     jacobi_scale = xp.sqrt(here.hessian.diagonal(axis1=-2, axis2=-1))
     root = inverse_root(here.hessian / jacobi_scale[..., None] / jacobi_scale[..., None, :])
     conditioned = dot(root, root).max(-1) < epsilon**_CONDITION_EXPONENT
@@ -86,10 +97,13 @@ def plain_minimum(
     if basis is not None:
         factor = basis @ factor
         jacobi_scale = 1 / norm(factor)
+    factor = factor * moving[..., None]
     inside = away_from_limits(logarithmic, jacobi_scale)
     slope = times(factor.mT, here.gradient)
     distance = norm(slope)
-    resolution = xp.maximum(rounding.resolution(x, jacobi_scale, epsilon), least_resolution)
+    resolution = xp.maximum(
+        rounding.resolution(x * moving, jacobi_scale, epsilon), least_resolution
+    )
     near = distance <= xp.maximum(allowed, tolerance(here.magnitude, count, epsilon, resolution))
     hopeful = conditioned & inside & near & (resolution < _COARSEST)
     margin = rounding.margin(here.magnitude, epsilon, resolution) + rounding.SAFETY * noise
@@ -98,8 +112,9 @@ def plain_minimum(
 
     # Newton's direction is the one that separation leads along; the other part checks the rest.
     rest = xp.copysign(generic(slope.shape[-1]) / slope.shape[-1] ** 0.5, slope)
-    direction = slope / (distance[..., None] + np.finfo(slope.dtype).tiny) + rest
-    direction /= norm(direction)[..., None]
+    tiny = np.finfo(slope.dtype).tiny
+    direction = slope / (distance[..., None] + tiny) + rest * moving
+    direction /= norm(direction)[..., None] + tiny
     length = xp.maximum(
         PROBE_DISTANCES * distance, xp.sqrt(2 * PROBE_MARGINS * margin + LEAST_MARGIN)
     )
@@ -107,4 +122,5 @@ def plain_minimum(
     rises = rises_as_predicted(
         values(x + move, x - move), here.value, dot(slope, direction), length
     )
+    rises |= ~moving.any(-1)
     return Plain(hopeful & rises, conditioned, distance, factor, margin)

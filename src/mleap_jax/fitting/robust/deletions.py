@@ -207,8 +207,9 @@ def _in_a_stack(
         arg if count == packing.slots else arg[np.arange(packing.slots) % count] for arg in args
     )
     formulas = rows.formulas
-    run = partial(rows.program.kernels.run, for_each_fold(rows.facts), options=formulas.xla_options)
-    answer = run(ask_stack, (formulas, query), rows.operands(stack), *filled)
+    engine = for_each_fold(rows.facts)
+    run = partial(rows.program.kernels.run, engine, options=formulas.xla_options)
+    answer = run(ask_stack, (formulas, query), rows.operands(stack, engine), *filled)
     return jax.tree.map(lambda part: np.asarray(part)[:count], answer)
 
 

@@ -22,6 +22,7 @@ from ..scheme import Scheme
 from ..solving import problem_behind
 from ..summary import shown_entries
 from .draws import Draws
+from .meat import times_each
 from .sandwich import with_sandwich
 
 _GROSS = 4  # the ratio of variances that doubles or halves a standard error
@@ -63,7 +64,8 @@ def _gross_ratio(problem: Problem, solution: Solution) -> float | None:
     sums = np.zeros((3, directions.shape[1]))
     for weights, scores in _scores(draws, x, directions):
         squares = scores * scores
-        sums += [weights @ scores, weights @ squares, weights @ (squares * squares)]
+        powers = scores, squares, squares * squares
+        sums += [np.asarray(times_each(each, weights).sum(axis=0)) for each in powers]
     total, variance, fourth = np.asarray(objective.team.total(sums))
     count = float(objective.team.total(draws.weights.sum()))
     effective = variance**2 / fourth - 1  # the degrees of freedom in that variance, if anything few
@@ -111,7 +113,8 @@ def _directions(objective: Objective, solution: Solution) -> tuple[Floats, Float
 def _scores(draws: Draws, x: Floats, directions: Floats) -> Iterator[tuple[Floats, Floats]]:
     by_term = draws.split(draws.weights)
     for term, weights in zip(draws.terms, by_term):
-        yield from ((weights[rows], scores) for rows, scores in term.scores(x, directions))
+        stretches = term.scores(x, directions, fetched=False)
+        yield from ((weights[rows], scores) for rows, scores in stretches)
     if draws.latent:
         yield by_term[-1], draws.latent.scores(directions)
 

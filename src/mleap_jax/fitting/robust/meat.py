@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
+import jax
 import numpy as np
 import scipy
 
-from ...common import Floats, Indices
+from ...common import Floats, Indices, bucket, namespace
 from ...objective.core import Objective
 from ...objective.terms import DataTerm
 from ..covariance import Factored
@@ -94,10 +95,11 @@ class Meat:
         own = self._sparse.get(term)
         if own is not None:
             own = scipy.sparse.diags_array(self._scale[units]) @ own
-        for rows, scores in term.scores(self._x, bread.free_root) if len(self._squares) else ():
+        stretches = term.scores(self._x, bread.free_root, fetched=False)
+        for rows, scores in stretches if len(self._squares) else ():
             scaled = self._add(scores, units[rows])
             if own is not None and clusters is None:
-                self._overlap += own[rows].T @ scaled
+                self._overlap += own[rows].T @ np.asarray(scaled)
         if own is None:
             return
         self._by_rows += np.square(own.data).sum()
@@ -107,17 +109,18 @@ class Meat:
         self._own.append(own)
 
     def _add(self, scores: Floats, units: Indices) -> Floats:
+        """They are added up where they are, and only the sums come to the host."""
         draws = self._draws
-        scaled = scores * self._scale[units, None]
-        self._by_rows += np.vdot(scaled, scaled)
+        scaled = times_each(scores, self._scale[units])
+        self._by_rows += float(namespace(scaled).vdot(scaled, scaled))
         codes = units if draws.clusters is None else draws.clusters[units]
         if draws.clusters is None:
-            self._squares += scaled.T @ scaled
+            self._squares += np.asarray(scaled.T @ scaled)
         else:
-            np.add.at(self._sums, codes, scaled)
+            _add_by_code(self._sums, codes, scaled)
         if draws.strata is not None:
-            repeated = scaled * np.sqrt(draws.repeats[codes, None])
-            np.add.at(self._totals, draws.strata.of_draw[codes], repeated)
+            repeated = times_each(scaled, np.sqrt(draws.repeats[codes]))
+            _add_by_code(self._totals, draws.strata.of_draw[codes], repeated)
         return scaled
 
     @property
@@ -132,3 +135,17 @@ class Meat:
             return scipy.sparse.vstack(self._own), self._overlap
         own = sum(self._own[1:], self._own[0])
         return own, own.T @ self._sums
+
+
+def times_each(scores: Floats, factors: Floats) -> Floats:
+    """A factor for each row. They are usually all 1, and then need not be sent to a device."""
+    return scores if (factors == 1).all() else scores * factors[:, None]
+
+
+def _add_by_code(sums: Floats, codes: Indices, scores: Floats) -> None:
+    if isinstance(scores, np.ndarray):
+        np.add.at(sums, codes, scores)
+        return
+    present, places = np.unique(codes, return_inverse=True)
+    found = jax.ops.segment_sum(scores, places, bucket(len(present)))
+    sums[present] += np.asarray(found)[: len(present)]

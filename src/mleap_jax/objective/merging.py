@@ -1,0 +1,86 @@
+"""Groups of nearly one size as a single term, for the questions that only add over them."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..common import power_of_two
+from ..datasets import Section
+from ..tracing import ragged
+from ..tracing.traced import Traced
+from .program import Program
+from .queries import Query
+from .terms import DataTerm
+
+
+class Merger(NamedTuple):
+    """Which sections go together. It depends on their traces alone, so a program keeps it."""
+
+    program: Program  # with a likelihood for each merged section
+    members: list[list[int]]
+    merged: list[ragged.Merged]
+
+    @classmethod
+    def of(cls, program: Program, terms: Sequence[DataTerm]) -> "Merger":
+        sizes = {
+            k: (t.formula.nll, t.section.rows_a_unit) for k, t in enumerate(terms) if _may_merge(t)
+        }
+        return program.derived((cls, *sizes.items()), lambda: cls._found(program, sizes))
+
+    @classmethod
+    def _found(cls, program: Program, sizes: dict[int, tuple[Traced, int]]) -> "Merger":
+        alike: dict[Hashable, list[int]] = {}
+        for k in sorted(sizes, key=lambda k: sizes[k][1]):
+            nll, size = sizes[k]
+            # Within an octave, under half of a group is padding.
+            alike.setdefault((power_of_two(size), ragged.outline(nll.jaxpr)), []).append(k)
+        members = []
+        merged = []
+        for numbers in alike.values():
+            found = len(numbers) > 1 and ragged.merged([sizes[k][0] for k in numbers])
+            if found:
+                members.append(numbers)
+                merged.append(found)
+        return cls(program.with_nlls([(each.nll, False) for each in merged]), members, merged)
+
+    def sections(self, terms: Sequence[DataTerm]) -> list[Section]:
+        pairs = zip(self.members, self.merged)
+        return [_section([terms[k] for k in numbers], each.constants) for numbers, each in pairs]
+
+
+def _may_merge(term: DataTerm) -> bool:
+    table = term.rows.table
+    is_at_hand = not (table.on_disk or table.on_device or table.sparse)
+    return type(term) is DataTerm and term.section.members is not None and is_at_hand
+
+
+def _section(terms: Sequence[DataTerm], constants: Sequence[np.ndarray]) -> Section:
+    tables = [term.rows.table for term in terms]
+    columns = [
+        np.concatenate([ragged.padded(np.asarray(each), alike[-1].shape[1:]) for each in alike])
+        for alike in zip(*(table.columns for table in tables))
+    ]
+    columns += (each.repeat([table.rows for table in tables], axis=0) for each in constants)
+    weights = None
+    if any(table.weights is not None for table in tables):
+        weights = np.concatenate([Section(None, table, False).weights for table in tables])
+    return Section(terms[0].section.part, tables[-1].holding(tuple(columns), weights), False)
+
+
+@dataclass(eq=False)
+class MergedTerm(DataTerm):
+    """If it needs strong zeros then so do its `members`, which SGD takes one by one."""
+
+    members: Sequence[DataTerm] = field(default=(), kw_only=True)
+
+    @classmethod
+    def of(cls, term: DataTerm, members: Sequence[DataTerm]) -> "MergedTerm":
+        return cls(term.formula, term.context, term.section, term.rows, term.plan, members=members)
+
+    def ask(self, query: Query, *args: np.ndarray) -> Any:
+        answer = super().ask(query, *args)
+        for member in self.members if self.formula.strong_zeros else ():
+            member.formula = member.formula.with_strong_zeros
+        return answer
