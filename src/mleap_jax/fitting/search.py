@@ -230,6 +230,8 @@ class Search:
                 run = approach.between_hessians(
                     objective, x, self.start_value, _LAST_STEP, self.progress
                 )
+                if run.evaluation is None:
+                    return self._finished(run)
             case Method.SAMPLE_THEN_NEWTON:
                 run, basis = approach.by_sampling(
                     objective, x, self.start_value, _LAST_STEP, self.seed, self.progress
@@ -249,7 +251,11 @@ class Search:
         growing = growing_without_end(objective, run, self.start)
         if growing or verdict.cause is Cause.COLLAPSES:
             return growing or Outcome(run, verdict)
-        outcome = doubted(objective, self._newton.exhaustively(run.x, None, basis))
+        return self._finished(run, basis)
+
+    def _finished(self, run: Run, basis: Floats | None = None) -> Outcome:
+        """By Newton's method, from where gradients have come."""
+        outcome = doubted(self.objective, self._newton.exhaustively(run.x, None, basis))
         return outcome._replace(run=outcome.run.after(run))
 
     def has_soared(self, run: Run) -> bool:

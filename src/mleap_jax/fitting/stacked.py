@@ -27,8 +27,8 @@ from ..objective.program import Program
 from ..objective.stacks import Packing, Stack, Tiles, ask_stack
 from ..plan import Engine, for_held_fits, plan_for
 from ..solvers import newton
-from ..verdict.ends import just_inside, sides_reached
-from ..verdict.plain import away_from_limits, holding, plain_minimum
+from ..verdict.ends import holding, just_inside, sides_reached
+from ..verdict.plain import away_from_limits, plain_minimum
 from .report import AT_REST
 from .retries import FEW_NONCONVEX_STEPS
 
@@ -225,6 +225,7 @@ def _minima(
     ends = program.layout.finite_ends
     settings = newton.Settings.of(program.layout.logarithmic, program.epsilon)
     value = partial(ask, queries.value)
+    sides_of = partial(sides_reached, finite_ends=ends, epsilon=program.epsilon)
 
     def values(first: Array, second: Array) -> Array:
         return xp.stack([value(first), value(second)])
@@ -235,14 +236,14 @@ def _minima(
 
     def evaluate(states: newton.State) -> Any:
         here = hessian(states.candidate)
-        return holding(here, sides_reached(here, ends) != 0) if ends.any() else here
+        return holding(here, sides_of(here) != 0) if ends.any() else here
 
     states = newton.solve_stacked(evaluate, settings, x, counts > 0, _STEPS)
     x = states.x
     here = states.here
     held = xp.broadcast_to(fixed, x.shape)
     if ends.any():
-        sides = sides_reached(hessian(x), ends)
+        sides = sides_of(hessian(x))
         held = held | (sides != 0)
         # The others are judged on the limit itself, where they may cease to matter.
         x = xp.where(sides == 0, x, sides * AT_A_LIMIT)

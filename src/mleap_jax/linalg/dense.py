@@ -59,14 +59,14 @@ def _upper_inverse(upper: np.ndarray) -> np.ndarray:
 
 
 def solve_definite(matrix: Floats, right: Floats) -> Floats:
-    """For one problem on the host."""
+    """For one problem on the host, whose first fit is not to wait for SciPy to be imported."""
     lower = cholesky(matrix)
     half_way = _back_substituted(lower[::-1, ::-1], right[::-1])[::-1]
     return _back_substituted(lower.T, half_way)
 
 
 def _back_substituted(upper: Floats, right: Floats) -> Floats:
-    """A block at a time, for the same reasons."""
+    """A block at a time, since NumPy takes a triangle for a full matrix."""
     solution = np.array(right)
     for start in reversed(range(0, len(right), _LEAF)):
         own = slice(start, start + _LEAF)

@@ -240,22 +240,22 @@ class Resamples(Packing):
         self.counts = np.full(fits, objective.count)
 
     @cached_property
-    def _blocks(self) -> list[Block]:
-        tables = (section.table for section in self._dataset.observed)
-        return [Block(*t.read(slice(None), bucket(t.rows, ROW_STEP), self._dtype)) for t in tables]
-
-    @property
     def shared(self) -> Sequence[Block | None]:
-        blocks = iter(self._blocks)
-        return [next(blocks) if s.has_data else None for s in self._dataset.sections]
+        def block(table: Table) -> Block:
+            return Block(*table.read(slice(None), bucket(table.rows, ROW_STEP), self._dtype))
+
+        return [block(s.table) if s.has_data else None for s in self._dataset.sections]
 
     def stack(self, number: int) -> Stack:
         draws = np.array([self._draw(fit) for fit in self._filled(number).tolist()], float)
-        padded = (
-            Tiles(Block((), np.pad(part.T, [(0, 0), (0, block.rows - len(part))])), shared=block)
-            for part, block in zip(self._dataset.split(draws.T), self._blocks)
-        )
-        return tuple(next(padded) if s.has_data else _NO_TILES for s in self._dataset.sections)
+        parts = iter(self._dataset.split(draws.T))
+
+        def tiles(block: Block) -> Tiles:
+            weights = next(parts).T
+            padding = (0, 0), (0, block.rows - weights.shape[1])
+            return Tiles(Block((), np.pad(weights, padding)), shared=block)
+
+        return tuple(_NO_TILES if block is None else tiles(block) for block in self.shared)
 
     def alone(self, fit: int) -> Dataset:
         return self._dataset.map(Section.with_weights, self._dataset.split(self._draw(fit) * 1.0))

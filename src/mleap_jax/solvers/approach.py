@@ -32,8 +32,8 @@ def between_hessians(
 ) -> Run:
     """L-BFGS, which takes a fresh Hessian for its metric whenever it has cost as much as one.
 
-    It runs from `x`, whose loss is `value`, and ends with the Hessian: `within` so many standard
-    errors of a minimum, or where the loss is not convex.
+    It runs from `x`, whose loss is `value`, until the loss is not convex. Or it comes `within` so
+    many standard errors of a minimum, and only then has the Hessian there as its `evaluation`.
     """
     steps = objective.plan.steps_a_hessian
     enough = within * _AIM
@@ -45,12 +45,13 @@ def between_hessians(
         here = objective.hessian(run.x)
     for _ in range(_MOST_HESSIANS):
         root = np.asarray(inverse_root(here.hessian))
-        if not np.linalg.norm(here.gradient @ root) > within:
-            break
+        distance = np.linalg.norm(here.gradient @ root)
+        if not distance > within:
+            return run._replace(evaluation=here if distance <= within else None)
         stage = lbfgs.descend(objective, run.x, root @ root.T, steps, progress, enough)[1]
         run = stage.after(run)
         here = objective.hessian(run.x)
-    return run._replace(evaluation=here)
+    return run
 
 
 def by_sampling(

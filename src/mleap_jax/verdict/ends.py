@@ -9,14 +9,14 @@ from typing import Any
 from ..common import Array, Mask, namespace
 from ..constraints import AT_A_LIMIT
 from ..objective.queries import Evaluation
-from .plain import NEAR_A_LIMIT, NEGLIGIBLE
+from .plain import NEAR_A_LIMIT, negligible
 
 _LINKED = 0.01  # the correlations of a coordinate at a limit, all of which vanish as it nears that
 _POWERS = (0.9, 2.2)  # of the gap to a limit, with which the loss rises: 1, or 2 for a scale
 _RISES = (0.1, 0.6)  # from a minimum to the limit, over the curvature: 1/2, or 1/8 for a scale
 
 
-def sides_reached(here: Evaluation[Array, Any], finite_ends: Mask) -> Array:
+def sides_reached(here: Evaluation[Array, Any], finite_ends: Mask, epsilon: float) -> Array:
     """The side (±1) of the limit that each coordinate is plainly settling on, or else 0.
 
     On its log scale the loss is then a·exp(∓kx) with a > 0, plus a function of the others. That
@@ -31,7 +31,16 @@ def sides_reached(here: Evaluation[Array, Any], finite_ends: Mask) -> Array:
     power = curvature / abs(slope)
     is_exponential = (power > _POWERS[0]) & (power < _POWERS[1])
     has_end = xp.where(slope > 0, *finite_ends)
-    return -xp.sign(slope) * (has_end & is_exponential & is_apart & (scale < NEGLIGIBLE))
+    is_there = scale < negligible(epsilon)
+    return -xp.sign(slope) * (has_end & is_exponential & is_apart & is_there)
+
+
+def holding(here: Evaluation[Array, Any], held: Array) -> Evaluation[Array, Any]:
+    """With no slope in what is `held`, and with the identity for its part of the Hessian."""
+    xp = namespace(here.gradient)
+    is_cut = held[..., None] | held[..., None, :]
+    hessian = xp.where(is_cut, xp.eye(held.shape[-1]), here.hessian)
+    return here._replace(gradient=xp.where(held, 0, here.gradient), hessian=hessian)
 
 
 def just_inside(

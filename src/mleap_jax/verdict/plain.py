@@ -35,16 +35,19 @@ class Plain(NamedTuple):
     margin: Array  # a difference in the loss that is more than rounding error
 
 
+def negligible(epsilon: float) -> float:
+    """In standard errors, for terms of ordinary size in this precision."""
+    return max(NEGLIGIBLE, rounding.SAFETY * epsilon**0.5)
+
+
 def tolerance(magnitude: N, count: Array | float, epsilon: float, resolution: N) -> N:
     """The distance, in standard errors, that counts as negligible.
 
     It shrinks where the terms are tiny, as they are when ½r² overstates the real noise.
     """
     xp = namespace(magnitude)
-    negligible = max(NEGLIGIBLE, rounding.SAFETY * epsilon**0.5) * xp.sqrt(
-        xp.minimum(magnitude / count, 1)
-    )
-    return xp.maximum(negligible, _RESOLUTIONS * resolution) + _LEAST_TOLERANCE
+    shrunk = negligible(epsilon) * xp.sqrt(xp.minimum(magnitude / count, 1))
+    return xp.maximum(shrunk, _RESOLUTIONS * resolution) + _LEAST_TOLERANCE
 
 
 def rises_as_predicted(
@@ -58,14 +61,6 @@ def rises_as_predicted(
 
 def away_from_limits(logarithmic: Array, jacobi_scale: Array) -> Array:
     return ~(logarithmic & (jacobi_scale < NEAR_A_LIMIT)).any(-1)  # type: ignore[return-value]
-
-
-def holding(here: Evaluation[Array, Any], held: Array) -> Evaluation[Array, Any]:
-    """With no slope in what is `held`, and with the identity for its part of the Hessian."""
-    xp = namespace(here.gradient)
-    is_cut = held[..., None] | held[..., None, :]
-    hessian = xp.where(is_cut, np.eye(held.shape[-1]), here.hessian)
-    return here._replace(gradient=xp.where(held, 0, here.gradient), hessian=hessian)
 
 
 def plain_minimum(
@@ -85,11 +80,11 @@ def plain_minimum(
 
     The distance alone is tiny under separation too, but there the loss does not rise both ways.
     A `basis` hides how far rounding moves x, which `least_resolution` can then supply. `noise` is
-    any rounding error in the loss that is known of besides. What is `held` is left out.
+    any rounding error in the loss that is known of besides. What is `held` must have the identity
+    for its part of the Hessian, and is left out.
     """
     xp = namespace(x)
     moving = np.ones(x.shape, bool) if held is None else ~held
-    here = here if held is None else holding(here, held)
     jacobi_scale = xp.sqrt(here.hessian.diagonal(axis1=-2, axis2=-1))
     root = inverse_root(here.hessian / jacobi_scale[..., None] / jacobi_scale[..., None, :])
     conditioned = dot(root, root).max(-1) < epsilon**_CONDITION_EXPONENT
