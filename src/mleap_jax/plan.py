@@ -20,7 +20,7 @@ LOOP_OPERATION = 1e4
 PRODUCT_OPERATION = 0.25
 # The passes in a typical fit. A single pass may be this much dearer before compiling pays.
 PASSES = 20
-# The epochs in a typical run of SGD. Its own count would let a resumed run take another route.
+# The epochs in a typical run of SGD, for one that must take the same route if it is resumed.
 EPOCHS = 50
 # As work: compiling Newton's whole loop, and Python's part in one step of it on the host.
 LOOP_COMPILING_WORK, STEP_OVERHEAD = 7.5e8, 2.5e5
@@ -366,14 +366,18 @@ def for_one_pass(sample: Plan, whole: Plan) -> Plan:
     return sample._replace(engine=sample.single_pass_engine, one_kernel=False)
 
 
-def for_checks(facts: Facts, plan: Plan) -> Plan:
-    """For a section whose gradient is asked for at both ends of a run, and its Hessian never."""
+def for_checks(facts: Facts, plan: Plan, epochs: int | None) -> Plan:
+    """For a section whose gradient is asked for at both ends of a run, and its Hessian never.
+
+    `epochs` is None if the run may stop sooner, or be resumed with more.
+    """
     if plan.streamed or facts.devices_chosen or facts.on_device:
         return plan
     if engine_for(facts.likelihood, facts.rows, 1, passes=2) is Engine.XLA:
         return plan
-    each_epoch = engine_for(facts.likelihood, facts.rows, 0, passes=EPOCHS)
-    return plan._replace(engine=Engine.HOST, losses_on_host=each_epoch is Engine.HOST)
+    each_epoch = _work(facts.likelihood, facts.rows, 0) + STEP_OVERHEAD
+    is_affordable = each_epoch * (epochs or EPOCHS) <= HOST_WORK * PASSES
+    return plan._replace(engine=Engine.HOST, losses_on_host=is_affordable)
 
 
 def for_many_values(facts: Facts, plan: Plan, count: int) -> Plan:

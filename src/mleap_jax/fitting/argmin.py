@@ -155,7 +155,7 @@ def _minimum(loss: queries.Loss, x: jax.Array, logarithmic: Mask, rows: Array) -
     def another_round(last: _Found) -> _Found:
         def evaluate(state: newton.State) -> Any:
             here = queries.products(loss, jnp.asarray(state.candidate), last.basis)
-            return here._replace(hessian=here.hessian.T @ last.basis)
+            return here._replace(hessian=here.hessian.T @ last.basis), state.candidate
 
         first = last.rounds == 0
         rule = choose(first, *newton.STEP_RULES[:2])

@@ -24,7 +24,7 @@ from .record import Solution
 from .result import Fit
 from .user_scale import UserScale
 
-AT_REST = 1e-6  # in the loss, between a limit and a point of rest beside it
+_AT_REST = 1e-6  # in the loss, between a limit and a point of rest beside it
 _ROUNDINGS = 1e3  # of the largest entry of its leaf, within which one that is held is zero
 _REASONS = {
     Stop.IMPATIENT: "the held-out loss had ceased to fall",
@@ -127,7 +127,7 @@ def _exact(objective: Objective, outcome: Outcome, scale: UserScale, theta: Floa
         for exit in verdict.limits:
             ray[exit.coordinates] += exit.sign
         far = run.x + AT_A_LIMIT * scale.in_full(ray)
-        if abs(objective.value(far) - verdict.value) <= AT_REST + verdict.margin:
+        if abs(objective.value(far) - verdict.value) <= _AT_REST + verdict.margin:
             limits = objective.program.push(objective.context, far, np.empty((len(far), 0)))[0]
             theta = np.where(layout.latent, theta, limits)
     for leaf in layout.leaves:

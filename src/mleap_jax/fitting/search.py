@@ -323,8 +323,10 @@ class Search:
 
 def as_needed_by(solver: Solver | None, objective: Objective) -> Objective:
     """SGD with an optimiser asks for only a few gradients of all the rows."""
-    is_given = isinstance(solver, SGD) and solver.optimizer is not None
-    return objective.for_checks() if is_given else objective
+    if isinstance(solver, SGD) and solver.optimizer is not None:
+        is_open_ended = solver._is_watched or solver.checkpoint is not None
+        return objective.for_checks(None if is_open_ended else solver.epochs)
+    return objective
 
 
 def _as_reached(outcome: Outcome, allowed: float) -> Outcome:

@@ -71,12 +71,12 @@ def solve(
     if isinstance(solver, SGD) and problem.model.keyed:
         keyed = objective.program.keyed(problem.snapshot, problem.dataset.sections)
         objective = replace(objective, keyed=keyed)
-    brief = as_needed_by(solver, objective)
     if isinstance(solver, SGD) and solver._is_watched:
-        with _blas_threads(brief):
+        with _blas_threads(objective, solver):
             outcome = train(replace(problem, objective=objective), solver, callback, seed, progress)
         return _checked(problem, report(problem, solver, outcome))
-    with _blas_threads(brief):
+    with _blas_threads(objective, solver):
+        brief = as_needed_by(solver, objective)
         value = checks.check_start(brief, problem.start, solver is not None and objective.size > 0)
         search = Search(objective, problem.start, value, progress, seed)
         searched = partial(_best_of_starts, search, solver, starts)
@@ -85,9 +85,9 @@ def solve(
     return _checked(problem, with_error(fit, error))
 
 
-def _blas_threads(objective: Objective) -> AbstractContextManager[None]:
+def _blas_threads(objective: Objective, solver: Solver | None) -> AbstractContextManager[None]:
     """One, where more would only spin on the cores that XLA or a sparse factor needs."""
-    if objective.losses_on_host:
+    if isinstance(solver, SGD) and solver.optimizer is not None:
         return one_blas_thread()
     sparsity = objective.sparsity
     return nullcontext() if sparsity is None else threads_for(sparsity.widest_dense)

@@ -19,7 +19,7 @@ from ..execution.processes import Device, Team
 from ..execution.rows import in_parallel
 from ..linalg.dense import eigh, inverse_root, norm, times
 from ..linalg.pattern import NONE
-from ..objective import queries
+from ..objective import queries, rounding
 from ..objective.core import Ask, Formulas, Objective, Operands
 from ..objective.generic import off_zero
 from ..objective.likelihood import Likelihood
@@ -29,10 +29,10 @@ from ..plan import Engine, for_held_fits, plan_for
 from ..solvers import newton
 from ..verdict.ends import holding, just_inside, sides_reached
 from ..verdict.plain import away_from_limits, plain_minimum
-from .report import AT_REST
 from .retries import FEW_NONCONVEX_STEPS
 
 _LEAST_VARIANCE = 1e-6  # of the scores' greatest; with less, one row may determine a parameter
+_BESIDE = 0.25  # of the way to a limit: not on it, but so near that the loss must be the same
 _STEPS = 50  # a fit that needs more goes on alone, and holds up no other
 _NEAR_ENOUGH = 3e-3  # standard errors; less the predicted gain, the loss is then good to 1e-6
 
@@ -142,7 +142,8 @@ def solve_held(
     def gradient(states: newton.State) -> Any:
         here = ask(queries.gradient, states.candidate)
         slope = np.where(held, 0, here.gradient)
-        return here._replace(gradient=slope, hessian=newton.by_secant(states, slope, guess))
+        hessian = newton.by_secant(states, slope, guess)
+        return here._replace(gradient=slope, hessian=hessian), states.candidate
 
     def task(number: int) -> tuple[Indices, Floats, Floats]:
         fits = np.arange(number * slots, (number + 1) * slots)
@@ -225,33 +226,34 @@ def _minima(
     ends = program.layout.finite_ends
     settings = newton.Settings.of(program.layout.logarithmic, program.epsilon)
     value = partial(ask, queries.value)
-    sides_of = partial(sides_reached, finite_ends=ends, epsilon=program.epsilon)
 
     def values(first: Array, second: Array) -> Array:
         return xp.stack([value(first), value(second)])
 
-    def hessian(x: Array) -> Any:
-        here = ask(queries.hessian, x)
-        return here if fixed is False else holding(here, xp.broadcast_to(fixed, x.shape))
+    def held_at(x: Array) -> Array:
+        return fixed | (ends.any(axis=0) & (xp.abs(x) == AT_A_LIMIT))
 
-    def evaluate(states: newton.State) -> Any:
-        here = hessian(states.candidate)
-        return holding(here, sides_of(here) != 0) if ends.any() else here
+    def evaluate(states: newton.State) -> tuple[Any, Array]:
+        x = states.candidate
+        here = ask(queries.hessian, x)
+        if fixed is False and not ends.any():
+            return here, x
+        # The others end with it on the limit itself, where they may cease to matter.
+        sides = sides_reached(holding(here, held_at(x)), ends, program.epsilon)
+        onward = xp.where(sides == 0, x, sides * AT_A_LIMIT)
+        return holding(here, held_at(onward)), onward
 
     states = newton.solve_stacked(evaluate, settings, x, counts > 0, _STEPS)
     x = states.x
     here = states.here
-    held = xp.broadcast_to(fixed, x.shape)
-    if ends.any():
-        sides = sides_of(hessian(x))
-        held = held | (sides != 0)
-        # The others are judged on the limit itself, where they may cease to matter.
-        x = xp.where(sides == 0, x, sides * AT_A_LIMIT)
-        here = holding(hessian(x), held)
-        logarithmic = logarithmic & ~just_inside(value, x, here, ends)
-    plain = plain_minimum(values, x, here, None, logarithmic, counts, settings.epsilon, held=held)
+    held = held_at(x)
     settled = (counts > 0) & states.done & (states.nonconvex_steps <= FEW_NONCONVEX_STEPS)
-    settled &= plain.confirmed & (abs(here.value - states.loss) <= AT_REST + plain.margin)
+    if ends.any():
+        logarithmic = logarithmic & ~just_inside(value, x, here, ends)
+        beside = value(xp.where(held & (abs(x) == AT_A_LIMIT), x * _BESIDE, x))
+        settled &= abs(beside - here.value) <= rounding.margin(here.magnitude, program.epsilon)
+    plain = plain_minimum(values, x, here, None, logarithmic, counts, settings.epsilon, held=held)
+    settled &= plain.confirmed
     return _Minima(x, here.value, held, plain.factor, settled, queries.is_spoiled(states.here))
 
 

@@ -167,9 +167,9 @@ class Objective:
         observed = tuple(term for term in self.data if term.section.has_data)
         return replace(self, data=observed, penalties=(), assembly=None)
 
-    def for_checks(self) -> Self:
+    def for_checks(self, epochs: int | None) -> Self:
         """The same, with no kernel compiled for the sake of a gradient or two."""
-        data = (replace(term, plan=for_checks(self.facts, term.plan)) for term in self.data)
+        data = (replace(t, plan=for_checks(self.facts, t.plan, epochs)) for t in self.data)
         return replace(self, data=tuple(data))
 
     def for_many_values(self, count: int) -> Self:

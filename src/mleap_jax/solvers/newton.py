@@ -257,7 +257,7 @@ def _compiled_step(ask: Ask, settings: Settings, state: State) -> State:
 
 
 def solve_stacked(
-    evaluate: Callable[[State], ArrayEvaluation[Array]],
+    evaluate: Callable[[State], tuple[ArrayEvaluation[Array], Array]],
     settings: Settings,
     x: Array,
     wanted: Array,
@@ -265,19 +265,27 @@ def solve_stacked(
 ) -> State:
     """The same steps for each `wanted` problem of a stack, on the host or under a trace.
 
-    `evaluate` gives the loss at the candidates, with its Hessian or an estimate of that.
+    `evaluate` gives the loss at the candidates, with its Hessian or an estimate of that; and where
+    each is to begin again if it is done there, which is usually the candidate itself.
     """
     xp = namespace(wanted)
 
+    def told(states: State, new: ArrayEvaluation[Array], onward: Array) -> State:
+        after = tell(settings, states, new)
+        is_moved = after.done & (xp.abs(onward - states.candidate) > 0).any(-1)
+        unseen = after.here._replace(value=choose(is_moved, np.inf, after.loss))
+        candidate = choose(is_moved, onward, after.candidate)
+        return after._replace(here=unseen, candidate=candidate, done=after.done & ~is_moved)
+
     def step(carry: tuple[State, int]) -> tuple[State, int]:
         states, taken = carry
-        new = evaluate(states)
+        given = states, *evaluate(states)
         if xp is not np:
-            return choose(states.done, states, tell(settings, states, new)), taken + 1
+            return choose(states.done, states, told(*given)), taken + 1
         # NumPy's shapes are free to change, so those that are done cost nothing more.
         live = np.flatnonzero(~states.done)
-        told = tell(settings, *jax.tree.map(itemgetter(live), (states, new)))
-        for whole, part in zip(jax.tree.leaves(states), jax.tree.leaves(told)):
+        after = told(*jax.tree.map(itemgetter(live), given))
+        for whole, part in zip(jax.tree.leaves(states), jax.tree.leaves(after)):
             whole[live] = part
         return states, taken + 1
 

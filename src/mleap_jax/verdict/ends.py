@@ -32,7 +32,7 @@ def sides_reached(here: Evaluation[Array, Any], finite_ends: Mask, epsilon: floa
     is_exponential = (power > _POWERS[0]) & (power < _POWERS[1])
     has_end = xp.where(slope > 0, *finite_ends)
     is_there = scale < negligible(epsilon)
-    return -xp.sign(slope) * (has_end & is_exponential & is_apart & is_there)
+    return xp.where(has_end & is_exponential & is_apart & is_there, -xp.sign(slope), 0)
 
 
 def holding(here: Evaluation[Array, Any], held: Array) -> Evaluation[Array, Any]:
