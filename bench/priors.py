@@ -1,4 +1,4 @@
-"""Priors with kinks, beside CVXPY with Clarabel and beside skglm.
+"""Priors with kinks, beside CVXPY with Clarabel, skglm and scikit-learn.
 
 Every case runs in a fresh process, so our first call includes all tracing and compilation. Each
 peer gets the loosest tolerance at which its loss is within 1e-8 of ours, relatively.
@@ -11,6 +11,7 @@ from functools import partial
 import jax.numpy as jnp
 import numpy as np
 from harness import PeakMemory, in_fresh_processes, race
+from sklearn import linear_model
 
 import mleap_jax as ml
 
@@ -118,9 +119,7 @@ def wide_lasso(peer, rows=1500, columns=6000, correlation=0.6, weight=100):
         return Lasso(weight / rows, tol=tol, fit_intercept=False).fit(X, y).coef_
 
     def sklearn(tol):
-        from sklearn.linear_model import Lasso
-
-        return Lasso(weight / rows, tol=tol, fit_intercept=False).fit(X, y).coef_
+        return linear_model.Lasso(weight / rows, tol=tol, fit_intercept=False).fit(X, y).coef_
 
     def loss(b):
         return half_squares(X @ b, y) + weight * np.abs(b).sum()
