@@ -8,7 +8,6 @@ import numpy as np
 from ..common import Floats, TooLargeError
 from ..latent import barrier
 from ..latent.marginal import Marginal
-from ..linalg.dense import inverse_root
 from ..objective import rounding
 from ..objective.atoms import Atoms
 from ..objective.core import Objective
@@ -20,6 +19,7 @@ from ..solvers.loop import Run, Stop
 from ..solvers.options import GD, LBFGS, SGD, Newton, Solver
 from ..solvers.watch import Watch
 from ..verdict.judgement import judge
+from ..verdict.plain import plain_minimum
 from ..verdict.status import Cause, Status, Verdict
 from . import atoms as with_atoms
 from .charted import charted_minimum, doubted
@@ -172,11 +172,12 @@ class Search:
         verdict = Verdict(run.x, last, {Cause.OUT_OF_STEPS: None})
         if is_wide or objective.l1_mask is not None:
             return Outcome(run, verdict)
-        here = objective.hessian(run.x)
-        factor = inverse_root(here.hessian)
-        if np.isfinite(factor).all():
-            distance = float(np.linalg.norm(here.gradient @ factor))
-            verdict = verdict._replace(distance=distance, factor=np.asarray(factor))
+        how = objective.logarithmic, objective.count, objective.epsilon
+        plain = plain_minimum(objective.values, run.x, objective.hessian(run.x), None, *how)
+        if plain.conditioned:
+            verdict = verdict._replace(
+                distance=float(plain.distance), factor=np.asarray(plain.factor)
+            )
         return Outcome(run, verdict)
 
     def by_epochs(self, solver: SGD, watch: Watch) -> Run:

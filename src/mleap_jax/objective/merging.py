@@ -32,14 +32,15 @@ class Merger(NamedTuple):
     @classmethod
     def _found(cls, program: Program, sizes: dict[int, tuple[Traced, int]]) -> "Merger":
         alike: dict[Hashable, list[int]] = {}
-        for k in sorted(sizes, key=lambda k: sizes[k][1]):
-            nll, size = sizes[k]
+        nlls = {}
+        for k, (nll, size) in sorted(sizes.items(), key=lambda item: item[1][1]):
+            nlls[k] = nll = ragged.with_plain_logsumexp(nll)
             # Within an octave, under half of a group is padding.
             alike.setdefault((power_of_two(size), ragged.outline(nll.jaxpr)), []).append(k)
         members = []
         merged = []
         for numbers in alike.values():
-            found = len(numbers) > 1 and ragged.merged([sizes[k][0] for k in numbers])
+            found = len(numbers) > 1 and ragged.merged([nlls[k] for k in numbers])
             if found:
                 members.append(numbers)
                 merged.append(found)

@@ -19,7 +19,7 @@ from ..common import Indices
 from ..memory import unpinned
 from ..trees import is_key
 from .digests import of_array, of_function
-from .jaxprs import CALLS, aval, bind, equations, is_elementwise
+from .jaxprs import CALLS, aval, bind, equations, inlined, interpret, is_elementwise, open_jaxpr
 from .traced import Traced
 from .understood import is_understood
 
@@ -39,6 +39,25 @@ class Merged(NamedTuple):
 
     nll: Traced
     constants: list[np.ndarray]  # those further arguments, each with a leading axis of sizes
+
+
+def with_plain_logsumexp(nll: Traced) -> Traced:
+    """Since JAX 0.12 it has a custom derivative, which no mask could reach into.
+
+    With no weights, its own operations have the same derivative.
+    """
+
+    def is_logsumexp(eqn: JaxprEqn) -> bool:
+        body = eqn.params.get("call_jaxpr")
+        name = None if body is None else open_jaxpr(body).debug_info.func_name
+        return name == "_logsumexp_impl" and len(eqn.invars) == 1
+
+    def rule(eqn: JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array] | None:
+        return inlined(eqn, inputs, rule) if is_logsumexp(eqn) else None
+
+    if not any(map(is_logsumexp, nll.jaxpr.eqns)):
+        return nll
+    return nll.like(lambda *args: interpret(nll.jaxpr, nll.consts, args, rule)[0])
 
 
 def outline(jaxpr: Jaxpr, is_inner: bool = False) -> Hashable:
