@@ -205,6 +205,39 @@ def test_float32_says_when_it_cannot_confirm():
         ml.fit(far, np.zeros(4), (X, Y), dtype="float32")
 
 
+def excess_variance_nll(p, known, y):
+    variance = known + p["excess"]
+    return ((y - p["mean"]) ** 2 / variance + jnp.log(variance)) / 2
+
+
+EXCESS_VARIANCE = ml.Model(excess_variance_nll, constraints={"excess": ml.positive})
+
+
+def with_excess(excess, rows=2000):
+    """Rows whose spread is exactly that of a known variance of 10, plus this."""
+    y = np.random.default_rng(0).normal(size=rows)
+    return np.full(rows, 10.0), (y - y.mean()) / y.std() * np.sqrt(10 + excess)
+
+
+@pytest.mark.parametrize("solver", [None, ml.LBFGS()])
+@pytest.mark.parametrize(("excess", "status"), [(-1, "boundary"), (0.1, "converged")])
+def test_float32_finds_an_optimum_on_or_near_a_limit(excess, status, solver):
+    init = {"mean": 1.0, "excess": 1.0}
+    fit = ml.fit(EXCESS_VARIANCE, init, with_excess(excess), solver=solver, dtype="float32")
+    assert fit.status == status
+    assert fit.params["excess"] == pytest.approx(max(excess, 0), abs=1e-3)
+    assert ml.sandwich(fit).stderr["mean"] == pytest.approx(np.sqrt((10 + excess) / 2000), 1e-3)
+
+
+def test_float32_says_that_there_is_no_optimum_only_as_float64_does():
+    x = np.linspace(-1, 1, 40)[:, None]
+    separated = LOGISTIC, np.zeros(1), (x, 1.0 * (x[:, 0] > 0))
+    assert quietly(ml.fit, *separated, dtype="float32").status == "unbounded"
+    at_a_limit = EXCESS_VARIANCE, {"mean": 1.0, "excess": 1.0}, with_excess(-1)
+    by_sgd = quietly(ml.fit, *at_a_limit, solver=ml.SGD(), dtype="float32")
+    assert by_sgd.status == "not_converged" and "dtype='float64'" in by_sgd.message
+
+
 def test_progress_bar(capsys):
     ml.fit(SQUARES, np.zeros(4), (X, Y))
     assert not capsys.readouterr().err

@@ -133,9 +133,12 @@ class Problem:
     def for_solver(self, solver: object) -> "Problem":
         """Where atoms are solved for anyway, a limit at which the loss is finite becomes one."""
         closed = _reachable(self.objective, self.start) if isinstance(solver, Newton | None) else ()
-        if not closed:
-            return self
-        options: Options = {**self.options, "closed": closed}
+        return self._with_options({**self.options, "closed": closed}) if closed else self
+
+    def in_float64(self) -> "Problem":
+        return replace(self._with_options({**self.options, "dtype": "float64"}), start=self.start)
+
+    def _with_options(self, options: Options) -> "Problem":
         return replace(self.recipe._replace(options=options).problem(), given=self.given)
 
     def is_sampling(self, sampling: bool | None) -> bool:

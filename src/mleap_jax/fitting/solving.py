@@ -18,7 +18,7 @@ from ..plan import Method
 from ..progress import Progress
 from ..solvers.options import SGD, Callback, Newton, Solver
 from ..verdict.limits import TRAVELLED
-from ..verdict.status import Cause, Status
+from ..verdict.status import Cause, Status, Verdict
 from . import inner
 from .optima import Basins, Optima
 from .outcome import Outcome
@@ -35,6 +35,7 @@ _NEAR, _FAR = 2, 3  # further starts: in one row's standard errors, and in the w
 _MOST_STARTS = 100_000
 _HALVINGS = 30  # of the move to a further start, until the loss there is finite
 _BY_WAY_OF_GRADIENTS = Method.SAMPLE_THEN_NEWTON, Method.LBFGS_THEN_NEWTON
+_CLEAR_IN_ANY_PRECISION = Cause.OUT_OF_STEPS, Cause.BLEW_UP, Cause.IMPRECISE
 
 
 def solve(
@@ -81,8 +82,23 @@ def solve(
         search = Search(objective, problem.start, value, progress, seed)
         searched = partial(_best_of_starts, search, solver, starts)
         best, optima, error = refined(objective, searched, problem.start)
+    if _is_beyond_its_precision(objective, best.verdict):
+        if not isinstance(solver, SGD):
+            return solve(problem.in_float64(), solver, progress, starts, seed)
+        if best.verdict.status is not Status.NOT_CONVERGED:  # its steps are not to be taken twice
+            verdict = Verdict(best.verdict.x, best.verdict.value, {Cause.IMPRECISE: None})
+            best = best._replace(verdict=verdict)
     fit = report(problem, solver, inner.explained(objective, best), optima)
     return _checked(problem, with_error(fit, error))
+
+
+def _is_beyond_its_precision(objective: Objective, verdict: Verdict) -> bool:
+    """float32 can confirm a minimum, but not that there is none.
+
+    Its rounding hides rises of several standard errors, so a limit or a skewed bowl looks level.
+    """
+    is_clear = verdict.status.proper or verdict.cause in _CLEAR_IN_ANY_PRECISION
+    return objective.program.dtype == np.float32 and not is_clear
 
 
 def _blas_threads(objective: Objective, solver: Solver | None) -> AbstractContextManager[None]:
