@@ -104,12 +104,28 @@ class Rows:
     def chunks(self, most: int) -> Iterator[tuple[slice, Block]]:
         """This process's rows in equal blocks of about `most`, which are views where possible."""
         table = self.table
-        size = bucket(self.table.rows, ROW_STEP)
-        size = size if size <= 2 * most else most
-        size = min(size, self._load_size) if self.on_disk else size
+        size = self._chunk_size(most)
         for start in range(0, table.rows, size):
             rows = slice(start, min(start + size, table.rows))
             yield rows, self._chunk(rows, size)
+
+    def summands(self, most: int) -> Iterator[Block]:
+        """The blocks of `chunks`, for a sum. The last overlaps the one before, to spare a copy."""
+        table = self.table
+        size = self._chunk_size(most)
+        may_overlap = table.weights is None and size < table.rows
+        for start in range(0, table.rows, size):
+            stop = min(start + size, table.rows)
+            if may_overlap and stop - start < size:
+                is_fresh = np.arange(stop - size, stop) >= start
+                yield self._chunk(slice(stop - size, stop), size)._replace(weights=1.0 * is_fresh)
+            else:
+                yield self._chunk(slice(start, stop), size)
+
+    def _chunk_size(self, most: int) -> int:
+        size = bucket(self.table.rows, ROW_STEP)
+        size = size if size <= 2 * most else most
+        return min(size, self._load_size) if self.on_disk else size
 
     def column(self, number: int, rows: slice, size: int) -> np.ndarray:
         """One column of a chunk, by itself."""
@@ -317,6 +333,9 @@ class Indivisible(Rows):
 
     def chunks(self, most: int) -> Iterator[tuple[slice, Block]]:
         yield slice(None), self._block
+
+    def summands(self, most: int) -> Iterator[Block]:
+        yield self._block
 
     def resident_chunks(self, most: int) -> Iterator[tuple[slice, Block]]:
         yield slice(None), self.resident

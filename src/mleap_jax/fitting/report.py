@@ -62,7 +62,8 @@ def report(
             flagged = scale.flagged = in_latent
         estimability = Estimability(missing & ~held & ~zeros & ~scale.on_kinks, undetermined)
 
-    theta, root = scale.push(verdict.factor)
+    free_root = scale.in_full(verdict.factor)
+    theta, root = objective.push(run.x, free_root)
     theta = _exact(objective, outcome, scale, theta)
     fingerprint = Fingerprint.of(verdict)
     covariance: Factored | Implicit
@@ -71,10 +72,9 @@ def report(
         on_a_face = isinstance(outcome.face, Tangents)
         covariance = Implicit(problem.recipe, run.x, *gaps, fingerprint, on_a_face)
     elif verdict.factor is None:
-        covariance = Factored(root, ~layout.fixed, scale.in_full(None))
+        covariance = Factored(root, ~layout.fixed, free_root)
     else:
         sparse = conditional or scale.sparse_part(verdict)
-        free_root = scale.in_full(verdict.factor)
         covariance = Factored(root, missing, free_root, None, sparse, estimability)
 
     for losses in (run.history, run.validation):

@@ -83,8 +83,9 @@ class DesignTerm(DataTerm):
 
     @cached_property
     def _blocks(self) -> list[Block]:
-        rows = self._rows_a_piece if self._linear.is_sparse else self.formula.host_chunk(1)
-        return [block for _, block in self.rows.chunks(rows)]
+        if self._linear.is_sparse:
+            return [block for _, block in self.rows.chunks(self._rows_a_piece)]
+        return list(self.rows.summands(self.formula.host_chunk(1)))
 
     @property
     def _rows_a_piece(self) -> int:

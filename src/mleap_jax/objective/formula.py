@@ -47,6 +47,11 @@ class Formula(ABC, Generic[Operand]):
         """The same, but 0 × ∞ and 0 × NaN are 0 in its derivatives, which makes them slower."""
         return self if self.strong_zeros else replace(self, strong_zeros=True)
 
+    @property
+    def is_piecewise_linear(self) -> bool:
+        """Whether it is known to have no curvature."""
+        return False
+
     def derivative(self, function: Callable[[], T]) -> T:
         """`function()`, which differentiates this formula."""
         with differentiating():

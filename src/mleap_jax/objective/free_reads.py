@@ -6,11 +6,36 @@ import numpy as np
 
 from ..common import Array, Indices
 from ..parameters import Layout
+from ..structure.degrees import degree
 from ..structure.reads import Reads
 from ..tracing.jaxprs import aval
 from ..tracing.traced import Traced
 from .formula import Context, free_leaves
 from .queries import Focus
+
+
+def _of_free_coordinates(nll: Traced, layout: Layout) -> Traced:
+    count = len(layout.leaves)
+
+    def of_free(*args: jax.Array) -> jax.Array:
+        leaves = [
+            leaf.constrain(free, args[count]).astype(kind.dtype)
+            for leaf, free, kind in zip(layout.leaves, args, nll.avals)
+        ]
+        return nll(*leaves, *args[count + 1 :])
+
+    anchor_shape = (len(layout.fixed) if layout.anchored else 0,)
+    shapes = [leaf.free_shape for leaf in layout.leaves] + [anchor_shape]
+    avals = [jax.ShapeDtypeStruct(shape, float) for shape in shapes]
+    closed = jax.make_jaxpr(of_free)(*avals, *nll.avals[count:])
+    return Traced(closed.jaxpr, closed.consts, count + 1)
+
+
+def degree_in_x(function: Traced, layout: Layout, between_kinks: bool = False) -> float:
+    """As a polynomial in the free coordinates."""
+    jaxpr = _of_free_coordinates(function, layout).jaxpr
+    free = [k for k in range(len(layout.leaves)) if aval(jaxpr.invars[k]).size]
+    return degree(jaxpr, free, between_kinks)
 
 
 class FreeReads(Reads):
@@ -19,23 +44,8 @@ class FreeReads(Reads):
     def __init__(self, nll: Traced, layout: Layout, picks: bool = True) -> None:
         self.layout = layout
         count = len(layout.leaves)
-
-        def of_free(*args: jax.Array) -> jax.Array:
-            leaves = [
-                leaf.constrain(free, args[count]).astype(kind.dtype)
-                for leaf, free, kind in zip(layout.leaves, args, nll.avals)
-            ]
-            return nll(*leaves, *args[count + 1 :])
-
-        shapes = [leaf.free_shape for leaf in layout.leaves] + [self._anchor_shape]
-        avals = [jax.ShapeDtypeStruct(shape, float) for shape in shapes]
-        closed = jax.make_jaxpr(of_free)(*avals, *nll.avals[count:])
-        super().__init__(Traced(closed.jaxpr, closed.consts, count + 1), range(count), picks)
+        super().__init__(_of_free_coordinates(nll, layout), range(count), picks)
         self.free_leaves = [v for v in self.jaxpr.invars[:count] if aval(v).size]
-
-    @property
-    def _anchor_shape(self) -> tuple[int]:
-        return (len(self.layout.fixed) if self.layout.anchored else 0,)
 
     @property
     def placeholders(self) -> list[Array]:

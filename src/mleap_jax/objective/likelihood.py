@@ -14,16 +14,15 @@ from ..atoms.search import Found
 from ..common import Array, Shape, T, power_of_two
 from ..execution import xla
 from ..execution.blocks import Block
-from ..execution.kernels import NotDifferentiable
 from ..execution.processes import Team
 from ..plan import Cost, rows_within_memory
 from ..tracing.float32 import has_lookups, wide_scatter
-from ..tracing.jaxprs import aval, dependants, rewritten
+from ..tracing.jaxprs import aval, rewritten
 from ..tracing.sparse import reading
 from ..tracing.traced import Traced
 from . import queries
 from .formula import Context, Formula, differentiating
-from .free_reads import FreeReads
+from .free_reads import FreeReads, degree_in_x
 from .linear import Linear, row_sums
 from .queries import Focus, Query
 
@@ -182,24 +181,7 @@ class Likelihood(Formula[Block]):
     @cached_property
     def is_quadratic(self) -> bool:
         """Whether the Hessian is, by its jaxpr, the same at every x."""
-
-        def hvp(
-            x: jax.Array, direction: jax.Array, anchor: jax.Array, *row: jax.Array
-        ) -> jax.Array:
-            def loss(x: jax.Array) -> jax.Array:
-                return self.nll(*self.params(Context(anchor), x), *row).sum()
-
-            return jax.jvp(jax.grad(loss), (x,), (direction,))[1]
-
-        x = np.zeros(self.layout.size)
-        anchor = np.zeros(len(self.layout.fixed))
-        row = map(aval, self.nll.jaxpr.invars[len(self.layout.leaves) :])
-        try:
-            with differentiating():
-                jaxpr = jax.make_jaxpr(hvp)(x, x, anchor, *row).jaxpr
-        except NotDifferentiable:
-            return False
-        return all(v is not jaxpr.outvars[0] for v in dependants(jaxpr, jaxpr.invars[:1]))
+        return degree_in_x(self.nll.dense or self.nll, self.layout) <= 2
 
 
 @dataclass(eq=False)

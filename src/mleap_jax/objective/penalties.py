@@ -1,5 +1,6 @@
 """The prior as a term of the loss."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,7 +16,8 @@ from ..common import Array, Floats
 from ..plan import Engine
 from ..tracing.traced import Traced
 from .formula import Context, Formula, differentiating
-from .generic import generic
+from .free_reads import degree_in_x
+from .generic import generic, off_zero
 from .queries import Evaluation, Focus, Query
 
 _SAME = 1e-9  # relative; a multiple of one coordinate differs from that by rounding alone
@@ -34,6 +36,10 @@ class Prior(Formula[Array]):
     def atoms(self) -> Found | None:
         return Found.of(self.log_prior)
 
+    @cached_property
+    def is_piecewise_linear(self) -> bool:
+        return degree_in_x(self.log_prior, self.layout, between_kinks=True) <= 1
+
     def loss(
         self, context: Context, strength: Array, x: jax.Array, focus: Focus | None = None
     ) -> tuple[jax.Array, jax.Array]:
@@ -45,7 +51,8 @@ class Prior(Formula[Array]):
         x = args[0]
         if context.l1_mask is None or not isinstance(answer, Evaluation):
             return answer
-        weights = strength * self._l1_weights(context, x)
+        marked = Context(context.anchor, l1_places=context.l1_places)
+        weights = strength * self._l1_weights(marked, off_zero(x))
         smooth = answer.gradient - jnp.where(x < 0, -weights, weights)
         return answer._replace(gradient=smooth, l1=weights)
 
@@ -53,7 +60,12 @@ class Prior(Formula[Array]):
         assert self.atoms is not None
         return jnp.concatenate(self.atoms.evaluated(self.leaves(context, x), None)[1])
 
-    def _l1_weights(self, context: Context, x: jax.Array) -> jax.Array:
+    @cached_property
+    def _l1_weights(self) -> Callable[[Context, jax.Array], jax.Array]:
+        """Traced once for all its kernels."""
+        return jax.jit(self._weights_of_kinks)
+
+    def _weights_of_kinks(self, context: Context, x: jax.Array) -> jax.Array:
         """As they are at `x`: a scale that is itself a parameter moves them, as concavity does."""
         atoms = self.atoms
         assert atoms is not None and context.l1_places is not None

@@ -124,6 +124,11 @@ class Penalty(FormulaTerm):
     def values(self, points: Sequence[Floats], index: Indices | None = None) -> list[float]:
         return super().values(points)  # it has no rows to read less of
 
+    def products(self, x: Floats, directions: Floats) -> HostEvaluation:
+        if self.formula.is_piecewise_linear:
+            return self.gradient(x)._replace(hessian=np.zeros(directions.shape))
+        return super().products(x, directions)
+
     def submatrix(self, x: Floats, index: Indices) -> Floats:
         diagonal = diagonal_of(self, x)
         return super().submatrix(x, index) if diagonal is None else np.diag(spared(diagonal)[index])
@@ -199,8 +204,8 @@ class DataTerm(FormulaTerm):
 
         parts: Iterator[list[Any]]
         if on_host:
-            chunks = self.rows.chunks(formula.host_chunk(queries.directions(query, *arguments[0])))
-            parts = (answers(block) for _, block in chunks)
+            most = formula.host_chunk(queries.directions(query, *arguments[0]))
+            parts = map(answers, self.rows.summands(most))
         elif plan.streamed:
             parts = self.rows.over_loads(answers)
         else:

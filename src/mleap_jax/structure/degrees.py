@@ -8,9 +8,10 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 from ..tracing.jaxprs import REARRANGING, is_float
 
 _SUMS = {"add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "copy", "convert_element_type"}
+_KINKS = {"abs", "max", "min"}
 
 
-def degree(jaxpr: Jaxpr, inputs: Sequence[int]) -> float:
+def degree(jaxpr: Jaxpr, inputs: Sequence[int], between_kinks: bool = False) -> float:
     """At most; infinite if that is not plain from its equations."""
     known: dict[object, float] = {jaxpr.invars[k]: 1 for k in inputs}
 
@@ -21,6 +22,7 @@ def degree(jaxpr: Jaxpr, inputs: Sequence[int]) -> float:
         degrees = list(map(of, eqn.invars))
         if any(degrees):
             found = _of_result(eqn, degrees) if is_float(*eqn.outvars) else np.inf
+            found = max(degrees) if between_kinks and eqn.primitive.name in _KINKS else found
             known.update(dict.fromkeys(eqn.outvars, found))
     return max(map(of, jaxpr.outvars))
 
@@ -28,7 +30,7 @@ def degree(jaxpr: Jaxpr, inputs: Sequence[int]) -> float:
 def _of_result(eqn: JaxprEqn, degrees: list[float]) -> float:
     """An index or a condition that depends on the inputs has an infinite degree already."""
     name = eqn.primitive.name
-    if name in _SUMS or name in REARRANGING or name in ("select_n", "scatter-add"):
+    if name in _SUMS or name in REARRANGING or name in ("select_n", "scatter", "scatter-add"):
         return max(degrees)
     if name in ("mul", "dot_general") or (name == "div" and not degrees[1]):
         return sum(degrees)
