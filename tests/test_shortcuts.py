@@ -15,6 +15,7 @@ from mleap_jax import plan
 from mleap_jax.fitting import many
 from mleap_jax.inference.holding import Held
 from mleap_jax.linalg.dense import solve_definite
+from mleap_jax.objective.assembly import Assembly
 from mleap_jax.objective.core import Objective
 
 
@@ -61,6 +62,23 @@ def test_a_wide_run_that_arrives_is_still_judged():
     solver = ml.SGD(optax.sgd(1e-9), epochs=1)
     fit = ml.fit(ml.Model(logistic_nll), start, (X, y), solver=solver)
     assert_allclose(fit.stderr, stderr, rtol=1e-3)
+
+
+def test_a_sparse_hessian_is_looked_for_only_if_a_run_arrives(calls):
+    rng = np.random.default_rng(0)
+    group, y = np.arange(9000) % 3000, rng.normal(size=9000)
+    means = np.bincount(group, y) / 3
+    model = ml.Model(lambda mean, group, y: (y - mean[group]) ** 2 / 2)
+    solver = ml.SGD(optax.sgd(1e-9), epochs=1)
+    searches = calls(Assembly, "__init__")
+    short = quietly(ml.fit, model, np.zeros(3000), (group, y), solver=solver)
+    assert short.status == "not_converged" and not searches
+    arrived = ml.fit(model, means, (group, y), solver=solver)
+    assert len(searches) == 1
+    assert_allclose(arrived.stderr, 3**-0.5)
+    assert_allclose(
+        ml.sandwich(arrived).stderr ** 2, np.bincount(group, (y - means[group]) ** 2) / 9, 1e-3
+    )
 
 
 def test_the_optimiser_works_in_the_fits_precision():

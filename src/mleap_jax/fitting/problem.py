@@ -69,9 +69,13 @@ class Problem:
         groups: PyTree = None,
         axes: Labels = (),
         snapshot: Snapshot | None = None,
+        is_deferred: bool = False,
         **options: Unpack[Options],
     ) -> "Problem":
-        """`axes` and `snapshot` are those of an earlier fit, if it is being taken up again."""
+        """`axes` and `snapshot` are those of an earlier fit, if it is being taken up again.
+
+        Looking for a sparse Hessian `is_deferred` for a solver that may never want one.
+        """
         check_model(model)
         team = Team(options["devices"])
         if groups is not None and team.distributed:
@@ -82,7 +86,7 @@ class Problem:
             )
         if team.devices is None and len(spread := dataset.devices) > 1:
             options["devices"] = spread[:1] if dataset.is_joint or model.latent else spread
-        problem = cls.on_dataset(model, init, dataset, axes, snapshot, **options)
+        problem = cls.on_dataset(model, init, dataset, axes, snapshot, is_deferred, **options)
         return replace(problem, given=Given(data, weights, groups))
 
     @classmethod
@@ -93,6 +97,7 @@ class Problem:
         dataset: Dataset,
         axes: Labels = (),
         snapshot: Snapshot | None = None,
+        is_deferred: bool = False,
         **options: Unpack[Options],
     ) -> "Problem":
         team = Team(options["devices"])
@@ -115,7 +120,7 @@ class Problem:
             start = program.layout.unconstrain(theta)
             context = program.context_at(theta, start)
         team.check_agreement(start, sum(section.table.width for section in dataset.sections))
-        objective = Objective.of(program, context, dataset, team)
+        objective = Objective.of(program, context, dataset, team, is_deferred=is_deferred)
         if model.latent is not None:
             settled = options.get("integration")
             objective = Marginal.around(objective, Integration(**settled) if settled else None)

@@ -269,6 +269,8 @@ class Search:
         Such methods seldom get far enough to show a limit, an escape or a ridge for what it is,
         so Newton's method looks ahead, and what it finds is reported if it lies close by.
         """
+        if self.objective.is_deferred:
+            return replace(self, objective=self.objective.analysed()).investigated(run, allowed)
         objective = self.objective
         first = run.history[0]
         last = run.history[run.chosen]

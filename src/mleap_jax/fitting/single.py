@@ -14,7 +14,7 @@ from ..names import Names
 from ..progress import Progress
 from ..solvers.options import GD, SGD, Solver
 from ..verdict.status import Status
-from .problem import Problem, check_model
+from .problem import Options, Problem, check_model
 from .result import Fit
 from .robust.sandwich import with_weights_as
 from .solving import solve
@@ -64,9 +64,10 @@ def fit(
     callback = getattr(solver, "callback", None)
     callback = callback if callback is None else with_present_settings(callback)
     with working_on(devices):
-        problem = Problem.of(
-            model, init, data, weights, groups, fixed=fixed, dtype=dtype, devices=devices
-        ).for_solver(solver)
+        options = Options(fixed=fixed, dtype=dtype, devices=devices)
+        is_deferred = isinstance(solver, SGD) and solver.optimizer is not None
+        problem = Problem.of(model, init, data, weights, groups, is_deferred=is_deferred, **options)
+        problem = problem.for_solver(solver)
         sampling = problem.is_sampling(sampling)
         with progress_bar(progress, solver) as bar:
             result = solve(problem, solver, bar, starts=starts, seed=seed, callback=callback)

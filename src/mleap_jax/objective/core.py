@@ -93,6 +93,7 @@ class Objective:
     penalties: tuple[Penalty, ...] = ()  # the prior comes first
     keyed: tuple[Likelihood, ...] = ()  # for SGD's steps, if `nll` takes a random key
     assembly: Assembly | None = None  # of its Hessian, if that is sparse
+    is_deferred: bool = False  # the search for that pattern, until it is `analysed`
     # The latest such Hessian, with which a verdict begins where a solver has ended.
     _latest: list[tuple[Floats, SparseHessian]] = field(default_factory=list, init=False)
 
@@ -104,6 +105,7 @@ class Objective:
         dataset: Dataset,
         team: Team,
         others: Sequence[Rows] = (),
+        is_deferred: bool = False,
     ) -> "Objective":
         """The likelihood of `dataset`, with the prior if there is one."""
         objective = cls.of_rows(program, context, dataset, team, others)
@@ -111,7 +113,7 @@ class Objective:
             context = context._replace(matrices=None)  # whose shapes its kernels need not know
             prior = Penalty(program.prior, context, np.float64(1), objective.plan.prior_engine)
             objective = replace(objective, penalties=(prior,))
-        return objective._with_sparsity()
+        return replace(objective, is_deferred=True) if is_deferred else objective._with_sparsity()
 
     @classmethod
     def of_rows(
@@ -129,6 +131,9 @@ class Objective:
             for s in dataset.sections
         ]
         return cls(program, *_planned(program, context, dataset.sections, rows))
+
+    def analysed(self) -> Self:
+        return replace(self, is_deferred=False)._with_sparsity() if self.is_deferred else self
 
     def _with_sparsity(self, limits: Limits | None = None) -> Self:
         """With its Hessian analysed if that may pay, and a plan to suit what is found."""
@@ -159,7 +164,7 @@ class Objective:
     def on(self, dataset: Dataset) -> "Objective":
         """The same on other rows of the same shapes, with a plan to suit them."""
         rows = [term.rows for term in self.data]
-        fresh = Objective.of(self.program, self.context, dataset, self.team, rows)
+        fresh = Objective.of(self.program, self.context, dataset, self.team, rows, self.is_deferred)
         return replace(fresh, penalties=self.penalties)
 
     def of_rows_alone(self) -> Self:
