@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 
 from . import names as naming
 from .common import Array, Floats, Indices, Mask, PyTree, Shape, X, is_traced, listing, namespace
@@ -283,6 +284,24 @@ class Layout:
     def constrain(self, x: jax.Array, anchor: Array | None) -> list[jax.Array]:
         """The user's leaves at `x`, with fixed entries taken from the flat `anchor`."""
         return [leaf.constrain(x[leaf.coordinates], anchor) for leaf in self.leaves]
+
+    def constraining(self, dtype: np.dtype) -> ClosedJaxpr:
+        """The trace from each leaf's free coordinates and the anchor to the user's leaves."""
+
+        def leaves(*args: jax.Array) -> list[jax.Array]:
+            pairs = zip(self.leaves, args)
+            return [leaf.constrain(free, args[-1]).astype(dtype) for leaf, free in pairs]
+
+        if dtype not in self._traces:
+            anchor_shape = (len(self.fixed) if self.anchored else 0,)
+            shapes = [leaf.free_shape for leaf in self.leaves] + [anchor_shape]
+            avals = (jax.ShapeDtypeStruct(shape, float) for shape in shapes)
+            self._traces[dtype] = jax.make_jaxpr(leaves)(*avals)
+        return self._traces[dtype]
+
+    @cached_property
+    def _traces(self) -> dict[np.dtype, ClosedJaxpr]:
+        return {}
 
     def log_jacobian(self, leaves: Sequence[jax.Array]) -> jax.Array:
         """That of `constrain`, from the user's leaves."""

@@ -72,6 +72,8 @@ SAMPLING_WORK = 1e8
 QUASI_NEWTON_WORK = 2e8
 # Its steps between two Hessians, within these bounds; and the columns of XᵀWX that cost a gradient.
 QUASI_NEWTON_STEPS, PRODUCT_SAVING = (20, 200), 40
+# Its steps that cost as much as estimating the diagonal. A Hessian no dearer is taken at the start.
+STEPS_A_DIAGONAL = 30
 # Rows for each parameter, so that a tenth of them still pins each one down.
 SAMPLING_ROWS = 300
 # The work that a row's own arithmetic is taken to add to a gradient, beyond reading the row.

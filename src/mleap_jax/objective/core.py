@@ -43,6 +43,7 @@ from .queries import ArrayEvaluation, HostEvaluation, Query
 from .terms import LEAST_SUBMATRIX, DataTerm, OneKernelTerm, Penalty, Term
 
 Ask = Callable[..., Any]  # answers a query, given its arguments
+Amend = Callable[[Facts, Plan], Plan]
 
 _LEAST_SHARE = 4  # a short section gets this part of an equal share, or one row would speak for it
 
@@ -94,6 +95,7 @@ class Objective:
     keyed: tuple[Likelihood, ...] = ()  # for SGD's steps, if `nll` takes a random key
     assembly: Assembly | None = None  # of its Hessian, if that is sparse
     is_deferred: bool = False  # the search for that pattern, until it is `analysed`
+    amend: Amend | None = None  # what has been done to its terms' plans, and is to merged ones'
     # The latest such Hessian, with which a verdict begins where a solver has ended.
     _latest: list[tuple[Floats, SparseHessian]] = field(default_factory=list, init=False)
 
@@ -174,13 +176,15 @@ class Objective:
 
     def for_checks(self, epochs: int | None) -> Self:
         """The same, with no kernel compiled for the sake of a gradient or two."""
-        data = (replace(t, plan=for_checks(self.facts, t.plan, epochs)) for t in self.data)
-        return replace(self, data=tuple(data))
+        return self._with_plans(partial(for_checks, epochs=epochs))
 
     def for_many_values(self, count: int) -> Self:
         """The same, on the engine that suits its value at so many points."""
-        data = (replace(t, plan=for_many_values(self.facts, t.plan, count)) for t in self.data)
-        return replace(self, data=tuple(data))
+        return self._with_plans(partial(for_many_values, count=count))
+
+    def _with_plans(self, amend: Amend) -> Self:
+        data = (replace(term, plan=amend(self.facts, term.plan)) for term in self.data)
+        return replace(self, data=tuple(data), amend=amend)
 
     def sample(self, size: int, seed: int, one_pass: bool = False) -> Self:
         """A cheap likeness of this objective, from about `size` units per process.
@@ -245,9 +249,10 @@ class Objective:
         merger = Merger.of(self.program, self.data)
         if not merger.members:
             return self.data
-        sections = merger.sections(self.data)
-        rows = [Rows(section.table, self.team, self.program.dtype) for section in sections]
-        terms = _planned(merger.program, self.context, sections, rows)[2]
+        sections, rows = merger.padded(self.data)
+        facts, _, terms = _planned(merger.program, self.context, sections, rows)
+        for term in terms:
+            term.plan = self.amend(facts, term.plan) if self.amend else term.plan
         members = ([self.data[k] for k in numbers] for numbers in merger.members)
         taken = set(chain(*merger.members))
         others = (term for k, term in enumerate(self.data) if k not in taken)

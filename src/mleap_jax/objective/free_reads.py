@@ -3,32 +3,22 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 
 from ..common import Array, Indices
 from ..parameters import Layout
 from ..structure.degrees import degree
 from ..structure.reads import Reads
-from ..tracing.jaxprs import aval
+from ..tracing.jaxprs import aval, composed
 from ..tracing.traced import Traced
 from .formula import Context, free_leaves
 from .queries import Focus
 
 
 def _of_free_coordinates(nll: Traced, layout: Layout) -> Traced:
-    count = len(layout.leaves)
-
-    def of_free(*args: jax.Array) -> jax.Array:
-        leaves = [
-            leaf.constrain(free, args[count]).astype(kind.dtype)
-            for leaf, free, kind in zip(layout.leaves, args, nll.avals)
-        ]
-        return nll(*leaves, *args[count + 1 :])
-
-    anchor_shape = (len(layout.fixed) if layout.anchored else 0,)
-    shapes = [leaf.free_shape for leaf in layout.leaves] + [anchor_shape]
-    avals = [jax.ShapeDtypeStruct(shape, float) for shape in shapes]
-    closed = jax.make_jaxpr(of_free)(*avals, *nll.avals[count:])
-    return Traced(closed.jaxpr, closed.consts, count + 1)
+    leaves = layout.constraining(nll.avals[0].dtype)
+    closed = composed(leaves, ClosedJaxpr(nll.jaxpr, nll.consts))
+    return Traced(closed.jaxpr, closed.consts, len(layout.leaves) + 1)
 
 
 def degree_in_x(function: Traced, layout: Layout, between_kinks: bool = False) -> float:

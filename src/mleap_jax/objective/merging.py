@@ -3,16 +3,20 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ..common import power_of_two
 from ..datasets import Section
+from ..execution.rows import Rows
 from ..tracing import ragged
 from ..tracing.traced import Traced
 from .program import Program
 from .queries import Query
 from .terms import DataTerm
+
+_padded: WeakKeyDictionary[Rows, dict[Hashable, Any]] = WeakKeyDictionary()
 
 
 class Merger(NamedTuple):
@@ -46,9 +50,16 @@ class Merger(NamedTuple):
                 merged.append(found)
         return cls(program.with_nlls([(each.nll, False) for each in merged]), members, merged)
 
-    def sections(self, terms: Sequence[DataTerm]) -> list[Section]:
-        pairs = zip(self.members, self.merged)
-        return [_section([terms[k] for k in numbers], each.constants) for numbers, each in pairs]
+    def padded(self, terms: Sequence[DataTerm]) -> tuple[list[Section], list[Rows]]:
+        """A copy for each merged section, which every objective on the same rows shares."""
+        first, *others = (term.rows for term in terms)
+        key = self.program, *others
+        copies = _padded.setdefault(first, {})
+        if key not in copies:
+            pairs = zip(self.members, self.merged)
+            sections = [_section([terms[k] for k in ks], each.constants) for ks, each in pairs]
+            copies[key] = sections, [Rows(each.table, first.team, first.dtype) for each in sections]
+        return copies[key]
 
 
 def _may_merge(term: DataTerm) -> bool:
@@ -66,7 +77,7 @@ def _section(terms: Sequence[DataTerm], constants: Sequence[np.ndarray]) -> Sect
     columns += (each.repeat([table.rows for table in tables], axis=0) for each in constants)
     weights = None
     if any(table.weights is not None for table in tables):
-        weights = np.concatenate([Section(None, table, False).weights for table in tables])
+        weights = np.concatenate([table.read_weights(slice(None), table.rows) for table in tables])
     return Section(terms[0].section.part, tables[-1].holding(tuple(columns), weights), False)
 
 

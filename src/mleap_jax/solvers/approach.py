@@ -6,6 +6,7 @@ from ..common import Floats, power_of_two
 from ..linalg.dense import cholesky, inverse_root
 from ..objective import scaling
 from ..objective.core import Objective
+from ..plan import STEPS_A_DIAGONAL
 from ..progress import Progress
 from . import lbfgs, newton
 from .loop import Run, Stop
@@ -20,9 +21,7 @@ _SAMPLE_STEPS = 100
 _BFGS_STEPS = 25
 # A Hessian from m rows errs by about 2√(p/m), and so does a step. This allows for twice that.
 _STEP_ERROR = 4
-# Steps that cost as much as estimating the Hessian's diagonal; and the most that are scaled by that
-# alone, to put off a dearer Hessian.
-_STEPS_A_DIAGONAL, _SCALED_STEPS = 30, 200
+_SCALED_STEPS = 200  # the most that are scaled by the diagonal alone, to put off a dear Hessian
 _AIM = 0.01  # of the distance wanted: an old metric understates it, and the last steps are quick
 _MOST_HESSIANS = 8  # a smooth bowl needs three or four; after more, Newton's method takes over
 
@@ -38,7 +37,7 @@ def between_hessians(
     steps = objective.plan.steps_a_hessian
     enough = within * _AIM
     run = Run(x, np.array([value]), Stop.FINISHED)
-    is_cheap = steps <= _STEPS_A_DIAGONAL
+    is_cheap = steps <= STEPS_A_DIAGONAL
     here = objective.hessian(x) if is_cheap else None
     if here is None or not np.isfinite(cholesky(here.hessian)).all():
         run = lbfgs.solve(objective, x, steps if is_cheap else _SCALED_STEPS, progress, enough)

@@ -278,6 +278,23 @@ def pruned(jaxpr: Jaxpr) -> Jaxpr:
     return jaxpr if jaxpr.effects else jaxpr.replace(eqns=live_equations(jaxpr))
 
 
+def composed(inner: ClosedJaxpr, outer: ClosedJaxpr) -> ClosedJaxpr:
+    """With the results of `inner` for the first inputs of `outer`, and nothing traced again."""
+    first, then = inner.jaxpr, outer.jaxpr
+    given = dict(zip(then.invars, first.outvars))
+
+    def renamed(atoms: Sequence[Var | Literal]) -> list[Var | Literal]:
+        return [given.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
+
+    jaxpr = then.replace(
+        constvars=[*first.constvars, *then.constvars],
+        invars=[*first.invars, *then.invars[len(given) :]],
+        eqns=[*first.eqns, *(eqn.replace(invars=renamed(eqn.invars)) for eqn in then.eqns)],
+        outvars=renamed(then.outvars),
+    )
+    return ClosedJaxpr(jaxpr, [*inner.consts, *outer.consts])
+
+
 def differentiated(jaxpr: Jaxpr) -> list[JaxprEqn]:
     """The equations that the result's gradient passes through, in order."""
     needed = set(map(id, jaxpr.outvars))
