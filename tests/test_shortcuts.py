@@ -5,13 +5,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from likelihoods import classes, irls, logistic_nll, quietly
+from likelihoods import classes, irls, logistic_nll, objective_of, quietly
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 
 import mleap_jax as ml
 from mleap_jax import plan
+from mleap_jax.common import full_precision
 from mleap_jax.fitting import many
 from mleap_jax.inference.holding import Held
 from mleap_jax.linalg.dense import solve_definite
@@ -190,3 +191,30 @@ def test_a_profile_whose_other_parameter_reaches_its_limit(calls):
     means = np.array([grid, np.maximum(grid, on)])
     assert fit.status == "boundary" and not alone
     assert_allclose(rise, means.sum(axis=0) - [off, on] @ np.log(means) - fit.loss, atol=1e-5)
+
+
+@pytest.mark.parametrize("rows", [48, 49, 63, 64])
+def test_chunks_that_overlap_count_each_row_once(rows):
+    y = np.arange(1.0, rows + 1)
+    (term,) = objective_of(ml.Model(lambda mean, y: (y - mean) ** 2), 0.0, y).data
+    blocks = list(term.rows.summands(16))
+    assert all(np.shares_memory(block.columns[0], y) for block in blocks)
+    assert sum(block.weights @ block.columns[0] for block in blocks) == rows * (rows + 1) / 2
+
+
+@pytest.mark.parametrize(
+    ("log_prior", "curvature"),
+    [
+        (lambda b: -abs(b).sum(), 0),
+        (lambda b: -abs(jnp.diff(b)).sum() - jnp.maximum(b, 0).sum(), 0),
+        (lambda b: -(abs(b) ** 2).sum(), 2),
+        (lambda b: -(abs(b) * b).sum(), 2),
+        (lambda b: -jnp.maximum(b * b, b).sum(), 2),
+    ],
+)
+def test_only_a_piecewise_linear_prior_is_spared_its_hessian(log_prior, curvature):
+    with full_precision():
+        model = ml.Model(logistic_nll, log_prior)
+        (prior,) = objective_of(model, np.zeros(4), classes()).penalties
+        assert prior.formula.is_piecewise_linear == (curvature == 0)
+        assert_allclose(prior.products(np.arange(2.0, 6), np.eye(4)).hessian, curvature * np.eye(4))

@@ -238,6 +238,16 @@ def test_float32_says_that_there_is_no_optimum_only_as_float64_does():
     assert by_sgd.status == "not_converged" and "dtype='float64'" in by_sgd.message
 
 
+def test_a_model_for_float32_alone_is_refused_a_verdict_that_needs_float64():
+    def nll(p, known, y):
+        chosen = jax.lax.select(known > 0, known, jnp.float32(1))
+        return excess_variance_nll(p, chosen, y)
+
+    model = ml.Model(nll, constraints={"excess": ml.positive})
+    fit = quietly(ml.fit, model, {"mean": 1.0, "excess": 1.0}, with_excess(-1), dtype="float32")
+    assert fit.status == "not_converged" and "float32 cannot confirm" in fit.message
+
+
 def test_progress_bar(capsys):
     ml.fit(SQUARES, np.zeros(4), (X, Y))
     assert not capsys.readouterr().err

@@ -140,8 +140,13 @@ class Problem:
         closed = _reachable(self.objective, self.start) if isinstance(solver, Newton | None) else ()
         return self._with_options({**self.options, "closed": closed}) if closed else self
 
-    def in_float64(self) -> "Problem":
-        return replace(self._with_options({**self.options, "dtype": "float64"}), start=self.start)
+    def in_float64(self) -> "Problem | None":
+        """None if the model is written for float32 alone, as one with a loop over that may be."""
+        try:
+            finer = self._with_options({**self.options, "dtype": "float64"})
+        except TypeError:
+            return None
+        return replace(finer, start=self.start)
 
     def _with_options(self, options: Options) -> "Problem":
         return replace(self.recipe._replace(options=options).problem(), given=self.given)

@@ -83,11 +83,11 @@ def solve(
         searched = partial(_best_of_starts, search, solver, starts)
         best, optima, error = refined(objective, searched, problem.start)
     if _is_beyond_its_precision(objective, best.verdict):
-        if not isinstance(solver, SGD):
-            return solve(problem.in_float64(), solver, progress, starts, seed)
-        if best.verdict.status is not Status.NOT_CONVERGED:  # its steps are not to be taken twice
-            verdict = Verdict(best.verdict.x, best.verdict.value, {Cause.IMPRECISE: None})
-            best = best._replace(verdict=verdict)
+        # SGD's steps may have been stored, and are not to be taken twice.
+        finer = None if isinstance(solver, SGD) else problem.in_float64()
+        if finer is not None:
+            return solve(finer, solver, progress, starts, seed)
+        best = _unconfirmed(best)
     fit = report(problem, solver, inner.explained(objective, best), optima)
     return _checked(problem, with_error(fit, error))
 
@@ -99,6 +99,13 @@ def _is_beyond_its_precision(objective: Objective, verdict: Verdict) -> bool:
     """
     is_clear = verdict.status.proper or verdict.cause in _CLEAR_IN_ANY_PRECISION
     return objective.program.dtype == np.float32 and not is_clear
+
+
+def _unconfirmed(outcome: Outcome) -> Outcome:
+    verdict = outcome.verdict
+    if verdict.status is Status.NOT_CONVERGED:
+        return outcome
+    return outcome._replace(verdict=Verdict(verdict.x, verdict.value, {Cause.IMPRECISE: None}))
 
 
 def _blas_threads(objective: Objective, solver: Solver | None) -> AbstractContextManager[None]:
