@@ -18,8 +18,9 @@ from ..plan import Method
 from ..progress import Progress
 from ..solvers.options import SGD, Callback, Newton, Solver
 from ..verdict.limits import TRAVELLED
-from ..verdict.status import Cause, Status, Verdict
+from ..verdict.status import Cause, Status
 from . import inner
+from .float32 import needs_float64, without_float64
 from .optima import Basins, Optima
 from .outcome import Outcome
 from .poles import at_a_pole
@@ -35,7 +36,6 @@ _NEAR, _FAR = 2, 3  # further starts: in one row's standard errors, and in the w
 _MOST_STARTS = 100_000
 _HALVINGS = 30  # of the move to a further start, until the loss there is finite
 _BY_WAY_OF_GRADIENTS = Method.SAMPLE_THEN_NEWTON, Method.LBFGS_THEN_NEWTON
-_CLEAR_IN_ANY_PRECISION = Cause.OUT_OF_STEPS, Cause.BLEW_UP, Cause.IMPRECISE
 
 
 def solve(
@@ -82,30 +82,14 @@ def solve(
         search = Search(objective, problem.start, value, progress, seed)
         searched = partial(_best_of_starts, search, solver, starts)
         best, optima, error = refined(objective, searched, problem.start)
-    if _is_beyond_its_precision(objective, best.verdict):
+    if needs_float64(objective, best):
         # SGD's steps may have been stored, and are not to be taken twice.
         finer = None if isinstance(solver, SGD) else problem.in_float64()
         if finer is not None:
             return solve(finer, solver, progress, starts, seed)
-        best = _unconfirmed(best)
+        best = without_float64(best)
     fit = report(problem, solver, inner.explained(objective, best), optima)
     return _checked(problem, with_error(fit, error))
-
-
-def _is_beyond_its_precision(objective: Objective, verdict: Verdict) -> bool:
-    """float32 can confirm a minimum, but not that there is none.
-
-    Its rounding hides rises of several standard errors, so a limit or a skewed bowl looks level.
-    """
-    is_clear = verdict.status.proper or verdict.cause in _CLEAR_IN_ANY_PRECISION
-    return objective.program.dtype == np.float32 and not is_clear
-
-
-def _unconfirmed(outcome: Outcome) -> Outcome:
-    verdict = outcome.verdict
-    if verdict.status is Status.NOT_CONVERGED:
-        return outcome
-    return outcome._replace(verdict=Verdict(verdict.x, verdict.value, {Cause.IMPRECISE: None}))
 
 
 def _blas_threads(objective: Objective, solver: Solver | None) -> AbstractContextManager[None]:
