@@ -256,7 +256,8 @@ class Rows:
         part = replace(part, weights=weights * (table.total_weight / np.abs(weights).sum()))
         sample = Rows(part, self.team, self.dtype)
         sample._load_size = self._load_size  # so that the same kernels serve
-        sample._room *= copy  # fresh memory for each load costs more than filling it
+        if not copy:  # nor are its loads kept, since fresh memory costs more than filling it
+            sample._room = 0
         return sample
 
     def epoch_rows(self, streamed: bool) -> int:

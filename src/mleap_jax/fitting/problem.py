@@ -141,7 +141,7 @@ class Problem:
         return self._with_options({**self.options, "closed": closed}) if closed else self
 
     def in_float64(self) -> "Problem | None":
-        """None if the model is written for float32 alone, as one with a loop over that may be."""
+        """None if the model cannot be traced so, as one that carries float32 in a loop cannot."""
         try:
             finer = self._with_options({**self.options, "dtype": "float64"})
         except TypeError:

@@ -51,7 +51,8 @@ def fit(
         fixed: names, labels or slices of parameters to hold at their `init` values.
         starts: adds `starts - 1` perturbed starts and keeps the best proper optimum.
         seed: for those starts, for shuffling and for sampling rows.
-        dtype: the precision in which rows are evaluated, "float64" or "float32".
+        dtype: the precision in which rows are evaluated, "float64" or "float32". A float32 fit
+            that finds no minimum, or ends near a limit, is made again in float64.
         devices: JAX devices over which to split the rows.
         progress: show a bar; None does so on a terminal or in a notebook, after about 2 s.
 

@@ -135,7 +135,8 @@ class Objective:
         return cls(program, *_planned(program, context, dataset.sections, rows))
 
     def analysed(self) -> Self:
-        return replace(self, is_deferred=False)._with_sparsity() if self.is_deferred else self
+        """After the search that was deferred."""
+        return replace(self, is_deferred=False)._with_sparsity()
 
     def _with_sparsity(self, limits: Limits | None = None) -> Self:
         """With its Hessian analysed if that may pay, and a plan to suit what is found."""
