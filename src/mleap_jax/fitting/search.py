@@ -16,7 +16,7 @@ from ..plan import LOOK_AHEAD_LIMIT, MATRIX_LIMIT, Method
 from ..progress import Progress
 from ..solvers import approach, descent, lbfgs, stochastic
 from ..solvers.loop import Run, Stop
-from ..solvers.options import GD, LBFGS, SGD, Newton, Solver
+from ..solvers.options import GD, LBFGS, SGD, Newton, Solver, is_optax_sgd
 from ..solvers.watch import Watch
 from ..verdict.judgement import judge
 from ..verdict.plain import plain_minimum
@@ -326,7 +326,7 @@ class Search:
 
 def as_needed_by(solver: Solver | None, objective: Objective) -> Objective:
     """SGD with an optimiser asks for only a few gradients of all the rows."""
-    if isinstance(solver, SGD) and solver.optimizer is not None:
+    if is_optax_sgd(solver):
         is_open_ended = solver._is_watched or solver.checkpoint is not None
         return objective.for_checks(None if is_open_ended else solver.epochs)
     return objective

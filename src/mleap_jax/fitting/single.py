@@ -12,7 +12,7 @@ from ..execution.processes import Device, working_on
 from ..model import Model
 from ..names import Names
 from ..progress import Progress
-from ..solvers.options import GD, SGD, Solver
+from ..solvers.options import GD, SGD, Solver, is_optax_sgd
 from ..verdict.status import Status
 from .problem import Options, Problem, check_model
 from .result import Fit
@@ -66,7 +66,7 @@ def fit(
     callback = callback if callback is None else with_present_settings(callback)
     with working_on(devices):
         options = Options(fixed=fixed, dtype=dtype, devices=devices)
-        is_deferred = isinstance(solver, SGD) and solver.optimizer is not None
+        is_deferred = is_optax_sgd(solver)
         problem = Problem.of(model, init, data, weights, groups, is_deferred=is_deferred, **options)
         problem = problem.for_solver(solver)
         sampling = problem.is_sampling(sampling)

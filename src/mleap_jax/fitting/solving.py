@@ -16,7 +16,7 @@ from ..objective.core import Objective
 from ..objective.terms import DataTerm
 from ..plan import Method
 from ..progress import Progress
-from ..solvers.options import SGD, Callback, Newton, Solver
+from ..solvers.options import SGD, Callback, Newton, Solver, is_optax_sgd
 from ..verdict.limits import TRAVELLED
 from ..verdict.status import Cause, Status
 from . import inner
@@ -94,7 +94,7 @@ def solve(
 
 def _blas_threads(objective: Objective, solver: Solver | None) -> AbstractContextManager[None]:
     """One, where more would only spin on the cores that XLA or a sparse factor needs."""
-    if isinstance(solver, SGD) and solver.optimizer is not None:
+    if is_optax_sgd(solver):
         return one_blas_thread()
     sparsity = objective.sparsity
     return nullcontext() if sparsity is None else threads_for(sparsity.widest_dense)

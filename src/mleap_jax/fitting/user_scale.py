@@ -62,7 +62,7 @@ class UserScale:
         """The free coordinates that these move."""
         return solvable if self._face is None else row_norms(self._face.basis, 1.0 * solvable) > 0
 
-    def push(self, directions: Floats | None) -> tuple[Floats, Floats]:
+    def push(self, directions: Floats) -> tuple[Floats, Floats]:
         return self._objective.push(self._x, self.in_full(directions))
 
     def moved(self, directions: Floats) -> Mask:

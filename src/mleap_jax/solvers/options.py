@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
-from typing import NoReturn
+from typing import NoReturn, TypeGuard
 
 from ..common import PyTree, whole_number
 from .optimizers import Transformation
@@ -110,6 +110,11 @@ class NotStored:
 
 
 Solver = Newton | LBFGS | GD | SGD
+
+
+def is_optax_sgd(solver: object) -> TypeGuard[SGD]:
+    """It asks for few gradients of all the rows, and for no Hessian unless it arrives."""
+    return isinstance(solver, SGD) and solver.optimizer is not None
 
 
 def _check_optimizer(optimizer: object) -> None:
