@@ -238,19 +238,29 @@ def test_float32_says_that_there_is_no_optimum_only_as_float64_does():
     assert by_sgd.status == "not_converged" and "dtype='float64'" in by_sgd.message
 
 
+def negative_binomial_nll(p, y):
+    size = 1 / p["dispersion"]
+    total = size + p["mean"]
+    logs = size * jnp.log(size / total) + y * jnp.log(p["mean"] / total)
+    return jax.lax.lgamma(size) - jax.lax.lgamma(y + size) - logs
+
+
+NEGATIVE_BINOMIAL = ml.Model(negative_binomial_nll, constraints=ml.positive)
+
+
 @pytest.mark.parametrize(("rows", "seed"), [(50, 14), (500, 2), (5000, 5)])
 def test_cancellation_in_float32_makes_no_minimum_beside_a_limit(rows, seed):
-    def negative_binomial(p, y):
-        size = 1 / p["dispersion"]
-        total = size + p["mean"]
-        logs = size * jnp.log(size / total) + y * jnp.log(p["mean"] / total)
-        return jax.lax.lgamma(size) - jax.lax.lgamma(y + size) - logs
-
     y = np.random.default_rng(seed).poisson(5, rows)
     assert y.var() < y.mean()  # so no dispersion is best
-    model = ml.Model(negative_binomial, constraints=ml.positive)
-    fit = ml.fit(model, {"dispersion": 1.0, "mean": 1.0}, y, dtype="float32")
+    fit = ml.fit(NEGATIVE_BINOMIAL, {"dispersion": 1.0, "mean": 1.0}, y, dtype="float32")
     assert fit.status == "boundary" and fit.params["dispersion"] < 1e-5
+
+
+@pytest.mark.slow
+def test_nor_does_it_among_many_fits():
+    y = np.random.default_rng(0).poisson(5, (100, 50))
+    fits = ml.fit_many(NEGATIVE_BINOMIAL, {"dispersion": 1.0, "mean": 1.0}, y, dtype="float32")
+    assert (fits.status[y.var(axis=1) < y.mean(axis=1)] == "boundary").all()
 
 
 def test_a_model_for_float32_alone_is_refused_a_verdict_that_needs_float64():

@@ -10,6 +10,7 @@ from ..linalg.dense import norm
 from ..objective.core import Objective
 from ..verdict.status import Cause, Status, Verdict
 from .outcome import Outcome
+from .problem import Problem
 
 _PLAIN_FAILURES = Cause.OUT_OF_STEPS, Cause.BLEW_UP, Cause.IMPRECISE
 _CLEAR_OF_A_LIMIT = 4  # standard errors; a negative binomial has false minima within two
@@ -28,9 +29,16 @@ def needs_float64(objective: Objective, outcome: Outcome) -> bool:
     return bool((stderr * _CLEAR_OF_A_LIMIT > 1).any())
 
 
+def for_stacks(problem: Problem) -> Problem:
+    """In float64 if it has limits, since of many fits some are likely to end near one."""
+    objective = problem.objective
+    has_limits = objective.program.dtype == np.float32 and objective.logarithmic.any()
+    return (problem.in_float64() or problem) if has_limits else problem
+
+
 def without_float64(outcome: Outcome) -> Outcome:
-    """No claim that there is no answer."""
+    """With no claim that float32 cannot support."""
     verdict = outcome.verdict
-    if verdict.status.proper or verdict.status is Status.NOT_CONVERGED:
+    if verdict.status is Status.NOT_CONVERGED:
         return outcome
     return outcome._replace(verdict=Verdict(verdict.x, verdict.value, {Cause.IMPRECISE: None}))

@@ -27,6 +27,7 @@ from ..objective import checks, stacks
 from ..progress import Progress
 from ..solvers.options import Solver
 from ..verdict.status import Cause, Status
+from .float32 import for_stacks
 from .problem import Options, Problem, as_dtype, check_model
 from .result import Fit
 from .robust.sandwich import NO_ERRORS, with_weights_as
@@ -140,6 +141,7 @@ def _equal_sets(
             None if given[part] is None else as_weights(given[part], shape, signed=True)
         )
     problem = Problem.on_dataset(model, init, Dataset.of_tables(parts, first), **options)
+    problem = for_stacks(problem)
     packing = stacks.EqualSets(list(sets.values()), frequencies, problem.objective)
     return problem, packing, frequencies
 
@@ -160,6 +162,7 @@ def ragged_sets(
         return section.take(chosen).with_weights(None)
 
     problem = Problem.on_dataset(model, init, rows.map(sample, owners), axes, **options)
+    problem = for_stacks(problem)
     return problem, stacks.RaggedSets(rows, owners, fits, problem.objective)
 
 

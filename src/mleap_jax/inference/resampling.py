@@ -19,6 +19,7 @@ from ..common import (
     whole_number,
 )
 from ..datasets import Dataset, refuse_unaligned_parts
+from ..fitting.float32 import for_stacks
 from ..fitting.many import Fits, collect, solve_many, tally
 from ..fitting.problem import Problem
 from ..fitting.result import Fit
@@ -165,6 +166,7 @@ def _lost_with_one_draw(fit: Fit, problem: Problem, scheme: Scheme, fits: Fits) 
 def _resampled(
     problem: Problem, replicates: int, seed: int, scheme: Scheme, progress: bool | None
 ) -> Fits:
+    problem = for_stacks(problem)
     objective = problem.objective
     dataset = problem.dataset
     outside = getattr(objective, "outside", objective.data)

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..common import Indices
 from ..datasets import Dataset, Section
+from ..fitting.float32 import for_stacks
 from ..fitting.many import Fits, collect
 from ..fitting.problem import Problem
 from ..fitting.result import Fit
@@ -22,6 +23,7 @@ def simulated(
     problem: Problem, draw: Callable[[int], Dataset], replicates: int, progress: bool | None
 ) -> Fits:
     """`draw` gives a replicate's rows, and gives them again for one that is fitted alone."""
+    problem = for_stacks(problem)
     objective = problem.objective
     like = problem.dataset
 
